@@ -1,0 +1,26 @@
+//! Questions about a [`Recording`](crate::model::Recording). Everything here is a pure function.
+//!
+//! May import `model`.
+
+mod compare;
+mod history;
+mod hot;
+mod scope;
+mod search;
+mod summary;
+mod threads;
+mod tree;
+
+pub use compare::Comparison;
+pub use history::history;
+pub use hot::{Hot, HotFunction, Neighbours};
+pub use scope::{Group, Scope, Window};
+pub use search::Matches;
+pub use summary::{Latency, Quality, Summary};
+pub use threads::{Grouping, Rates, Row, rows};
+pub use tree::{CallTree, NodeId};
+
+/// `part` as a percentage of `whole`; of nothing, there is no part.
+pub fn share(part: f64, whole: f64) -> f64 {
+    if whole > 0.0 { part / whole * 100.0 } else { 0.0 }
+}

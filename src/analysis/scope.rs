@@ -1,0 +1,128 @@
+//! The part of a recording that a question is about: a stretch of time and some of the threads.
+
+use std::sync::Arc;
+
+use crate::model::{
+    Activity, Entry, Id, Interval, Nanos, Pid, Recording, SeriesId, Task, TaskId, TaskKey, Text,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Window {
+    Last(Nanos),
+    Whole,
+}
+
+/// Threads that belong together.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Group {
+    Thread(TaskKey),
+    Process(Pid),
+    /// By [`pool_name`].
+    Pool(Text),
+}
+
+/// `worker-1` and `worker-2` are both `worker-*`.
+pub fn pool_name(thread: &Text) -> Text {
+    match thread.trim_end_matches(|c: char| c.is_ascii_digit()) {
+        stem if stem.len() == thread.len() => thread.clone(),
+        stem => format!("{stem}*").into(),
+    }
+}
+
+impl Group {
+    pub fn contains(&self, task: &Task) -> bool {
+        match self {
+            Self::Thread(key) => task.key == *key,
+            Self::Process(pid) => task.pid == *pid,
+            Self::Pool(name) => pool_name(&task.name) == *name,
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Scope<'a> {
+    pub recording: &'a Recording,
+    pub intervals: &'a [Arc<Interval>],
+    /// By task id. Absent when every thread counts.
+    members: Option<Vec<bool>>,
+}
+
+impl<'a> Scope<'a> {
+    /// A window takes each interval that is mostly inside it, and always the last.
+    pub fn new(recording: &'a Recording, window: Window) -> Self {
+        let from = match window {
+            Window::Last(length) => recording.duration() - length,
+            Window::Whole => Nanos::ZERO,
+        };
+        let all = &recording.intervals;
+        let first = all.partition_point(|interval| interval.start + Nanos(interval.length().0 / 2) < from);
+        Self { recording, intervals: &all[first.min(all.len().saturating_sub(1))..], members: None }
+    }
+
+    pub fn only(self, group: Option<&Group>) -> Self {
+        let members =
+            group.map(|group| self.recording.tasks.rows().map(|task| group.contains(task)).collect());
+        Self { members, ..self }
+    }
+
+    pub fn includes(&self, task: TaskId) -> bool {
+        self.members.as_ref().is_none_or(|members| members[task.index()])
+    }
+
+    pub fn start(&self) -> Nanos {
+        self.intervals.first().map_or(Nanos::ZERO, |first| first.start)
+    }
+
+    pub fn end(&self) -> Nanos {
+        self.intervals.last().map_or(Nanos::ZERO, |last| last.end)
+    }
+
+    pub fn length(&self) -> Nanos {
+        self.end() - self.start()
+    }
+
+    /// Each entry with its weight, scaled up to make good the samples that its interval lost.
+    pub fn entries(&self, series: SeriesId) -> impl Iterator<Item = (&'a Entry, f64)> {
+        let tracks = self
+            .intervals
+            .iter()
+            .filter_map(move |interval| Some((interval.length(), interval.track(series)?)));
+        tracks.flat_map(move |(length, track)| {
+            let scale =
+                if track.observed > Nanos::ZERO { length.0 as f64 / track.observed.0 as f64 } else { 1.0 };
+            let included = track.entries.iter().filter(|entry| self.includes(entry.task));
+            included
+                .map(move |entry| (entry, entry.weight as f64 * if entry.count > 0 { scale } else { 1.0 }))
+        })
+    }
+
+    pub fn activity_in(&self, interval: &'a Interval) -> impl Iterator<Item = &'a (TaskId, Activity)> {
+        interval.activity.iter().filter(|row| self.includes(row.0))
+    }
+
+    pub fn activity(&self) -> impl Iterator<Item = &'a (TaskId, Activity)> {
+        self.intervals.iter().flat_map(|interval| self.activity_in(interval))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::fixture::Fixture;
+
+    #[test]
+    fn a_window_and_a_pool_narrow_the_entries() {
+        let recording = Fixture::server();
+        let scope = Scope::new(&recording, Window::Last(Nanos::millis(2000)))
+            .only(Some(&Group::Pool("worker-*".into())));
+        assert_eq!((scope.start(), scope.end()), (Nanos::millis(18_000), Nanos::millis(20_000)));
+        assert_eq!(scope.entries(SeriesId::PRIMARY).map(|(entry, _)| entry.count).sum::<u32>(), 4 * 540);
+    }
+
+    #[test]
+    fn an_interval_that_lost_samples_weighs_what_it_would_have() {
+        let mut recording = Fixture::of(&[("main", 100)]);
+        Arc::make_mut(&mut recording.intervals[0]).tracks[0].observed = Nanos::millis(125);
+        assert_eq!(Scope::new(&recording, Window::Whole).entries(SeriesId::PRIMARY).next().unwrap().1, 400e6);
+    }
+}

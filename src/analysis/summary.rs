@@ -1,0 +1,125 @@
+//! Figures for a scope as a whole, and how far they can be trusted.
+
+use super::{Rates, Scope};
+use crate::model::{Ability, Figure, Histogram, Interval, Labels, Nanos, Requests, SeriesId, Text, Usage};
+
+pub struct Quality {
+    pub samples: u64,
+    pub lost: u64,
+    pub lost_switches: u64,
+    /// Percent of samples whose stack reaches its thread's entry point.
+    pub whole: Figure,
+    /// Percent of samples whose running function has a name.
+    pub named: Figure,
+    /// stalltop's own CPU time, in percent of one core.
+    pub cost: Figure,
+}
+
+impl Quality {
+    pub fn of(scope: &Scope) -> Self {
+        let recording = scope.recording;
+        let (mut samples, mut whole, mut named) = (0, 0, 0);
+        for (entry, _) in scope.entries(SeriesId::PRIMARY) {
+            let count = u64::from(entry.count);
+            let is_named = recording
+                .functions_of(entry.stack)
+                .next()
+                .is_some_and(|leaf| recording.functions[leaf].named);
+            samples += count;
+            whole += if entry.labels.contains(Labels::CUT) { 0 } else { count };
+            named += if is_named { count } else { 0 };
+        }
+        let sum = |field: fn(&Interval) -> u64| {
+            scope.intervals.iter().fold(0_u64, |sum, at| sum.saturating_add(field(at)))
+        };
+        let of_samples = |count: u64| Figure::ratio(count as f64, samples as f64, 100.0, "no samples");
+        Self {
+            samples,
+            lost: sum(|interval| interval.lost_samples),
+            lost_switches: sum(|interval| interval.lost_switches),
+            whole: of_samples(whole),
+            named: of_samples(named),
+            cost: Figure::ratio(
+                sum(|interval| interval.cost.0) as f64,
+                scope.length().0 as f64,
+                100.0,
+                "nothing is recorded yet",
+            ),
+        }
+    }
+}
+
+pub struct Summary {
+    pub rates: Rates,
+    /// Absent when there was no load.
+    pub requests: Option<Requests>,
+    pub requests_per_second: Figure,
+}
+
+const NO_LOAD: &str = "no load is running; add --load URL";
+
+impl Summary {
+    pub fn of(scope: &Scope) -> Self {
+        let mut usage = Usage::default();
+        scope.activity().for_each(|(_, activity)| usage += &activity.usage);
+        let mut requests: Option<Requests> = None;
+        for some in scope.intervals.iter().filter_map(|interval| interval.requests.as_ref()) {
+            requests.get_or_insert_default().merge(some);
+        }
+        let rate = |requests: &Requests| {
+            Figure::ratio(requests.latency.count() as f64, scope.length().seconds(), 1.0, NO_LOAD)
+        };
+        Self {
+            rates: Rates::new(&usage, scope.length(), Nanos::ZERO, &scope.recording.meta.access),
+            requests_per_second: requests.as_ref().map_or_else(|| Figure::absent(NO_LOAD), rate),
+            requests,
+        }
+    }
+
+    /// In nanoseconds.
+    pub fn request_percentile(&self, percent: f64) -> Figure {
+        match self.requests.as_ref().map(|requests| requests.latency.percentile(percent)) {
+            Some(Some(latency)) => Figure::Measured(latency.0 as f64),
+            Some(None) => Figure::absent("no request has been answered"),
+            None => Figure::absent(NO_LOAD),
+        }
+    }
+}
+
+/// The kinds of duration that have a histogram.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Latency {
+    Requests,
+    Runqueue,
+    Blocked,
+}
+
+impl Latency {
+    pub const ALL: [Self; 3] = [Self::Requests, Self::Runqueue, Self::Blocked];
+
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Requests => "requests",
+            Self::Runqueue => "run-queue waits",
+            Self::Blocked => "blocked time",
+        }
+    }
+
+    /// The histogram, or why there is none.
+    pub fn histogram(self, scope: &Scope) -> Result<Histogram, Text> {
+        let mut total = Histogram::default();
+        if self == Self::Requests {
+            let mut parts =
+                scope.intervals.iter().filter_map(|interval| interval.requests.as_ref()).peekable();
+            parts.peek().ok_or(NO_LOAD)?;
+            parts.for_each(|requests| total.merge(&requests.latency));
+        } else if let Some(gap) = scope.recording.meta.access.gap(Ability::Switches) {
+            return Err(format!("no switch records: {}", gap.reason).into());
+        } else {
+            for (_, activity) in scope.activity() {
+                total.merge(if self == Self::Runqueue { &activity.runqueue } else { &activity.blocked });
+            }
+        }
+        Ok(total)
+    }
+}

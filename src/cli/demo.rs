@@ -1,0 +1,51 @@
+//! `stalltop demo`: the live screen on a built-in server.
+
+use std::net::{Ipv4Addr, TcpListener};
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+use super::options::SamplingOptions;
+use crate::engine::{Settings, Target};
+use crate::http::{self, Endpoint, LoadPlan};
+use crate::target::Launch;
+use crate::tui::ScreenOptions;
+
+pub const SERVER_SUBCOMMAND: &str = "demo-server";
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Args {
+    #[command(flatten)]
+    sampling: SamplingOptions,
+    #[command(flatten)]
+    screen: ScreenOptions,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    // Bound here and handed down, so that the port is known and nobody else can take it first.
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))
+        .context("cannot listen on loopback; bring it up with ip link set lo up")?;
+    let address = listener.local_addr()?;
+    let endpoints = http::demo::PATHS
+        .iter()
+        .map(|path| Endpoint::resolve(&format!("http://{address}{path}")))
+        .collect::<Result<_>>()?;
+    let load = LoadPlan { endpoints, connections: 6, timeout: Duration::from_secs(5), await_server: true };
+    let launch = Launch {
+        program: std::env::current_exe().context("cannot find stalltop's own program; mount /proc")?.into(),
+        arguments: vec![SERVER_SUBCOMMAND.into()],
+        as_root: false,
+        capture: true,
+        input: Some(listener.into()),
+    };
+    let settings = Settings { name: Some("shop".into()), ..args.sampling.settings(Some(load)) };
+    super::live::watch(Target::Launch(launch), settings, &args.screen)
+}
+
+pub fn serve() -> Result<()> {
+    let listener = TcpListener::from(std::io::stdin().as_fd().try_clone_to_owned()?);
+    listener.local_addr().context("standard input is not a socket; run stalltop demo")?;
+    Ok(http::demo::serve(listener)?)
+}

@@ -1,0 +1,44 @@
+//! `stalltop [TARGET]`: the live screen.
+
+use anyhow::Result;
+
+use super::options::{LoadOptions, SamplingOptions, TargetOptions, under_sudo};
+use crate::engine::{Settings, Target};
+use crate::formats::shown;
+use crate::model::Pid;
+use crate::tui::{self, Screen, ScreenOptions};
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Args {
+    #[command(flatten)]
+    target: TargetOptions,
+    #[command(flatten)]
+    sampling: SamplingOptions,
+    #[command(flatten)]
+    load: LoadOptions,
+    #[command(flatten)]
+    screen: ScreenOptions,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let mut settings = args.sampling.settings(args.load.plan()?);
+    if args.target.is_given() {
+        let target = args.target.resolve(true, &mut settings)?;
+        return watch(target, settings, &args.screen);
+    }
+    let mut screen = Screen::open(&args.screen)?;
+    let Some(Pid(pid)) = tui::pick(&mut screen)? else { return Ok(()) };
+    settings.sudo = under_sudo(&["-p".into(), pid.to_string()]);
+    farewell(tui::watch(screen, Target::Attach(vec![Pid(pid)]), settings)?);
+    Ok(())
+}
+
+pub fn watch(target: Target, settings: Settings, screen: &ScreenOptions) -> Result<()> {
+    tui::watch(Screen::open(screen)?, target, settings).map(farewell)
+}
+
+/// The screen is gone by now, and with it the names of the snapshots.
+pub fn farewell(saved: Vec<std::path::PathBuf>) {
+    saved.iter().for_each(|path| super::tell(&format!("saved {}", shown(path))));
+}

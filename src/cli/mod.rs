@@ -1,0 +1,144 @@
+//! Turns arguments into validated settings and runs a subcommand, each in a file of its own.
+//!
+//! May import every other module.
+
+mod demo;
+mod doctor;
+mod export;
+mod live;
+mod options;
+mod record;
+mod report;
+mod view;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use anyhow::{Result, anyhow};
+use clap::error::ErrorKind;
+use clap::{Parser, Subcommand};
+
+use crate::model::Text;
+use crate::sys;
+
+/// stalltop's own failure, as opposed to a launched command's.
+const FAILURE: u8 = 2;
+
+/// A live profiler for Linux: threads, stalls, latency and a flame graph in the terminal.
+///
+/// With no target, shows a list of processes to pick from.
+#[derive(Parser)]
+#[command(name = "stalltop", version, args_conflicts_with_subcommands = true, max_term_width = 100)]
+struct Cli {
+    #[command(subcommand)]
+    subcommand: Option<Action>,
+    #[command(flatten)]
+    live: live::Args,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// Show the live screen on a built-in server under built-in load
+    Demo(demo::Args),
+    /// Record to a snapshot, with no screen
+    Record(record::Args),
+    /// Show the screen on a snapshot, or compare two
+    View(view::Args),
+    /// Summarise a snapshot
+    Report(report::Args),
+    /// Convert a snapshot for other tools
+    Export(export::Args),
+    /// Say what this machine allows, and how to get the rest
+    Doctor(doctor::Args),
+    /// The server that `demo` launches, on the socket that is its standard input
+    #[command(hide = true, name = demo::SERVER_SUBCOMMAND)]
+    DemoServer,
+}
+
+pub fn main() -> ExitCode {
+    let result = match Cli::try_parse() {
+        Ok(cli) => run(cli),
+        Err(help) if matches!(help.kind(), ErrorKind::DisplayHelp | ErrorKind::DisplayVersion) => {
+            let _ = help.print();
+            Ok(ExitCode::SUCCESS)
+        }
+        Err(error) => Err(anyhow!(one_line(&error))),
+    };
+    result.unwrap_or_else(|error| {
+        tell(&format!("{error:#}"));
+        ExitCode::from(FAILURE)
+    })
+}
+
+fn run(cli: Cli) -> Result<ExitCode> {
+    match cli.subcommand {
+        None => live::run(cli.live),
+        Some(Action::Record(args)) => return record::run(args),
+        Some(Action::Demo(args)) => demo::run(args),
+        Some(Action::DemoServer) => demo::serve(),
+        Some(Action::View(args)) => view::run(&args),
+        Some(Action::Report(args)) => report::run(&args),
+        Some(Action::Export(args)) => export::run(&args),
+        Some(Action::Doctor(args)) => doctor::run(&args),
+    }
+    .map(|()| ExitCode::SUCCESS)
+}
+
+/// clap's message and tips, without the usage that it would print around them.
+fn one_line(error: &clap::Error) -> String {
+    let text = error.render().to_string();
+    let parts = text
+        .trim_start_matches("error: ")
+        .split("\n\n")
+        .filter(|part| !part.starts_with("Usage") && !part.starts_with("For more"));
+    let parts: Vec<String> =
+        parts.map(|part| part.split_whitespace().collect::<Vec<_>>().join(" ")).collect();
+    let forgot_dashes =
+        error.kind() == ErrorKind::InvalidSubcommand || error.kind() == ErrorKind::UnknownArgument;
+    format!(
+        "{}; {}see stalltop --help",
+        parts.join("; "),
+        if forgot_dashes { "a command to launch goes after --; " } else { "" }
+    )
+}
+
+/// Prints one line on standard error, which may be closed.
+fn tell(message: &str) {
+    let _ = writeln!(io::stderr(), "stalltop: {}", Text::new(message));
+}
+
+/// Prints a result. A reader that stops early, as `head` does, is no failure.
+fn print(content: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
+    let mut out = io::BufWriter::new(io::stdout().lock());
+    match content(&mut out).and_then(|()| out.flush()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(anyhow!("cannot write to standard output: {}; redirect it elsewhere", sys::describe(&error)))
+        }
+        _ => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    #[test]
+    fn the_manual_names_every_subcommand_option_and_variable() {
+        let (manual, cli) = (include_str!("../../docs/commands.md"), Cli::command());
+        for command in cli.get_subcommands().filter(|command| !command.is_hide_set()).chain([&cli]) {
+            assert!(manual.contains(command.get_name()), "{}", command.get_name());
+            for argument in command.get_arguments() {
+                let spellings = [
+                    argument.get_long().map(|long| format!("--{long}")),
+                    argument.get_env().map(|name| name.display().to_string()),
+                ];
+                spellings
+                    .iter()
+                    .flatten()
+                    .for_each(|spelling| assert!(manual.contains(spelling), "{spelling}"));
+            }
+        }
+    }
+}

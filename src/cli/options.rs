@@ -1,0 +1,165 @@
+//! The options that every kind of recording shares.
+
+use std::ffi::OsString;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use clap::builder::BoolishValueParser;
+use clap::value_parser;
+
+use crate::engine::{Settings, Target};
+use crate::http::{Endpoint, LoadPlan};
+use crate::model::{Pid, Text};
+use crate::source::SamplerChoice;
+use crate::target::{self, Launch, redact};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Target")]
+pub struct TargetOptions {
+    /// Attach to these processes and their children
+    #[arg(short, long, value_name = "PID", value_delimiter = ',', value_parser = value_parser!(i32).range(1..), group = "target")]
+    pid: Vec<i32>,
+    /// Attach to the processes whose name, or else command line, matches this regular expression
+    #[arg(long, value_name = "PATTERN", group = "target", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    name: Option<String>,
+    /// Launch this command. It is ended, with its process group, when the run ends
+    #[arg(last = true, group = "target")]
+    command: Vec<OsString>,
+    /// Under sudo, launch the command as root instead of as the user who ran sudo
+    #[arg(long, env = "STALLTOP_AS_ROOT", value_parser = BoolishValueParser::new())]
+    as_root: bool,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Sampling")]
+pub struct SamplingOptions {
+    /// Samples a second of CPU time [default: 999, or 99 with ptrace]
+    #[arg(short = 'F', long, value_name = "HZ", env = "STALLTOP_FREQUENCY", value_parser = value_parser!(u32).range(1..))]
+    frequency: Option<u32>,
+    /// Stop recording after this long, such as 10s, 2m or 1.5
+    #[arg(short, long, value_name = "TIME", env = "STALLTOP_DURATION", value_parser = parse_duration)]
+    duration: Option<Duration>,
+    /// How stacks are taken
+    #[arg(long, value_enum, default_value_t, env = "STALLTOP_SAMPLER")]
+    sampler: SamplerChoice,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Load")]
+pub struct LoadOptions {
+    /// Send HTTP/1.1 GET requests to this URL while recording (repeatable)
+    #[arg(long, value_name = "URL", env = "STALLTOP_LOAD", hide_env_values = true)]
+    load: Vec<String>,
+    /// Connections for --load, each with one request in flight
+    #[arg(short, long, value_name = "N", default_value_t = 16, env = "STALLTOP_CONNECTIONS", value_parser = value_parser!(u16).range(1..))]
+    connections: u16,
+    /// Give up on a request after this long
+    #[arg(long, value_name = "TIME", default_value = "5s", env = "STALLTOP_TIMEOUT", value_parser = parse_duration)]
+    timeout: Duration,
+}
+
+/// A bare number is in seconds.
+fn parse_duration(text: &str) -> Result<Duration, &'static str> {
+    let duration = match text.parse::<f64>() {
+        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+        Err(_) => humantime::parse_duration(text).ok(),
+    };
+    duration.filter(|duration| !duration.is_zero()).ok_or("give a time above zero, such as 10s, 500ms or 2m")
+}
+
+impl TargetOptions {
+    pub fn is_given(&self) -> bool {
+        !self.pid.is_empty() || self.name.is_some() || !self.command.is_empty()
+    }
+
+    /// `capture` keeps a launched command's output off the terminal.
+    pub fn resolve(self, capture: bool, settings: &mut Settings) -> Result<Target> {
+        let mut words = self.command.into_iter();
+        if let Some(program) = words.next() {
+            settings.load.iter_mut().for_each(|load| load.await_server = true);
+            return Ok(Target::Launch(Launch {
+                program,
+                arguments: words.collect(),
+                as_root: self.as_root,
+                capture,
+                input: None,
+            }));
+        }
+        if let Some(pattern) = self.name {
+            let (pids, skipped) = target::find_by_name(&pattern)?;
+            if skipped > 0 {
+                settings.notices.push(
+                    format!("{skipped} more matching processes are other users'; run: {}", settings.sudo)
+                        .into(),
+                );
+            }
+            return Ok(Target::Attach(pids));
+        }
+        let mut pids = Vec::new();
+        for pid in self.pid {
+            let pid = target::check_attachable(Pid(pid))?;
+            pids.extend((!pids.contains(&pid)).then_some(pid));
+        }
+        if pids.is_empty() {
+            bail!("nothing to record; add -p PID, --name PATTERN or -- COMMAND");
+        }
+        Ok(Target::Attach(pids))
+    }
+}
+
+impl SamplingOptions {
+    pub fn settings(self, load: Option<LoadPlan>) -> Settings {
+        let Self { frequency, duration, sampler } = self;
+        let arguments: Vec<String> =
+            std::env::args_os().skip(1).map(|word| word.display().to_string()).collect();
+        let sudo = under_sudo(&redact::command(&arguments));
+        Settings {
+            sampler,
+            frequency,
+            duration: duration.map(Into::into),
+            load,
+            name: None,
+            sudo,
+            notices: Vec::new(),
+        }
+    }
+}
+
+impl LoadOptions {
+    pub fn plan(self) -> Result<Option<LoadPlan>> {
+        let endpoints: Vec<_> = self.load.iter().map(|url| Endpoint::resolve(url)).collect::<Result<_>>()?;
+        let plan = LoadPlan {
+            endpoints,
+            connections: self.connections.into(),
+            timeout: self.timeout,
+            await_server: false,
+        };
+        Ok(Some(plan).filter(|plan| !plan.endpoints.is_empty()))
+    }
+}
+
+/// The command that runs this program as root with `arguments`.
+pub fn under_sudo(arguments: &[String]) -> Text {
+    // sudo has a PATH of its own, which does not reach ~/.cargo/bin.
+    let program = std::env::current_exe()
+        .ok()
+        .filter(|path| !path.starts_with("/usr/bin") && !path.starts_with("/usr/local/bin"));
+    let program = program.map_or("stalltop".into(), |path| path.display().to_string());
+    let words = ["sudo", &program].into_iter().chain(arguments.iter().map(String::as_str));
+    shlex::try_join(words).unwrap_or_else(|_| "sudo stalltop".into()).into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_duration_has_a_unit_or_is_in_seconds() {
+        let millis = |text| parse_duration(text).ok().map(|duration| duration.as_millis());
+        assert_eq!(
+            ["10", "1.5", "1.5s", "500ms", "2m"].map(millis),
+            [10_000, 1500, 1500, 500, 120_000].map(Some)
+        );
+        assert_eq!(["0", "-1", "nan", "1e99", "soon", ""].map(millis), [None; 6]);
+    }
+}

@@ -1,0 +1,98 @@
+//! `stalltop record`: collection with no screen.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc;
+use std::time::Duration;
+
+use anyhow::Result;
+use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
+
+use super::options::{LoadOptions, SamplingOptions, TargetOptions};
+use super::tell;
+use crate::engine::{End, Session, Status};
+use crate::formats::{Destination, report, shown, snapshot};
+use crate::model::Ability;
+
+const SIGNAL_CHECK: Duration = Duration::from_millis(50);
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Args {
+    /// The snapshot to write [default: NAME-TIME.stall]
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    #[command(flatten)]
+    target: TargetOptions,
+    #[command(flatten)]
+    sampling: SamplingOptions,
+    #[command(flatten)]
+    load: LoadOptions,
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    let mut settings = args.sampling.settings(args.load.plan()?);
+    let target = args.target.resolve(false, &mut settings)?;
+    let output = args
+        .output
+        .map(|path| Destination::check(&path).map(|destination| (destination, path)))
+        .transpose()?;
+    // Handled even if our parent ignores them, as a shell does for a job in the background.
+    let interrupted = Arc::new(AtomicBool::new(false));
+    for signal in [SIGINT, SIGTERM, SIGHUP, SIGQUIT] {
+        signal_hook::flag::register(signal, interrupted.clone())?;
+    }
+    let (wake, woken) = mpsc::sync_channel(1);
+    let mut session = Session::start(target, settings, move || _ = wake.try_send(()))?;
+    let mut narrator = Narrator::default();
+    while !session.is_over() && !interrupted.load(Ordering::Relaxed) {
+        if woken.recv_timeout(SIGNAL_CHECK).is_ok() {
+            narrator.narrate(&session.status());
+        }
+    }
+    let (recording, end) = session.finish()?;
+    narrator.narrate(&session.status());
+
+    let path = match output {
+        None => snapshot::save_new(&recording)?,
+        Some((destination, path)) => match destination.write(&|out| snapshot::write(&recording, out)) {
+            Ok(()) => path,
+            Err(error) => {
+                let rescued =
+                    snapshot::save_new(&recording).map(|path| format!("; saved {} instead", shown(&path)));
+                anyhow::bail!("{error}{}", rescued.unwrap_or_default());
+            }
+        },
+    };
+    tell(&format!("saved {}: {}", shown(&path), report::sampling(&recording)));
+    Ok(if let End::Exited(status) = end { ExitCode::from(status as u8) } else { ExitCode::SUCCESS })
+}
+
+/// Says each thing once, as soon as it is known.
+#[derive(Default)]
+struct Narrator {
+    begun: bool,
+    notices: usize,
+}
+
+impl Narrator {
+    fn narrate(&mut self, status: &Status) {
+        let meta = &status.recording.meta;
+        if !std::mem::replace(&mut self.begun, true) {
+            if status.end.is_none() {
+                let pids: Vec<String> = meta.pids.iter().map(ToString::to_string).collect();
+                tell(&format!("recording {} ({}); Ctrl-C stops", meta.name, pids.join(",")));
+            }
+            if !meta.access.sampler.is_perf() {
+                meta.access.explanations().iter().take(1).for_each(|explanation| tell(explanation));
+            }
+            if status.offers_ptrace && meta.access.gap(Ability::Stacks).is_some() {
+                tell("--sampler ptrace would give stacks, by pausing running threads briefly");
+            }
+        }
+        meta.notices.iter().skip(self.notices).for_each(|notice| tell(notice));
+        self.notices = meta.notices.len();
+    }
+}

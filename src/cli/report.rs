@@ -1,0 +1,22 @@
+//! `stalltop report`: a summary of a file.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use crate::formats::{self, json, report};
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Args {
+    /// A snapshot, or - for standard input
+    file: PathBuf,
+    /// Print JSON, with every thread and function
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let recording = formats::open(&args.file)?;
+    super::print(|out| if args.json { json::write(&recording, out) } else { report::write(&recording, out) })
+}

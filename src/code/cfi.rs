@@ -1,0 +1,228 @@
+//! A binary's unwind table.
+//!
+//! framehop applies the ordinary rules, and caches them. But it falls back to frame pointers
+//! without saying so, cannot read memory in an expression and never stops one that loops. So each
+//! address is classified here first, and rules with expressions are evaluated here, within bounds.
+
+use std::sync::Arc;
+
+use framehop::{ExplicitModuleSectionInfo, MayAllocateDuringUnwind, Module, Unwinder, UnwinderNative};
+use gimli::{
+    BaseAddresses, CfaRule, CieOrFde, EhFrame, EhFrameOffset, EndianSlice, EvaluationResult,
+    FrameDescriptionEntry, LittleEndian, Register, RegisterRule, UnwindContext, UnwindExpression,
+    UnwindSection, UnwindTableRow, Value,
+};
+
+use crate::model::Registers;
+
+const MAX_EXPRESSION_STEPS: u32 = 200;
+
+type Bytes<'a> = EndianSlice<'a, LittleEndian>;
+pub type Context = UnwindContext<usize>;
+
+pub struct Section {
+    pub address: u64,
+    pub bytes: Arc<[u8]>,
+}
+
+/// How to get from an address to its caller.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Rule {
+    /// The table says that there is no caller: the thread began here.
+    Root,
+    /// Offsets from the stack or frame pointer.
+    Ordinary,
+    /// Anything else: a PLT stub, a realigned stack, hand-written assembly.
+    Computed,
+    /// The kernel built this frame, and the "caller" is the code that a signal interrupted.
+    Signal,
+    /// The table does not cover the address.
+    Missing,
+}
+
+/// A function's entry in the table.
+struct Span {
+    start: u64,
+    length: u32,
+    offset: u32,
+}
+
+pub struct Cfi {
+    eh_frame: Section,
+    /// Sorted by start.
+    spans: Vec<Span>,
+    /// Knows this binary alone, at its own addresses, so every process that maps it can share it.
+    pub framehop: UnwinderNative<Arc<[u8]>, MayAllocateDuringUnwind>,
+}
+
+impl Section {
+    fn parse(&self) -> (EhFrame<Bytes<'_>>, BaseAddresses) {
+        let mut section = EhFrame::new(&self.bytes, LittleEndian);
+        section.set_address_size(8);
+        if cfg!(target_arch = "aarch64") {
+            section.set_vendor(gimli::Vendor::AArch64);
+        }
+        (section, BaseAddresses::default().set_eh_frame(self.address))
+    }
+
+    fn range(&self) -> std::ops::Range<u64> {
+        self.address..self.address.saturating_add(self.bytes.len() as u64)
+    }
+}
+
+impl Cfi {
+    pub fn new(eh_frame: Section) -> Self {
+        let (section, bases) = eh_frame.parse();
+        let mut spans = Vec::new();
+        let mut entries = section.entries(&bases);
+        while let Ok(Some(entry)) = entries.next() {
+            if let CieOrFde::Fde(partial) = entry
+                && let Ok(entry) = partial.parse(EhFrame::cie_from_offset)
+                && let Ok(length @ 1..) = u32::try_from(entry.len())
+            {
+                spans.push(Span { start: entry.initial_address(), length, offset: entry.offset() as u32 });
+            }
+        }
+        spans.sort_unstable_by_key(|span| span.start);
+        // Given .eh_frame_hdr, framehop could be led to another entry than the one classified here.
+        let sections = ExplicitModuleSectionInfo {
+            eh_frame_svma: Some(eh_frame.range()),
+            eh_frame: Some(eh_frame.bytes.clone()),
+            ..Default::default()
+        };
+        let mut framehop = UnwinderNative::new();
+        framehop.add_module(Module::new(String::new(), 0..u64::MAX, 0, sections));
+        Self { eh_frame, spans, framehop }
+    }
+
+    fn span(&self, address: u64) -> Option<&Span> {
+        let span = self.spans[..self.spans.partition_point(|span| span.start <= address)].last()?;
+        (address - span.start < u64::from(span.length)).then_some(span)
+    }
+
+    pub fn function_start(&self, address: u64) -> Option<u64> {
+        self.span(address).map(|span| span.start)
+    }
+
+    fn row<'a>(
+        &'a self,
+        address: u64,
+        context: &'a mut Context,
+    ) -> Option<(FrameDescriptionEntry<Bytes<'a>>, &'a UnwindTableRow<usize>)> {
+        let (section, bases) = self.eh_frame.parse();
+        let offset = EhFrameOffset(self.span(address)?.offset as usize);
+        let entry = section.fde_from_offset(&bases, offset, EhFrame::cie_from_offset).ok()?;
+        let row = entry.unwind_info_for_address(&section, &bases, context, address).ok()?;
+        Some((entry, row))
+    }
+
+    pub fn rule(&self, address: u64, context: &mut Context) -> Rule {
+        let Some((entry, row)) = self.row(address, context) else { return Rule::Missing };
+        let returns = row.register(entry.cie().return_address_register());
+        let plain = |rule: &Option<RegisterRule<usize>>| {
+            matches!(rule, None | Some(RegisterRule::Offset(_) | RegisterRule::SameValue))
+        };
+        let plain_base = matches!(
+            row.cfa(),
+            CfaRule::RegisterAndOffset { register: Register(Registers::SP | Registers::FP), .. }
+        );
+        match returns {
+            Some(RegisterRule::Undefined) => Rule::Root,
+            _ if entry.is_signal_trampoline() => Rule::Signal,
+            _ if plain_base && plain(&returns) && plain(&row.register(Register(Registers::FP))) => {
+                Rule::Ordinary
+            }
+            _ => Rule::Computed,
+        }
+    }
+
+    /// The registers of the caller of the frame at `address`, by the table alone.
+    pub fn evaluate(
+        &self,
+        address: u64,
+        registers: &Registers,
+        read: &impl Fn(u64) -> Option<u64>,
+        context: &mut Context,
+    ) -> Option<Registers> {
+        let (entry, row) = self.row(address, context)?;
+        let compute = |expression: &UnwindExpression<usize>, initial: Option<u64>| {
+            let mut evaluation =
+                expression.get(&self.eh_frame.parse().0).ok()?.evaluation(entry.cie().encoding());
+            evaluation.set_max_iterations(MAX_EXPRESSION_STEPS);
+            if let Some(initial) = initial {
+                evaluation.set_initial_value(initial);
+            }
+            let mut state = evaluation.evaluate();
+            loop {
+                state = match state.ok()? {
+                    EvaluationResult::Complete => return evaluation.value_result()?.to_u64(u64::MAX).ok(),
+                    EvaluationResult::RequiresRegister { register, .. } => {
+                        evaluation.resume_with_register(Value::Generic(registers.get(register.0)?))
+                    }
+                    EvaluationResult::RequiresMemory { address, size: 8, .. } => {
+                        evaluation.resume_with_memory(Value::Generic(read(address)?))
+                    }
+                    _ => return None,
+                };
+            }
+        };
+        let cfa = match row.cfa() {
+            CfaRule::RegisterAndOffset { register, offset } => {
+                registers.get(register.0)?.checked_add_signed(*offset)?
+            }
+            CfaRule::Expression(expression) => compute(expression, None)?,
+        };
+        let mut caller = registers.clone();
+        caller.set(Registers::SP, Some(cfa));
+        for (register, rule) in row.registers() {
+            let value = match rule {
+                RegisterRule::SameValue => continue,
+                RegisterRule::Offset(offset) => cfa.checked_add_signed(*offset).and_then(read),
+                RegisterRule::ValOffset(offset) => cfa.checked_add_signed(*offset),
+                RegisterRule::Register(other) => registers.get(other.0),
+                RegisterRule::Expression(expression) => compute(expression, Some(cfa)).and_then(read),
+                RegisterRule::ValExpression(expression) => compute(expression, Some(cfa)),
+                _ => None,
+            };
+            caller.set(register.0, value);
+        }
+        caller.set(Registers::PC, Some(caller.get(entry.cie().return_address_register().0)?));
+        Some(caller)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A table with one function at 0x1000, whose frame address is `expression`.
+    fn table(expression: &[u8]) -> Cfi {
+        let record = |body: &[u8]| [&(body.len() as u32).to_le_bytes(), body].concat();
+        let returns = Registers::PC as u8;
+        // Version 1, no augmentation, alignments 1 and -8, and the return address at CFA - 8.
+        let common = record(&[0, 0, 0, 0, 1, 0, 1, 0x78, returns, 0x80 | returns, 1]);
+        let back = (common.len() as u32 + 4).to_le_bytes();
+        let range = [0x1000_u64.to_le_bytes(), 0x100_u64.to_le_bytes()].concat();
+        let entry = record(&[&back[..], &range, &[0x0f, expression.len() as u8], expression].concat());
+        Cfi::new(Section { address: 0, bytes: [common, entry].concat().into() })
+    }
+
+    fn caller(cfi: &Cfi) -> Option<Registers> {
+        let read =
+            |address| [(0x508, 0x600), (0x5f8, 0xabc)].iter().find(|at| at.0 == address).map(|at| at.1);
+        assert_eq!(cfi.rule(0x1010, &mut Context::new()), Rule::Computed);
+        cfi.evaluate(0x1010, &[(Registers::SP, 0x500)].into_iter().collect(), &read, &mut Context::new())
+    }
+
+    #[test]
+    fn an_expression_may_read_the_stack() {
+        // The word at sp + 8, which is how OpenSSL's assembly finds its caller.
+        let caller = caller(&table(&[0x70 + Registers::SP as u8, 8, 0x06])).unwrap();
+        assert_eq!((caller.get(Registers::SP), caller.get(Registers::PC)), (Some(0x600), Some(0xabc)));
+    }
+
+    #[test]
+    fn an_expression_that_loops_is_given_up() {
+        assert_eq!(caller(&table(&[0x2f, 0xfd, 0xff])), None);
+    }
+}

@@ -1,0 +1,116 @@
+//! The threads that are alive, and what each is waiting for.
+
+use rustc_hash::FxHashMap;
+
+use crate::model::{Id, Nanos, Pid, Recorder, Stat, Switch, Task, TaskId, TaskKey, Text, Tid, Usage};
+
+struct Thread {
+    task: TaskId,
+    pid: Pid,
+    last_switch: Option<(Switch, Nanos)>,
+    /// CPU time since /proc was last read, by switch records and by samples. It counts only if
+    /// the thread ends before the next read.
+    ran: Nanos,
+    sampled: Nanos,
+}
+
+#[derive(Default)]
+pub struct Threads {
+    living: FxHashMap<Tid, Thread>,
+    per_process: FxHashMap<Pid, usize>,
+}
+
+impl Threads {
+    fn thread(&mut self, recorder: &mut Recorder, pid: Pid, tid: Tid, time: Nanos) -> &mut Thread {
+        self.living.entry(tid).or_insert_with(|| {
+            *self.per_process.entry(pid).or_default() += 1;
+            let key = TaskKey { tid, start: time };
+            let task =
+                recorder.add_task(Task { key, pid, name: "[unknown]".into(), end: None, last_cpu: None });
+            Thread { task, pid, last_switch: None, ran: Nanos::ZERO, sampled: Nanos::ZERO }
+        })
+    }
+
+    pub fn name(&mut self, recorder: &mut Recorder, pid: Pid, tid: Tid, name: Text, time: Nanos) {
+        let task = self.thread(recorder, pid, tid, time).task;
+        recorder.task_mut(task).name = name;
+    }
+
+    /// A new thread has its parent's name until it takes another.
+    pub fn fork(&mut self, recorder: &mut Recorder, parent: Tid, pid: Pid, tid: Tid, time: Nanos) {
+        if let Some(parent) = self.living.get(&parent).filter(|_| !self.living.contains_key(&tid)) {
+            let name = recorder.recording().tasks[parent.task].name.clone();
+            self.name(recorder, pid, tid, name, time);
+        }
+    }
+
+    /// Returns the thread's process if this was its last thread.
+    pub fn exit(&mut self, recorder: &mut Recorder, tid: Tid, time: Nanos) -> Option<Pid> {
+        let thread = self.living.remove(&tid)?;
+        recorder.task_mut(thread.task).end = Some(time);
+        let unread = match thread.last_switch {
+            Some((Switch::In, since)) => thread.ran + (time - since),
+            _ => thread.ran.max(thread.sampled),
+        };
+        if unread > Nanos::ZERO {
+            recorder.activity(thread.task).usage[Stat::CpuInferred] += unread.0;
+        }
+        let left = self.per_process.get_mut(&thread.pid)?;
+        *left -= 1;
+        (*left == 0).then(|| self.per_process.remove_entry(&thread.pid)).flatten().map(|(pid, _)| pid)
+    }
+
+    pub fn sampled(
+        &mut self,
+        recorder: &mut Recorder,
+        pid: Pid,
+        tid: Tid,
+        weight: Nanos,
+        time: Nanos,
+    ) -> TaskId {
+        let thread = self.thread(recorder, pid, tid, time);
+        thread.sampled += weight;
+        thread.task
+    }
+
+    pub fn switch(&mut self, recorder: &mut Recorder, tid: Tid, switch: Switch, time: Nanos) {
+        let Some(thread) = self.living.get_mut(&tid) else { return };
+        let Some((previous, since)) = thread.last_switch.replace((switch, time)) else { return };
+        match (previous, switch) {
+            (Switch::Preempted, Switch::In) => recorder.activity(thread.task).runqueue.record(time - since),
+            (Switch::Blocked, Switch::In) => recorder.activity(thread.task).blocked.record(time - since),
+            (Switch::In, Switch::Preempted | Switch::Blocked) => thread.ran += time - since,
+            _ => {}
+        }
+    }
+
+    /// After a loss, the next switch of a thread need not be the one that ends its wait.
+    pub fn forget_switches(&mut self) {
+        self.living.values_mut().for_each(|thread| thread.last_switch = None);
+    }
+
+    pub fn used(
+        &mut self,
+        recorder: &mut Recorder,
+        tid: Tid,
+        usage: &Usage,
+        cpu: Option<u32>,
+        time: Nanos,
+    ) -> Option<TaskId> {
+        let thread = self.living.get_mut(&tid)?;
+        recorder.activity(thread.task).usage += usage;
+        // Without a CPU, the thread was gone from /proc and these are only its counters.
+        if cpu.is_some() {
+            recorder.task_mut(thread.task).last_cpu = cpu;
+            (thread.ran, thread.sampled) = (Nanos::ZERO, Nanos::ZERO);
+            if let Some((Switch::In, since)) = &mut thread.last_switch {
+                *since = time;
+            }
+        }
+        Some(thread.task)
+    }
+
+    pub fn renumber(&mut self, tasks: &[TaskId]) {
+        self.living.values_mut().for_each(|thread| thread.task = tasks[thread.task.index()]);
+    }
+}

@@ -1,0 +1,188 @@
+//! The thread that drains the kernel, keeps the clock and decides when a recording ends.
+
+use std::io::{self, PipeReader, PipeWriter, Read, Write};
+use std::os::fd::AsRawFd;
+use std::sync::mpsc::{self, Receiver, Sender, SyncSender, TryRecvError, TrySendError};
+
+use super::{Batch, Command, End};
+use crate::http::Load;
+use crate::model::{Event, EventKind, Nanos};
+use crate::source::{Watch, now};
+use crate::sys::clock;
+use crate::target::Launched;
+
+const INTERVAL: Nanos = Nanos::millis(500);
+/// Interval ends before the first full one, so that the first screen comes early.
+const EARLY_TICKS: [Nanos; 2] = [Nanos::millis(100), Nanos::millis(250)];
+/// A short-lived process's files must be opened soon after it maps them.
+const DRAIN_PERIOD: Nanos = Nanos::millis(50);
+/// How long a launched server may take to listen before the user is told.
+const SERVER_PATIENCE: Nanos = Nanos::millis(5000);
+
+/// Sends commands to the pump and wakes it.
+pub struct Remote {
+    commands: Sender<Command>,
+    bell: PipeWriter,
+}
+
+impl Remote {
+    pub fn send(&self, command: Command) {
+        if self.commands.send(command).is_ok() {
+            let _ = (&self.bell).write(&[0]);
+        }
+    }
+}
+
+/// Fields drop in this order: the load stops before its server, and events close before the kill.
+pub struct Pump {
+    load: Option<Load>,
+    watch: Watch,
+    launched: Option<Launched>,
+    commands: Receiver<Command>,
+    bell: PipeReader,
+    start: Nanos,
+    deadline: Option<Nanos>,
+    /// Our CPU time at the last tick, without the load generator's.
+    spent: Nanos,
+}
+
+impl Pump {
+    pub fn new(
+        watch: Watch,
+        launched: Option<Launched>,
+        load: Option<Load>,
+        start: Nanos,
+        duration: Option<Nanos>,
+    ) -> io::Result<(Self, Remote)> {
+        let ((sender, commands), (bell, ringer)) = (mpsc::channel(), io::pipe()?);
+        let deadline = duration.map(|duration| start + duration);
+        let pump = Self {
+            load,
+            watch,
+            launched,
+            commands,
+            bell,
+            start,
+            deadline,
+            spent: clock::process_cpu().into(),
+        };
+        Ok((pump, Remote { commands: sender, bell: ringer }))
+    }
+
+    pub fn run(mut self, mut events: Vec<Event>, batches: &SyncSender<Batch>) {
+        let mut due = self.start + next_tick(Nanos::ZERO);
+        loop {
+            match batches.try_send((events, None)) {
+                Ok(()) => events = Vec::new(),
+                Err(TrySendError::Full((unsent, _))) => events = shed(unsent),
+                Err(TrySendError::Disconnected(_)) => return,
+            }
+            let wake = self.deadline.map_or(due, |deadline| deadline.min(due));
+            let ends = self.launched.as_ref().and_then(Launched::end_descriptor);
+            self.watch.wait(
+                (wake - now()).min(DRAIN_PERIOD).into(),
+                ends.into_iter().chain([self.bell.as_raw_fd()]),
+            );
+
+            // Asked before the clock is read, so that the last drain holds the command's last record.
+            let mut end =
+                self.launched.as_ref().and_then(Launched::status).map(End::Exited).or(self.obey(&mut events));
+            let time = now();
+            end = end.or(self.deadline.filter(|&deadline| time >= deadline).map(|_| End::Duration));
+            self.watch.drain(time, &mut events);
+            if end.is_some() || time >= due {
+                self.tick(time, end.is_some(), &mut events);
+                due = self.start + next_tick(time - self.start);
+                end = end.or((self.launched.is_none() && self.watch.all_ended()).then_some(End::Gone));
+            }
+            if end.is_some() {
+                let _ = batches.send((events, end));
+                return;
+            }
+        }
+    }
+
+    fn obey(&mut self, events: &mut Vec<Event>) -> Option<End> {
+        match self.commands.try_recv() {
+            Err(TryRecvError::Empty) => None,
+            Ok(Command::Stop) | Err(TryRecvError::Disconnected) => Some(End::Stopped),
+            Ok(Command::UsePtrace) => {
+                let _ = self.bell.read(&mut [0]);
+                if self.watch.could_use_ptrace()
+                    && let Err(error) = self.watch.start_ptrace(events)
+                {
+                    events.push(
+                        EventKind::Notice(format!("cannot start the ptrace sampler: {error}").into())
+                            .at(now()),
+                    );
+                }
+                None
+            }
+        }
+    }
+
+    fn tick(&mut self, time: Nanos, is_last: bool, events: &mut Vec<Event>) {
+        self.watch.poll(time, events);
+        let mut spent = Nanos::from(clock::process_cpu());
+        if let Some(load) = &self.load {
+            spent = spent - load.cpu_time();
+            events.push(EventKind::Requests(load.take().into()).at(time));
+            if !load.has_connected() && (is_last || time - self.start > SERVER_PATIENCE) {
+                events.push(
+                    EventKind::Notice("the load had to wait for its server; check the port in --load".into())
+                        .at(time),
+                );
+            }
+        }
+        events.push(EventKind::Tick { cost: spent - self.spent }.at(time));
+        self.spent = self.spent.max(spent);
+    }
+}
+
+/// The first interval end after `elapsed`.
+fn next_tick(elapsed: Nanos) -> Nanos {
+    EARLY_TICKS
+        .into_iter()
+        .find(|&tick| tick > elapsed)
+        .unwrap_or(Nanos((elapsed.0 / INTERVAL.0 + 1) * INTERVAL.0))
+}
+
+/// When the collector is behind, replaces the bulk of a batch by a count. What later events depend
+/// on, such as mappings and names, is kept.
+fn shed(events: Vec<Event>) -> Vec<Event> {
+    let (mut kept, mut samples, mut switches) = (Vec::new(), 0, 0);
+    let last = events.last().map_or(Nanos::ZERO, |event| event.time);
+    for event in events {
+        match event.kind {
+            EventKind::Sample(_) => samples += 1,
+            EventKind::Switch { .. } => switches += 1,
+            EventKind::LostSamples(count) => samples += count,
+            EventKind::LostSwitches(count) => switches += count,
+            _ => kept.push(event),
+        }
+    }
+    kept.extend((samples > 0).then(|| EventKind::LostSamples(samples).at(last)));
+    kept.extend((switches > 0).then(|| EventKind::LostSwitches(switches).at(last)));
+    kept
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::{Switch, Tid};
+
+    #[test]
+    fn ticks_come_early_at_first_and_then_on_the_beat() {
+        let ticks = [0, 100, 260, 500, 1730].map(|millis| next_tick(Nanos::millis(millis)));
+        assert_eq!(ticks, [100, 250, 500, 1000, 2000].map(Nanos::millis));
+    }
+
+    #[test]
+    fn shedding_counts_what_it_drops_and_keeps_the_rest() {
+        let (exit, switch) =
+            (EventKind::Exit { tid: Tid(1) }, EventKind::Switch { tid: Tid(1), switch: Switch::In });
+        let batch =
+            [switch.clone(), EventKind::LostSwitches(5), exit.clone(), switch].map(|kind| kind.at(Nanos(9)));
+        assert_eq!(shed(batch.into()), [exit.at(Nanos(9)), EventKind::LostSwitches(7).at(Nanos(9))]);
+    }
+}

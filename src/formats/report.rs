@@ -1,0 +1,156 @@
+//! The report for people.
+
+use std::io::{self, Write};
+use std::time::{Duration, SystemTime};
+
+use crate::analysis::{CallTree, Group, Grouping, Hot, Latency, Quality, Scope, Summary, Window, rows};
+use crate::model::{Ability, Format, Meta, Recording};
+
+const ROWS: usize = 15;
+/// The last second of the year 9999, after which a date cannot be written.
+const LAST_DATE: u64 = 253_402_300_799;
+
+/// When the recording began, in RFC 3339 and UTC.
+pub fn started(meta: &Meta) -> String {
+    humantime::format_rfc3339_seconds(
+        SystemTime::UNIX_EPOCH + Duration::from_secs(meta.started.min(LAST_DATE)),
+    )
+    .to_string()
+}
+
+/// One line on how much was sampled and how well, or why nothing was.
+pub fn sampling(recording: &Recording) -> String {
+    let quality = Quality::of(&Scope::new(recording, Window::Whole));
+    let (access, length) = (&recording.meta.access, Format::Time.show(recording.duration().0 as f64));
+    match quality.samples {
+        0 if access.gap(Ability::Stacks).is_some() => {
+            format!("no samples in {length}: stacks were not available")
+        }
+        0 => format!("no samples in {length}: the target hardly ran"),
+        samples => format!(
+            "{samples} sample{} in {length} ({}, {} Hz), {} whole, {} named, {} lost",
+            if samples == 1 { "" } else { "s" },
+            access.sampler.name(),
+            access.frequency,
+            quality.whole.show(Format::Percent),
+            quality.named.show(Format::Percent),
+            quality.lost,
+        ),
+    }
+}
+
+fn more(out: &mut dyn Write, count: usize) -> io::Result<()> {
+    if count > ROWS { writeln!(out, "  and {} more", count - ROWS) } else { Ok(()) }
+}
+
+pub fn write(recording: &Recording, out: &mut dyn Write) -> io::Result<()> {
+    let (meta, scope) = (&recording.meta, Scope::new(recording, Window::Whole));
+    let (machine, summary) = (&meta.machine, Summary::of(&scope));
+    writeln!(out, "{}, recorded {}", meta.name, started(meta))?;
+    writeln!(out, "  command   {}", meta.command.iter().map(|word| &**word).collect::<Vec<_>>().join(" "))?;
+    writeln!(
+        out,
+        "  machine   {}, {} x {}, Linux {}",
+        machine.host, machine.cpus, machine.cpu, machine.kernel
+    )?;
+    writeln!(out, "  samples   {}", sampling(recording))?;
+    let (cpu, ipc) = (summary.rates.cpu.show(Format::Percent), summary.rates.ipc.show(Format::Ratio));
+    writeln!(
+        out,
+        "  usage     CPU {cpu} of a core, IPC {ipc}, stalled {}",
+        summary.rates.stalled.show(Format::Percent)
+    )?;
+    writeln!(out, "  cost      {} of a core for stalltop", Quality::of(&scope).cost.show(Format::Percent))?;
+    if let Some(requests) = &summary.requests {
+        let kinds: String =
+            requests.errors.iter().map(|(kind, count)| format!(", {count} x {kind}")).collect();
+        let rate = summary.requests_per_second.show(Format::Count);
+        writeln!(
+            out,
+            "  load      {} requests, {rate}/s, {} errors{kinds}",
+            requests.latency.count(),
+            requests.error_count()
+        )?;
+    }
+    for note in meta.notices.iter().map(ToString::to_string).chain(meta.access.explanations()) {
+        writeln!(out, "  note      {note}")?;
+    }
+    write_threads(&scope, out)?;
+    write_hot(&Hot::of(&CallTree::of(&scope)), out)?;
+    write_latency(&scope, &summary, out)
+}
+
+fn columns<const N: usize>(cells: [impl AsRef<str>; N], width: usize) -> String {
+    cells.map(|cell| format!("{:>width$}", cell.as_ref())).concat()
+}
+
+fn write_threads(scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
+    let heading = columns(["CPU%", "USER", "SYS", "QUEUE", "IPC", "STALL", "CS/s", "FLT/s"], 7);
+    writeln!(out, "\n{:>9} {:<15}{heading}", "TID", "THREAD")?;
+    let threads = rows(scope, Grouping::Thread);
+    for row in threads.iter().take(ROWS) {
+        let (Group::Thread(key), rates) = (&row.group, &row.rates) else { continue };
+        let times = columns(
+            [&rates.cpu, &rates.user, &rates.system, &rates.queued].map(|time| time.show(Format::Share)),
+            7,
+        );
+        let counters = columns([rates.ipc.show(Format::Ratio), rates.stalled.show(Format::Share)], 7);
+        let counts = columns([&rates.switches, &rates.faults].map(|count| count.show(Format::Count)), 7);
+        writeln!(out, "{:>9} {:<15}{times}{counters}{counts}", key.tid, row.name)?;
+    }
+    more(out, threads.len())
+}
+
+fn write_hot(hot: &Hot, out: &mut dyn Write) -> io::Result<()> {
+    if hot.functions.is_empty() {
+        return Ok(());
+    }
+    writeln!(out, "\n{}  FUNCTION", columns(["SELF%", "TOTAL%"], 9))?;
+    let running: Vec<_> = hot.functions.iter().filter(|hot| hot.own > 0.0).collect();
+    for hot in running.iter().take(ROWS) {
+        let shares = columns([hot.own, hot.total].map(|share| Format::Share.show(share)), 9);
+        writeln!(out, "{shares}  {}  ({})", hot.function.name, hot.function.module)?;
+    }
+    more(out, running.len())?;
+    writeln!(out, "\n{:>9}  MODULE", "SELF%")?;
+    for module in hot.modules.iter().take(ROWS) {
+        writeln!(out, "{:>9}  {}", Format::Share.show(module.own), module.name)?;
+    }
+    more(out, hot.modules.len())
+}
+
+fn write_latency(scope: &Scope, summary: &Summary, out: &mut dyn Write) -> io::Result<()> {
+    writeln!(out, "\n  {:<16}{}", "LATENCY", columns(["COUNT", "P50", "P90", "P99", "P99.9", "MAX"], 10))?;
+    for kind in Latency::ALL {
+        let Ok(histogram) = kind.histogram(scope) else { continue };
+        let time = |percent| {
+            histogram.percentile(percent).map_or("-".into(), |nanos| Format::Time.show(nanos.0 as f64))
+        };
+        writeln!(
+            out,
+            "  {:<16}{:>10}{}",
+            kind.label(),
+            histogram.count(),
+            columns([50.0, 90.0, 99.0, 99.9, 100.0].map(time), 10)
+        )?;
+    }
+    writeln!(out, "  mean wait for a CPU: {}", summary.rates.mean_wait.show(Format::Time))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::fixture::Fixture;
+
+    #[test]
+    fn the_report_of_a_loaded_server() {
+        let mut text = Vec::new();
+        write(&Fixture::server(), &mut text).unwrap();
+        insta::assert_snapshot!(String::from_utf8(text).unwrap());
+    }
+
+    #[test]
+    fn no_samples_is_said_plainly() {
+        assert_eq!(sampling(&Fixture::of(&[])), "no samples in 500 ms: the target hardly ran");
+    }
+}

@@ -1,0 +1,139 @@
+//! The section that describes a recording. It is JSON, so fields can be added without a new version.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::model::{
+    Ability, Access, Gap, Machine, Meta, Pid, Provenance, Recording, Sampler, Series, Text, Unit,
+};
+
+#[derive(Serialize, Deserialize)]
+pub struct About {
+    name: String,
+    pids: Vec<i32>,
+    command: Vec<String>,
+    started: u64,
+    version: String,
+    host: String,
+    kernel: String,
+    arch: String,
+    cpu: String,
+    cpus: u32,
+    settings: BTreeMap<String, String>,
+    sampler: StoredSampler,
+    frequency: u32,
+    /// By ability: the reason, and the remedy.
+    missing: BTreeMap<String, (String, Option<String>)>,
+    notices: Vec<String>,
+    series: Vec<StoredSeries>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+enum StoredSampler {
+    None,
+    CpuClock,
+    Cycles(u64),
+    Ptrace,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+enum StoredUnit {
+    Nanoseconds,
+    Cycles,
+}
+
+#[derive(Serialize, Deserialize)]
+struct StoredSeries {
+    name: String,
+    unit: StoredUnit,
+    estimated: bool,
+}
+
+impl About {
+    pub fn of(recording: &Recording) -> Self {
+        let meta = &recording.meta;
+        let strings = |texts: &[Text]| texts.iter().map(Text::to_string).collect();
+        let gap = |(ability, gap): (&Ability, &Gap)| {
+            (ability.key().into(), (gap.reason.to_string(), gap.remedy.as_ref().map(Text::to_string)))
+        };
+        let series = |series: &Series| StoredSeries {
+            name: series.name.to_string(),
+            unit: match series.unit {
+                Unit::Nanoseconds => StoredUnit::Nanoseconds,
+                Unit::Cycles => StoredUnit::Cycles,
+            },
+            estimated: series.provenance == Provenance::Estimated,
+        };
+        Self {
+            name: meta.name.to_string(),
+            pids: meta.pids.iter().map(|pid| pid.0).collect(),
+            command: strings(&meta.command),
+            started: meta.started,
+            version: meta.version.to_string(),
+            host: meta.machine.host.to_string(),
+            kernel: meta.machine.kernel.to_string(),
+            arch: meta.machine.arch.to_string(),
+            cpu: meta.machine.cpu.to_string(),
+            cpus: meta.machine.cpus,
+            settings: meta
+                .settings
+                .iter()
+                .map(|(name, value)| (name.to_string(), value.to_string()))
+                .collect(),
+            sampler: match meta.access.sampler {
+                Sampler::None => StoredSampler::None,
+                Sampler::CpuClock => StoredSampler::CpuClock,
+                Sampler::Cycles { per_second } => StoredSampler::Cycles(per_second),
+                Sampler::Ptrace => StoredSampler::Ptrace,
+            },
+            frequency: meta.access.frequency,
+            missing: meta.access.gaps.iter().map(gap).collect(),
+            notices: strings(&meta.notices),
+            series: recording.series.iter().map(series).collect(),
+        }
+    }
+
+    /// A recording with its description and nothing else.
+    pub fn restore(mut self) -> Recording {
+        let texts = |strings: Vec<String>| strings.into_iter().map(Text::from).collect();
+        let gaps = Ability::ALL.into_iter().filter_map(|(ability, key, _)| {
+            let (reason, remedy) = self.missing.remove(key)?;
+            Some((ability, Gap { reason: reason.into(), remedy: remedy.map(Text::from) }))
+        });
+        let gaps = gaps.collect();
+        let sampler = match self.sampler {
+            StoredSampler::None => Sampler::None,
+            StoredSampler::CpuClock => Sampler::CpuClock,
+            StoredSampler::Cycles(per_second) => Sampler::Cycles { per_second },
+            StoredSampler::Ptrace => Sampler::Ptrace,
+        };
+        let series = |stored: StoredSeries| Series {
+            name: stored.name.into(),
+            unit: match stored.unit {
+                StoredUnit::Nanoseconds => Unit::Nanoseconds,
+                StoredUnit::Cycles => Unit::Cycles,
+            },
+            provenance: if stored.estimated { Provenance::Estimated } else { Provenance::Measured },
+        };
+        let [host, kernel, arch, cpu] = [self.host, self.kernel, self.arch, self.cpu].map(Text::from);
+        let meta = Meta {
+            name: self.name.into(),
+            pids: self.pids.into_iter().map(Pid).collect(),
+            command: texts(self.command),
+            started: self.started,
+            version: self.version.into(),
+            machine: Machine { host, kernel, arch, cpu, cpus: self.cpus },
+            settings: self.settings.into_iter().map(|(name, value)| (name.into(), value.into())).collect(),
+            access: Access { sampler, frequency: self.frequency, gaps },
+            notices: texts(self.notices),
+        };
+        Recording {
+            meta: meta.into(),
+            series: self.series.into_iter().map(series).collect(),
+            ..Recording::default()
+        }
+    }
+}

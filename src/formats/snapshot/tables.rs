@@ -1,0 +1,179 @@
+//! The section with modules, functions, frames, stacks and threads.
+//!
+//! Fields and variants are stored by position: changing their order changes the format.
+
+use serde::{Deserialize, Serialize};
+
+use crate::model::{
+    Frame, Function, Id, Location, Marker, Module, Nanos, Origin, Pid, Recording, StackNode, Table, Task,
+    TaskKey, Text, Tid,
+};
+
+/// Stored as the position in these lists.
+const ORIGINS: [Origin; 5] =
+    [Origin::Application, Origin::Library, Origin::Kernel, Origin::Jit, Origin::Marker];
+const MARKERS: [Marker; 3] = [Marker::Cut, Marker::Kernel, Marker::Other];
+
+#[derive(Serialize, Deserialize)]
+pub struct Tables {
+    modules: Vec<StoredModule>,
+    functions: Vec<StoredFunction>,
+    /// With the functions of the inline chain.
+    frames: Vec<(StoredLocation, Vec<u32>)>,
+    /// How many rows back the caller is, or 0 for none; and the frame.
+    stacks: Vec<(u32, u32)>,
+    tasks: Vec<StoredTask>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct StoredModule {
+    name: String,
+    path: String,
+    build_id: Option<String>,
+    origin: u8,
+}
+
+#[derive(Serialize, Deserialize)]
+struct StoredFunction {
+    name: String,
+    module: String,
+    origin: u8,
+    named: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+enum StoredLocation {
+    Native { module: u32, address: u64 },
+    Jit { module: u32, address: u64, generation: u32 },
+    Named(u32),
+    Marker(u8),
+}
+
+#[derive(Serialize, Deserialize)]
+struct StoredTask {
+    pid: i32,
+    tid: i32,
+    name: String,
+    start: u64,
+    end: Option<u64>,
+    last_cpu: Option<u32>,
+}
+
+fn code<T: PartialEq>(list: &[T], value: T) -> u8 {
+    list.iter().position(|listed| *listed == value).map_or(u8::MAX, |at| at as u8)
+}
+
+/// The id of row `index`, if `table` has such a row.
+pub fn row_of<I: Id, T: Clone>(table: &Table<I, T>, index: u32) -> Option<I> {
+    ((index as usize) < table.len()).then(|| I::from_index(index as usize))
+}
+
+impl Tables {
+    pub fn of(recording: &Recording) -> Self {
+        let module = |module: &Module| StoredModule {
+            name: module.name.to_string(),
+            path: module.path.to_string(),
+            build_id: module.build_id.as_ref().map(Text::to_string),
+            origin: code(&ORIGINS, module.origin),
+        };
+        let function = |function: &Function| StoredFunction {
+            name: function.name.to_string(),
+            module: function.module.to_string(),
+            origin: code(&ORIGINS, function.origin),
+            named: function.named,
+        };
+        // A snapshot gets passed around, and must not tell where the host's kernel is loaded.
+        let in_kernel = |frame: &Frame| match frame.location {
+            Location::Native { module, address } if recording.modules[module].origin == Origin::Kernel => {
+                Some(address)
+            }
+            _ => None,
+        };
+        let kernel_base = recording.frames.rows().filter_map(in_kernel).min().unwrap_or(0);
+        let frame = |frame: &Frame| {
+            let location = match frame.location {
+                Location::Native { module, address } => StoredLocation::Native {
+                    module: module.0,
+                    address: address - in_kernel(frame).map_or(0, |_| kernel_base),
+                },
+                Location::Jit { module, address, generation } => {
+                    StoredLocation::Jit { module: module.0, address, generation }
+                }
+                Location::Named(function) => StoredLocation::Named(function.0),
+                Location::Marker(marker) => StoredLocation::Marker(code(&MARKERS, marker)),
+            };
+            (location, frame.functions.iter().map(|function| function.0).collect())
+        };
+        let task = |task: &Task| StoredTask {
+            pid: task.pid.0,
+            tid: task.key.tid.0,
+            name: task.name.to_string(),
+            start: task.key.start.0,
+            end: task.end.map(|end| end.0),
+            last_cpu: task.last_cpu,
+        };
+        let stacks = recording
+            .stacks
+            .iter()
+            .map(|(id, node)| (node.caller.map_or(0, |caller| id.0 - caller.0), node.frame.0));
+        Self {
+            modules: recording.modules.rows().map(module).collect(),
+            functions: recording.functions.rows().map(function).collect(),
+            frames: recording.frames.rows().map(frame).collect(),
+            stacks: stacks.collect(),
+            tasks: recording.tasks.rows().map(task).collect(),
+        }
+    }
+
+    /// `None` if any row refers to one that does not exist.
+    pub fn restore(self, recording: &mut Recording) -> Option<()> {
+        let Recording { modules, functions, frames, stacks, tasks, .. } = recording;
+        let origin = |code: u8| ORIGINS.get(usize::from(code)).copied();
+        for StoredModule { name, path, build_id, origin: code } in self.modules {
+            modules.push(Module {
+                name: name.into(),
+                path: path.into(),
+                build_id: build_id.map(Text::from),
+                origin: origin(code)?,
+            });
+        }
+        for StoredFunction { name, module, origin: code, named } in self.functions {
+            functions.push(Function {
+                name: name.into(),
+                module: module.into(),
+                origin: origin(code)?,
+                named,
+            });
+        }
+        for (location, chain) in self.frames {
+            let location = match location {
+                StoredLocation::Native { module, address } => {
+                    Location::Native { module: row_of(modules, module)?, address }
+                }
+                StoredLocation::Jit { module, address, generation } => {
+                    Location::Jit { module: row_of(modules, module)?, address, generation }
+                }
+                StoredLocation::Named(function) => Location::Named(row_of(functions, function)?),
+                StoredLocation::Marker(code) => Location::Marker(*MARKERS.get(usize::from(code))?),
+            };
+            chain.first()?;
+            frames.push(Frame {
+                location,
+                functions: chain.into_iter().map(|index| row_of(functions, index)).collect::<Option<_>>()?,
+            });
+        }
+        for (back, frame) in self.stacks {
+            let caller = if back == 0 {
+                None
+            } else {
+                Some(row_of(stacks, (stacks.len() as u32).checked_sub(back)?)?)
+            };
+            stacks.push(StackNode { caller, frame: row_of(frames, frame)? });
+        }
+        for StoredTask { pid, tid, name, start, end, last_cpu } in self.tasks {
+            let key = TaskKey { tid: Tid(tid), start: Nanos(start) };
+            tasks.push(Task { key, pid: Pid(pid), name: name.into(), end: end.map(Nanos), last_cpu });
+        }
+        Some(())
+    }
+}

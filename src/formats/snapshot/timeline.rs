@@ -1,0 +1,149 @@
+//! The section with the intervals.
+//!
+//! Fields are stored by position: changing their order changes the format.
+
+use serde::{Deserialize, Serialize};
+
+use super::tables::row_of;
+use crate::model::{Activity, Entry, Histogram, Interval, Labels, Nanos, Recording, Requests, Track, Usage};
+
+/// A century. It keeps arithmetic on times clear of overflow.
+const MAX_DURATION: Nanos = Nanos(100 * 365 * 86_400 * Nanos::SECOND.0);
+
+#[derive(Serialize, Deserialize)]
+pub struct Timeline(Vec<StoredInterval>);
+
+#[derive(Serialize, Deserialize)]
+struct StoredInterval {
+    length: u64,
+    /// The time observed, and the entries.
+    tracks: Vec<(u64, Vec<StoredEntry>)>,
+    activity: Vec<StoredActivity>,
+    requests: Option<(StoredHistogram, Vec<(String, u64)>)>,
+    lost_samples: u64,
+    lost_switches: u64,
+    cost: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+struct StoredEntry {
+    task: u32,
+    /// From the previous entry's. Small numbers compress far better.
+    stack_step: i32,
+    labels: u8,
+    count: u32,
+    weight: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+struct StoredActivity {
+    task: u32,
+    usage: Vec<u64>,
+    runqueue: StoredHistogram,
+    blocked: StoredHistogram,
+}
+
+/// For each bucket, how far its value is above the previous one's, and its count.
+#[derive(Serialize, Deserialize)]
+struct StoredHistogram(Vec<(u64, u64)>);
+
+impl StoredHistogram {
+    fn of(histogram: &Histogram) -> Self {
+        let mut previous = 0;
+        Self(
+            histogram
+                .buckets()
+                .map(|(value, count)| (value.0 - std::mem::replace(&mut previous, value.0), count))
+                .collect(),
+        )
+    }
+
+    fn restore(self) -> Histogram {
+        let (mut histogram, mut value) = (Histogram::default(), Nanos::ZERO);
+        for (step, count) in self.0 {
+            value += Nanos(step);
+            histogram.record_many(value, count);
+        }
+        histogram
+    }
+}
+
+impl Timeline {
+    pub fn of(recording: &Recording) -> Self {
+        let track = |track: &Track| {
+            let mut previous = 0;
+            let entry = |&Entry { task, stack, labels, count, weight }: &Entry| {
+                let stack_step =
+                    stack.0.wrapping_sub(std::mem::replace(&mut previous, stack.0)).cast_signed();
+                StoredEntry { task: task.0, stack_step, labels: labels.0, count, weight }
+            };
+            (track.observed.0, track.entries.iter().map(entry).collect())
+        };
+        let requests = |requests: &Requests| {
+            (
+                StoredHistogram::of(&requests.latency),
+                requests.errors.iter().map(|(kind, &count)| (kind.to_string(), count)).collect(),
+            )
+        };
+        let interval = |interval: &Interval| StoredInterval {
+            length: interval.length().0,
+            tracks: interval.tracks.iter().map(track).collect(),
+            activity: Vec::from_iter(interval.activity.iter().map(|(task, activity)| StoredActivity {
+                task: task.0,
+                usage: activity.usage.0.into(),
+                runqueue: StoredHistogram::of(&activity.runqueue),
+                blocked: StoredHistogram::of(&activity.blocked),
+            })),
+            requests: interval.requests.as_ref().map(requests),
+            lost_samples: interval.lost_samples,
+            lost_switches: interval.lost_switches,
+            cost: interval.cost.0,
+        };
+        Self(recording.intervals.iter().map(|sealed| interval(sealed)).collect())
+    }
+
+    /// `None` if it refers to a series, stack or thread that `recording` does not have.
+    pub fn restore(self, recording: &mut Recording) -> Option<()> {
+        for stored in self.0 {
+            let track = |(observed, entries): (u64, Vec<StoredEntry>)| {
+                let mut stack = 0_u32;
+                let entry = |StoredEntry { task, stack_step, labels, count, weight }| {
+                    stack = stack.wrapping_add_signed(stack_step);
+                    let (task, stack) = (row_of(&recording.tasks, task)?, row_of(&recording.stacks, stack)?);
+                    Some(Entry { task, stack, labels: Labels(labels), count, weight })
+                };
+                Some(Track {
+                    observed: Nanos(observed),
+                    entries: entries.into_iter().map(entry).collect::<Option<_>>()?,
+                })
+            };
+            let activity = |StoredActivity { task, usage, runqueue, blocked }| {
+                let usage = Usage(std::array::from_fn(|stat| usage.get(stat).copied().unwrap_or(0)));
+                Some((
+                    row_of(&recording.tasks, task)?,
+                    Activity { usage, runqueue: runqueue.restore(), blocked: blocked.restore() },
+                ))
+            };
+            let start = recording.duration();
+            let mut interval = Interval {
+                start,
+                end: Some(start + Nanos(stored.length)).filter(|&end| end <= MAX_DURATION)?,
+                tracks: stored.tracks.into_iter().map(track).collect::<Option<_>>()?,
+                activity: stored.activity.into_iter().map(activity).collect::<Option<_>>()?,
+                requests: stored.requests.map(|(latency, errors)| Requests {
+                    latency: latency.restore(),
+                    errors: errors.into_iter().map(|(kind, count)| (kind.into(), count)).collect(),
+                }),
+                lost_samples: stored.lost_samples,
+                lost_switches: stored.lost_switches,
+                cost: Nanos(stored.cost),
+            };
+            if interval.tracks.len() > recording.series.len() {
+                return None;
+            }
+            interval.fold();
+            recording.intervals.push(interval.into());
+        }
+        Some(())
+    }
+}

@@ -1,0 +1,18 @@
+//! stalltop: a live profiler for Linux terminals. `docs/architecture.md` explains the layers.
+
+mod analysis;
+mod cli;
+mod code;
+mod collect;
+mod engine;
+mod formats;
+mod http;
+mod model;
+mod source;
+mod sys;
+mod target;
+mod tui;
+
+fn main() -> std::process::ExitCode {
+    cli::main()
+}

@@ -1,0 +1,160 @@
+//! Keeps a recording's size independent of its length, by giving up detail but never weight.
+
+use std::cmp::Reverse;
+use std::ops::Range;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::{Id, Interval, Nanos, Pid, Recording, StackId, Table, Task, TaskId, TaskKey, Tid};
+
+#[derive(Clone, Copy)]
+pub struct Limits {
+    /// Newest intervals that keep their full resolution.
+    pub recent: usize,
+    /// Blocks that older intervals merge into. At least half as many stay, all of about equal
+    /// length, so that the variance between them can be estimated.
+    pub blocks: usize,
+    /// Entries of one series in one block.
+    pub entries: usize,
+    pub stacks: usize,
+    pub dead_tasks: usize,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self { recent: 128, blocks: 32, entries: 16_384, stacks: 400_000, dead_tasks: 4096 }
+    }
+}
+
+impl Limits {
+    pub fn exceeded_by(&self, recording: &Recording) -> bool {
+        recording.stacks.len() > self.stacks
+            || recording.tasks.rows().filter(|task| task.end.is_some()).count() > self.dead_tasks
+    }
+}
+
+/// The merged intervals at the start of a recording.
+#[derive(Clone, Copy)]
+pub struct Blocks {
+    count: usize,
+    length: Nanos,
+}
+
+impl Default for Blocks {
+    fn default() -> Self {
+        Self { count: 0, length: Nanos::SECOND }
+    }
+}
+
+impl Blocks {
+    /// Moves the oldest interval that is no longer recent into the blocks, and says which changed.
+    pub fn merge_old(&mut self, intervals: &mut Vec<Arc<Interval>>, limits: &Limits) -> Option<Range<usize>> {
+        if intervals.len() - self.count <= limits.recent {
+            return None;
+        }
+        let absorb_next = |intervals: &mut Vec<Arc<Interval>>, at: usize| {
+            let next = intervals.remove(at + 1);
+            Arc::make_mut(&mut intervals[at]).absorb(&next);
+        };
+        let oldest = intervals[self.count].length();
+        match self.count.checked_sub(1) {
+            // Intervals are a little off their nominal length, so take whichever is nearer.
+            Some(last) if intervals[last].length() + Nanos(oldest.0 / 2) < self.length => {
+                absorb_next(intervals, last);
+                Some(last..self.count)
+            }
+            _ if self.count < limits.blocks => {
+                self.count += 1;
+                None
+            }
+            _ => {
+                let pairs = self.count / 2;
+                (0..pairs).for_each(|at| absorb_next(intervals, at));
+                *self = Self { count: self.count - pairs + 1, length: self.length + self.length };
+                Some(0..pairs)
+            }
+        }
+    }
+}
+
+/// Moves the lightest entries of each overfull track onto the stack `other`.
+pub fn fold_rare_entries(interval: &mut Arc<Interval>, other: StackId, limit: usize) {
+    for track in Arc::make_mut(interval).tracks.iter_mut().filter(|track| track.entries.len() > limit) {
+        let keep = limit * 3 / 4;
+        track.entries.select_nth_unstable_by_key(keep, |entry| Reverse(entry.weight));
+        track.entries[keep..].iter_mut().for_each(|entry| entry.stack = other);
+        track.fold();
+    }
+}
+
+/// Every stack that has an entry, heaviest first.
+pub fn stacks_by_weight(recording: &Recording) -> Vec<StackId> {
+    let mut weights = FxHashMap::<StackId, u64>::default();
+    let tracks = recording.intervals.iter().flat_map(|interval| &interval.tracks);
+    for entry in tracks.flat_map(|track| &track.entries) {
+        *weights.entry(entry.stack).or_default() += entry.weight;
+    }
+    let mut stacks: Vec<StackId> = weights.keys().copied().collect();
+    stacks.sort_unstable_by_key(|stack| (Reverse(weights[stack]), *stack));
+    stacks
+}
+
+/// Copies the live tasks and the `keep` busiest dead ones into `fresh`, with one task named
+/// `[other]` for the rest. Returns the new id of each old task.
+pub fn renumber_tasks(recording: &Recording, fresh: &mut Table<TaskId, Task>, keep: usize) -> Vec<TaskId> {
+    const OTHER: TaskKey = TaskKey { tid: Tid(0), start: Nanos::ZERO };
+    let mut cpu = vec![0; recording.tasks.len()];
+    for (task, activity) in recording.intervals.iter().flat_map(|interval| &interval.activity) {
+        cpu[task.index()] += activity.usage.cpu();
+    }
+    let mut dead: Vec<_> = recording.tasks.iter().filter(|(_, task)| task.end.is_some()).collect();
+    dead.sort_by_key(|(id, task)| (task.key == OTHER, Reverse(cpu[id.index()])));
+    let folded = dead.get(keep..).unwrap_or_default();
+    let mut ids = vec![None; recording.tasks.len()];
+    if let Some(end) = folded.iter().map(|(_, task)| task.end).max() {
+        let other = fresh.push(Task { key: OTHER, pid: Pid(0), name: "[other]".into(), end, last_cpu: None });
+        folded.iter().for_each(|(id, _)| ids[id.index()] = Some(other));
+    }
+    recording.tasks.rows().zip(ids).map(|(task, id)| id.unwrap_or_else(|| fresh.push(task.clone()))).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::fixture::Fixture;
+    use crate::model::{Recorder, SeriesId};
+
+    const LIMITS: Limits = Limits { recent: 8, blocks: 8, entries: 40, stacks: 200, dead_tasks: 20 };
+
+    #[test]
+    fn a_long_run_stays_bounded_and_keeps_all_its_weight() {
+        let mut run = Fixture::with(Recorder::limited(LIMITS));
+        let mut main = run.thread(1, 1, "main");
+        for round in 0..2000 {
+            let brief = run.thread(1, round + 2, "brief");
+            run.spend(main, "main;hot", 400).spend(brief, &format!("start;rare{round}"), 1);
+            run.recorder.task_mut(brief).end = Some(Nanos::SECOND);
+            run.tick();
+            main = run.recorder.compact().map_or(main, |ids| ids[main.index()]);
+        }
+        let recording = run.finish();
+        assert!(recording.intervals.len() <= LIMITS.recent + LIMITS.blocks);
+        assert!(recording.stacks.len() <= LIMITS.stacks && recording.functions.len() <= LIMITS.stacks);
+        assert!(recording.tasks.len() <= LIMITS.dead_tasks + 1);
+        assert!(recording.intervals.windows(2).all(|pair| pair[0].end == pair[1].start));
+        assert_eq!(recording.intervals[0].length(), recording.intervals[3].length());
+
+        let weight = |leaf: &str| -> u64 {
+            let tracks = recording.intervals.iter().filter_map(|interval| interval.track(SeriesId::PRIMARY));
+            let entries = tracks.flat_map(|track| &track.entries);
+            entries
+                .filter(|entry| recording.functions[recording.chain(entry.stack)[0]].name.starts_with(leaf))
+                .map(|entry| entry.weight / 1_000_000)
+                .sum()
+        };
+        assert_eq!(weight("hot"), 2000 * 400);
+        assert_eq!(weight("rare") + weight("[other]"), 2000);
+        assert_eq!(&*recording.tasks[main].name, "main");
+    }
+}

@@ -1,0 +1,123 @@
+//! What sources report. perf, ptrace, /proc and tests all produce the same events.
+
+use std::ops::Range;
+use std::path::PathBuf;
+
+use super::{Access, FileOffset, Nanos, Pid, Registers, Requests, Text, Tid, Usage};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Event {
+    /// On the monotonic clock.
+    pub time: Nanos,
+    pub kind: EventKind,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum EventKind {
+    /// A thread exists and has this name.
+    Named {
+        pid: Pid,
+        tid: Tid,
+        name: Text,
+    },
+    /// A new thread, or a new process if `pid` is not the parent's.
+    Fork {
+        parent_pid: Pid,
+        parent_tid: Tid,
+        pid: Pid,
+        tid: Tid,
+    },
+    /// The process dropped all its mappings for a new program.
+    Exec {
+        pid: Pid,
+    },
+    Exit {
+        tid: Tid,
+    },
+    /// New executable memory, which replaces whatever it overlaps.
+    Map {
+        pid: Pid,
+        mapping: Box<Mapping>,
+    },
+    /// All of the process's executable memory.
+    Maps {
+        pid: Pid,
+        mappings: Vec<Mapping>,
+    },
+    Sample(Box<Sample>),
+    Switch {
+        tid: Tid,
+        switch: Switch,
+    },
+    /// What a thread used since its last such event, and the CPU it last ran on.
+    Used {
+        tid: Tid,
+        usage: Box<Usage>,
+        cpu: Option<u32>,
+    },
+    LostSamples(u64),
+    LostSwitches(u64),
+    /// Requests that completed since the last such event.
+    Requests(Box<Requests>),
+    /// What can be measured from now on.
+    Access(Box<Access>),
+    /// Something the user should know about this recording.
+    Notice(Text),
+    /// Ends an interval, in which stalltop itself used `cost` of CPU time.
+    Tick {
+        cost: Nanos,
+    },
+}
+
+impl EventKind {
+    pub fn at(self, time: Nanos) -> Event {
+        Event { time, kind: self }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Switch {
+    In,
+    /// Left the CPU while still ready to run.
+    Preempted,
+    Blocked,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Sample {
+    pub pid: Pid,
+    pub tid: Tid,
+    pub weight: Weight,
+    /// Absent once an exiting thread has dropped its address space.
+    pub registers: Option<Registers>,
+    /// User memory from the stack pointer up.
+    pub stack: Vec<u8>,
+    /// Kernel addresses, innermost first.
+    pub kernel: Vec<u64>,
+    /// The thread was in the kernel, whether or not its frames there can be seen.
+    pub in_kernel: bool,
+}
+
+/// How much running a sample stands for.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Weight {
+    Time(Nanos),
+    Cycles(u64),
+}
+
+/// A file as the kernel identifies it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct FileId {
+    pub major: u32,
+    pub minor: u32,
+    pub inode: u64,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Mapping {
+    pub range: Range<u64>,
+    pub offset: FileOffset,
+    pub file: FileId,
+    /// As the target sees it; or a kernel label such as `[vdso]`; or empty.
+    pub path: PathBuf,
+}

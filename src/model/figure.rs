@@ -1,0 +1,115 @@
+//! A number that says how it is known, and the one place that formats it.
+
+use super::Text;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Figure {
+    Measured(f64),
+    Estimated(f64),
+    /// Carries the reason.
+    Absent(Text),
+}
+
+/// How a number is written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    /// `7.5`, `42`: a percentage under a heading that has the sign.
+    Share,
+    /// `7.5%`, `42.0%`
+    Percent,
+    /// `0.41`
+    Ratio,
+    /// `12`, `41.2k`, `3.10M`
+    Count,
+    /// Nanoseconds, as `850 ns` or `8.10 ms`.
+    Time,
+}
+
+impl Format {
+    pub fn show(self, value: f64) -> String {
+        match self {
+            Self::Share if value >= 99.95 => format!("{value:.0}"),
+            Self::Share => format!("{value:.1}"),
+            Self::Percent => format!("{}%", Self::Share.show(value)),
+            Self::Ratio => format!("{value:.2}"),
+            Self::Count if value < 9.95 && value.fract() != 0.0 => format!("{value:.1}"),
+            Self::Count => scaled(value, &["", "k", "M", "G", "T"]),
+            Self::Time => scaled(value, &[" ns", " µs", " ms", " s"]),
+        }
+    }
+}
+
+/// Three significant digits, in the largest of `units` (a thousand apart) that keeps them.
+fn scaled(mut value: f64, units: &[&str]) -> String {
+    let mut step = 0;
+    while value >= 999.5 && step + 1 < units.len() {
+        value /= 1000.0;
+        step += 1;
+    }
+    let decimals = match value {
+        _ if step == 0 => 0,
+        ..9.995 => 2,
+        ..99.95 => 1,
+        _ => 0,
+    };
+    format!("{value:.decimals$}{}", units[step])
+}
+
+impl Figure {
+    pub fn absent(reason: &str) -> Self {
+        Self::Absent(reason.into())
+    }
+
+    /// `part / whole * scale`, or absent for `reason` when there is no whole.
+    pub fn ratio(part: f64, whole: f64, scale: f64, reason: &str) -> Self {
+        if whole > 0.0 { Self::Measured(part / whole * scale) } else { Self::absent(reason) }
+    }
+
+    pub fn estimated_if(self, estimated: bool) -> Self {
+        match self {
+            Self::Measured(value) if estimated => Self::Estimated(value),
+            other => other,
+        }
+    }
+
+    pub fn value(&self) -> Option<f64> {
+        match self {
+            Self::Measured(value) | Self::Estimated(value) => Some(*value),
+            Self::Absent(_) => None,
+        }
+    }
+
+    pub fn reason(&self) -> Option<&Text> {
+        match self {
+            Self::Absent(reason) => Some(reason),
+            _ => None,
+        }
+    }
+
+    pub fn show(&self, format: Format) -> String {
+        match self {
+            Self::Measured(value) => format.show(*value),
+            Self::Estimated(value) => format!("~{}", format.show(*value)),
+            Self::Absent(_) => "n/a".into(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn numbers_keep_three_digits_across_unit_boundaries() {
+        let counts = [0.0, 0.5, 12.4, 999.4, 999.6, 41_230.0, 3.1e6].map(|n| Format::Count.show(n));
+        assert_eq!(counts, ["0", "0.5", "12", "999", "1.00k", "41.2k", "3.10M"]);
+        let times = [850.0, 8.1e6, 99.96e6, 7200e9].map(|n| Format::Time.show(n));
+        assert_eq!(times, ["850 ns", "8.10 ms", "100 ms", "7200 s"]);
+    }
+
+    #[test]
+    fn estimates_are_marked_and_unknowns_are_not_zero() {
+        assert_eq!(Figure::Measured(74.0).estimated_if(true).show(Format::Percent), "~74.0%");
+        assert_eq!(Figure::ratio(0.0, 0.0, 100.0, "no samples").show(Format::Percent), "n/a");
+    }
+}

@@ -1,0 +1,154 @@
+//! Everything measured in one stretch of time. A sealed interval never changes.
+
+use std::collections::BTreeMap;
+
+use super::{Histogram, Id, Nanos, SeriesId, StackId, TaskId, Text, Usage};
+
+/// Facts about samples that queries need without walking their stacks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Labels(pub u8);
+
+impl Labels {
+    pub const NONE: Self = Self(0);
+    /// The stack does not reach its thread's entry point.
+    pub const CUT: Self = Self(1);
+
+    pub fn contains(self, other: Self) -> bool {
+        self.0 & other.0 == other.0
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Entry {
+    pub task: TaskId,
+    pub stack: StackId,
+    pub labels: Labels,
+    /// Samples. Zero for weight that was measured another way.
+    pub count: u32,
+    /// In the unit of the series.
+    pub weight: u64,
+}
+
+/// One series within one interval.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Track {
+    /// How much of the interval the entries cover: less than all of it after a loss.
+    pub observed: Nanos,
+    pub entries: Vec<Entry>,
+}
+
+impl Track {
+    /// Sorts the entries and adds up those with the same task, stack and labels.
+    pub fn fold(&mut self) {
+        let key = |entry: &Entry| (entry.task, entry.stack, entry.labels);
+        self.entries.sort_by_key(key);
+        self.entries.dedup_by(|next, kept| {
+            let same = key(next) == key(kept);
+            if same {
+                kept.count = kept.count.saturating_add(next.count);
+                kept.weight = kept.weight.saturating_add(next.weight);
+            }
+            same
+        });
+        self.entries.shrink_to_fit();
+    }
+}
+
+/// What one thread did, or several together.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Activity {
+    pub usage: Usage,
+    /// From being preempted to running again.
+    pub runqueue: Histogram,
+    /// From blocking to running again.
+    pub blocked: Histogram,
+}
+
+impl Activity {
+    pub fn merge(&mut self, other: &Self) {
+        self.usage += &other.usage;
+        self.runqueue.merge(&other.runqueue);
+        self.blocked.merge(&other.blocked);
+    }
+}
+
+/// Results of the load generator.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Requests {
+    /// Of every request that was answered or timed out.
+    pub latency: Histogram,
+    /// By kind, such as `timeout` or `status 503`.
+    pub errors: BTreeMap<Text, u64>,
+}
+
+impl Requests {
+    pub fn merge(&mut self, other: &Self) {
+        self.latency.merge(&other.latency);
+        for (kind, count) in &other.errors {
+            let total = self.errors.entry(kind.clone()).or_default();
+            *total = total.saturating_add(*count);
+        }
+    }
+
+    pub fn error_count(&self) -> u64 {
+        self.errors.values().fold(0, |sum, count| sum.saturating_add(*count))
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Interval {
+    /// Since the start of the recording.
+    pub start: Nanos,
+    pub end: Nanos,
+    /// By series. A series that began later has no track here.
+    pub tracks: Vec<Track>,
+    /// Sorted by task. Threads that did nothing are left out.
+    pub activity: Vec<(TaskId, Activity)>,
+    /// Absent when no load was running.
+    pub requests: Option<Requests>,
+    pub lost_samples: u64,
+    pub lost_switches: u64,
+    /// stalltop's own CPU time, without the load generator's.
+    pub cost: Nanos,
+}
+
+impl Interval {
+    pub fn length(&self) -> Nanos {
+        self.end - self.start
+    }
+
+    pub fn track(&self, series: SeriesId) -> Option<&Track> {
+        self.tracks.get(series.index())
+    }
+
+    /// Restores the order of tracks and activity after they were added to or renumbered.
+    pub fn fold(&mut self) {
+        self.tracks.iter_mut().for_each(Track::fold);
+        self.activity.sort_by_key(|row| row.0);
+        self.activity.dedup_by(|next, kept| {
+            let same = next.0 == kept.0;
+            if same {
+                kept.1.merge(&next.1);
+            }
+            same
+        });
+    }
+
+    /// Takes in the interval that follows this one.
+    pub fn absorb(&mut self, next: &Self) {
+        self.end = next.end;
+        self.tracks.resize_with(self.tracks.len().max(next.tracks.len()), Track::default);
+        for (mine, theirs) in self.tracks.iter_mut().zip(&next.tracks) {
+            mine.observed += theirs.observed;
+            mine.entries.extend(&theirs.entries);
+        }
+        self.activity.extend(next.activity.iter().cloned());
+        if let Some(requests) = &next.requests {
+            self.requests.get_or_insert_default().merge(requests);
+        }
+        self.lost_samples += next.lost_samples;
+        self.lost_switches += next.lost_switches;
+        self.cost += next.cost;
+        self.fold();
+    }
+}

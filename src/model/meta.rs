@@ -1,0 +1,175 @@
+//! What a recording says about itself: the target, the machine and what could be measured.
+
+use std::collections::BTreeMap;
+
+use super::{Pid, Text};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Meta {
+    /// The target's short name.
+    pub name: Text,
+    /// The processes that were asked for; their children are not listed.
+    pub pids: Vec<Pid>,
+    /// The target's command line, with secrets redacted.
+    pub command: Vec<Text>,
+    /// Seconds since the Unix epoch.
+    pub started: u64,
+    /// The version of stalltop that recorded it.
+    pub version: Text,
+    pub machine: Machine,
+    /// Options by their long name, with secrets redacted.
+    pub settings: BTreeMap<Text, Text>,
+    pub access: Access,
+    pub notices: Vec<Text>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Machine {
+    pub host: Text,
+    pub kernel: Text,
+    pub arch: Text,
+    pub cpu: Text,
+    pub cpus: u32,
+}
+
+/// Where stacks come from.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Sampler {
+    #[default]
+    None,
+    CpuClock,
+    /// With the clock rate found at start, which turns cycles into time until it is known better.
+    Cycles {
+        per_second: u64,
+    },
+    Ptrace,
+}
+
+impl Sampler {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::None => "none",
+            Self::CpuClock => "cpu-clock",
+            Self::Cycles { .. } => "cycles",
+            Self::Ptrace => "ptrace",
+        }
+    }
+
+    pub fn is_perf(self) -> bool {
+        matches!(self, Self::CpuClock | Self::Cycles { .. })
+    }
+}
+
+/// Something that a machine may or may not let stalltop measure, most important first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Ability {
+    Stacks,
+    KernelStacks,
+    Switches,
+    Counters,
+    StallCounters,
+    QueueTime,
+    Migrations,
+}
+
+impl Ability {
+    /// Each with its key in files and JSON, and what to call it in a sentence.
+    pub const ALL: [(Self, &'static str, &'static str); 7] = [
+        (Self::Stacks, "stacks", "stacks"),
+        (Self::KernelStacks, "kernel_stacks", "kernel stacks"),
+        (Self::Switches, "switches", "wait histograms"),
+        (Self::Counters, "counters", "IPC"),
+        (Self::StallCounters, "stall_counters", "stalled cycles"),
+        (Self::QueueTime, "queue_time", "queued time"),
+        (Self::Migrations, "migrations", "migrations"),
+    ];
+
+    pub fn key(self) -> &'static str {
+        Self::ALL[self as usize].1
+    }
+
+    pub fn label(self) -> &'static str {
+        Self::ALL[self as usize].2
+    }
+}
+
+/// Why an ability is missing.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Gap {
+    pub reason: Text,
+    /// A command that would bring it, if there is one.
+    pub remedy: Option<Text>,
+}
+
+impl Gap {
+    pub fn new(reason: impl Into<Text>) -> Self {
+        Self { reason: reason.into(), remedy: None }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Access {
+    pub sampler: Sampler,
+    /// Samples a second of CPU time.
+    pub frequency: u32,
+    pub gaps: BTreeMap<Ability, Gap>,
+}
+
+impl Access {
+    pub fn gap(&self, ability: Ability) -> Option<&Gap> {
+        self.gaps.get(&ability)
+    }
+
+    /// `full`, `user` or `locked`.
+    pub fn level(&self) -> &'static str {
+        match self.gap(Ability::KernelStacks) {
+            _ if !self.sampler.is_perf() => "locked",
+            Some(_) => "user",
+            None => "full",
+        }
+    }
+
+    /// One sentence for each cause, most important first: what is missing, why, and what to run.
+    pub fn explanations(&self) -> Vec<String> {
+        let mut causes: Vec<(&Gap, Vec<&str>)> = Vec::new();
+        for (ability, gap) in &self.gaps {
+            match causes.iter_mut().find(|cause| cause.0 == gap) {
+                Some(cause) => cause.1.push(ability.label()),
+                None => causes.push((gap, vec![ability.label()])),
+            }
+        }
+        let sentence = |(gap, labels): (&Gap, Vec<&str>)| {
+            let missing = match labels.split_last() {
+                Some((last, rest)) if !rest.is_empty() => format!("{} or {last}", rest.join(", ")),
+                _ => labels.concat(),
+            };
+            let remedy = gap.remedy.as_ref().map(|command| format!("; run: {command}"));
+            format!("no {missing}: {}{}", gap.reason, remedy.unwrap_or_default())
+        };
+        causes.into_iter().map(sentence).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_ability_table_is_in_declaration_order() {
+        assert!(Ability::ALL.iter().enumerate().all(|(at, row)| row.0 as usize == at));
+    }
+
+    #[test]
+    fn gaps_with_one_cause_share_a_sentence() {
+        let root = Gap { reason: "needs root".into(), remedy: Some("sudo x".into()) };
+        let gaps = [
+            (Ability::Counters, Gap::new("no PMU")),
+            (Ability::StallCounters, Gap::new("no PMU")),
+            (Ability::KernelStacks, root),
+        ];
+        assert_eq!(
+            Access { gaps: gaps.into(), ..Access::default() }.explanations(),
+            ["no kernel stacks: needs root; run: sudo x", "no IPC or stalled cycles: no PMU"]
+        );
+    }
+}

@@ -1,0 +1,34 @@
+//! The data that every other layer speaks: [`Event`]s going in and the [`Recording`] they become.
+//!
+//! No I/O happens here, and nothing else in the crate is imported.
+
+mod bounds;
+mod event;
+mod figure;
+#[cfg(test)]
+pub mod fixture;
+mod frame;
+mod histogram;
+mod interval;
+mod meta;
+mod recorder;
+mod recording;
+mod registers;
+mod table;
+mod text;
+mod units;
+mod usage;
+
+pub use event::{Event, EventKind, FileId, Mapping, Sample, Switch, Weight};
+pub use figure::{Figure, Format};
+pub use frame::{Frame, Function, Location, Marker, Module, Origin};
+pub use histogram::Histogram;
+pub use interval::{Activity, Entry, Interval, Labels, Requests, Track};
+pub use meta::{Ability, Access, Gap, Machine, Meta, Sampler};
+pub use recorder::Recorder;
+pub use recording::{Provenance, Recording, Series, StackNode, Task, TaskKey, Unit};
+pub use registers::Registers;
+pub use table::{Id, Table};
+pub use text::Text;
+pub use units::{FileOffset, FrameId, FunctionId, ModuleId, Nanos, Pid, SeriesId, StackId, TaskId, Tid};
+pub use usage::{Stat, Usage};

@@ -1,0 +1,181 @@
+//! Builds a [`Recording`]: interns what it is given and seals it into intervals.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::bounds::{self, Blocks, Limits};
+use super::{
+    Activity, Entry, Frame, FrameId, Function, FunctionId, Id, Interval, Location, Marker, Meta, Module,
+    ModuleId, Nanos, Recording, Series, SeriesId, StackId, StackNode, Task, TaskId, Track,
+};
+
+#[derive(Default)]
+pub struct Recorder {
+    recording: Recording,
+    functions: FxHashMap<Function, FunctionId>,
+    frames: FxHashMap<Location, FrameId>,
+    stacks: FxHashMap<StackNode, StackId>,
+    /// Entries not yet sealed, with the time of each.
+    log: Vec<(Nanos, SeriesId, Entry)>,
+    activity: FxHashMap<TaskId, Activity>,
+    blocks: Blocks,
+    limits: Limits,
+}
+
+impl Recorder {
+    pub fn new(meta: Meta) -> Self {
+        Self { recording: Recording { meta: Arc::new(meta), ..Recording::default() }, ..Self::default() }
+    }
+
+    #[cfg(test)]
+    pub(super) fn limited(limits: Limits) -> Self {
+        Self { limits, ..Self::default() }
+    }
+
+    pub fn recording(&self) -> &Recording {
+        &self.recording
+    }
+
+    pub fn meta_mut(&mut self) -> &mut Meta {
+        Arc::make_mut(&mut self.recording.meta)
+    }
+
+    pub fn series_mut(&mut self) -> &mut Vec<Series> {
+        &mut self.recording.series
+    }
+
+    pub fn add_module(&mut self, module: Module) -> ModuleId {
+        self.recording.modules.push(module)
+    }
+
+    pub fn add_task(&mut self, task: Task) -> TaskId {
+        self.recording.tasks.push(task)
+    }
+
+    pub fn task_mut(&mut self, task: TaskId) -> &mut Task {
+        &mut self.recording.tasks[task]
+    }
+
+    pub fn function(&mut self, function: Function) -> FunctionId {
+        *self.functions.entry(function).or_insert_with_key(|new| self.recording.functions.push(new.clone()))
+    }
+
+    /// The frame at `location`, and whether it is new. New code is unnamed until [`Self::name`].
+    pub fn frame(&mut self, location: Location) -> (FrameId, bool) {
+        if let Some(&frame) = self.frames.get(&location) {
+            return (frame, false);
+        }
+        let function = match location {
+            Location::Native { module, .. } | Location::Jit { module, .. } => {
+                self.function(Function::unnamed(&self.recording.modules[module], None))
+            }
+            Location::Named(function) => function,
+            Location::Marker(marker) => self.function(marker.function()),
+        };
+        let frame = self.recording.frames.push(Frame { location, functions: Arc::new([function]) });
+        self.frames.insert(location, frame);
+        (frame, true)
+    }
+
+    /// Gives the frame at `location` its inline chain, outermost first.
+    pub fn name(&mut self, location: Location, chain: impl IntoIterator<Item = Function>) {
+        let Some(&frame) = self.frames.get(&location) else { return };
+        let functions: Arc<[FunctionId]> =
+            chain.into_iter().map(|function| self.function(function)).collect();
+        if !functions.is_empty() {
+            self.recording.frames[frame].functions = functions;
+        }
+    }
+
+    pub fn stack(&mut self, caller: Option<StackId>, frame: FrameId) -> StackId {
+        let node = StackNode { caller, frame };
+        *self.stacks.entry(node).or_insert_with(|| self.recording.stacks.push(node))
+    }
+
+    /// The stack that is `marker` alone.
+    pub fn marker_stack(&mut self, marker: Marker) -> StackId {
+        let (frame, _) = self.frame(Location::Marker(marker));
+        self.stack(None, frame)
+    }
+
+    pub fn log(&mut self, time: Nanos, series: SeriesId, entry: Entry) {
+        self.log.push((time, series, entry));
+    }
+
+    pub fn activity(&mut self, task: TaskId) -> &mut Activity {
+        self.activity.entry(task).or_default()
+    }
+
+    /// Closes the open interval at `interval.end`, filling in its start, tracks and activity.
+    /// Every series was observed for the share `coverage` of it.
+    pub fn seal(&mut self, mut interval: Interval, coverage: f64) {
+        interval.start = self.recording.duration();
+        let observed = Nanos((interval.length().0 as f64 * coverage) as u64);
+        interval.tracks = vec![Track { observed, entries: Vec::new() }; self.recording.series.len()];
+        for (_, series, entry) in self.log.extract_if(.., |logged| logged.0 <= interval.end) {
+            interval.tracks[series.index()].entries.push(entry);
+        }
+        interval.activity = self.activity.drain().collect();
+        interval.fold();
+        self.recording.intervals.push(Arc::new(interval));
+        if let Some(merged) = self.blocks.merge_old(&mut self.recording.intervals, &self.limits) {
+            let other = self.marker_stack(Marker::Other);
+            for block in &mut self.recording.intervals[merged] {
+                bounds::fold_rare_entries(block, other, self.limits.entries);
+            }
+        }
+    }
+
+    /// Drops rare stacks and the least busy dead threads if the tables have outgrown their limits.
+    /// Every id changes then; the result gives the new id of each old task. Call it after a seal.
+    pub fn compact(&mut self) -> Option<Vec<TaskId>> {
+        if !self.log.is_empty() || !self.limits.exceeded_by(&self.recording) {
+            return None;
+        }
+        let mut fresh = Self { blocks: self.blocks, limits: self.limits, ..Self::default() };
+        fresh.recording.meta = self.recording.meta.clone();
+        fresh.recording.series = self.recording.series.clone();
+        fresh.recording.modules = self.recording.modules.clone();
+        let tasks =
+            bounds::renumber_tasks(&self.recording, &mut fresh.recording.tasks, self.limits.dead_tasks / 2);
+        let other = fresh.marker_stack(Marker::Other);
+        let mut stacks = FxHashMap::default();
+        for stack in bounds::stacks_by_weight(&self.recording) {
+            if fresh.recording.stacks.len() >= self.limits.stacks / 2 {
+                break;
+            }
+            stacks.insert(stack, fresh.copy_stack(&self.recording, stack));
+        }
+        for old in &self.recording.intervals {
+            let mut interval = Interval::clone(old);
+            for entry in interval.tracks.iter_mut().flat_map(|track| &mut track.entries) {
+                entry.task = tasks[entry.task.index()];
+                entry.stack = stacks.get(&entry.stack).copied().unwrap_or(other);
+            }
+            interval.activity.iter_mut().for_each(|row| row.0 = tasks[row.0.index()]);
+            interval.fold();
+            fresh.recording.intervals.push(Arc::new(interval));
+        }
+        *self = fresh;
+        Some(tasks)
+    }
+
+    fn copy_stack(&mut self, from: &Recording, stack: StackId) -> StackId {
+        let path: Vec<StackId> = from.callers(stack).collect();
+        let mut copy = None;
+        for &step in path.iter().rev() {
+            let old = &from.frames[from.stacks[step].frame];
+            let location = match old.location {
+                Location::Named(function) => Location::Named(self.function(from.functions[function].clone())),
+                location => location,
+            };
+            let (frame, new) = self.frame(location);
+            if new {
+                self.name(location, old.functions.iter().map(|&id| from.functions[id].clone()));
+            }
+            copy = Some(self.stack(copy, frame));
+        }
+        copy.unwrap_or_else(|| self.marker_stack(Marker::Other))
+    }
+}

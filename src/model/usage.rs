@@ -1,0 +1,64 @@
+//! What a thread used of the machine.
+
+use std::ops::{AddAssign, Index, IndexMut};
+
+/// One running total of a thread. Snapshots store these by number: add to the end only.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stat {
+    /// Nanoseconds on a CPU, exact.
+    Cpu,
+    /// Nanoseconds on a CPU that are known only from samples or switch records, because the
+    /// thread ended before its totals could be read.
+    CpuInferred,
+    /// Nanoseconds in user mode, in whole clock ticks.
+    User,
+    /// Nanoseconds in the kernel, in whole clock ticks.
+    System,
+    /// Nanoseconds ready to run but waiting for a CPU.
+    Queued,
+    Switches,
+    Migrations,
+    MinorFaults,
+    MajorFaults,
+    Cycles,
+    Instructions,
+    FrontendStalls,
+    BackendStalls,
+}
+
+const STATS: usize = Stat::BackendStalls as usize + 1;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Usage(pub [u64; STATS]);
+
+impl Usage {
+    pub fn since(&self, earlier: &Self) -> Self {
+        Self(std::array::from_fn(|at| self.0[at].saturating_sub(earlier.0[at])))
+    }
+
+    /// All time on a CPU, in nanoseconds.
+    pub fn cpu(&self) -> u64 {
+        self[Stat::Cpu].saturating_add(self[Stat::CpuInferred])
+    }
+}
+
+impl AddAssign<&Usage> for Usage {
+    fn add_assign(&mut self, other: &Self) {
+        for (mine, theirs) in self.0.iter_mut().zip(other.0) {
+            *mine = mine.saturating_add(theirs);
+        }
+    }
+}
+
+impl Index<Stat> for Usage {
+    type Output = u64;
+    fn index(&self, stat: Stat) -> &u64 {
+        &self.0[stat as usize]
+    }
+}
+
+impl IndexMut<Stat> for Usage {
+    fn index_mut(&mut self, stat: Stat) -> &mut u64 {
+        &mut self.0[stat as usize]
+    }
+}

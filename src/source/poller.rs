@@ -1,0 +1,187 @@
+//! Reads each thread's totals from /proc and from its counters.
+
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+
+use procfs::process::Stat as ProcStat;
+use rustc_hash::FxHashMap;
+
+use super::counters::{CounterGroup, CounterSet};
+use super::machine::field;
+use crate::model::{Event, EventKind, Nanos, Pid, Stat, Text, Tid, Usage};
+use crate::target::process;
+
+/// A thread's `schedstat`, by far the cheapest way to learn whether it has run.
+pub struct Schedstat {
+    path: String,
+    /// Kept open where descriptors allow: that is four times as fast, and never reads a new thread
+    /// that has the old one's id.
+    file: Option<File>,
+}
+
+impl Schedstat {
+    pub fn new(pid: Pid, tid: Tid, keep_open: bool) -> Self {
+        let path = process::thread_file(pid, tid, "schedstat");
+        Self { file: keep_open.then(|| File::open(&path).ok()).flatten(), path }
+    }
+
+    /// Nanoseconds on a CPU, nanoseconds queued for one, and turns on one.
+    pub fn read(&self) -> Option<[u64; 3]> {
+        let mut buffer = [0; 80];
+        let length = match &self.file {
+            Some(file) => file.read_at(&mut buffer, 0),
+            None => File::open(&self.path).and_then(|file| file.read_at(&mut buffer, 0)),
+        };
+        let mut fields = std::str::from_utf8(&buffer[..length.ok()?]).ok()?.split_ascii_whitespace();
+        let mut next = || fields.next()?.parse().ok();
+        Some([next()?, next()?, next()?])
+    }
+}
+
+/// User and system time by the clock tick, in nanoseconds.
+pub fn tick_times(stat: &ProcStat) -> [u64; 2] {
+    [stat.utime, stat.stime].map(|ticks| ticks * (Nanos::SECOND.0 / procfs::ticks_per_second()))
+}
+
+struct Thread {
+    pid: Pid,
+    name: Text,
+    /// Absent on a kernel that keeps none.
+    schedstat: Option<Schedstat>,
+    counters: Option<CounterGroup>,
+    descriptors: usize,
+    totals: Usage,
+    last_schedstat: Option<[u64; 3]>,
+    /// When it was first missed. Its exit is reported a poll later, after any samples in flight.
+    gone: Option<Nanos>,
+}
+
+pub struct Poller {
+    threads: FxHashMap<Tid, Thread>,
+    counters: Option<CounterSet>,
+    has_schedstat: bool,
+    spare_descriptors: usize,
+}
+
+impl Poller {
+    pub fn new(counters: Option<CounterSet>, has_schedstat: bool, spare_descriptors: usize) -> Self {
+        Self { threads: FxHashMap::default(), counters, has_schedstat, spare_descriptors }
+    }
+
+    pub fn knows(&self, tid: Tid) -> bool {
+        self.threads.contains_key(&tid)
+    }
+
+    pub fn living(&self) -> impl Iterator<Item = (Pid, Tid)> {
+        self.threads
+            .iter()
+            .filter(|(_, thread)| thread.gone.is_none())
+            .map(|(&tid, thread)| (thread.pid, tid))
+    }
+
+    /// Starts following a thread. A `newborn` one's totals so far all belong to the recording.
+    pub fn follow(&mut self, pid: Pid, tid: Tid, name: Text, newborn: bool) {
+        let wanted = 1 + self.counters.as_ref().map_or(0, CounterSet::descriptors);
+        let affordable = self.spare_descriptors >= wanted;
+        let mut thread = Thread {
+            pid,
+            name,
+            schedstat: self.has_schedstat.then(|| Schedstat::new(pid, tid, affordable)),
+            counters: self.counters.as_ref().filter(|_| affordable).and_then(|set| set.open(tid).ok()),
+            descriptors: if affordable { wanted } else { 0 },
+            totals: Usage::default(),
+            last_schedstat: None,
+            gone: None,
+        };
+        if !newborn {
+            thread.last_schedstat = thread.schedstat.as_ref().and_then(Schedstat::read);
+            thread.totals = thread.read_totals(tid).map(|(totals, _)| totals).unwrap_or_default();
+        }
+        self.spare_descriptors -= thread.descriptors;
+        self.spare_descriptors += self.threads.insert(tid, thread).map_or(0, |old| old.descriptors);
+    }
+
+    /// Stops following a thread that has just ended, after a last look.
+    pub fn retire(&mut self, tid: Tid, time: Nanos, out: &mut Vec<Event>) {
+        if let Some(mut thread) = self.threads.remove(&tid) {
+            thread.poll(tid, time, out);
+            self.spare_descriptors += thread.descriptors;
+        }
+    }
+
+    pub fn poll(&mut self, time: Nanos, out: &mut Vec<Event>) {
+        self.threads.retain(|&tid, thread| match thread.gone {
+            Some(gone) => {
+                out.push(EventKind::Exit { tid }.at(gone));
+                self.spare_descriptors += thread.descriptors;
+                false
+            }
+            None => {
+                thread.poll(tid, time, out);
+                true
+            }
+        });
+    }
+}
+
+impl Thread {
+    fn poll(&mut self, tid: Tid, time: Nanos, out: &mut Vec<Event>) {
+        let schedstat = self.schedstat.as_ref().map(Schedstat::read);
+        if schedstat.is_some_and(|now| now.is_some() && now == self.last_schedstat) {
+            return;
+        }
+        self.last_schedstat = schedstat.flatten();
+        let mut usage = self.counters.as_mut().map(CounterGroup::read).unwrap_or_default();
+        let reading = if schedstat == Some(None) { None } else { self.read_totals(tid) };
+        let Some((totals, stat)) = reading else {
+            // Its counters outlive it.
+            self.gone = Some(time);
+            out.extend(
+                (usage != Usage::default())
+                    .then(|| EventKind::Used { tid, usage: usage.into(), cpu: None }.at(time)),
+            );
+            return;
+        };
+        usage += &totals.since(&self.totals);
+        self.totals = totals;
+        self.gone = matches!(stat.state, 'Z' | 'X').then_some(time);
+        if *self.name != *stat.comm {
+            self.name = stat.comm.into();
+            out.push(EventKind::Named { pid: self.pid, tid, name: self.name.clone() }.at(time));
+        }
+        out.push(
+            EventKind::Used { tid, usage: usage.into(), cpu: stat.processor.map(|cpu| cpu as u32) }.at(time),
+        );
+    }
+
+    fn read_totals(&self, tid: Tid) -> Option<(Usage, ProcStat)> {
+        let stat = process::thread_stat(self.pid, tid).ok()?;
+        let read = |name| fs::read(process::thread_file(self.pid, tid, name)).unwrap_or_default();
+        let number = |file: &[u8], key| {
+            field(&String::from_utf8_lossy(file), key).and_then(|n| n.parse().ok()).unwrap_or(0)
+        };
+        let [user, system] = tick_times(&stat);
+        let [cpu, queued, switches] = self.last_schedstat.unwrap_or_else(|| {
+            let status = read("status");
+            [
+                user + system,
+                0,
+                number(&status, "voluntary_ctxt_switches") + number(&status, "nonvoluntary_ctxt_switches"),
+            ]
+        });
+        let mut totals = Usage::default();
+        for (stat, total) in [
+            (Stat::Cpu, cpu),
+            (Stat::User, user),
+            (Stat::System, system),
+            (Stat::Queued, queued),
+            (Stat::Switches, switches),
+            (Stat::Migrations, number(&read("sched"), "se.nr_migrations")),
+            (Stat::MinorFaults, stat.minflt),
+            (Stat::MajorFaults, stat.majflt),
+        ] {
+            totals[stat] = total;
+        }
+        Some((totals, stat))
+    }
+}

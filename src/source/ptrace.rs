@@ -1,0 +1,209 @@
+//! The sampler for machines that refuse perf events: it pauses one running thread at a time.
+//!
+//! A sample weighs the CPU time that its thread used since its previous sample, so a thread that
+//! is caught rarely is still as wide as it should be.
+
+use std::fs::File;
+use std::hash::{BuildHasher, RandomState};
+use std::io;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+
+use super::poller::{Schedstat, tick_times};
+use super::{now, sysctl};
+use crate::model::{Event, EventKind, Mapping, Nanos, Pid, Registers, Sample, Tid, Weight};
+use crate::sys::ptrace::{self, Stopped};
+use crate::sys::{clock, users};
+use crate::target::process;
+
+const STACK_BYTES: usize = 128 << 10;
+const MAX_QUEUED_EVENTS: usize = 1024;
+const MAX_OPEN_FILES: usize = 64;
+/// Nothing reports new mappings, so they are read again when they are this old.
+const MAPS_AGE: Nanos = Nanos::millis(200);
+/// A thread that stays idle is looked at ever less often, down to one round in this many.
+const MAX_IDLE_STRIDE: u64 = 20;
+/// After a round, sleep at least this many times the CPU time that it took.
+const REST: u32 = 20;
+
+/// Why `pid` cannot be traced, if it cannot. Finding out does not disturb it.
+pub fn refusal(pid: Pid) -> Option<String> {
+    if !ptrace::is_callable() {
+        return Some("a seccomp filter refuses ptrace".into());
+    }
+    // Opening its memory takes the same permission as attaching.
+    if File::open(format!("/proc/{pid}/mem"))
+        .is_err_and(|error| error.kind() == io::ErrorKind::PermissionDenied)
+    {
+        return Some(match sysctl("yama/ptrace_scope") {
+            Some(scope @ 1..) if !users::is_root() || scope == 3 => format!("Yama's ptrace_scope is {scope}"),
+            _ => format!("process {pid} may not be traced by this user"),
+        });
+    }
+    let tracer = process::status(pid).ok()?.tracerpid;
+    (tracer != 0).then(|| format!("process {pid} is already traced by {tracer}"))
+}
+
+#[derive(Default)]
+struct Mailbox {
+    threads: Option<Vec<(Pid, Tid)>>,
+    events: Vec<Event>,
+    lost: u64,
+}
+
+/// Samples on a thread of its own, since a thread in uninterruptible sleep can keep its tracer
+/// waiting. That thread ends after this is dropped.
+pub struct PtraceSampler(Arc<Mutex<Mailbox>>);
+
+fn lock(mailbox: &Mutex<Mailbox>) -> MutexGuard<'_, Mailbox> {
+    mailbox.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl PtraceSampler {
+    pub fn start(frequency: u32, launched: Option<Pid>, has_schedstat: bool) -> io::Result<Self> {
+        let mailbox = Arc::default();
+        let tracer = Tracer { launched, has_schedstat, buffer: vec![0; STACK_BYTES], ..Tracer::default() };
+        let shared = Arc::downgrade(&mailbox);
+        let period = Duration::from_secs(1) / frequency;
+        std::thread::Builder::new().name("ptrace".into()).spawn(move || tracer.run(&shared, period))?;
+        Ok(Self(mailbox))
+    }
+
+    pub fn follow(&self, threads: impl Iterator<Item = (Pid, Tid)>) {
+        lock(&self.0).threads = Some(threads.collect());
+    }
+
+    pub fn drain(&self, time: Nanos, out: &mut Vec<Event>) {
+        let mut mailbox = lock(&self.0);
+        out.append(&mut mailbox.events);
+        out.extend(
+            (mailbox.lost > 0).then(|| EventKind::LostSamples(std::mem::take(&mut mailbox.lost)).at(time)),
+        );
+    }
+}
+
+struct Thread {
+    pid: Pid,
+    schedstat: Option<Schedstat>,
+    /// Its CPU time at the last look, and at its last sample.
+    seen: Nanos,
+    sampled: Nanos,
+    idle_rounds: u64,
+}
+
+impl Thread {
+    fn cpu_time(&self, tid: Tid) -> Option<Nanos> {
+        match &self.schedstat {
+            Some(schedstat) => schedstat.read().map(|fields| Nanos(fields[0])),
+            None => {
+                process::thread_stat(self.pid, tid).ok().map(|stat| Nanos(tick_times(&stat).iter().sum()))
+            }
+        }
+    }
+
+    fn is_running(&mut self, tid: Tid, round: u64) -> bool {
+        self.idle_rounds += 1;
+        if !round.is_multiple_of((self.idle_rounds / 16).clamp(1, MAX_IDLE_STRIDE)) {
+            return false;
+        }
+        let Some(cpu) = self.cpu_time(tid).filter(|&cpu| cpu > self.sampled) else { return false };
+        if std::mem::replace(&mut self.seen, cpu) != cpu {
+            self.idle_rounds = 0;
+        }
+        process::thread_stat(self.pid, tid).is_ok_and(|stat| stat.state == 'R' && !process::is_ending(&stat))
+    }
+}
+
+#[derive(Default)]
+struct Tracer {
+    launched: Option<Pid>,
+    has_schedstat: bool,
+    threads: FxHashMap<Tid, Thread>,
+    /// With the time they were read.
+    maps: FxHashMap<Pid, (Nanos, Vec<Mapping>)>,
+    buffer: Vec<u8>,
+}
+
+impl Tracer {
+    fn run(mut self, shared: &Weak<Mutex<Mailbox>>, period: Duration) {
+        let random = RandomState::new();
+        for round in 0.. {
+            let (started, cpu) = (now(), clock::thread_cpu());
+            let Some(threads) = shared.upgrade().map(|mailbox| lock(&mailbox).threads.take()) else { return };
+            if let Some(threads) = threads {
+                self.follow(&threads);
+            }
+            for tid in self.threads.keys().copied().collect::<Vec<_>>() {
+                let Some(sample) = self.sample(tid, round) else { continue };
+                let maps = self.refresh_maps(&sample);
+                let Some(mailbox) = shared.upgrade() else { return };
+                let mut mailbox = lock(&mailbox);
+                mailbox.events.extend(maps.map(|maps| maps.at(now())));
+                match mailbox.events.len() < MAX_QUEUED_EVENTS {
+                    true => mailbox.events.push(EventKind::Sample(sample.into()).at(now())),
+                    false => mailbox.lost += 1,
+                }
+            }
+            // An uneven beat cannot fall in step with a loop in the target.
+            let beat = period.mul_f64(0.75 + (random.hash_one(round) % 512) as f64 / 1024.0);
+            std::thread::sleep(
+                beat.saturating_sub((now() - started).into()).max((clock::thread_cpu() - cpu) * REST),
+            );
+        }
+    }
+
+    fn follow(&mut self, threads: &[(Pid, Tid)]) {
+        let mut before = std::mem::take(&mut self.threads);
+        for &(pid, tid) in threads {
+            let thread = before.remove(&tid).unwrap_or_else(|| {
+                let schedstat =
+                    self.has_schedstat.then(|| Schedstat::new(pid, tid, threads.len() <= MAX_OPEN_FILES));
+                let thread =
+                    Thread { pid, schedstat, seen: Nanos::ZERO, sampled: Nanos::ZERO, idle_rounds: 0 };
+                Thread { sampled: thread.cpu_time(tid).unwrap_or_default(), ..thread }
+            });
+            self.threads.insert(tid, thread);
+        }
+        self.maps.retain(|pid, _| threads.iter().any(|thread| thread.0 == *pid));
+    }
+
+    fn sample(&mut self, tid: Tid, round: u64) -> Option<Sample> {
+        let thread = self.threads.get_mut(&tid)?;
+        if !thread.is_running(tid, round) {
+            return None;
+        }
+        let stopped = Stopped::seize(tid.0, self.launched.map(Pid::main_thread) == Some(tid)).ok()??;
+        let snapshot = stopped.snapshot().ok()?;
+        let registers: Registers = (0..).zip(snapshot.registers).collect();
+        let length = stopped.read(registers.get(Registers::SP)?, &mut self.buffer).unwrap_or(0);
+        drop(stopped);
+        // The stop brought its CPU time up to date, which is otherwise a clock tick behind.
+        let cpu = thread.cpu_time(tid)?;
+        let weight = Weight::Time(cpu - std::mem::replace(&mut thread.sampled, cpu));
+        let (stack, in_kernel) = (self.buffer[..length].to_vec(), snapshot.in_system_call);
+        Some(Sample {
+            pid: thread.pid,
+            tid,
+            weight,
+            registers: Some(registers),
+            stack,
+            kernel: Vec::new(),
+            in_kernel,
+        })
+    }
+
+    fn refresh_maps(&mut self, sample: &Sample) -> Option<EventKind> {
+        let pc = sample.registers.as_ref()?.get(Registers::PC)?;
+        let (read, known) = self.maps.entry(sample.pid).or_default();
+        if now() - *read < MAPS_AGE && known.iter().any(|mapping| mapping.range.contains(&pc)) {
+            return None;
+        }
+        *read = now();
+        let mappings =
+            process::mappings(sample.pid).ok().filter(|fresh| !fresh.is_empty() && fresh != known)?;
+        known.clone_from(&mappings);
+        Some(EventKind::Maps { pid: sample.pid, mappings })
+    }
+}

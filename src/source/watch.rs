@@ -1,0 +1,274 @@
+//! Combines the sampler, the poller and the search for new threads into one stream of events.
+
+use std::os::fd::RawFd;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+
+use super::access::{SamplerChoice, Survey, sysctl};
+use super::family::Family;
+use super::now;
+use super::perf::PerfSampler;
+use super::poller::Poller;
+use super::ptrace::{self, PtraceSampler};
+use crate::model::{Ability, Access, Event, EventKind, Gap, Nanos, Pid, Sampler, Text, Tid};
+use crate::sys::{self, limits, users};
+use crate::target::process;
+
+const PERF_FREQUENCY: u32 = 999;
+const PTRACE_FREQUENCY: u32 = 99;
+/// Each sample pauses the thread for up to 0.1 ms, so more would cost it over a tenth of its time.
+const MAX_PTRACE_FREQUENCY: u32 = 1000;
+/// Searches for threads that were started while events were being opened.
+const ATTACH_PASSES: usize = 4;
+
+/// What to watch, and how.
+pub struct Request {
+    pub roots: Vec<Pid>,
+    /// The one root is our own child, held before its exec.
+    pub launched: bool,
+    pub sampler: SamplerChoice,
+    pub frequency: Option<u32>,
+    /// This very command under sudo, to suggest where root would help.
+    pub sudo: Text,
+}
+
+enum Stacks {
+    None,
+    Perf(Box<PerfSampler>),
+    Ptrace(PtraceSampler),
+}
+
+pub struct Watch {
+    request: Request,
+    access: Access,
+    family: Family,
+    poller: Poller,
+    stacks: Stacks,
+}
+
+impl Watch {
+    /// Everything that exists at the start goes into `out`, timed at the start of the recording,
+    /// which is returned too.
+    pub fn start(request: Request, out: &mut Vec<Event>) -> Result<(Self, Nanos)> {
+        let descriptors = limits::raise_descriptors();
+        let Survey { perf, counters, gaps } = Survey::take(&request.sudo);
+        let access = Access { gaps, ..Access::default() };
+        let poller = Poller::new(counters, access.gap(Ability::QueueTime).is_none(), descriptors / 5);
+        let family = Family::new(&request.roots, request.roots.first().copied().filter(|_| request.launched));
+        let mut watch = Self { request, access, family, poller, stacks: Stacks::None };
+
+        let mut threads = watch.family.search();
+        let opened = match watch.request.sampler {
+            SamplerChoice::Ptrace => {
+                Err(perf.err().unwrap_or_else(|| Gap::new("the ptrace sampler was chosen")))
+            }
+            _ => perf.and_then(|sampler| watch.open_perf(sampler, &mut threads, descriptors / 5 * 3, out)),
+        };
+        let start = now();
+        watch.follow(&threads, start, false, out);
+        if let Err(gap) = opened {
+            watch.go_without_perf(gap, out)?;
+        }
+        out.insert(0, EventKind::Access(watch.access.clone().into()).at(start));
+        Ok((watch, start))
+    }
+
+    fn open_perf(
+        &mut self,
+        sampler: Sampler,
+        threads: &mut Vec<(Pid, Tid)>,
+        descriptors: usize,
+        out: &mut Vec<Event>,
+    ) -> Result<(), Gap> {
+        let limit = sysctl("perf_event_max_sample_rate").map_or(u32::MAX, |limit| limit.max(1) as u32);
+        let frequency = self.clamp_frequency(PERF_FREQUENCY, limit, "kernel.perf_event_max_sample_rate", out);
+        let access = Access { sampler, frequency, ..self.access.clone() };
+        let mut perf = PerfSampler::new(&access, self.request.launched, descriptors).map_err(|error| {
+            let reason =
+                format!("no ring buffer fits in the locked-memory limit ({})", sys::describe(&error));
+            Gap { reason: reason.into(), remedy: Some("ulimit -l 8192".into()) }
+        })?;
+        let (mut covered, mut failures) = (0, Vec::new());
+        let mut fresh = threads.clone();
+        for _ in 0..ATTACH_PASSES {
+            for &(pid, tid) in &fresh {
+                match perf.cover(tid) {
+                    Ok(()) => covered += 1,
+                    Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
+                    Err(error) => failures.push((pid, error)),
+                }
+            }
+            let known: rustc_hash::FxHashSet<_> = threads.iter().collect();
+            fresh = self.family.search().into_iter().filter(|thread| !known.contains(thread)).collect();
+            threads.extend(&fresh);
+        }
+        if let Some((pid, error)) = failures.first() {
+            let (cause, remedy) = match error.raw_os_error() {
+                Some(libc::EMFILE) => ("too few descriptors".into(), Some("ulimit -n 1048576".into())),
+                Some(libc::EACCES | libc::EPERM) => (format!("process {pid} refuses this user"), self.sudo()),
+                _ => (format!("perf events fail on process {pid}: {}", sys::describe(error)), None),
+            };
+            if covered == 0 {
+                return Err(Gap { reason: cause.into(), remedy });
+            }
+            let remedy = remedy.map(|command| format!("; run: {command}")).unwrap_or_default();
+            let notice =
+                format!("{} of {} threads are not sampled: {cause}{remedy}", failures.len(), threads.len());
+            out.push(EventKind::Notice(notice.into()).at(now()));
+        }
+        (self.access, self.stacks) = (access, Stacks::Perf(perf.into()));
+        Ok(())
+    }
+
+    fn go_without_perf(&mut self, gap: Gap, out: &mut Vec<Event>) -> Result<()> {
+        let remedy = |gap: &Gap| {
+            gap.remedy.as_ref().map_or("see: stalltop doctor".into(), |command| format!("run: {command}"))
+        };
+        if self.request.sampler == SamplerChoice::Perf {
+            bail!("cannot sample with perf: {}; {}", gap.reason, remedy(&gap));
+        }
+        let refusal = self.ptrace_refusal();
+        for ability in [Ability::Stacks, Ability::KernelStacks, Ability::Switches] {
+            self.access.gaps.insert(ability, gap.clone());
+        }
+        match (refusal, self.request.sampler) {
+            (Some(refusal), SamplerChoice::Ptrace) => {
+                bail!("cannot sample with ptrace: {refusal}; {}", remedy(&Gap { remedy: self.sudo(), ..gap }))
+            }
+            (Some(refusal), _) => {
+                let reason = format!("{}, and {refusal}", gap.reason).into();
+                self.access.gaps.insert(Ability::Stacks, Gap { reason, ..gap });
+            }
+            (None, choice) if choice == SamplerChoice::Ptrace || self.request.launched => {
+                self.start_ptrace(out)?
+            }
+            (None, _) => {}
+        }
+        Ok(())
+    }
+
+    fn sudo(&self) -> Option<Text> {
+        (!users::is_root()).then(|| self.request.sudo.clone())
+    }
+
+    fn ptrace_refusal(&self) -> Option<String> {
+        let refusals: Option<Vec<String>> =
+            self.request.roots.iter().map(|&pid| ptrace::refusal(pid)).collect();
+        refusals?.into_iter().next()
+    }
+
+    /// There are no stacks, and the ptrace sampler would give some.
+    pub fn could_use_ptrace(&self) -> bool {
+        matches!(self.stacks, Stacks::None) && self.ptrace_refusal().is_none()
+    }
+
+    pub fn start_ptrace(&mut self, out: &mut Vec<Event>) -> Result<()> {
+        let frequency =
+            self.clamp_frequency(PTRACE_FREQUENCY, MAX_PTRACE_FREQUENCY, "the ptrace sampler's limit", out);
+        let launched = self.request.roots.first().copied().filter(|_| self.request.launched);
+        let sampler =
+            PtraceSampler::start(frequency, launched, self.access.gap(Ability::QueueTime).is_none())?;
+        sampler.follow(self.poller.living());
+        self.stacks = Stacks::Ptrace(sampler);
+        self.access.gaps.remove(&Ability::Stacks);
+        (self.access.sampler, self.access.frequency) = (Sampler::Ptrace, frequency);
+        out.push(EventKind::Access(self.access.clone().into()).at(now()));
+        Ok(())
+    }
+
+    fn clamp_frequency(&self, default: u32, limit: u32, source: &str, out: &mut Vec<Event>) -> u32 {
+        let wanted = self.request.frequency.unwrap_or(default);
+        if wanted > limit {
+            let notice = format!("sampling at {limit} Hz instead of {wanted}: that is {source}");
+            out.push(EventKind::Notice(notice.into()).at(now()));
+        }
+        wanted.min(limit)
+    }
+
+    /// Follows those of `threads` that are new.
+    fn follow(&mut self, threads: &[(Pid, Tid)], time: Nanos, newborn: bool, out: &mut Vec<Event>) {
+        let mut previous = None;
+        for &(pid, tid) in threads {
+            if self.poller.knows(tid) {
+                continue;
+            }
+            let Some(stat) = process::thread_stat(pid, tid).ok().filter(|stat| !process::is_ending(stat))
+            else {
+                continue;
+            };
+            let name = Text::from(stat.comm);
+            self.poller.follow(pid, tid, name.clone(), newborn);
+            out.push(EventKind::Named { pid, tid, name }.at(time));
+            // perf reports only what is mapped from now on. A held child is still a copy of us.
+            if !newborn && previous.replace(pid) != Some(pid) && !self.request.launched {
+                self.read_maps(pid, time, out);
+            }
+        }
+        if let Stacks::Ptrace(sampler) = &self.stacks {
+            sampler.follow(self.poller.living());
+        }
+    }
+
+    fn read_maps(&self, pid: Pid, time: Nanos, out: &mut Vec<Event>) {
+        if let (Stacks::Perf(_), Ok(mappings)) = (&self.stacks, process::mappings(pid)) {
+            out.extend((!mappings.is_empty()).then(|| EventKind::Maps { pid, mappings }.at(time)));
+        }
+    }
+
+    /// Returns when a ring is filling up or `also` is readable, and after `timeout` at the latest.
+    pub fn wait(&self, timeout: Duration, also: impl IntoIterator<Item = RawFd>) {
+        let rings = if let Stacks::Perf(perf) = &self.stacks { Some(perf.descriptors()) } else { None };
+        sys::perf::wait_readable(rings.into_iter().flatten().chain(also), timeout);
+    }
+
+    /// Collects what the sampler has gathered up to `time`. It is cheap, and must be frequent.
+    pub fn drain(&mut self, time: Nanos, out: &mut Vec<Event>) {
+        let events = match &mut self.stacks {
+            Stacks::None => return,
+            Stacks::Perf(perf) => perf.drain(time),
+            Stacks::Ptrace(sampler) => {
+                sampler.drain(time, out);
+                let threads = self.family.search();
+                return if !threads.is_empty() {
+                    self.follow(&threads, time, true, out)
+                };
+            }
+        };
+        for event in events {
+            match event.kind {
+                EventKind::Fork { pid, tid, .. } | EventKind::Named { pid, tid, .. }
+                    if !self.poller.knows(tid) =>
+                {
+                    self.family.adopt(pid);
+                    self.poller.follow(
+                        pid,
+                        tid,
+                        Text::default(),
+                        matches!(event.kind, EventKind::Fork { .. }),
+                    );
+                }
+                EventKind::Exit { tid } => self.poller.retire(tid, event.time, out),
+                _ => {}
+            }
+            out.push(event);
+        }
+    }
+
+    /// Reads every thread's totals, and makes up for anything that a full ring dropped.
+    pub fn poll(&mut self, time: Nanos, out: &mut Vec<Event>) {
+        let threads = self.family.search();
+        self.follow(&threads, time, true, out);
+        if let Stacks::Perf(perf) = &mut self.stacks
+            && std::mem::take(&mut perf.overflowed)
+        {
+            let pids: rustc_hash::FxHashSet<Pid> = self.poller.living().map(|thread| thread.0).collect();
+            pids.into_iter().for_each(|pid| self.read_maps(pid, time, out));
+        }
+        self.poller.poll(time, out);
+    }
+
+    pub fn all_ended(&self) -> bool {
+        self.poller.living().next().is_none()
+    }
+}

@@ -1,0 +1,27 @@
+//! Thin wrappers around the kernel calls that no dependency offers safely.
+//!
+//! All of the crate's unsafe code is here. Nothing else in the crate is imported, so ids are plain
+//! integers and times are [`Duration`](std::time::Duration)s.
+
+#![allow(unsafe_code)]
+
+pub mod clock;
+pub mod limits;
+pub mod perf;
+pub mod ptrace;
+pub mod spawn;
+pub mod users;
+pub mod wait;
+
+use std::io;
+
+/// Turns the C convention of -1 and `errno` into a result.
+fn check<T: PartialEq + From<i8>>(result: T) -> io::Result<T> {
+    if result == T::from(-1) { Err(io::Error::last_os_error()) } else { Ok(result) }
+}
+
+/// What the kernel said, without the `(os error 2)` that the standard library appends.
+pub fn describe(error: &io::Error) -> String {
+    let text = error.to_string();
+    text.split(" (os error").next().unwrap_or_default().to_lowercase()
+}

@@ -1,0 +1,23 @@
+//! What the perf-event crate leaves out: sharing a ring between events, and waiting on rings.
+
+use std::io;
+use std::os::fd::{AsRawFd, RawFd};
+use std::time::Duration;
+
+/// `PERF_EVENT_IOC_SET_OUTPUT`, which is `_IO('$', 5)`.
+const SET_OUTPUT: u32 = 0x2405;
+
+/// Sends the records of `event` to the ring that `owner` has mapped.
+pub fn redirect(event: &impl AsRawFd, owner: &impl AsRawFd) -> io::Result<()> {
+    // SAFETY: this request takes a descriptor by value and touches none of our memory.
+    super::check(unsafe { libc::ioctl(event.as_raw_fd(), SET_OUTPUT as _, owner.as_raw_fd()) }).map(drop)
+}
+
+/// Returns when one of `descriptors` is readable, a signal arrives or `timeout` has passed.
+pub fn wait_readable(descriptors: impl Iterator<Item = RawFd>, timeout: Duration) {
+    let mut polled: Vec<_> =
+        descriptors.map(|fd| libc::pollfd { fd, events: libc::POLLIN, revents: 0 }).collect();
+    let millis = i32::try_from(timeout.as_micros().div_ceil(1000)).unwrap_or(i32::MAX);
+    // SAFETY: the pointer and the length describe `polled`, which outlives the call.
+    unsafe { libc::poll(polled.as_mut_ptr(), polled.len() as libc::nfds_t, millis) };
+}

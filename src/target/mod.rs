@@ -1,0 +1,15 @@
+//! The profiled processes: finding, launching and ending them, and opening the files they name.
+//!
+//! May import `model` and `sys`.
+
+mod attach;
+mod launch;
+mod opener;
+mod output;
+pub mod process;
+pub mod redact;
+
+pub use attach::{Candidate, Scanner, check_attachable, find_by_name};
+pub use launch::{Launch, Launched, Prepared};
+pub use opener::Opener;
+pub use output::{Output, OutputLines};

@@ -1,0 +1,118 @@
+//! Facts about a process, from /proc.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+
+use procfs::FromRead;
+use procfs::process::{Stat, Status};
+
+use crate::model::{FileId, FileOffset, Mapping, Pid, Tid};
+
+fn numbered_entries(folder: &str) -> impl Iterator<Item = i32> + use<> {
+    fs::read_dir(folder)
+        .into_iter()
+        .flatten()
+        .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
+}
+
+pub fn own_pid() -> Pid {
+    Pid(std::process::id() as i32)
+}
+
+pub fn all() -> impl Iterator<Item = Pid> {
+    numbered_entries("/proc").map(Pid)
+}
+
+pub fn threads(pid: Pid) -> impl Iterator<Item = Tid> {
+    numbered_entries(&format!("/proc/{pid}/task")).map(Tid)
+}
+
+pub fn thread_file(pid: Pid, tid: Tid, name: &str) -> String {
+    format!("/proc/{pid}/task/{tid}/{name}")
+}
+
+/// A name may hold any bytes, and the parsers expect UTF-8.
+fn parse<T: FromRead>(path: &str) -> io::Result<T> {
+    T::from_read(String::from_utf8_lossy(&fs::read(path)?).as_bytes()).map_err(io::Error::other)
+}
+
+pub fn stat(pid: Pid) -> io::Result<Stat> {
+    parse(&format!("/proc/{pid}/stat"))
+}
+
+pub fn thread_stat(pid: Pid, tid: Tid) -> io::Result<Stat> {
+    parse(&thread_file(pid, tid, "stat"))
+}
+
+pub fn status(pid: Pid) -> io::Result<Status> {
+    parse(&format!("/proc/{pid}/status"))
+}
+
+/// The thread has ended, or has begun to.
+pub fn is_ending(stat: &Stat) -> bool {
+    const PF_EXITING: u32 = 0x4;
+    stat.flags & PF_EXITING != 0 || matches!(stat.state, 'Z' | 'X')
+}
+
+/// A process lives as long as any of its threads, even after the first one has ended.
+pub fn is_alive(stat: &Stat) -> bool {
+    !is_ending(stat) || stat.num_threads > 1
+}
+
+pub fn is_kernel_thread(stat: &Stat) -> bool {
+    const PF_KTHREAD: u32 = 0x20_0000;
+    stat.flags & PF_KTHREAD != 0
+}
+
+pub fn command_line(pid: Pid) -> Vec<String> {
+    let raw = fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
+    // A server that rewrites its title pads it with NULs or spaces.
+    let text = String::from_utf8_lossy(&raw);
+    text.trim_end_matches(['\0', ' ']).split_terminator('\0').map(str::to_owned).collect()
+}
+
+/// The executable mappings of `pid`, in address order.
+pub fn mappings(pid: Pid) -> io::Result<Vec<Mapping>> {
+    let read = |tid| {
+        let maps = fs::read(thread_file(pid, tid, "maps"))?;
+        Ok(maps.split(|&byte| byte == b'\n').filter_map(parse_mapping).collect::<Vec<_>>())
+    };
+    match read(pid.main_thread()) {
+        // A first thread that has ended shows no memory, while the others still do.
+        Ok(none) if none.is_empty() => threads(pid).nth(1).map_or(Ok(none), read),
+        result => result,
+    }
+}
+
+fn parse_mapping(line: &[u8]) -> Option<Mapping> {
+    let mut fields = line.splitn(6, |&byte| byte == b' ');
+    let mut field = || std::str::from_utf8(fields.next()?).ok();
+    let (range, permissions, offset, device, inode) = (field()?, field()?, field()?, field()?, field()?);
+    if !permissions.contains('x') {
+        return None;
+    }
+    let hex = |digits| u64::from_str_radix(digits, 16).ok();
+    let ((start, end), (major, minor)) = (range.split_once('-')?, device.split_once(':')?);
+    Some(Mapping {
+        range: hex(start)?..hex(end)?,
+        offset: FileOffset(hex(offset)?),
+        file: FileId { major: hex(major)? as u32, minor: hex(minor)? as u32, inode: inode.parse().ok()? },
+        path: OsStr::from_bytes(fields.next().unwrap_or_default().trim_ascii_start()).into(),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_mapped_path_may_hold_spaces_and_any_bytes() {
+        let mapping = parse_mapping(b"7f00-7f80 r-xp 00002000 fe:01 42      /a b/\xff.so (deleted)").unwrap();
+        assert_eq!((mapping.range, mapping.offset), (0x7f00..0x7f80, FileOffset(0x2000)));
+        assert_eq!(mapping.file, FileId { major: 0xfe, minor: 1, inode: 42 });
+        assert_eq!(mapping.path.as_os_str().as_bytes(), b"/a b/\xff.so (deleted)");
+        assert_eq!(parse_mapping(b"7f00-7f80 rw-p 00000000 00:00 0 "), None);
+    }
+}

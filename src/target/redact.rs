@@ -1,0 +1,103 @@
+//! Takes secrets out of command lines and URLs before they are shown or saved.
+//!
+//! A secret is recognised by what it is called or where it stands, not by how it looks.
+
+use std::sync::LazyLock;
+
+use regex_lite::Regex;
+
+const HIDDEN: &str = "***";
+/// Part of the name of an option, variable, header or query parameter whose value is secret.
+const SECRET: &str = r"(?:pass(?:word|wd|phrase)?|pwd|secret|token|key|auth(?:orization)?|credentials?|cookie|sig(?:nature)?|session|dsn)";
+const VALUE: &str = r#"(?:"[^"]*"|'[^']*'|[^\s&;"']+)"#;
+
+fn regex(pattern: &str) -> Regex {
+    Regex::new(&format!("(?i){pattern}")).expect("the pattern is a tested constant")
+}
+
+/// Each keeps its first and second group and hides what lies between.
+static RULES: LazyLock<[Regex; 6]> = LazyLock::new(|| {
+    let name = format!(r"{SECRET}(?:[_.-][\w.-]*)?");
+    [
+        regex(r"(://[^/\s:@]*:)[^/\s]+(@)"),
+        regex(r"(://)[^/\s:@]{16,}(@)"),
+        regex(&format!(r#"((?:^|["'\s])[\w-]*{name}:\s+)[^"']+()"#)),
+        regex(&format!(r#"({name}"?\s*=\s*|{name}":\s*){VALUE}()"#)),
+        regex(&format!(r#"((?:^|\s)--?[\w.-]*{name}\s+)(?:"[^"]*"|'[^']*'|[^\s-]\S*)()"#)),
+        regex(r"(\bbearer\s+)[\w.~+/=-]+()"),
+    ]
+});
+/// An option whose value is the next argument.
+static SECRET_OPTION: LazyLock<Regex> =
+    LazyLock::new(|| regex(&format!(r"^--?[\w.-]*{SECRET}(?:[_.-][\w.-]*)?$")));
+/// An option whose value is the rest of its argument, spaces and all.
+static SECRET_ASSIGNMENT: LazyLock<Regex> =
+    LazyLock::new(|| regex(&format!(r"^(-[\w.-]*{SECRET}(?:[_.-][\w.-]*)?=)")));
+
+/// The one-letter option with which a well-known client takes a password.
+fn password_letter(program: &str) -> Option<&'static str> {
+    match program.rsplit('/').next()? {
+        "redis-cli" | "redis-benchmark" | "valkey-cli" | "valkey-benchmark" => Some("-a"),
+        "mysql" | "mysqldump" | "mysqlslap" | "mariadb" | "mongosh" | "sshpass" => Some("-p"),
+        "curl" => Some("-u"),
+        _ => None,
+    }
+}
+
+pub fn text(raw: &str) -> String {
+    let replacement = format!("${{1}}{HIDDEN}${{2}}");
+    RULES.iter().fold(raw.to_owned(), |text, rule| rule.replace_all(&text, &replacement).into_owned())
+}
+
+pub fn command(words: &[String]) -> Vec<String> {
+    let (mut letter, mut hide_next) = (None, false);
+    let redact = |word: &String| {
+        letter = password_letter(word).or(letter);
+        let announces = SECRET_OPTION.is_match(word) || letter == Some(word);
+        if std::mem::replace(&mut hide_next, announces) && !word.starts_with("--") {
+            return HIDDEN.to_owned();
+        }
+        let prefix = SECRET_ASSIGNMENT.find(word).map(|found| found.as_str());
+        match prefix.or(letter.filter(|letter| word.len() > 2 && word.starts_with(letter))) {
+            Some(prefix) => format!("{prefix}{HIDDEN}"),
+            None => text(word),
+        }
+    };
+    words.iter().map(redact).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn redacted(line: &str) -> String {
+        command(&shlex::split(line).unwrap()).join(" ")
+    }
+
+    #[test]
+    fn secrets_go_and_their_names_stay() {
+        let cases = [
+            ("app --password hunter2 --port 80", "app --password *** --port 80"),
+            ("app '--api-key=two words' -v", "app --api-key=*** -v"),
+            ("redis-server --requirepass hunter2", "redis-server --requirepass ***"),
+            ("env AWS_SECRET_ACCESS_KEY=hunter2 app", "env AWS_SECRET_ACCESS_KEY=*** app"),
+            ("java -Ddb.password=hunter2 Main", "java -Ddb.password=*** Main"),
+            ("app postgres://bob:hun@ter2@db/x", "app postgres://bob:***@db/x"),
+            ("app http://h/?a=1&access_token=hunter2&b=2", "app http://h/?a=1&access_token=***&b=2"),
+            ("curl -H 'Authorization: Basic aHVudGVy' -u bob:hunter2", "curl -H Authorization: *** -u ***"),
+            ("sh -c 'app --token hunter2; ls'", "sh -c app --token *** ls"),
+            (r#"app '{"password": "hunter 2"}'"#, r#"app {"password": ***}"#),
+            ("mysql -phunter2 shop", "mysql -p*** shop"),
+        ];
+        for (line, expected) in cases {
+            assert_eq!(redacted(line), expected);
+        }
+    }
+
+    #[test]
+    fn ordinary_arguments_are_untouched() {
+        for line in ["app -p 80 --keyspace users --passes=3 --no-auth --verbose", "ssh://git@host/repo a=b"] {
+            assert_eq!(redacted(line), line);
+        }
+    }
+}
