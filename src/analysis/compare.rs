@@ -25,7 +25,10 @@ pub struct Comparison {
     pub metrics: Vec<Metric>,
     /// The largest change first. Empty unless both sides have samples.
     pub functions: Vec<Change>,
-    baseline: CallTree,
+    /// Of B.
+    pub tree: CallTree,
+    /// For each of its nodes, by how many points its share is above that of the same stack in A.
+    pub growth: Vec<f64>,
 }
 
 type Reading = fn(&Summary) -> Figure;
@@ -61,30 +64,24 @@ impl Comparison {
         let mut functions: Vec<_> =
             shares.into_iter().map(|(function, [a, b])| Change { function, a, b }).collect();
         functions.sort_by(|x, y| (y.b - y.a).abs().total_cmp(&(x.b - x.a).abs()));
-        let [baseline, _] = trees;
+        let [baseline, tree] = trees;
         Self {
             metrics: metrics.filter(|metric| metric.a.value().or(metric.b.value()).is_some()).collect(),
             functions,
-            baseline,
+            growth: growth(&baseline, &tree),
+            tree,
         }
     }
+}
 
-    /// For each node of `tree`, by how many points its share is above that of the same stack in A.
-    pub fn growth(&self, tree: &CallTree) -> Vec<f64> {
-        let mut twins = vec![Some(CallTree::ROOT)];
-        for (id, node) in tree.nodes.iter().enumerate().skip(1) {
-            twins
-                .push(node.parent.and_then(|parent| self.baseline.child(twins[parent]?, tree.function(id)?)));
-        }
-        let before = |twin: Option<usize>| {
-            twin.map_or(0.0, |twin| share(self.baseline.nodes[twin].total, self.baseline.total()))
-        };
-        tree.nodes
-            .iter()
-            .zip(twins)
-            .map(|(node, twin)| share(node.total, tree.total()) - before(twin))
-            .collect()
+fn growth(baseline: &CallTree, tree: &CallTree) -> Vec<f64> {
+    let mut twins = vec![Some(CallTree::ROOT)];
+    for (id, node) in tree.nodes.iter().enumerate().skip(1) {
+        twins.push(node.parent.and_then(|parent| baseline.child(twins[parent]?, tree.function(id)?)));
     }
+    let before =
+        |twin: Option<usize>| twin.map_or(0.0, |twin| share(baseline.nodes[twin].total, baseline.total()));
+    tree.nodes.iter().zip(twins).map(|(node, twin)| share(node.total, tree.total()) - before(twin)).collect()
 }
 
 #[cfg(test)]
@@ -102,7 +99,7 @@ mod tests {
         let changes: Vec<_> =
             comparison.functions.iter().map(|change| (&*change.function.name, change.a, change.b)).collect();
         assert_eq!(changes, [("old", 50.0, 0.0), ("kept", 50.0, 75.0), ("new", 0.0, 25.0)]);
-        assert_eq!(comparison.growth(&CallTree::of(&b)), [0.0, 0.0, 25.0, 25.0]);
+        assert_eq!(comparison.growth, [0.0, 0.0, 25.0, 25.0]);
         assert_eq!(
             (comparison.metrics[0].a.value(), comparison.metrics[0].b.value()),
             (Some(20.0), Some(40.0))

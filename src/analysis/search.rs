@@ -1,11 +1,13 @@
 //! Which functions a search finds, and how much of the tree is theirs.
 
-use regex_lite::RegexBuilder;
+use regex_lite::{Regex, RegexBuilder};
 
 use super::{CallTree, share};
 use crate::model::{FunctionId, Id};
 
 pub struct Matches {
+    lowercase: String,
+    regex: Option<Regex>,
     /// By function id.
     found: Vec<bool>,
     /// Percent of the tree that has a match anywhere on its stack.
@@ -14,28 +16,33 @@ pub struct Matches {
 
 impl Matches {
     /// Ignores case. Names are full of brackets, so `query` is taken literally, and as a regular
-    /// expression only if that finds nothing.
+    /// expression only if that finds no function.
     pub fn of(tree: &CallTree, query: &str) -> Self {
-        let lowercase = query.to_lowercase();
+        let mut matches =
+            Self { lowercase: query.to_lowercase(), regex: None, found: Vec::new(), share: 0.0 };
         let names = || tree.functions.rows().map(|function| &*function.name);
-        let mut found: Vec<bool> = names().map(|name| name.to_lowercase().contains(&lowercase)).collect();
-        if !found.contains(&true)
-            && let Ok(regex) = RegexBuilder::new(query).case_insensitive(true).build()
-        {
-            found = names().map(|name| regex.is_match(name)).collect();
+        if !names().any(|name| matches.finds(name)) {
+            matches.regex = RegexBuilder::new(query).case_insensitive(true).build().ok();
         }
-        let (mut weight, mut work) = (0.0, vec![CallTree::ROOT]);
+        matches.found = names().map(|name| matches.finds(name)).collect();
+        let mut work = vec![CallTree::ROOT];
         while let Some(node) = work.pop().map(|id| &tree.nodes[id]) {
-            match node.function.is_some_and(|function| found[function.index()]) {
-                true => weight += node.total,
+            match node.function.is_some_and(|function| matches.contains(function)) {
+                true => matches.share += share(node.total, tree.total()),
                 false => work.extend(&node.children),
             }
         }
-        Self { found, share: share(weight, tree.total()) }
+        matches
     }
 
     pub fn contains(&self, function: FunctionId) -> bool {
         self.found[function.index()]
+    }
+
+    /// The same search in any other text.
+    pub fn finds(&self, text: &str) -> bool {
+        text.to_lowercase().contains(&self.lowercase)
+            || self.regex.as_ref().is_some_and(|regex| regex.is_match(text))
     }
 }
 

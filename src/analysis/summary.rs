@@ -105,21 +105,30 @@ impl Latency {
         }
     }
 
+    fn add(self, total: &mut Histogram, scope: &Scope, interval: &Interval) {
+        match self {
+            Self::Requests => interval.requests.iter().for_each(|requests| total.merge(&requests.latency)),
+            Self::Runqueue => scope.activity_in(interval).for_each(|row| total.merge(&row.1.runqueue)),
+            Self::Blocked => scope.activity_in(interval).for_each(|row| total.merge(&row.1.blocked)),
+        }
+    }
+
+    /// Of the threads in `scope`, during any one interval.
+    pub fn within(self, scope: &Scope, interval: &Interval) -> Histogram {
+        let mut total = Histogram::default();
+        self.add(&mut total, scope, interval);
+        total
+    }
+
     /// The histogram, or why there is none.
     pub fn histogram(self, scope: &Scope) -> Result<Histogram, Text> {
-        let mut total = Histogram::default();
         if self == Self::Requests {
-            let mut parts =
-                scope.intervals.iter().filter_map(|interval| interval.requests.as_ref()).peekable();
-            parts.peek().ok_or(NO_LOAD)?;
-            parts.for_each(|requests| total.merge(&requests.latency));
+            scope.intervals.iter().find(|interval| interval.requests.is_some()).ok_or(NO_LOAD)?;
         } else if let Some(gap) = scope.recording.meta.access.gap(Ability::Switches) {
             return Err(format!("no switch records: {}", gap.reason).into());
-        } else {
-            for (_, activity) in scope.activity() {
-                total.merge(if self == Self::Runqueue { &activity.runqueue } else { &activity.blocked });
-            }
         }
+        let mut total = Histogram::default();
+        scope.intervals.iter().for_each(|interval| self.add(&mut total, scope, interval));
         Ok(total)
     }
 }

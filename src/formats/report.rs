@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::time::{Duration, SystemTime};
 
 use crate::analysis::{CallTree, Group, Grouping, Hot, Latency, Quality, Scope, Summary, Window, rows};
-use crate::model::{Ability, Format, Meta, Recording};
+use crate::model::{Ability, Format, Machine, Meta, Recording};
 
 const ROWS: usize = 15;
 /// The last second of the year 9999, after which a date cannot be written.
@@ -16,6 +16,14 @@ pub fn started(meta: &Meta) -> String {
         SystemTime::UNIX_EPOCH + Duration::from_secs(meta.started.min(LAST_DATE)),
     )
     .to_string()
+}
+
+pub fn command(meta: &Meta) -> String {
+    meta.command.iter().map(|word| &**word).collect::<Vec<_>>().join(" ")
+}
+
+pub fn machine(machine: &Machine) -> String {
+    format!("{}, {} x {}, Linux {}", machine.host, machine.cpus, machine.cpu, machine.kernel)
 }
 
 /// One line on how much was sampled and how well, or why nothing was.
@@ -45,14 +53,10 @@ fn more(out: &mut dyn Write, count: usize) -> io::Result<()> {
 
 pub fn write(recording: &Recording, out: &mut dyn Write) -> io::Result<()> {
     let (meta, scope) = (&recording.meta, Scope::new(recording, Window::Whole));
-    let (machine, summary) = (&meta.machine, Summary::of(&scope));
+    let summary = Summary::of(&scope);
     writeln!(out, "{}, recorded {}", meta.name, started(meta))?;
-    writeln!(out, "  command   {}", meta.command.iter().map(|word| &**word).collect::<Vec<_>>().join(" "))?;
-    writeln!(
-        out,
-        "  machine   {}, {} x {}, Linux {}",
-        machine.host, machine.cpus, machine.cpu, machine.kernel
-    )?;
+    writeln!(out, "  command   {}", command(meta))?;
+    writeln!(out, "  machine   {}", machine(&meta.machine))?;
     writeln!(out, "  samples   {}", sampling(recording))?;
     let (cpu, ipc) = (summary.rates.cpu.show(Format::Percent), summary.rates.ipc.show(Format::Ratio));
     writeln!(

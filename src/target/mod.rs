@@ -10,6 +10,6 @@ pub mod process;
 pub mod redact;
 
 pub use attach::{Candidate, Scanner, check_attachable, find_by_name};
-pub use launch::{Launch, Launched, Prepared};
+pub use launch::{Launch, Launched};
 pub use opener::Opener;
 pub use output::{Output, OutputLines};

@@ -1,21 +1,25 @@
-use crate::engine::*;
-use crate::model::*;
-use anyhow::Result;
-use std::path::PathBuf;
-#[derive(clap::Args)]
-pub struct ScreenOptions {}
-pub struct Screen;
-impl Screen {
-    pub fn open(_: &ScreenOptions) -> Result<Self> {
-        Ok(Screen)
-    }
-}
-pub fn pick(_: &mut Screen) -> Result<Option<Pid>> {
-    Ok(None)
-}
-pub fn watch(_: Screen, _: Target, _: Settings) -> Result<Vec<PathBuf>> {
-    Ok(vec![])
-}
-pub fn view(_: Screen, _: (PathBuf, Recording), _: Option<(PathBuf, Recording)>) -> Result<Vec<PathBuf>> {
-    Ok(vec![])
-}
+//! The screen. Input changes a [`state::State`] in `update`, and `frame` draws that state; both are
+//! pure, so whole screens are tested without a terminal. Only `run` and `terminal` do I/O.
+//!
+//! May import everything but `cli`.
+
+mod canvas;
+mod data;
+mod frame;
+mod header;
+mod keymap;
+mod picker;
+mod run;
+mod state;
+mod terminal;
+mod theme;
+mod update;
+mod views;
+mod widgets;
+
+pub use run::{pick, view, watch};
+pub use terminal::Screen;
+pub use theme::ScreenOptions;
+
+#[cfg(test)]
+mod tests;

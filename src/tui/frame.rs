@@ -1,0 +1,122 @@
+//! Draws a whole screen: the header, the current view, a notice and the keys.
+
+use ratatui::layout::{Constraint, Layout, Margin, Rect};
+use ratatui::style::Stylize;
+use ratatui::text::Line;
+
+use super::canvas::{Canvas, row, wrap};
+use super::header;
+use super::keymap::{Action, BINDINGS};
+use super::state::State;
+use super::theme::Tone;
+use super::views::{self, help};
+use crate::engine::End;
+use crate::model::Text;
+
+const SMALLEST: (u16, u16) = (40, 12);
+const MAX_NOTICE_LINES: usize = 2;
+
+pub fn draw(state: &State, canvas: &mut Canvas) {
+    let area = canvas.buffer.area;
+    if area.width < SMALLEST.0 || area.height < SMALLEST.1 {
+        return canvas.explain(area, &[format!("stalltop needs {}x{}; q quits", SMALLEST.0, SMALLEST.1)]);
+    }
+    let (tone, notice) = notice(state);
+    let mut lines = wrap(&notice, area.width - 4);
+    if lines.len() > MAX_NOTICE_LINES {
+        lines = wrap(&notice, area.width - 16);
+        lines.truncate(MAX_NOTICE_LINES);
+        lines[MAX_NOTICE_LINES - 1] += "… (more: ?)";
+    }
+    let heights = [
+        Constraint::Length(header::HEIGHT),
+        Constraint::Fill(1),
+        Constraint::Length(lines.len() as u16),
+        Constraint::Length(1),
+    ];
+    let [top, body, below, bottom] = Layout::vertical(heights).areas(area);
+    header::draw(state, canvas, top);
+    match state.help {
+        Some(top) => help::draw(state, canvas, body, top),
+        None => (views::of(state.view).draw)(state, canvas, body),
+    }
+    // A message covers the view instead of squeezing it, so that nothing moves.
+    let (tone, lines) = match &state.message {
+        Some((tone, message)) => (*tone, wrap(&Text::new(message), area.width - 4)),
+        None => (tone, lines),
+    };
+    let height = (lines.len() as u16).clamp(below.height, body.height.max(below.height));
+    let below = Rect { y: below.bottom() - height, height, ..below };
+    canvas.clear(below);
+    for (index, line) in lines.into_iter().enumerate().filter(|(_, line)| !line.is_empty()) {
+        let sign = if index > 0 {
+            "   "
+        } else if matches!(tone, Tone::Faint | Tone::Good) {
+            " · "
+        } else {
+            " ! "
+        };
+        let text = if tone == Tone::Faint { canvas.span(line, tone) } else { line.into() };
+        canvas.line(row(below, index), vec![canvas.span(sign, tone).bold(), text]);
+    }
+    footer(state, canvas, bottom.inner(Margin::new(1, 0)));
+}
+
+/// The most important thing to know about this recording. The help screen has the rest.
+fn notice(state: &State) -> (Tone, String) {
+    let meta = &state.data.recording().meta;
+    let ending = state.status.end.map(|end| match end {
+        End::Exited(status) => format!("{} ended with status {status}", meta.name),
+        End::Gone => format!("{} has ended", meta.name),
+        End::Duration | End::Stopped => "recording has ended".into(),
+    });
+    let errors = state.data.summary().requests.as_ref().filter(|requests| requests.error_count() > 0);
+    if let Some(ending) = ending {
+        let output = if state.output.as_ref().is_some_and(|output| !output.lines.is_empty()) {
+            "o shows its output, "
+        } else {
+            ""
+        };
+        (Tone::Warning, format!("{ending}; {output}s saves the run, q quits"))
+    } else if state.status.offers_ptrace {
+        (Tone::Warning, "no stacks from perf; p samples with ptrace, which pauses threads briefly".into())
+    } else if let Some(requests) = errors {
+        let kinds: Vec<_> = requests.errors.iter().map(|(kind, count)| format!("{count} x {kind}")).collect();
+        (Tone::Bad, format!("requests failed: {}", kinds.join(", ")))
+    } else if let Some(notice) = meta.notices.last() {
+        (Tone::Warning, notice.to_string())
+    } else {
+        (Tone::Faint, meta.access.explanations().into_iter().next().unwrap_or_default())
+    }
+}
+
+fn footer(state: &State, canvas: &mut Canvas, mut area: Rect) {
+    if state.typing {
+        let search = Text::new(&state.data.query().search).to_string();
+        let hint = canvas.span("   Enter finds, Esc cancels", Tone::Faint);
+        canvas.line(area, vec![canvas.span("/", Tone::Accent).bold(), search.into(), " ".reversed(), hint]);
+        return;
+    }
+    let mut hints: Vec<(Line, Action)> = BINDINGS
+        .iter()
+        .filter(|binding| binding.keys[0].1 != Action::Pause || state.is_live() || state.paused)
+        .filter_map(|binding| {
+            let (_, word) =
+                binding.hints.iter().find(|(view, _)| view.is_none_or(|view| view == state.view))?;
+            let key = match binding.keys[0].1 {
+                Action::Sort(_) => binding.label.replace(", ", ""),
+                _ => binding.label.split(", ").next()?.into(),
+            };
+            let line = vec![canvas.span(key, Tone::Accent).bold(), format!(" {word}  ").into()];
+            Some((line.into(), binding.keys[0].1))
+        })
+        .collect();
+    while hints.len() > 2
+        && hints.iter().map(|hint| hint.0.width()).sum::<usize>() > usize::from(area.width) + 2
+    {
+        hints.remove(hints.len() - 3);
+    }
+    for (line, action) in hints {
+        area = canvas.button(area, line, action);
+    }
+}

@@ -1,0 +1,183 @@
+//! The one table of keys. Dispatch, the footer, the help screen and the manual all follow it.
+
+use crossterm::event::KeyCode::{self, Char};
+use crossterm::event::{KeyEvent, KeyModifiers};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ViewId {
+    Overview,
+    Flame,
+    Hot,
+    Threads,
+    Latency,
+    Compare,
+    Output,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Motion {
+    Up,
+    Down,
+    Left,
+    Right,
+    PageUp,
+    PageDown,
+    First,
+    Last,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Way {
+    Forward,
+    Backward,
+}
+
+impl Way {
+    /// The neighbour of `at` in a ring of `length`, or its first or last place when coming from outside.
+    pub fn step(self, at: Option<usize>, length: usize) -> Option<usize> {
+        let last = length.checked_sub(1)?;
+        Some(match self {
+            Self::Forward => at.filter(|&at| at < last).map_or(0, |at| at + 1),
+            Self::Backward => at.and_then(|at| at.checked_sub(1)).map_or(last, |at| at.min(last)),
+        })
+    }
+
+    /// The first place after `at`, going round the ring once, that is `wanted`.
+    pub fn find(self, at: Option<usize>, length: usize, wanted: impl Fn(usize) -> bool) -> Option<usize> {
+        std::iter::successors(self.step(at, length), |&at| self.step(Some(at), length))
+            .take(length)
+            .find(|&at| wanted(at))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Action {
+    Show(ViewId),
+    CycleView(Way),
+    Move(Motion),
+    Enter,
+    Back,
+    Search,
+    Find(Way),
+    Pause,
+    Snapshot,
+    Compare,
+    Window,
+    Invert,
+    CycleThread(Way),
+    Group,
+    Sort(Way),
+    Reverse,
+    Ptrace,
+    Help,
+    Repaint,
+    Quit,
+}
+
+pub struct Binding {
+    /// How the keys are written for people.
+    pub label: &'static str,
+    pub help: &'static str,
+    pub keys: &'static [(KeyCode, Action)],
+    /// In the footer of a view: the view, or all of them, and a word.
+    pub hints: &'static [(Option<ViewId>, &'static str)],
+}
+
+const CTRL_C: KeyCode = Char('\x03');
+const CTRL_L: KeyCode = Char('\x0c');
+
+use Action::*;
+use ViewId::{Flame, Hot, Latency, Output, Overview, Threads};
+use Way::{Backward, Forward};
+
+/// A narrow footer drops hints from the end, except for the last two.
+#[rustfmt::skip]
+pub const BINDINGS: &[Binding] = &[
+    Binding { label: "1-5, 7, o", help: "go to a view; o is a launched command's output", hints: &[], keys: &[
+        (Char('1'), Show(Overview)), (Char('2'), Show(Flame)), (Char('3'), Show(Hot)), (Char('4'), Show(Threads)),
+        (Char('5'), Show(Latency)), (Char('7'), Show(ViewId::Compare)), (Char('o'), Show(Output)),
+    ] },
+    Binding { label: "Tab, Shift-Tab", help: "next or previous view", hints: &[], keys: &[
+        (KeyCode::Tab, CycleView(Forward)), (KeyCode::BackTab, CycleView(Backward)),
+    ] },
+    Binding { label: "arrows, hjkl", help: "move; left and right also change pane or histogram", hints: &[], keys: &[
+        (KeyCode::Up, Move(Motion::Up)), (Char('k'), Move(Motion::Up)),
+        (KeyCode::Down, Move(Motion::Down)), (Char('j'), Move(Motion::Down)),
+        (KeyCode::Left, Move(Motion::Left)), (Char('h'), Move(Motion::Left)),
+        (KeyCode::Right, Move(Motion::Right)), (Char('l'), Move(Motion::Right)),
+    ] },
+    Binding { label: "PgUp, PgDn", help: "move by a page", hints: &[], keys: &[
+        (KeyCode::PageUp, Move(Motion::PageUp)), (KeyCode::PageDown, Move(Motion::PageDown)),
+    ] },
+    Binding { label: "Home, End", help: "move to the first or the last", hints: &[], keys: &[
+        (KeyCode::Home, Move(Motion::First)), (KeyCode::End, Move(Motion::Last)),
+    ] },
+    Binding { label: "Enter", help: "zoom into a frame, narrow to a thread, or follow a function", keys: &[(KeyCode::Enter, Enter)], hints: &[
+        (Some(Overview), "narrow"), (Some(Flame), "zoom"), (Some(Hot), "follow"), (Some(Threads), "narrow"),
+    ] },
+    Binding { label: "Esc", help: "undo the zoom, then the search, then the thread filter", hints: &[(Some(Flame), "out")], keys: &[
+        (KeyCode::Esc, Back), (KeyCode::Backspace, Back),
+    ] },
+    Binding { label: "s", help: "save a snapshot of the whole run", keys: &[(Char('s'), Snapshot)], hints: &[(None, "snapshot")] },
+    Binding { label: "g", help: "group threads by pool, by process, or not at all", keys: &[(Char('g'), Group)], hints: &[(Some(Threads), "group")] },
+    Binding { label: "<, >", help: "sort by the previous or next column", hints: &[(Some(Threads), "sort"), (Some(Hot), "sort")], keys: &[
+        (Char('>'), Sort(Forward)), (Char('<'), Sort(Backward)),
+    ] },
+    Binding { label: "/", help: "search, for text or else a regular expression", keys: &[(Char('/'), Search)], hints: &[(None, "search")] },
+    Binding { label: "n, N", help: "next or previous match", hints: &[], keys: &[(Char('n'), Find(Forward)), (Char('N'), Find(Backward))] },
+    Binding { label: "i", help: "invert the flame: running functions first", keys: &[(Char('i'), Invert)], hints: &[(Some(Flame), "invert")] },
+    Binding { label: "c", help: "compare with the newest snapshot; again for an older one", keys: &[(Char('c'), Compare)], hints: &[(None, "compare")] },
+    Binding { label: "w", help: "window: the last 10 s, the whole run, 60 s or 2 s", keys: &[(Char('w'), Window)], hints: &[(None, "window")] },
+    Binding { label: "Space", help: "pause the screen; recording goes on", keys: &[(Char(' '), Pause)], hints: &[(None, "pause")] },
+    Binding { label: "t, T", help: "narrow to the next or previous thread", hints: &[(Some(Flame), "thread"), (Some(Hot), "thread"), (Some(Latency), "thread")], keys: &[
+        (Char('t'), CycleThread(Forward)), (Char('T'), CycleThread(Backward)),
+    ] },
+    Binding { label: "r", help: "reverse the order of threads", keys: &[(Char('r'), Reverse)], hints: &[(Some(Threads), "reverse")] },
+    Binding { label: "p", help: "start the ptrace sampler, when it is offered", keys: &[(Char('p'), Ptrace)], hints: &[] },
+    Binding { label: "Ctrl-L", help: "draw the screen anew", keys: &[(CTRL_L, Repaint)], hints: &[] },
+    Binding { label: "?", help: "this help", keys: &[(Char('?'), Help)], hints: &[(None, "help")] },
+    Binding { label: "q, Ctrl-C", help: "quit, and end a launched command", keys: &[(Char('q'), Quit), (CTRL_C, Quit)], hints: &[(None, "quit")] },
+];
+
+/// The key, with Ctrl folded into the control character that it makes.
+pub fn code(key: KeyEvent) -> KeyCode {
+    match key.code {
+        Char(letter @ 'a'..='z') if key.modifiers.contains(KeyModifiers::CONTROL) => {
+            Char(char::from(letter as u8 & 0x1f))
+        }
+        code => code,
+    }
+}
+
+pub fn action(key: KeyCode) -> Option<Action> {
+    BINDINGS.iter().flat_map(|binding| binding.keys).find(|bound| bound.0 == key).map(|bound| bound.1)
+}
+
+/// Applies a key to a line being typed, and says whether the key was for that.
+pub fn edit(line: &mut String, key: KeyCode) -> bool {
+    match key {
+        KeyCode::Backspace | Char('\x08') => _ = line.pop(),
+        Char('\x15' | '\x17') => line.clear(),
+        Char(typed) if !typed.is_control() => line.push(typed),
+        _ => return false,
+    }
+    true
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_key_is_bound_twice() {
+        let keys: Vec<_> = BINDINGS.iter().flat_map(|binding| binding.keys).map(|bound| bound.0).collect();
+        assert_eq!(keys.iter().collect::<std::collections::HashSet<_>>().len(), keys.len());
+    }
+
+    #[test]
+    fn the_manual_has_the_same_table() {
+        let rows: String =
+            BINDINGS.iter().map(|binding| format!("| `{}` | {} |\n", binding.label, binding.help)).collect();
+        assert!(include_str!("../../docs/screen.md").contains(&rows), "docs/screen.md needs:\n{rows}");
+    }
+}

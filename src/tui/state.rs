@@ -1,0 +1,117 @@
+//! Everything that the screen depends on. Cursors hold functions and threads instead of row
+//! numbers, so they stay on the same thing while the figures change.
+
+use std::path::PathBuf;
+
+use super::canvas::{List, Spots};
+use super::data::Data;
+use super::keymap::ViewId;
+use super::theme::Tone;
+use crate::analysis::{Group, Latency, Window};
+use crate::engine::Status;
+use crate::model::{Function, Nanos};
+use crate::target::OutputLines;
+
+pub const WINDOWS: [Window; 4] = [
+    Window::Last(Nanos::millis(10_000)),
+    Window::Whole,
+    Window::Last(Nanos::millis(60_000)),
+    Window::Last(Nanos::millis(2000)),
+];
+
+/// The functions from the root of a flame down to one of its frames.
+pub type Trail = Vec<Function>;
+
+#[derive(Default)]
+pub struct FlameState {
+    /// Each zoom so far, the current one last.
+    pub zooms: Vec<Trail>,
+    /// Until there is one, the flame scrolls by itself to where it branches.
+    pub cursor: Option<Trail>,
+}
+
+pub struct HotState {
+    pub cursor: Option<Function>,
+    pub by_total: bool,
+    /// The list that the keys move in, and the row there unless that is the list of functions.
+    pub focus: (List, usize),
+}
+
+#[derive(Default)]
+pub struct ThreadsState {
+    pub cursor: Option<Group>,
+    /// The column, unless it is CPU.
+    pub sort: Option<usize>,
+    pub reversed: bool,
+}
+
+pub struct State {
+    pub data: Data,
+    /// The newest, which is ahead of `data` during a pause.
+    pub status: Status,
+    /// What is shown, unless it is live.
+    pub file: Option<PathBuf>,
+    pub output: Option<OutputLines>,
+    pub paused: bool,
+    pub view: ViewId,
+    /// The first line shown, while the help is open.
+    pub help: Option<usize>,
+    /// Keys go to the search line.
+    pub typing: bool,
+    /// The answer to the last key. The next one clears it.
+    pub message: Option<(Tone, String)>,
+    /// The snapshots saved so far, oldest first.
+    pub saved: Vec<PathBuf>,
+    /// The baseline is older than the last snapshot.
+    pub stale_baseline: bool,
+    pub flame: FlameState,
+    pub hot: HotState,
+    pub threads: ThreadsState,
+    /// The histogram in the Overview, once one has been chosen.
+    pub latency: Option<Latency>,
+    pub changes_top: usize,
+    /// The first line of output shown, counted from the very first. Absent while following the end.
+    pub output_top: Option<usize>,
+    /// Where things were when the screen was last drawn.
+    pub drawn: Spots,
+}
+
+impl State {
+    pub fn new(status: Status, file: Option<PathBuf>) -> Self {
+        Self {
+            data: Data::new(
+                status.recording.clone(),
+                if file.is_some() { Window::Whole } else { WINDOWS[0] },
+            ),
+            status,
+            file,
+            output: None,
+            paused: false,
+            view: ViewId::Overview,
+            help: None,
+            typing: false,
+            message: None,
+            saved: Vec::new(),
+            stale_baseline: false,
+            flame: FlameState::default(),
+            hot: HotState { cursor: None, by_total: false, focus: (List::Functions, 0) },
+            threads: ThreadsState::default(),
+            latency: None,
+            changes_top: 0,
+            output_top: None,
+            drawn: Spots::default(),
+        }
+    }
+
+    pub fn is_live(&self) -> bool {
+        self.file.is_none() && self.status.end.is_none()
+    }
+
+    pub fn say(&mut self, tone: Tone, message: impl Into<String>) {
+        self.message = Some((tone, message.into()));
+    }
+
+    pub fn found_nothing(&mut self) {
+        self.say(Tone::Warning, format!("nothing here matches {}", self.data.query().search));
+    }
+}

@@ -1,0 +1,212 @@
+//! Takes over the terminal, and gives it back however the program ends.
+
+mod paint;
+
+use std::io::{self, IsTerminal, Write};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use crossterm::event::{Event, KeyCode, KeyEventKind, MouseEvent};
+use crossterm::terminal::{disable_raw_mode, enable_raw_mode};
+use ratatui::buffer::Buffer;
+use ratatui::layout::Rect;
+use rustix::event::{PollFd, PollFlags, poll};
+use signal_hook::consts::{SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM};
+use signal_hook::iterator::Signals;
+
+use super::canvas::{Canvas, Spots};
+use super::keymap;
+use super::theme::{ScreenOptions, Theme};
+
+/// The alternate screen, no cursor, no wrapping, and mouse buttons without their motion.
+const ENTER: &str = "\x1b[?1049h\x1b[?25l\x1b[?7l\x1b[?1000h\x1b[?1006h";
+const LEAVE: &str = "\x1b[0m\x1b[?1006l\x1b[?1000l\x1b[?7h\x1b[?25h\x1b[?1049l";
+/// For a terminal that does not say, as on a serial line.
+const USUAL_SIZE: (u16, u16) = (80, 24);
+const MAX_SIDE: u16 = 1000;
+const QUEUED_INPUTS: usize = 256;
+
+/// Whether the terminal is ours. A panic on any thread gives it back.
+static TAKEN: AtomicBool = AtomicBool::new(false);
+
+pub enum Input {
+    Key(KeyCode),
+    Mouse(MouseEvent),
+    /// Something else has changed: the recording, a job or the terminal's size.
+    Wake,
+    /// Others may have written to the terminal.
+    Repaint,
+    Quit,
+}
+
+pub struct Screen {
+    theme: Theme,
+    /// What the terminal shows.
+    shown: Buffer,
+    inputs: Receiver<Input>,
+    sender: SyncSender<Input>,
+}
+
+fn send(text: &[u8]) -> io::Result<()> {
+    let mut out = io::stdout().lock();
+    out.write_all(text).and_then(|()| out.flush())
+}
+
+fn give_back() {
+    // Held throughout, so that no frame can follow.
+    let _out = io::stdout().lock();
+    if TAKEN.swap(false, Ordering::SeqCst) {
+        let _ = send(LEAVE.as_bytes());
+        let _ = disable_raw_mode();
+    }
+}
+
+impl Screen {
+    pub fn open(options: &ScreenOptions) -> Result<Self> {
+        const INSTEAD: &str = "use stalltop record and stalltop report, or ssh -t";
+        if !io::stdout().is_terminal() {
+            bail!("the screen needs a terminal; {INSTEAD}");
+        }
+        if std::env::var_os("TERM").is_some_and(|term| term == "dumb") {
+            bail!("the screen cannot be drawn with TERM=dumb; set TERM, or {INSTEAD}");
+        }
+        let (sender, inputs) = sync_channel(QUEUED_INPUTS);
+        let signals = Signals::new([SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGCONT])?;
+        enable_raw_mode().ok().with_context(|| format!("the screen needs a keyboard; {INSTEAD}"))?;
+        TAKEN.store(true, Ordering::SeqCst);
+        let theme = Theme::detect(options, |name| std::env::var(name).ok());
+        let screen = Self { theme, shown: Buffer::default(), inputs, sender };
+
+        let (report, wake) = (std::panic::take_hook(), screen.waker());
+        std::panic::set_hook(Box::new(move |panic| {
+            give_back();
+            report(panic);
+            wake();
+        }));
+        screen.listen("keys", read_keys)?;
+        screen.listen("hangup", await_hangup)?;
+        screen.listen("signals", |inputs| forward_signals(signals, inputs))?;
+        send(ENTER.as_bytes())?;
+        Ok(screen)
+    }
+
+    fn listen(
+        &self,
+        name: &str,
+        listener: impl FnOnce(&SyncSender<Input>) + Send + 'static,
+    ) -> io::Result<()> {
+        let sender = self.sender.clone();
+        let run = move || {
+            listener(&sender);
+            let _ = sender.send(Input::Quit);
+        };
+        thread::Builder::new().name(name.into()).spawn(run).map(drop)
+    }
+
+    /// Makes [`Self::next`] return. It never waits: a full queue wakes the screen as well.
+    pub fn waker(&self) -> impl Fn() + Send + Sync + use<> {
+        let sender = self.sender.clone();
+        move || _ = sender.try_send(Input::Wake)
+    }
+
+    pub fn next(&self, timeout: Duration) -> Input {
+        self.inputs.recv_timeout(timeout).unwrap_or(Input::Wake)
+    }
+
+    /// Makes the next frame a whole one.
+    pub fn forget(&mut self) {
+        self.shown = Buffer::default();
+    }
+
+    pub fn draw(&mut self, draw: impl FnOnce(&mut Canvas)) -> Result<Spots> {
+        let size = rustix::termios::tcgetwinsize(io::stdout()).map(|size| (size.ws_col, size.ws_row));
+        let (width, height) = size.ok().filter(|size| size.0 > 0 && size.1 > 0).unwrap_or(USUAL_SIZE);
+        let mut canvas = Canvas::new(Rect::new(0, 0, width.min(MAX_SIDE), height.min(MAX_SIDE)), self.theme);
+        draw(&mut canvas);
+        let (buffer, spots) = canvas.finish();
+        let _out = io::stdout().lock();
+        if !TAKEN.load(Ordering::SeqCst) {
+            bail!("stopped on an internal error; please report the message above");
+        }
+        // A terminal that is gone is noticed by `await_hangup`.
+        let _ = send(paint::changes(&self.shown, &buffer).as_bytes());
+        self.shown = buffer;
+        Ok(spots)
+    }
+}
+
+impl Drop for Screen {
+    fn drop(&mut self) {
+        give_back();
+    }
+}
+
+fn read_keys(inputs: &SyncSender<Input>) {
+    while let Ok(event) = crossterm::event::read() {
+        let input = match event {
+            Event::Key(key) if key.kind != KeyEventKind::Release => Input::Key(keymap::code(key)),
+            Event::Mouse(mouse) => Input::Mouse(mouse),
+            _ => Input::Wake,
+        };
+        if inputs.send(input).is_err() {
+            break;
+        }
+    }
+}
+
+/// SIGHUP goes only to the terminal's own session, so it cannot be relied on.
+fn await_hangup(_: &SyncSender<Input>) {
+    let out = io::stdout();
+    while poll(&mut [PollFd::new(&out, PollFlags::empty())], None).is_err() {}
+    // crossterm would go on reading the dead terminal at full speed while a command is ended.
+    // A pipe that stays open and empty puts it to sleep.
+    if let Ok((reader, writer)) = io::pipe() {
+        let _ = rustix::stdio::dup2_stdin(reader);
+        std::mem::forget(writer);
+    }
+}
+
+fn forward_signals(mut signals: Signals, inputs: &SyncSender<Input>) {
+    for _ in signals.forever().take_while(|&signal| signal == SIGCONT) {
+        let _ = inputs.send(Input::Repaint);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+
+    use portable_pty::{CommandBuilder, PtySize, native_pty_system};
+
+    use super::*;
+
+    /// Runs itself in a terminal, where it opens the screen and panics on another thread.
+    #[test]
+    fn a_panic_gives_the_terminal_back() {
+        const INSIDE: &str = "PANIC_INSIDE_THE_SCREEN";
+        if std::env::var_os(INSIDE).is_some() {
+            let mut screen = Screen::open(&ScreenOptions::default()).unwrap();
+            assert!(thread::spawn(|| panic!("on purpose")).join().is_err());
+            assert!(screen.draw(|_| {}).is_err());
+            // Without running the screen's destructor, as after an abort.
+            std::process::exit(7);
+        }
+        let pty = native_pty_system().openpty(PtySize::default()).unwrap();
+        let before = pty.master.get_termios();
+        let mut command = CommandBuilder::new(std::env::current_exe().unwrap());
+        command.args(["--nocapture", "a_panic_gives_the_terminal_back"]);
+        command.env(INSIDE, "1");
+        command.env("TERM", "xterm");
+        let mut child = pty.slave.spawn_command(command).unwrap();
+        drop(pty.slave);
+        let mut output = String::new();
+        pty.master.try_clone_reader().unwrap().read_to_string(&mut output).unwrap();
+        assert_eq!(child.wait().unwrap().exit_code(), 7, "{output}");
+        assert_eq!(pty.master.get_termios(), before);
+        let (screen, after) = output.split_once(LEAVE).unwrap();
+        assert!(screen.contains(ENTER) && after.contains("on purpose"), "{output}");
+    }
+}

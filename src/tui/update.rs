@@ -1,0 +1,189 @@
+//! Changes the state for each input, and says what has to be done outside of it.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use crossterm::event::{KeyCode, MouseButton, MouseEvent, MouseEventKind};
+
+use super::canvas::{List, Spot};
+use super::data::Opened;
+use super::keymap::{self, Action, Motion, ViewId, Way};
+use super::state::{FlameState, State, WINDOWS};
+use super::theme::Tone;
+use super::views::{self, help};
+use crate::analysis::{Grouping, Window};
+use crate::engine::Status;
+use crate::formats::shown;
+use crate::model::Recording;
+use crate::target::OutputLines;
+
+pub enum Effect {
+    Quit,
+    Repaint,
+    UsePtrace,
+    Save(Arc<Recording>),
+    /// Read the newest snapshot, or the next older than this one.
+    OpenBaseline {
+        after: Option<PathBuf>,
+    },
+}
+
+pub fn published(state: &mut State, status: Status, output: Option<OutputLines>) {
+    // What is left to see of a run that is over is all of it.
+    if status.end.is_some()
+        && state.status.end.is_none()
+        && state.data.query().window == WINDOWS[0]
+        && !state.paused
+    {
+        state.data.ask().window = Window::Whole;
+    }
+    state.status = status;
+    if !state.paused {
+        state.data.set_recording(&state.status.recording);
+        state.output = output;
+    }
+}
+
+pub fn saved(state: &mut State, result: anyhow::Result<PathBuf>) {
+    match result {
+        Ok(path) => {
+            state.say(Tone::Good, format!("saved {}; c compares with it", shown(&path)));
+            state.saved.push(path);
+            state.stale_baseline = true;
+        }
+        Err(error) => state.say(Tone::Bad, format!("{error:#}")),
+    }
+}
+
+pub fn opened(state: &mut State, result: anyhow::Result<Opened>) {
+    match result {
+        Ok(baseline) => {
+            state.data.set_baseline(baseline);
+            (state.stale_baseline, state.changes_top) = (false, 0);
+        }
+        Err(error) => state.say(Tone::Warning, format!("{error:#}")),
+    }
+}
+
+pub fn key(state: &mut State, key: KeyCode) -> Option<Effect> {
+    state.message = None;
+    if state.typing {
+        if keymap::edit(&mut state.data.ask().search, key) {
+            return None;
+        }
+        state.typing = false;
+        match key {
+            KeyCode::Esc => state.data.ask().search.clear(),
+            KeyCode::Enter if state.data.query().search.is_empty() => {}
+            KeyCode::Enter => return act(state, Action::Find(Way::Forward)),
+            _ => return act(state, keymap::action(key)?),
+        }
+        return None;
+    }
+    act(state, keymap::action(key)?)
+}
+
+pub fn mouse(state: &mut State, event: MouseEvent) -> Option<Effect> {
+    let action = match event.kind {
+        MouseEventKind::ScrollUp => Action::Move(Motion::Up),
+        MouseEventKind::ScrollDown => Action::Move(Motion::Down),
+        MouseEventKind::Down(MouseButton::Right) => Action::Back,
+        MouseEventKind::Down(MouseButton::Left) => match state.drawn.at((event.column, event.row).into())? {
+            Spot::Button(action) => action,
+            spot => {
+                (state.message, state.typing) = (None, false);
+                (views::of(state.view).click)(state, spot);
+                return None;
+            }
+        },
+        _ => return None,
+    };
+    (state.message, state.typing) = (None, false);
+    act(state, action)
+}
+
+fn act(state: &mut State, action: Action) -> Option<Effect> {
+    match action {
+        Action::Quit => return Some(Effect::Quit),
+        Action::Repaint => return Some(Effect::Repaint),
+        Action::Help => state.help = state.help.is_none().then_some(0),
+        Action::Back | Action::Enter if state.help.is_some() => state.help = None,
+        Action::Move(motion) if state.help.is_some() => {
+            state.help = Some(state.drawn.scrolled(List::Help, help::MAX_LINES, motion));
+        }
+        Action::Compare if state.view == ViewId::Compare && !state.stale_baseline => {
+            return Some(Effect::OpenBaseline {
+                after: state.data.baseline().map(|opened| opened.path.clone()),
+            });
+        }
+        Action::Compare => return show(state, ViewId::Compare),
+        Action::Show(view) => return show(state, view),
+        Action::CycleView(way) => {
+            let views: Vec<_> = views::available(state).map(|view| view.id).collect();
+            let next = way.step(views.iter().position(|&view| view == state.view), views.len())?;
+            return show(state, views[next]);
+        }
+        Action::Snapshot => {
+            state.say(Tone::Faint, "saving");
+            return Some(Effect::Save(state.data.recording().clone()));
+        }
+        Action::Ptrace => return state.status.offers_ptrace.then_some(Effect::UsePtrace),
+        Action::Pause => state.paused = !state.paused && state.is_live(),
+        Action::Search => {
+            (state.typing, state.help) = (true, None);
+            state.data.ask().search.clear();
+        }
+        Action::Find(_) if state.data.query().search.is_empty() => {
+            state.say(Tone::Faint, "press / to search")
+        }
+        Action::Window => {
+            let current = WINDOWS.iter().position(|&window| window == state.data.query().window);
+            state.data.ask().window = WINDOWS[Way::Forward.step(current, WINDOWS.len())?];
+        }
+        Action::Invert => {
+            state.data.ask().inverted ^= true;
+            state.flame = FlameState::default();
+        }
+        Action::Group => {
+            state.data.ask().grouping = match state.data.query().grouping {
+                Grouping::Thread => Grouping::Pool,
+                Grouping::Pool => Grouping::Process,
+                Grouping::Process => Grouping::Thread,
+            };
+        }
+        Action::CycleThread(way) => cycle_filter(state, way),
+        action => {
+            if !(views::of(state.view).act)(state, action) && action == Action::Back {
+                back(state);
+            }
+        }
+    }
+    None
+}
+
+fn show(state: &mut State, view: ViewId) -> Option<Effect> {
+    if !views::available(state).any(|available| available.id == view) {
+        state.say(Tone::Faint, "only a command that stalltop launched has its output here");
+        return None;
+    }
+    (state.view, state.help) = (view, None);
+    let wants_baseline = view == ViewId::Compare && (state.stale_baseline || state.data.baseline().is_none());
+    wants_baseline.then_some(Effect::OpenBaseline { after: None })
+}
+
+/// Goes through the threads that ran, in an order that does not change, and then back to all.
+fn cycle_filter(state: &mut State, way: Way) {
+    let ran = state.data.rows().iter().filter(|row| row.rates.cpu.value() > Some(0.0));
+    let mut filters: Vec<_> = ran.map(|row| Some(row.group.clone())).chain([None]).collect();
+    filters.sort();
+    let current = filters.iter().position(|filter| *filter == state.data.query().filter);
+    state.data.ask().filter = way.step(current, filters.len()).and_then(|next| filters.swap_remove(next));
+}
+
+fn back(state: &mut State) {
+    if !state.data.query().search.is_empty() {
+        state.data.ask().search.clear();
+    } else if state.data.ask().filter.take().is_none() {
+        state.flame.cursor = None;
+    }
+}

@@ -1,0 +1,240 @@
+//! The flame graph, with its cursor, zoom and search.
+
+use ratatui::layout::Rect;
+use ratatui::style::Stylize;
+use ratatui::text::{Line, Span};
+
+use crate::analysis::{CallTree, NodeId, share};
+use crate::model::{Ability, Format, Function, Origin, Text};
+use crate::tui::canvas::{Canvas, Labels, Spot};
+use crate::tui::keymap::{Action, Motion, Way};
+use crate::tui::state::State;
+use crate::tui::theme::{Fill, Tone};
+use crate::tui::widgets::flame::{Flame, depth};
+use crate::tui::widgets::names;
+
+/// A frame with less of the zoomed one than this is zoomed towards when a search goes to it.
+const LEGIBLE: f64 = 0.04;
+
+fn zoom(state: &State) -> NodeId {
+    state.flame.zooms.last().map_or(CallTree::ROOT, |trail| state.data.flame().nearest(trail))
+}
+
+fn cursor(state: &State) -> Option<NodeId> {
+    state.flame.cursor.as_ref().map(|trail| state.data.flame().nearest(trail))
+}
+
+fn is_found(state: &State, node: NodeId) -> bool {
+    let function = state.data.flame().nodes[node].function;
+    state.data.matches().zip(function).is_some_and(|(matches, function)| matches.contains(function))
+}
+
+/// Why there are no stacks to show.
+pub fn emptiness(state: &State) -> Vec<String> {
+    let recording = state.data.recording();
+    match recording.meta.access.gap(Ability::Stacks) {
+        Some(gap) => {
+            let offer = state.status.offers_ptrace.then(|| "Press p to sample with ptrace.".into());
+            let remedy = gap.remedy.as_ref().map(|command| format!("For stacks from perf, run: {command}"));
+            [format!("No stacks: {}.", gap.reason)].into_iter().chain(offer).chain(remedy).collect()
+        }
+        None if recording.intervals.is_empty() && state.is_live() => {
+            vec!["Waiting for the first samples.".into()]
+        }
+        None => vec![format!("No samples ({}): it hardly ran.", state.data.subject())],
+    }
+}
+
+/// The search and its share, for a pane's border.
+pub fn matched(state: &State, canvas: &Canvas) -> Option<Line<'static>> {
+    let (matches, search) = (state.data.matches()?, Text::new(&state.data.query().search));
+    let share = format!(" matches {}", Format::Percent.show(matches.share));
+    Some(vec![canvas.span(names::cut(&search, 16), Tone::Found), share.bold()].into())
+}
+
+/// Samples of frames with their meanings.
+pub fn legend(canvas: &Canvas, entries: impl IntoIterator<Item = (Fill, &'static str)>) -> Line<'static> {
+    let mut line = Line::default();
+    for (fill, meaning) in entries {
+        let (style, padding) = canvas.theme.fill(fill, "");
+        line.extend((!line.spans.is_empty()).then(|| Span::raw(" ")));
+        line.extend([
+            Span::styled(padding.to_string(), style),
+            canvas.span(format!(" {meaning}"), Tone::Faint),
+        ]);
+    }
+    line
+}
+
+fn origins(tree: &CallTree, canvas: &Canvas) -> Line<'static> {
+    let all = [
+        (Origin::Application, "app"),
+        (Origin::Library, "library"),
+        (Origin::Jit, "JIT"),
+        (Origin::Kernel, "kernel"),
+    ];
+    let present =
+        all.into_iter().filter(|entry| tree.functions.rows().any(|function| function.origin == entry.0));
+    legend(canvas, present.map(|(origin, meaning)| (Fill::Code(origin), meaning)))
+}
+
+fn detail(state: &State, canvas: &Canvas, node: NodeId, width: usize) -> Line<'static> {
+    let tree = state.data.flame();
+    let (total, function) = (tree.nodes[node].total, tree.function(node));
+    let percent = |weight| Format::Percent.show(share(weight, tree.total())).bold();
+    let mut figures = vec![
+        canvas.span("  total ", Tone::Faint),
+        percent(total),
+        format!(" {}", state.data.time(total)).into(),
+    ];
+    if function.is_some() && !state.data.query().inverted {
+        figures.splice(0..0, [canvas.span("  self ", Tone::Faint), percent(tree.nodes[node].own)]);
+    }
+    let mut room = width.saturating_sub(figures.iter().map(Span::width).sum());
+    let module = function
+        .map(|function| canvas.span(format!("  {}", names::cut(&function.module, room / 4)), Tone::Faint));
+    room = room.saturating_sub(module.as_ref().map_or(0, Span::width));
+    let name = names::shorten(function.map_or("all", |function| &function.name), room).bold();
+    [name].into_iter().chain(module).chain(figures).collect()
+}
+
+/// How many rows of frames are out of sight.
+pub fn hidden(canvas: &Canvas, above: usize, below: usize) -> Line<'static> {
+    let counts = [("↑", above), ("↓", below)].into_iter().filter(|side| side.1 > 0);
+    let text: Vec<_> = counts.map(|(arrow, count)| format!("{arrow}{count}")).collect();
+    canvas.span(text.join(" "), Tone::Faint).into()
+}
+
+pub fn draw(state: &State, canvas: &mut Canvas, area: Rect) {
+    let (tree, zoom, cursor) = (state.data.flame(), zoom(state), cursor(state));
+    let title = if state.data.query().inverted { "Flame, inverted" } else { "Flame" };
+    let subject = format!("{}{}", state.data.subject(), if zoom == CallTree::ROOT { "" } else { ", zoomed" });
+    if tree.total() == 0.0 {
+        let inside = canvas.pane(area, Labels { title, subject: &subject, ..Labels::default() });
+        return canvas.explain(inside, &emptiness(state));
+    }
+    let (width, height) = (area.width.saturating_sub(2), usize::from(area.height.saturating_sub(2)));
+    let flame = Flame::new(tree, zoom, width);
+    let top = flame.top(height, cursor, state.drawn.frames().next().map_or(0, |first| first.1));
+    let hidden = hidden(canvas, top, flame.depths().saturating_sub(top + height));
+    // A long subject must not push the matched share out.
+    let top_right = matched(state, canvas);
+    let room = usize::from(width)
+        .saturating_sub(title.len() + 4 + top_right.as_ref().map_or(0, |line| line.width() + 2));
+    let labels = Labels {
+        title,
+        subject: &names::cut(&subject, room),
+        top_right: top_right.unwrap_or_else(|| origins(tree, canvas)),
+        bottom: detail(
+            state,
+            canvas,
+            cursor.unwrap_or(zoom),
+            usize::from(width).saturating_sub(hidden.width() + 5),
+        ),
+        bottom_right: hidden,
+    };
+    let inside = canvas.pane(area, labels);
+    flame.draw(canvas, inside, top, cursor, |node| match tree.function(node) {
+        _ if is_found(state, node) => Fill::Found,
+        function => function.map_or(Fill::Context, |function| Fill::Code(function.origin)),
+    });
+}
+
+fn heaviest(tree: &CallTree, nodes: impl IntoIterator<Item = NodeId>) -> Option<NodeId> {
+    nodes.into_iter().max_by(|&a, &b| tree.nodes[a].total.total_cmp(&tree.nodes[b].total).then(b.cmp(&a)))
+}
+
+fn moved(state: &State, from: NodeId, motion: Motion) -> NodeId {
+    let (tree, zoom) = (state.data.flame(), zoom(state));
+    let towards_zoom: Vec<_> = tree.lineage(zoom).collect();
+    let down = |&node: &NodeId| match towards_zoom.iter().position(|&step| step == node) {
+        Some(above @ 1..) => Some(towards_zoom[above - 1]),
+        _ => heaviest(tree, tree.nodes[node].children.iter().copied()),
+    };
+    let depths = || state.drawn.frames().map(|frame| frame.1);
+    let page = depths().max().unwrap_or(0) - depths().min().unwrap_or(0) + 1;
+    let neighbours = || {
+        let level = depth(tree, from);
+        state.drawn.frames().filter(move |frame| frame.1 == level).map(|frame| frame.0)
+    };
+    let to = match motion {
+        Motion::Up => tree.nodes[from].parent,
+        Motion::PageUp => tree.lineage(from).take(page + 1).last(),
+        Motion::First => Some(CallTree::ROOT),
+        Motion::Down => down(&from),
+        Motion::PageDown => std::iter::successors(Some(from), down).take(page + 1).last(),
+        Motion::Last => std::iter::successors(Some(from), down).last(),
+        Motion::Left => neighbours().take_while(|&node| node != from).last(),
+        Motion::Right => neighbours().skip_while(|&node| node != from).nth(1),
+    };
+    to.unwrap_or(from)
+}
+
+fn zoom_to(state: &mut State, node: NodeId) {
+    let trail = state.data.flame().path(node);
+    state.flame.zooms.retain(|outer| outer.len() < trail.len() && trail.starts_with(outer));
+    state.flame.zooms.extend((!trail.is_empty()).then_some(trail));
+}
+
+/// Puts the cursor on `node`, and changes the zoom only if it could not be read otherwise.
+fn reveal(state: &mut State, node: NodeId) {
+    let (tree, zoom) = (state.data.flame(), zoom(state));
+    let legible = |within: &NodeId| tree.nodes[node].total >= tree.nodes[*within].total * LEGIBLE;
+    let widest = tree.lineage(node).take_while(legible).last().unwrap_or(node);
+    let stays = tree.lineage(node).take_while(legible).any(|outer| outer == zoom);
+    state.flame.cursor = Some(tree.path(node));
+    if !stays {
+        zoom_to(state, widest);
+    }
+}
+
+/// Goes to the widest frame of `function`.
+pub fn go_to(state: &mut State, function: &Function) {
+    let tree = state.data.flame();
+    if let Some(node) =
+        heaviest(tree, (0..tree.nodes.len()).filter(|&node| tree.function(node) == Some(function)))
+    {
+        reveal(state, node);
+    }
+}
+
+/// Visits the matches from the widest to the narrowest.
+fn find(state: &mut State, way: Way) {
+    let tree = state.data.flame();
+    let mut found: Vec<_> = (0..tree.nodes.len()).filter(|&node| is_found(state, node)).collect();
+    found.sort_by(|&a, &b| tree.nodes[b].total.total_cmp(&tree.nodes[a].total));
+    let cursor = cursor(state);
+    match way.step(found.iter().position(|&node| Some(node) == cursor), found.len()) {
+        Some(next) => reveal(state, found[next]),
+        None => state.found_nothing(),
+    }
+}
+
+pub fn act(state: &mut State, action: Action) -> bool {
+    let first_shown = || {
+        let top = state.drawn.frames().next()?.1;
+        state
+            .drawn
+            .frames()
+            .filter(|frame| frame.1 == top)
+            .max_by_key(|frame| frame.2.width)
+            .map(|frame| frame.0)
+    };
+    match (action, cursor(state).or_else(first_shown)) {
+        (Action::Move(motion), Some(from)) => {
+            state.flame.cursor = Some(state.data.flame().path(moved(state, from, motion)))
+        }
+        (Action::Enter, Some(node)) => click(state, Spot::Frame { node, depth: 0 }),
+        (Action::Back, _) => return state.flame.zooms.pop().is_some(),
+        (Action::Find(way), _) => find(state, way),
+        _ => return false,
+    }
+    true
+}
+
+pub fn click(state: &mut State, spot: Spot) {
+    if let Spot::Frame { node, .. } = spot {
+        state.flame.cursor = Some(state.data.flame().path(node));
+        zoom_to(state, node);
+    }
+}

@@ -1,0 +1,111 @@
+//! The keys, what each figure means, and all that is known about the recording.
+
+use ratatui::layout::{Constraint, Layout, Margin, Rect};
+use ratatui::style::Stylize;
+use ratatui::text::Line;
+
+use crate::formats::report;
+use crate::tui::canvas::{Canvas, Labels, List, Spot, row, wrap};
+use crate::tui::keymap::BINDINGS;
+use crate::tui::state::State;
+use crate::tui::theme::Tone;
+use crate::tui::widgets::table::scrollbar;
+
+/// More than the help ever has. Drawing stops the scrolling at its real end.
+pub const MAX_LINES: usize = 10_000;
+const TERM_WIDTH: u16 = 16;
+
+const FIGURES: [(&str, &str); 17] = [
+    ("CPU", "Time on a CPU, in percent of one core. A thread at 100 can go no faster without doing less."),
+    (
+        "user, system",
+        "CPU time in the program and in the kernel. Above 30% system, look for many small system calls.",
+    ),
+    ("queued", "Ready to run, but waiting for a CPU. Above 10%, there are too few cores or a quota."),
+    ("blocked", "Asleep: on I/O, a lock or a timer. Harmless in an idle thread, latency in a busy one."),
+    ("IPC", "Instructions a cycle. Below 1 the code mostly waits for memory; above 2 it mostly computes."),
+    (
+        "stalled",
+        "Cycles in which the CPU got nothing done. Above 50%, better data layout beats fewer instructions.",
+    ),
+    ("CS/s", "Context switches a second. Above 10k in a thread, it does too little between waits."),
+    ("MIG/s", "Moves to another CPU a second. Each leaves warm caches behind; hundreds are worth pinning."),
+    (
+        "FLT/s, MAJ/s",
+        "Page faults a second, and those that read the disk. Steady major faults mean too little memory.",
+    ),
+    (
+        "self, total",
+        "A function's share while it runs, and while it is on the stack. Fix high self; call high total less.",
+    ),
+    ("flame", "Callers are above callees and width is CPU time. Left to right is by name, not by time."),
+    (
+        "p50, p99",
+        "Half of all, and 99 in 100, were faster than this. A p99 over ten times p50 has its own cause.",
+    ),
+    ("run-queue waits", "From being preempted to running again. Milliseconds here go straight into latency."),
+    ("cost", "stalltop's own CPU time, in percent of one core, without the load generator's."),
+    (
+        "whole, named",
+        "Samples that reach the thread's entry, and whose function has a name. Trust the flame above 95%.",
+    ),
+    ("lost", "Records dropped because they came too fast. The rest are scaled up; lower -F if it grows."),
+    ("~ and n/a", "An estimate, and a figure that cannot be had here. The notes on this recording say why."),
+];
+
+fn section<'a>(
+    canvas: &Canvas,
+    width: u16,
+    title: &'a str,
+    entries: impl IntoIterator<Item = (&'a str, String)>,
+) -> Vec<Line<'a>> {
+    let mut lines = vec![canvas.span(title, Tone::Accent).bold().into()];
+    for (term, text) in entries {
+        for (at, part) in wrap(&text, width.saturating_sub(TERM_WIDTH)).into_iter().enumerate() {
+            let term = format!("{:<1$}", if at == 0 { term } else { "" }, TERM_WIDTH.into());
+            lines.push(vec![term.bold(), part.into()].into());
+        }
+    }
+    lines.push(Line::default());
+    lines
+}
+
+fn about(state: &State) -> Vec<(&'static str, String)> {
+    let (recording, meta) = (state.data.recording(), &state.data.recording().meta);
+    let notes = meta.notices.iter().map(ToString::to_string).chain(meta.access.explanations());
+    let facts = [
+        ("command", report::command(meta)),
+        ("started", report::started(meta)),
+        ("machine", report::machine(&meta.machine)),
+        ("access", meta.access.level().into()),
+        ("samples", report::sampling(recording)),
+    ];
+    facts.into_iter().chain(notes.map(|note| ("note", note))).collect()
+}
+
+pub fn draw(state: &State, canvas: &mut Canvas, area: Rect, top: usize) {
+    let hint = canvas.span("↑↓ scroll, Esc closes", Tone::Faint).into();
+    let pane = canvas.pane(area, Labels { title: "Help", top_right: hint, ..Labels::default() });
+    let inside = pane.inner(Margin::new(1, 0));
+    let areas = Layout::horizontal(vec![Constraint::Fill(1); 1 + usize::from(inside.width >= 150)])
+        .spacing(2)
+        .split(inside);
+    let mouse = ("mouse", "click to zoom, select or sort; right-click is Esc".into());
+    let keys = BINDINGS.iter().map(|binding| (binding.label, binding.help.into())).chain([mouse]);
+    let keys = section(canvas, areas[0].width, "Keys", keys);
+    let figures = section(canvas, areas[0].width, "Figures", FIGURES.map(|(term, text)| (term, text.into())));
+    let about = section(canvas, areas[0].width, "This recording", about(state));
+    let columns = match areas.len() {
+        1 => vec![[keys, figures, about].concat()],
+        _ => vec![[keys, about].concat(), figures],
+    };
+    let length = columns.iter().map(Vec::len).max().unwrap_or(1) - 1;
+    let top = top.min(length.saturating_sub(inside.height.into()));
+    for (lines, &area) in columns.into_iter().zip(areas.iter()) {
+        for (at, line) in lines.into_iter().skip(top).take(area.height.into()).enumerate() {
+            canvas.line(row(area, at), line);
+        }
+    }
+    (0..inside.height.into()).for_each(|at| canvas.mark(row(inside, at), Spot::Row(List::Help, top + at)));
+    scrollbar(canvas, pane, top, length);
+}

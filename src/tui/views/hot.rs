@@ -1,0 +1,226 @@
+//! Functions by their share, the callers and callees of one, and the share of each module.
+
+use ratatui::layout::{Constraint, Layout, Rect};
+use ratatui::style::Stylize;
+use ratatui::text::{Line, Span};
+
+use super::flame;
+use crate::analysis::{HotFunction, Neighbours};
+use crate::model::{Format, Function, Origin};
+use crate::tui::canvas::{Canvas, Labels, List, Spot};
+use crate::tui::keymap::{Action, Motion, ViewId, Way};
+use crate::tui::state::State;
+use crate::tui::theme::Tone;
+use crate::tui::widgets::table::{Column, Table};
+use crate::tui::widgets::{chart, names};
+
+const COLUMNS: [Column; 6] = [
+    Column::number("SELF%", 6, 0),
+    Column::number("TOTAL%", 7, 0),
+    Column::number("TIME", 8, 3),
+    Column::graphic("", 10, 20, 2),
+    Column::text("FUNCTION", 34, 400, 0),
+    Column::text("MODULE", 12, 20, 1),
+];
+const SHARES: [Column; 3] =
+    [Column::number("", 5, 0), Column::graphic("", 8, 10, 1), Column::text("", 16, 400, 0)];
+const PANES: [List; 4] = [List::Functions, List::Callers, List::Callees, List::Modules];
+
+fn functions(state: &State) -> Vec<&HotFunction> {
+    let mut functions: Vec<_> = state.data.hot().functions.iter().collect();
+    if state.hot.by_total {
+        functions.sort_by(|a, b| b.total.total_cmp(&a.total));
+    }
+    functions
+}
+
+fn cursor(state: &State, functions: &[&HotFunction]) -> usize {
+    functions.iter().position(|hot| Some(&hot.function) == state.hot.cursor.as_ref()).unwrap_or(0)
+}
+
+fn tone(origin: Origin) -> Tone {
+    match origin {
+        Origin::Application => Tone::Warning,
+        Origin::Library => Tone::Accent,
+        Origin::Kernel => Tone::Kernel,
+        Origin::Jit => Tone::Good,
+        Origin::Marker => Tone::Faint,
+    }
+}
+
+fn is_found(state: &State, hot: &HotFunction) -> bool {
+    state.data.matches().is_some_and(|matches| matches.finds(&hot.function.name))
+}
+
+pub fn draw(state: &State, canvas: &mut Canvas, area: Rect) {
+    let (functions, subject) = (functions(state), state.data.subject());
+    let mut labels = Labels { title: "Hot", subject: &subject, ..Labels::default() };
+    let at = cursor(state, &functions);
+    let Some(selected) = functions.get(at) else {
+        let inside = canvas.pane(area, labels);
+        return canvas.explain(inside, &flame::emptiness(state));
+    };
+    let thirds = [Constraint::Fill(1); 3];
+    let (main, sides): (_, [Rect; 3]) = if area.width >= 130 {
+        let [main, side] = Layout::horizontal([Constraint::Fill(2), Constraint::Fill(1)]).areas(area);
+        (main, Layout::vertical(thirds).areas(side))
+    } else {
+        let [main, side] = Layout::vertical([Constraint::Fill(2), Constraint::Fill(1)]).areas(area);
+        (main, Layout::horizontal(thirds).areas(side))
+    };
+    labels.top_right = flame::matched(state, canvas).unwrap_or_default();
+    labels.bottom =
+        names::shorten(&selected.function.name, main.width.saturating_sub(4).into()).bold().into();
+    let inside = canvas.pane(main, labels);
+    let table = Table {
+        cursor: Some(at),
+        sorted: Some((state.hot.by_total.into(), false)),
+        ..Table::new(List::Functions, &COLUMNS, functions.len(), &state.drawn)
+    };
+    table.draw(canvas, inside, |canvas, row, column, width| {
+        let (hot, function) = (functions[row], &functions[row].function);
+        match column {
+            0 => Format::Share.show(hot.own).into(),
+            1 => Format::Share.show(hot.total).into(),
+            2 => {
+                let share = if state.hot.by_total { hot.total } else { hot.own };
+                canvas.span(state.data.time(share / 100.0 * state.data.tree().total()), Tone::Faint).into()
+            }
+            3 => {
+                let parts = [(hot.own, "█"), (hot.total - hot.own, "░")];
+                chart::bar(
+                    canvas,
+                    &parts.map(|(share, symbol)| (share / 100.0, symbol, tone(function.origin))),
+                    width,
+                )
+            }
+            4 if is_found(state, hot) => {
+                canvas.span(names::shorten(&function.name, width), Tone::Found).into()
+            }
+            4 => names::shorten(&function.name, width).into(),
+            _ => canvas.span(names::cut(&function.module, width), tone(function.origin)).into(),
+        }
+    });
+
+    let Neighbours { callers, callees } = Neighbours::of(state.data.tree(), &selected.function);
+    let [callers, callees] = [&callers, &callees].map(|list| {
+        list.iter().map(|(function, share)| (&*function.name, function.origin, *share)).collect()
+    });
+    let modules =
+        state.data.hot().modules.iter().map(|module| (&*module.name, module.origin, module.own)).collect();
+    let lists: [(_, Vec<_>); 3] = [("Callers", callers), ("Callees", callees), ("Modules", modules)];
+    for (((title, rows), area), &list) in lists.into_iter().zip(sides).zip(&PANES[1..]) {
+        let inside = canvas.pane(area, Labels { title, ..Labels::default() });
+        shares(state, canvas, inside, list, &rows);
+    }
+}
+
+fn shares(state: &State, canvas: &mut Canvas, area: Rect, list: List, rows: &[(&str, Origin, f64)]) {
+    let Some(last) = rows.len().checked_sub(1) else { return canvas.explain(area, &["none"]) };
+    let cursor = (state.hot.focus.0 == list).then_some(state.hot.focus.1.min(last));
+    let table = Table {
+        cursor,
+        top: cursor.map_or(0, |_| state.drawn.rows(list).start),
+        ..Table::new(list, &SHARES, rows.len(), &state.drawn)
+    };
+    table.draw(canvas, area, |canvas, row, column, width| {
+        let (name, origin, share) = rows[row];
+        match column {
+            0 => Format::Percent.show(share).into(),
+            1 => chart::bar(canvas, &[(share / 100.0, "█", tone(origin))], width),
+            _ => Line::from(Span::from(names::shorten(name, width))),
+        }
+    });
+}
+
+/// The functions in a side pane.
+fn neighbours(state: &State, list: List) -> Vec<Function> {
+    let functions = functions(state);
+    let Some(selected) = functions.get(cursor(state, &functions)) else { return Vec::new() };
+    let Neighbours { callers, callees } = Neighbours::of(state.data.tree(), &selected.function);
+    (if list == List::Callers { callers } else { callees }).into_iter().map(|neighbour| neighbour.0).collect()
+}
+
+fn length(state: &State, list: List) -> usize {
+    match list {
+        List::Functions => state.data.hot().functions.len(),
+        List::Modules => state.data.hot().modules.len(),
+        _ => neighbours(state, list).len(),
+    }
+}
+
+fn select(state: &mut State, row: usize) {
+    state.hot.cursor = functions(state).get(row).map(|hot| hot.function.clone());
+    state.hot.focus = (List::Functions, 0);
+}
+
+/// From a function to its frame in the flame; from a caller or callee to its own callers and
+/// callees; from a module to its hottest function.
+fn follow(state: &mut State, at: usize) {
+    match state.hot.focus {
+        (List::Functions, _) => {
+            if let Some(function) = functions(state).get(at).map(|hot| hot.function.clone()) {
+                flame::go_to(state, &function);
+                state.view = ViewId::Flame;
+            }
+        }
+        (List::Modules, row) => {
+            let module = state.data.hot().modules.get(row).map(|module| &module.name);
+            select(
+                state,
+                functions(state).iter().position(|hot| Some(&hot.function.module) == module).unwrap_or(at),
+            );
+        }
+        (list, row) => {
+            state.hot.cursor = neighbours(state, list).into_iter().take(row + 1).next_back();
+            state.hot.focus = (if length(state, list) > 0 { list } else { List::Functions }, 0);
+        }
+    }
+}
+
+pub fn act(state: &mut State, action: Action) -> bool {
+    let (at, (focus, row)) = (cursor(state, &functions(state)), state.hot.focus);
+    match action {
+        Action::Move(side @ (Motion::Left | Motion::Right)) => {
+            let way = if side == Motion::Left { Way::Backward } else { Way::Forward };
+            select(state, at);
+            let next = way.find(PANES.iter().position(|&pane| pane == focus), PANES.len(), |next| {
+                length(state, PANES[next]) > 0
+            });
+            state.hot.focus = (PANES[next.unwrap_or(0)], 0);
+        }
+        Action::Move(motion) if focus == List::Functions => {
+            select(state, state.drawn.moved(focus, at, length(state, focus), motion))
+        }
+        Action::Move(motion) => {
+            state.hot.focus.1 = state.drawn.moved(focus, row, length(state, focus), motion)
+        }
+        Action::Enter => follow(state, at),
+        Action::Back if focus != List::Functions => select(state, at),
+        Action::Sort(_) => state.hot.by_total ^= true,
+        Action::Find(way) => {
+            let (functions, from) = (functions(state), state.hot.cursor.as_ref().map(|_| at));
+            match way.find(from, functions.len(), |row| is_found(state, functions[row])) {
+                Some(row) => select(state, row),
+                None => state.found_nothing(),
+            }
+        }
+        _ => return false,
+    }
+    true
+}
+
+pub fn click(state: &mut State, spot: Spot) {
+    let at = cursor(state, &functions(state));
+    match spot {
+        Spot::Heading(List::Functions, column @ ..=1) => state.hot.by_total = column == 1,
+        Spot::Row(List::Functions, row) if row != at || state.hot.focus.0 != List::Functions => {
+            select(state, row)
+        }
+        Spot::Row(list, row) if PANES.contains(&list) => {
+            state.hot.focus = (list, row);
+            follow(state, at);
+        }
+        _ => {}
+    }
+}

@@ -1,0 +1,51 @@
+//! The views, a file each, and the table that registers them.
+
+mod compare;
+mod flame;
+pub mod help;
+mod hot;
+mod latency;
+mod output;
+mod overview;
+mod threads;
+
+use ratatui::layout::Rect;
+
+use super::canvas::{Canvas, Spot};
+use super::keymap::{Action, ViewId};
+use super::state::State;
+
+pub struct View {
+    pub id: ViewId,
+    pub key: char,
+    pub title: &'static str,
+    pub draw: fn(&State, &mut Canvas, Rect),
+    /// Says whether the action meant anything here.
+    pub act: fn(&mut State, Action) -> bool,
+    pub click: fn(&mut State, Spot),
+}
+
+fn no_keys(_: &mut State, _: Action) -> bool {
+    false
+}
+
+fn no_clicks(_: &mut State, _: Spot) {}
+
+#[rustfmt::skip]
+static VIEWS: [View; 7] = [
+    View { id: ViewId::Overview, key: '1', title: "Overview", draw: overview::draw, act: overview::act, click: overview::click },
+    View { id: ViewId::Flame, key: '2', title: "Flame", draw: flame::draw, act: flame::act, click: flame::click },
+    View { id: ViewId::Hot, key: '3', title: "Hot", draw: hot::draw, act: hot::act, click: hot::click },
+    View { id: ViewId::Threads, key: '4', title: "Threads", draw: threads::draw, act: threads::act, click: threads::click },
+    View { id: ViewId::Latency, key: '5', title: "Latency", draw: latency::draw, act: no_keys, click: no_clicks },
+    View { id: ViewId::Compare, key: '7', title: "Compare", draw: compare::draw, act: compare::act, click: no_clicks },
+    View { id: ViewId::Output, key: 'o', title: "Output", draw: output::draw, act: output::act, click: no_clicks },
+];
+
+pub fn of(id: ViewId) -> &'static View {
+    VIEWS.iter().find(|view| view.id == id).unwrap_or(&VIEWS[0])
+}
+
+pub fn available(state: &State) -> impl Iterator<Item = &'static View> {
+    VIEWS.iter().filter(|view| view.id != ViewId::Output || state.output.is_some())
+}

@@ -1,0 +1,319 @@
+//! Threads, pools or processes in a table, and the history of one.
+
+use ratatui::layout::{Constraint, Layout, Margin, Rect};
+use ratatui::style::Stylize;
+use ratatui::text::{Line, Span};
+
+use crate::analysis::{Group, Grouping, Rates, Row, history};
+use crate::model::{Figure, Format, Nanos, Stat, Usage};
+use crate::tui::canvas::{Canvas, Labels, List, Spot, row};
+use crate::tui::keymap::{Action, ViewId};
+use crate::tui::state::State;
+use crate::tui::theme::Tone;
+use crate::tui::widgets::table::{Column, Content, Table};
+use crate::tui::widgets::{chart, names};
+
+#[derive(Clone, Copy)]
+enum Field {
+    Id,
+    Name,
+    Bar,
+    History,
+    LastCpu,
+    Rate(Format, fn(&Rates) -> &Figure),
+}
+
+const CPU: usize = 2;
+const FIELDS: [(Column, Field); 17] = [
+    (Column::number("TID", 7, 2), Field::Id),
+    (Column::text("NAME", 13, 18, 0), Field::Name),
+    (Column::number("CPU%", 5, 0), Field::Rate(Format::Share, |rates| &rates.cpu)),
+    (Column::graphic("", 8, 30, 1), Field::Bar),
+    (Column::number("USER", 5, 8), Field::Rate(Format::Share, |rates| &rates.user)),
+    (Column::number("SYS", 5, 6), Field::Rate(Format::Share, |rates| &rates.system)),
+    (Column::number("QUEUE", 5, 5), Field::Rate(Format::Share, |rates| &rates.queued)),
+    (Column::number("IPC", 4, 3), Field::Rate(Format::Ratio, |rates| &rates.ipc)),
+    (Column::number("STALL", 5, 3), Field::Rate(Format::Share, |rates| &rates.stalled)),
+    (Column::number("CS/s", 5, 4), Field::Rate(Format::Count, |rates| &rates.switches)),
+    (Column::number("MIG/s", 5, 11), Field::Rate(Format::Count, |rates| &rates.migrations)),
+    (Column::number("FLT/s", 5, 9), Field::Rate(Format::Count, |rates| &rates.faults)),
+    (Column::number("MAJ/s", 5, 13), Field::Rate(Format::Count, |rates| &rates.major_faults)),
+    (Column::number("CYC/s", 5, 14), Field::Rate(Format::Count, |rates| &rates.cycles)),
+    (Column::number("INS/s", 5, 14), Field::Rate(Format::Count, |rates| &rates.instructions)),
+    (Column::number("ON", 3, 12), Field::LastCpu),
+    (Column::graphic("HISTORY", 8, 30, 10), Field::History),
+];
+
+/// The thread's id, the process's, or the size of the pool.
+fn id(row: &Row) -> i64 {
+    match &row.group {
+        Group::Thread(key) => key.tid.0.into(),
+        Group::Process(pid) => pid.0.into(),
+        Group::Pool(_) => row.members.len() as i64,
+    }
+}
+
+/// The column, and whether it rises. Names and ids start out rising, and figures falling.
+fn order(state: &State) -> (usize, bool) {
+    let column = state.threads.sort.unwrap_or(CPU);
+    (column, matches!(FIELDS[column].1, Field::Id | Field::Name) != state.threads.reversed)
+}
+
+fn rows(state: &State) -> Vec<&Row> {
+    let (mut rows, (column, rising)) = (state.data.rows().iter().collect::<Vec<_>>(), order(state));
+    rows.sort_by(|a, b| {
+        let order = match FIELDS[column].1 {
+            Field::Name => a.name.cmp(&b.name),
+            Field::LastCpu => a.last_cpu.cmp(&b.last_cpu),
+            Field::Rate(_, read) => {
+                read(&a.rates).value().unwrap_or(-1.0).total_cmp(&read(&b.rates).value().unwrap_or(-1.0))
+            }
+            _ => id(a).cmp(&id(b)),
+        };
+        if rising { order } else { order.reverse() }
+    });
+    rows
+}
+
+fn cursor(state: &State, rows: &[&Row]) -> usize {
+    rows.iter().position(|row| Some(&row.group) == state.threads.cursor.as_ref()).unwrap_or(0)
+}
+
+fn is_found(state: &State, row: &Row) -> bool {
+    state.data.matches().is_some_and(|search| search.finds(&row.name) || search.finds(&id(row).to_string()))
+}
+
+/// Percent of a core that the row's threads spent on `read`, over time.
+fn usage_history(
+    state: &State,
+    row: &Row,
+    steps: usize,
+    read: fn(&Usage) -> u64,
+) -> (Vec<Option<f64>>, Nanos) {
+    history(&state.data.window(), steps, |interval| {
+        let find = |task| interval.activity.binary_search_by_key(task, |entry| entry.0).ok();
+        let spent: f64 =
+            row.members.iter().filter_map(find).map(|at| read(&interval.activity[at].1.usage) as f64).sum();
+        Some(spent / interval.length().0.max(1) as f64 * 100.0)
+    })
+}
+
+/// `full` is the percentage that fills it.
+fn bar(canvas: &Canvas, rates: &Rates, full: f64, width: usize) -> Line<'static> {
+    let share = |figure: &Figure| figure.value().unwrap_or(0.0) / full;
+    let user = share(&rates.cpu) - share(&rates.system);
+    let stalled = user * rates.stalled.value().unwrap_or(0.0).min(100.0) / 100.0;
+    let parts = [user - stalled, stalled, share(&rates.system), share(&rates.queued)];
+    let parts: Vec<_> =
+        parts.into_iter().zip(PARTS).map(|(share, (symbol, _, tone))| (share, symbol, tone)).collect();
+    chart::bar(canvas, &parts, width)
+}
+
+const PARTS: [(&str, &str, Tone); 4] = [
+    ("█", "user", Tone::Good),
+    ("▓", "stalled", Tone::Bad),
+    ("▒", "kernel", Tone::Kernel),
+    ("░", "queued", Tone::Warning),
+];
+
+fn figure(canvas: &Canvas, figure: &Figure, format: Format) -> Span<'static> {
+    match figure.value() {
+        Some(value) if value > 0.0 => figure.show(format).into(),
+        _ => canvas.span(figure.show(format), Tone::Faint),
+    }
+}
+
+pub fn list(state: &State, canvas: &mut Canvas, area: Rect) {
+    let (rows, has_stalls) = (rows(state), state.data.summary().rates.stalled.value().is_some());
+    let (title, id_title) = match state.data.query().grouping {
+        Grouping::Thread => ("Threads", "TID"),
+        Grouping::Pool => ("Pools", "THREADS"),
+        Grouping::Process => ("Processes", "PID"),
+    };
+    let mut legend = Line::default();
+    for (symbol, meaning, tone) in PARTS.into_iter().filter(|part| has_stalls || part.2 != Tone::Bad) {
+        legend.extend((!legend.spans.is_empty()).then(|| Span::raw(" ")));
+        legend.extend([canvas.span(symbol, tone), canvas.span(format!(" {meaning}"), Tone::Faint)]);
+    }
+    let subject = format!("{}, {}", rows.len(), state.data.when());
+    let inside = canvas.pane(area, Labels { title, subject: &subject, bottom: legend, ..Labels::default() });
+
+    // A column of n/a is the first to make room: the header says the same.
+    let sorted = order(state);
+    let mut columns = FIELDS.map(|(column, field)| match field {
+        Field::Rate(_, read) if read(&state.data.summary().rates).value().is_none() => {
+            Column { rank: column.rank + 9, ..column }
+        }
+        _ => column,
+    });
+    columns[0].title = id_title;
+    columns[sorted.0].rank = 0;
+    let busy = |row: &&Row| row.rates.cpu.value().unwrap_or(0.0) + row.rates.queued.value().unwrap_or(0.0);
+    let full = (rows.iter().map(busy).fold(0.0, f64::max) / 100.0 - 0.05).ceil().max(1.0) * 100.0;
+    let table = Table {
+        cursor: Some(cursor(state, &rows)),
+        sorted: Some(sorted),
+        ..Table::new(List::Threads, &columns, rows.len(), &state.drawn)
+    };
+    table.draw(canvas, inside, |canvas, at, column, width| {
+        let row = rows[at];
+        match FIELDS[column].1 {
+            Field::Id => canvas.span(id(row).to_string(), Tone::Faint).into(),
+            Field::Name => name(state, canvas, row, width).into(),
+            Field::Bar => bar(canvas, &row.rates, full, width),
+            Field::History => canvas
+                .span(chart::spark(&usage_history(state, row, width, Usage::cpu).0, full), Tone::Good)
+                .into(),
+            Field::LastCpu => row.last_cpu.map_or("-".into(), |cpu| cpu.to_string()).into(),
+            Field::Rate(format, read) => figure(canvas, read(&row.rates), format).into(),
+        }
+    });
+}
+
+fn name(state: &State, canvas: &Canvas, row: &Row, width: usize) -> Span<'static> {
+    let is_filter = state.data.query().filter.as_ref() == Some(&row.group);
+    let name = format!(
+        "{}{}{}",
+        if is_filter { "● " } else { "" },
+        row.name,
+        if row.ended { " (ended)" } else { "" }
+    );
+    let name = names::cut(&name, width);
+    match () {
+        _ if is_found(state, row) => canvas.span(name, Tone::Found),
+        _ if is_filter => canvas.span(name, Tone::Accent).bold(),
+        _ if row.ended => canvas.span(name, Tone::Faint),
+        _ => name.into(),
+    }
+}
+
+/// Every figure of `row`, whatever the table had to leave out, and its history.
+fn detail(state: &State, canvas: &mut Canvas, area: Rect, selected: &Row) {
+    let subject = match &selected.group {
+        Group::Thread(key) => format!("thread {} of process {}", key.tid, selected.pid),
+        _ => {
+            format!("{} thread{}", selected.members.len(), if selected.members.len() == 1 { "" } else { "s" })
+        }
+    };
+    let inside = canvas.pane(area, Labels { title: &selected.name, subject: &subject, ..Labels::default() });
+    let [words, charts] = Layout::horizontal([Constraint::Length(44), Constraint::Fill(1)])
+        .areas(inside.inner(Margin::new(1, 0)));
+    let rates = &selected.rates;
+    let last_cpu = selected
+        .last_cpu
+        .map_or(Figure::absent("there are several threads"), |cpu| Figure::Measured(cpu.into()));
+    let facts = [
+        ("user", &rates.user, Format::Percent),
+        ("system", &rates.system, Format::Percent),
+        ("queued", &rates.queued, Format::Percent),
+        ("blocked", &rates.blocked, Format::Percent),
+        ("mean wait", &rates.mean_wait, Format::Time),
+        ("last CPU", &last_cpu, Format::Count),
+        ("IPC", &rates.ipc, Format::Ratio),
+        ("switches/s", &rates.switches, Format::Count),
+        ("migrations/s", &rates.migrations, Format::Count),
+        ("faults/s", &rates.faults, Format::Count),
+        ("major faults/s", &rates.major_faults, Format::Count),
+        ("cycles/s", &rates.cycles, Format::Count),
+        ("instructions/s", &rates.instructions, Format::Count),
+        ("stalled", &rates.stalled, Format::Percent),
+    ];
+    let halves: [Rect; 2] =
+        Layout::horizontal([Constraint::Length(17), Constraint::Length(21)]).spacing(3).areas(words);
+    for (facts, half) in facts.chunks(facts.len() / 2).zip(halves) {
+        for (at, &(name, value, format)) in facts.iter().enumerate() {
+            canvas.line(row(half, at), canvas.span(name, Tone::Faint));
+            canvas.line(row(half, at), Line::from(figure(canvas, value, format)).right_aligned());
+        }
+    }
+
+    let cpu: (_, _, fn(&Usage) -> u64) = ("CPU", Tone::Good, Usage::cpu);
+    let mut kinds = vec![cpu];
+    if charts.width >= 70 && rates.queued.value().is_some() {
+        kinds.push(("queued", Tone::Warning, |usage| usage[Stat::Queued]));
+    }
+    let areas = Layout::horizontal(vec![Constraint::Fill(1); kinds.len()]).spacing(3).split(charts);
+    for ((name, tone, read), &area) in kinds.into_iter().zip(areas.iter()) {
+        let (values, span) = usage_history(state, selected, area.width.into(), read);
+        let peak = Format::Percent.show(chart::peak(&values, 0.0));
+        chart::titled(
+            canvas,
+            area,
+            &format!("{name} over {:.0} s, peak {peak}", span.seconds()),
+            &values,
+            100.0,
+            tone,
+        );
+    }
+}
+
+pub fn draw(state: &State, canvas: &mut Canvas, area: Rect) {
+    let rows = rows(state);
+    let selected = rows.get(cursor(state, &rows)).filter(|_| area.height >= 16);
+    let spare = area.height.saturating_sub(rows.len().min(999) as u16 + 3);
+    let height = if selected.is_some() { spare.clamp(9, (area.height / 2).max(9)) } else { 0 };
+    let [upper, lower] = Layout::vertical([Constraint::Fill(1), Constraint::Length(height)]).areas(area);
+    list(state, canvas, upper);
+    if let Some(selected) = selected {
+        detail(state, canvas, lower, selected);
+    }
+}
+
+fn select(state: &mut State, at: usize) {
+    state.threads.cursor = rows(state).get(at).map(|row| row.group.clone());
+}
+
+/// Narrows every pane to the row, or widens them again. The Threads view has no pane that would
+/// show it, so it goes on to the flame.
+fn narrow(state: &mut State, at: usize) {
+    select(state, at);
+    let filter =
+        state.threads.cursor.clone().filter(|group| Some(group) != state.data.query().filter.as_ref());
+    if filter.is_some() && state.view == ViewId::Threads {
+        state.view = ViewId::Flame;
+    }
+    state.data.ask().filter = filter;
+}
+
+fn sort(state: &mut State, column: usize) {
+    state.threads.reversed = column == order(state).0 && !state.threads.reversed;
+    state.threads.sort = Some(column);
+}
+
+fn is_sortable(column: usize) -> bool {
+    FIELDS[column].0.content != Content::Graphic
+}
+
+pub fn act(state: &mut State, action: Action) -> bool {
+    let rows = rows(state);
+    let (at, length) = (cursor(state, &rows), rows.len());
+    match action {
+        Action::Move(motion) => select(state, state.drawn.moved(List::Threads, at, length, motion)),
+        Action::Enter => narrow(state, at),
+        Action::Sort(way) => {
+            sort(state, way.find(Some(order(state).0), FIELDS.len(), is_sortable).unwrap_or(CPU))
+        }
+        Action::Reverse => state.threads.reversed ^= true,
+        Action::Find(way) => match way
+            .find(state.threads.cursor.as_ref().map(|_| at), length, |at| is_found(state, rows[at]))
+        {
+            Some(at) => select(state, at),
+            None => state.found_nothing(),
+        },
+        _ => return false,
+    }
+    true
+}
+
+pub fn click(state: &mut State, spot: Spot) {
+    match spot {
+        Spot::Row(List::Threads, at)
+            if state.view == ViewId::Overview || at == cursor(state, &rows(state)) =>
+        {
+            narrow(state, at)
+        }
+        Spot::Row(List::Threads, at) => select(state, at),
+        Spot::Heading(List::Threads, column) if is_sortable(column) => sort(state, column),
+        _ => {}
+    }
+}

@@ -1,0 +1,115 @@
+//! A flame graph with its root at the top: a row for each depth, and a frame as wide as its share.
+
+use ratatui::layout::Rect;
+use ratatui::text::Span;
+use unicode_width::UnicodeWidthStr;
+
+use super::names;
+use crate::analysis::{CallTree, NodeId};
+use crate::tui::canvas::{Canvas, Spot, row};
+use crate::tui::theme::{Colors, Fill};
+
+/// A frame with this much of the zoomed one is trunk: hiding it hides little.
+const TRUNK: f64 = 0.8;
+/// Depths that the flame may be off its best place before it scrolls by itself.
+const SLACK: usize = 2;
+
+struct Placed {
+    node: NodeId,
+    x: u16,
+    width: u16,
+}
+
+pub struct Flame<'a> {
+    tree: &'a CallTree,
+    zoom: NodeId,
+    /// By depth: the frames that are wide enough to draw.
+    rows: Vec<Vec<Placed>>,
+}
+
+pub fn depth(tree: &CallTree, node: NodeId) -> usize {
+    tree.lineage(node).count() - 1
+}
+
+impl<'a> Flame<'a> {
+    pub fn new(tree: &'a CallTree, zoom: NodeId, width: u16) -> Self {
+        let mut rows: Vec<_> = tree.lineage(zoom).map(|node| vec![Placed { node, x: 0, width }]).collect();
+        rows.reverse();
+        // Edges are rounded instead of widths, so that errors never add up along a row.
+        let column =
+            |weight: f64| ((weight / tree.nodes[zoom].total * f64::from(width)).round() as u16).min(width);
+        let mut level = vec![(zoom, 0.0)];
+        while !level.is_empty() {
+            let (mut next, mut placed) = (Vec::new(), Vec::new());
+            for (parent, mut start) in level {
+                for &node in &tree.nodes[parent].children {
+                    let end = start + tree.nodes[node].total;
+                    if column(end) > column(start) {
+                        placed.push(Placed { node, x: column(start), width: column(end) - column(start) });
+                        next.push((node, start));
+                    }
+                    start = end;
+                }
+            }
+            rows.extend((!placed.is_empty()).then_some(placed));
+            level = next;
+        }
+        Self { tree, zoom, rows }
+    }
+
+    pub fn depths(&self) -> usize {
+        self.rows.len()
+    }
+
+    /// The depth to start at, given where it started before. Without a cursor to keep in sight,
+    /// that is as much of the trunk as has to go for the branches to fit.
+    pub fn top(&self, height: usize, cursor: Option<NodeId>, before: usize) -> usize {
+        if let Some(cursor) = cursor.map(|node| depth(self.tree, node)) {
+            let lowest = (cursor + height.min(3)).saturating_sub(height);
+            return before.clamp(lowest, cursor.max(lowest)).min(self.depths().saturating_sub(height));
+        }
+        let whole = self.tree.nodes[self.zoom].total;
+        let weights = |row: &'_ Vec<Placed>| {
+            row.iter().map(|frame| self.tree.nodes[frame.node].total / whole).collect::<Vec<_>>()
+        };
+        let trunk =
+            self.rows.iter().take_while(|row| weights(row).iter().any(|&share| share >= TRUNK)).count();
+        let needed =
+            self.rows.iter().take_while(|row| weights(row).iter().sum::<f64>() >= 1.0 - TRUNK).count();
+        let best = (needed + 1).min(self.depths()).saturating_sub(height).min(trunk.saturating_sub(1));
+        if before.abs_diff(best) <= SLACK && before < trunk && best > 0 { before } else { best }
+    }
+
+    pub fn draw(
+        &self,
+        canvas: &mut Canvas,
+        area: Rect,
+        top: usize,
+        cursor: Option<NodeId>,
+        fill: impl Fn(NodeId) -> Fill,
+    ) {
+        let zoomed = depth(self.tree, self.zoom);
+        for (depth, frames) in self.rows.iter().enumerate().skip(top).take(area.height.into()) {
+            for &Placed { node, x, width } in frames {
+                let name = self.tree.function(node).map_or("all", |function| &function.name);
+                let is_context = depth < zoomed || node == CallTree::ROOT;
+                let (style, padding) =
+                    canvas.theme.fill(if is_context { Fill::Context } else { fill(node) }, name);
+                let room = usize::from(width) - 1;
+                let mut text = if room < 2 { String::new() } else { names::shorten(name, room) };
+                if padding != ' ' && !text.is_empty() && text.width() < room {
+                    text.push(' ');
+                }
+                text.extend(std::iter::repeat_n(padding, room.saturating_sub(text.width())));
+                let (edge, style) = match canvas.theme.colors {
+                    _ if cursor == Some(node) => ('▶', canvas.theme.selected()),
+                    Colors::None => ('│', style),
+                    _ => ('▏', style),
+                };
+                let place = Rect { x: area.x + x, width, ..row(area, depth - top) };
+                canvas.line(place, Span::styled(format!("{edge}{text}"), style));
+                canvas.mark(place, Spot::Frame { node, depth });
+            }
+        }
+    }
+}

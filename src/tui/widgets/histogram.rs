@@ -1,0 +1,102 @@
+//! A histogram of durations over a logarithmic axis.
+
+use ratatui::layout::Rect;
+use ratatui::style::Stylize;
+use ratatui::text::Line;
+
+use super::chart;
+use crate::model::{Format, Histogram, Nanos};
+use crate::tui::canvas::{Canvas, row};
+use crate::tui::theme::Tone;
+
+const MIN_DECADES: u32 = 3;
+/// The longest label of the axis, and a space.
+const LABEL_WIDTH: usize = 7;
+
+/// Whole powers of ten, in nanoseconds, so that the axis seldom moves.
+#[derive(Clone, Copy)]
+pub struct Axis {
+    first: u32,
+    decades: u32,
+}
+
+impl Axis {
+    pub fn covering<'a>(histograms: impl IntoIterator<Item = &'a Histogram>) -> Self {
+        let ends =
+            histograms.into_iter().flat_map(|histogram| [0.0, 100.0].map(|end| histogram.percentile(end)));
+        let decades: Vec<u32> = ends.flatten().map(|value| value.0.max(1).ilog10()).collect();
+        let (first, last) = (decades.iter().min().unwrap_or(&0), decades.iter().max().unwrap_or(&0));
+        let missing = MIN_DECADES.saturating_sub(last + 1 - first);
+        Self { first: first.saturating_sub(missing / 2), decades: last + 1 - first + missing }
+    }
+
+    fn column(self, value: Nanos, width: usize) -> usize {
+        let part = ((value.0 as f64).log10() - f64::from(self.first)) / f64::from(self.decades);
+        ((part * width as f64) as usize).min(width - 1)
+    }
+}
+
+fn label(decade: u32) -> String {
+    let unit = (decade / 3).min(3);
+    format!("{}{}", 10_u64.pow(decade - unit * 3), ["ns", "µs", "ms", "s"][unit as usize])
+}
+
+/// Columns up to the median, up to p99 and beyond it each have a colour. The last row is the axis.
+pub fn draw(canvas: &mut Canvas, area: Rect, histogram: &Histogram, axis: Axis) {
+    let width = usize::from(area.width);
+    if area.is_empty() {
+        return;
+    }
+    let mut counts = vec![None; width];
+    for (value, count) in histogram.buckets() {
+        *counts[axis.column(value, width)].get_or_insert(0.0) += count as f64;
+    }
+    let [median, tail] =
+        [50.0, 99.0].map(|percent| axis.column(histogram.percentile(percent).unwrap_or_default(), width));
+    let tone = |column| match column {
+        _ if column <= median => Tone::Accent,
+        _ if column <= tail => Tone::Warning,
+        _ => Tone::Bad,
+    };
+    chart::columns(
+        canvas,
+        Rect { height: area.height - 1, ..area },
+        &counts,
+        chart::peak(&counts, 1.0),
+        tone,
+    );
+
+    let (line, mut free) = (row(area, usize::from(area.height) - 1), 0);
+    for step in 0..axis.decades {
+        let (at, label) = (step as usize * width / axis.decades as usize, label(axis.first + step));
+        if at >= free && at + label.chars().count() < width {
+            let place = Rect { x: line.x + at as u16, width: line.width - at as u16, ..line };
+            canvas.line(place, vec![canvas.span("▏", Tone::Border), canvas.span(label, Tone::Faint)]);
+            free = at + LABEL_WIDTH;
+        }
+    }
+}
+
+/// As many percentiles as fit in `width`.
+pub fn percentiles(canvas: &Canvas, histogram: &Histogram, width: u16) -> Line<'static> {
+    let all = [
+        ("p50", 50.0, Tone::Accent, 1),
+        ("p90", 90.0, Tone::Warning, 3),
+        ("p99", 99.0, Tone::Warning, 0),
+        ("p99.9", 99.9, Tone::Bad, 4),
+        ("max", 100.0, Tone::Bad, 2),
+    ];
+    let up_to = |rank| {
+        let mut line = Line::default();
+        for &(name, percent, tone, _) in all.iter().filter(|item| item.3 <= rank) {
+            let Some(value) = histogram.percentile(percent) else { continue };
+            let gap = if line.spans.is_empty() { "" } else { "  " };
+            line.extend([
+                canvas.span(format!("{gap}{name} "), tone),
+                Format::Time.show(value.0 as f64).bold(),
+            ]);
+        }
+        line
+    };
+    (0..all.len()).rev().map(up_to).find(|line| line.width() <= width.into()).unwrap_or_default()
+}

@@ -1,0 +1,7 @@
+//! Pieces that several views draw. They know nothing of the state.
+
+pub mod chart;
+pub mod flame;
+pub mod histogram;
+pub mod names;
+pub mod table;

@@ -1,0 +1,97 @@
+//! Fits names into few columns.
+
+use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
+
+/// The start of `text`, with a mark if that is not all of it.
+pub fn cut(text: &str, width: usize) -> String {
+    if text.width() <= width {
+        return text.into();
+    }
+    let mut used = 0;
+    let fits = |letter: &char| {
+        used += letter.width().unwrap_or(0);
+        used < width
+    };
+    text.chars().take_while(fits).chain((width > 0).then_some('…')).collect()
+}
+
+/// The index of the `>` that closes the `<` at the start of `text`.
+fn closing(text: &str) -> Option<usize> {
+    let mut depth = 0_usize;
+    let found = text.char_indices().find(|&(at, letter)| {
+        match letter {
+            '<' => depth += 1,
+            '>' if !text[..at].ends_with('-') => depth -= 1,
+            _ => {}
+        }
+        depth == 0
+    });
+    found.map(|(at, _)| at)
+}
+
+/// `<a::Map<K> as Drop>::drop` becomes `a::Map::drop`, and `v::sort<int>` becomes `v::sort`.
+fn without_generics(name: &str) -> String {
+    let (mut plain, mut rest) = (String::new(), name);
+    while let Some(open) = rest.find('<') {
+        let is_operator = rest[..open].ends_with("operator");
+        let Some(close) = closing(&rest[open..]).filter(|_| !is_operator).map(|close| open + close) else {
+            break;
+        };
+        let inside = &rest[open + 1..close];
+        match (open, plain.is_empty()) {
+            // Other generics go before this split, so that only the outermost ` as ` is left.
+            (0, true) if !inside.starts_with("<<<<") => {
+                plain.push_str(without_generics(inside).split(" as ").next().unwrap_or_default());
+            }
+            _ => plain.push_str(rest[..open].trim_end_matches("::")),
+        }
+        rest = &rest[close + 1..];
+    }
+    plain + rest
+}
+
+/// A function's name in `width` columns. Generic arguments go first, then the outer namespaces,
+/// because the end of a name says the most.
+pub fn shorten(name: &str, width: usize) -> String {
+    if name.width() <= width {
+        return name.into();
+    }
+    let plain = without_generics(name);
+    let mut rest = plain.as_str();
+    // A closure's own name says nothing.
+    while let Some((_, inner)) = rest.split_once("::").filter(|(_, inner)| !inner.starts_with('{'))
+        && rest.width() > width
+    {
+        rest = inner;
+    }
+    cut(rest, width)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_telling_part_of_a_name_stays_longest() {
+        let rust = "<hashbrown::map::HashMap<K,V,fn() -> S> as core::ops::Drop>::drop";
+        let at = |width| shorten(rust, width);
+        assert_eq!(
+            [80, 40, 14, 6, 3].map(at),
+            [rust, "hashbrown::map::HashMap::drop", "HashMap::drop", "drop", "dr…"]
+        );
+        assert_eq!(
+            shorten("std::vector<int, std::allocator<int> >::push_back", 30),
+            "std::vector::push_back"
+        );
+        assert_eq!(shorten("std::ostream::operator<<", 20), "ostream::operator<<");
+        assert_eq!(shorten("tokio::worker::run::{{closure}}", 8), "run::{{…");
+        assert_eq!(shorten("core::ptr::drop_in_place::<Big<T>>", 20), "ptr::drop_in_place");
+    }
+
+    proptest::proptest! {
+        #[test]
+        fn any_name_fits(name in "[<>:a{ 漢-]{0,40}", width in 0_usize..30) {
+            assert!(shorten(&name, width).width() <= width);
+        }
+    }
+}

@@ -1,0 +1,154 @@
+//! A scrolling table that gives up its least important columns when it is narrow.
+
+use ratatui::layout::Rect;
+use ratatui::style::Stylize;
+use ratatui::text::Line;
+
+use crate::tui::canvas::{Canvas, List, Spot, Spots, row};
+use crate::tui::theme::Tone;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Content {
+    Number,
+    Text,
+    /// Not reversed under the cursor, where it would turn into its own negative.
+    Graphic,
+}
+
+#[derive(Clone, Copy)]
+pub struct Column {
+    pub title: &'static str,
+    pub content: Content,
+    /// The least and the most that it takes.
+    pub width: (u16, u16),
+    /// The highest goes first when there is no room.
+    pub rank: u8,
+}
+
+impl Column {
+    pub const fn number(title: &'static str, width: u16, rank: u8) -> Self {
+        Self { title, content: Content::Number, width: (width, width), rank }
+    }
+
+    pub const fn text(title: &'static str, least: u16, most: u16, rank: u8) -> Self {
+        Self { title, content: Content::Text, width: (least, most), rank }
+    }
+
+    pub const fn graphic(title: &'static str, least: u16, most: u16, rank: u8) -> Self {
+        Self { title, content: Content::Graphic, width: (least, most), rank }
+    }
+}
+
+/// The index and width of each column that fits.
+fn arrange(columns: &[Column], room: u16) -> Vec<(usize, u16)> {
+    let mut kept: Vec<(usize, u16)> = columns.iter().map(|column| column.width.0).enumerate().collect();
+    let used = |kept: &[(usize, u16)]| kept.iter().map(|column| column.1 + 1).sum::<u16>();
+    while used(&kept) > room + 1
+        && let Some(least) = (0..kept.len()).max_by_key(|&at| columns[kept[at].0].rank)
+    {
+        kept.remove(least);
+    }
+    for _ in used(&kept)..=room {
+        let growing = kept.iter_mut().filter(|(index, width)| *width < columns[*index].width.1);
+        if let Some((_, width)) =
+            growing.min_by_key(|(index, width)| u32::from(*width) * 64 / u32::from(columns[*index].width.0))
+        {
+            *width += 1;
+        }
+    }
+    kept
+}
+
+pub struct Table<'a> {
+    pub list: List,
+    pub columns: &'a [Column],
+    pub length: usize,
+    /// The first row to show, unless that would hide the cursor.
+    pub top: usize,
+    pub cursor: Option<usize>,
+    /// The column, and whether its values rise.
+    pub sorted: Option<(usize, bool)>,
+}
+
+impl<'a> Table<'a> {
+    /// Scrolled as it was when `drawn`.
+    pub fn new(list: List, columns: &'a [Column], length: usize, drawn: &Spots) -> Self {
+        Self { list, columns, length, top: drawn.rows(list).start, cursor: None, sorted: None }
+    }
+
+    /// `cell` is given the row, the column and its width. A table whose columns have no titles has no heading.
+    pub fn draw<'c>(
+        &self,
+        canvas: &mut Canvas,
+        area: Rect,
+        cell: impl Fn(&Canvas, usize, usize, usize) -> Line<'c>,
+    ) {
+        let columns = arrange(self.columns, area.width.saturating_sub(2));
+        let places = |line: Rect| {
+            columns.iter().scan(line.x + 1, move |x, &(index, width)| {
+                Some((index, Rect { x: std::mem::replace(x, *x + width + 1), width, ..line }))
+            })
+        };
+        let align = |line: Line<'c>, column: &Column| {
+            if column.content == Content::Number { line.right_aligned() } else { line }
+        };
+        let headed = usize::from(self.columns.iter().any(|column| !column.title.is_empty()));
+        for (index, place) in places(row(area, 0)).filter(|_| headed > 0) {
+            let column = &self.columns[index];
+            let title = match self.sorted.filter(|sorted| sorted.0 == index) {
+                Some((_, rising)) => {
+                    canvas.span(format!("{}{}", if rising { "▲" } else { "▼" }, column.title), Tone::Accent)
+                }
+                None => canvas.span(column.title, Tone::Faint),
+            };
+            // The arrow may stand in the gap before the column.
+            let extra = u16::from(title.width() > place.width.into());
+            canvas.line(
+                Rect { x: place.x - extra, width: place.width + extra, ..place },
+                align(title.bold().into(), column),
+            );
+            canvas.mark(place, Spot::Heading(self.list, index));
+        }
+
+        let height = usize::from(area.height).saturating_sub(headed);
+        let top = self.top.min(self.length.saturating_sub(height));
+        let top = self.cursor.map_or(top, |cursor| top.max((cursor + 1).saturating_sub(height)).min(cursor));
+        for at in (top..self.length).take(height) {
+            let line = row(area, at - top + headed);
+            canvas.mark(line, Spot::Row(self.list, at));
+            for (index, place) in places(line) {
+                let column = &self.columns[index];
+                canvas.line(place, align(cell(canvas, at, index, place.width.into()), column));
+                if self.cursor == Some(at) && column.content != Content::Graphic {
+                    canvas
+                        .buffer
+                        .set_style(Rect { width: place.width + 1, ..place }, canvas.theme.selected());
+                }
+            }
+            if self.cursor == Some(at) {
+                canvas.line(line, canvas.span("▶", Tone::Accent));
+            }
+        }
+        scrollbar(
+            canvas,
+            Rect { y: area.y + headed as u16, height: height as u16, ..area },
+            top,
+            self.length,
+        );
+    }
+}
+
+/// Thickens the border to the right of `area` where its rows are among all `length`.
+pub fn scrollbar(canvas: &mut Canvas, area: Rect, top: usize, length: usize) {
+    let height = usize::from(area.height);
+    if length <= height || height == 0 {
+        return;
+    }
+    let size = (height * height / length).max(1);
+    let start = top * (height - size) / (length - height);
+    for at in start..start + size {
+        let place = Rect { x: area.right(), width: 1, ..row(area, at) };
+        canvas.clear(place);
+        canvas.line(place, canvas.span("┃", Tone::Accent));
+    }
+}
