@@ -79,13 +79,6 @@ impl Figure {
         }
     }
 
-    pub fn reason(&self) -> Option<&Text> {
-        match self {
-            Self::Absent(reason) => Some(reason),
-            _ => None,
-        }
-    }
-
     pub fn show(&self, format: Format) -> String {
         match self {
             Self::Measured(value) => format.show(*value),

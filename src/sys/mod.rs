@@ -9,6 +9,7 @@ pub mod clock;
 pub mod limits;
 pub mod perf;
 pub mod ptrace;
+pub mod pty;
 pub mod spawn;
 pub mod users;
 pub mod wait;

@@ -6,10 +6,8 @@ use std::io::{self, Read};
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use rustix::pty::{self, OpenptFlags};
-use rustix::termios::{Winsize, tcsetwinsize};
-
 use crate::model::Text;
+use crate::sys;
 
 const MAX_LINES: usize = 5000;
 const MAX_LINE_BYTES: usize = 2000;
@@ -25,20 +23,11 @@ pub struct OutputLines {
 #[derive(Clone, Default)]
 pub struct Output(Arc<Mutex<Transcript>>);
 
-/// A pseudo-terminal, on which programs flush each line as they would for the user.
-fn terminal() -> io::Result<(OwnedFd, OwnedFd)> {
-    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-    let reader = pty::openpt(flags)?;
-    pty::unlockpt(&reader)?;
-    let writer = pty::ioctl_tiocgptpeer(&reader, flags)?;
-    tcsetwinsize(&writer, Winsize { ws_row: 24, ws_col: 120, ws_xpixel: 0, ws_ypixel: 0 })?;
-    Ok((reader, writer))
-}
-
 impl Output {
     /// Also returns the descriptor for the command to write to.
     pub(super) fn capture() -> io::Result<(Self, OwnedFd)> {
-        let (reader, writer) = terminal().or_else(|_| io::pipe().map(|(r, w)| (r.into(), w.into())))?;
+        // On a terminal, programs flush each line as they would for the user.
+        let (reader, writer) = sys::pty::open().or_else(|_| io::pipe().map(|(r, w)| (r.into(), w.into())))?;
         let output = Self::default();
         let shared = output.0.clone();
         std::thread::Builder::new().name("output".into()).spawn(move || {

@@ -1,1 +1,332 @@
+//! Whole screens, driven by keys, on recordings written by hand.
 
+use std::sync::Arc;
+
+use crossterm::event::{KeyCode, KeyModifiers, MouseButton, MouseEvent, MouseEventKind};
+use ratatui::buffer::Buffer;
+use ratatui::layout::Rect;
+use ratatui::style::{Color, Modifier};
+
+use super::canvas::Canvas;
+use super::data::Opened;
+use super::keymap::BINDINGS;
+use super::picker::{Choice, Picker};
+use super::state::State;
+use super::theme::{Colors, Theme};
+use super::update::{self, Effect};
+use crate::engine::{End, Status};
+use crate::model::fixture::Fixture;
+use crate::model::{Ability, Gap, Pid, Recording, Sampler};
+use crate::target::{Candidate, OutputLines};
+
+const PLAIN: Theme = Theme { colors: Colors::None, ascii: false };
+
+struct Ui {
+    state: State,
+    area: Rect,
+    theme: Theme,
+    buffer: Buffer,
+}
+
+fn text(buffer: &Buffer) -> String {
+    let rows = buffer.content.chunks(buffer.area.width.max(1).into());
+    rows.map(|row| row.iter().map(|cell| cell.symbol()).collect::<String>().trim_end().to_owned() + "\n")
+        .collect()
+}
+
+/// Control characters stand for the keys that have no letter.
+fn key(letter: char) -> KeyCode {
+    match letter {
+        '\n' => KeyCode::Enter,
+        '\x1b' => KeyCode::Esc,
+        '\t' => KeyCode::Tab,
+        '↓' => KeyCode::Down,
+        '⇞' => KeyCode::PageUp,
+        '⇟' => KeyCode::PageDown,
+        '⇲' => KeyCode::End,
+        letter => KeyCode::Char(letter),
+    }
+}
+
+impl Ui {
+    fn new(recording: Recording) -> Self {
+        let state = State::new(Status { recording: Arc::new(recording), ..Status::default() }, None);
+        let mut ui = Self { state, area: Rect::new(0, 0, 80, 24), theme: PLAIN, buffer: Buffer::default() };
+        ui.draw();
+        ui
+    }
+
+    fn draw(&mut self) -> String {
+        let mut canvas = Canvas::new(self.area, self.theme);
+        super::frame::draw(&self.state, &mut canvas);
+        (self.buffer, self.state.drawn) = canvas.finish();
+        text(&self.buffer)
+    }
+
+    fn press(&mut self, keys: &str) -> String {
+        for letter in keys.chars() {
+            update::key(&mut self.state, key(letter));
+            self.draw();
+        }
+        self.draw()
+    }
+
+    fn publish(&mut self, recording: Recording) -> String {
+        update::published(
+            &mut self.state,
+            Status { recording: Arc::new(recording), ..Status::default() },
+            None,
+        );
+        self.draw()
+    }
+
+    fn place(&self, word: &str) -> (u16, u16) {
+        let screen = text(&self.buffer);
+        let mut places = screen
+            .lines()
+            .zip(0..)
+            .filter_map(|(line, y)| Some((line[..line.find(word)?].chars().count() as u16, y)));
+        places.next().unwrap_or_else(|| panic!("no {word} in\n{screen}"))
+    }
+
+    fn click(&mut self, word: &str, button: MouseButton) -> String {
+        let (column, row) = self.place(word);
+        let event =
+            MouseEvent { kind: MouseEventKind::Down(button), column, row, modifiers: KeyModifiers::NONE };
+        update::mouse(&mut self.state, event);
+        self.draw()
+    }
+}
+
+#[track_caller]
+fn has(screen: &str, words: &[&str]) {
+    for word in words {
+        let (wanted, word) = word.strip_prefix('!').map_or((true, *word), |word| (false, word));
+        assert_eq!(screen.contains(word), wanted, "{word} in\n{screen}");
+    }
+}
+
+#[test]
+fn every_view_is_complete_at_80_by_24() {
+    let mut ui = Ui::new(Fixture::server());
+    let baseline = Fixture::of(&[("run;handle;Index::lookup", 100), ("run;handle;to_json;libc`memcpy", 300)]);
+    update::opened(&mut ui.state, Ok(Opened { path: "before.stall".into(), recording: Arc::new(baseline) }));
+    insta::assert_snapshot!(["1", "2", "3", "4", "5", "7", "?"].map(|key| ui.press(key)).join("\n"));
+}
+
+#[test]
+fn zoom_and_cursor_stay_on_their_function_while_the_tree_changes() {
+    let mut ui = Ui::new(Fixture::of(&[("main;parse;lex", 60), ("main;write", 40)]));
+    has(&ui.press("2jj\n"), &["zoomed", "▶parse", "total 60.0%", "!write"]);
+    let later = Fixture::of(&[("main;alloc", 160), ("main;parse;lex", 20), ("main;parse;check", 20)]);
+    has(&ui.publish(later), &["▶parse", "│check", "total 20.0%", "!alloc"]);
+    has(&ui.press("\x1bh"), &["!zoomed", "▶alloc"]);
+}
+
+#[test]
+fn frames_keep_their_order_and_colour_when_their_weights_swap() {
+    let mut ui = Ui::new(Fixture::of(&[("main;beta", 70), ("main;alpha", 30)]));
+    ui.theme.colors = Colors::True;
+    ui.press("2");
+    let look = |ui: &Ui| {
+        (ui.place("alpha") < ui.place("beta"), ["alpha", "beta"].map(|name| ui.buffer[ui.place(name)].bg))
+    };
+    let before = look(&ui);
+    assert_eq!(ui.place("beta").0 - ui.place("alpha").0, 23, "30% of 78 columns");
+    ui.publish(Fixture::of(&[("main;alpha", 70), ("main;beta", 30)]));
+    assert_eq!(look(&ui), before);
+}
+
+#[test]
+fn a_search_shows_its_share_and_reaches_frames_too_narrow_to_see() {
+    let mut ui =
+        Ui::new(Fixture::of(&[("main;big", 997), ("main;rare;needle", 2), ("main;other;needle", 1)]));
+    has(&ui.press("2/NEEDLE"), &["matches 0.3%", "!rare"]);
+    has(&ui.press("\n"), &["▶needle", "│rare", "total 0.2%"]);
+    has(&ui.press("n"), &["▶needle", "│other", "total 0.1%"]);
+    has(&ui.press("/qs\n"), &["nothing here matches qs"]);
+    assert!(matches!(update::key(&mut ui.state, key('q')), Some(Effect::Quit)));
+}
+
+#[test]
+fn a_long_trunk_scrolls_away_but_can_be_reached() {
+    let trunk: String = (0..40).map(|depth| format!("f{depth};")).collect();
+    let mut ui = Ui::new(Fixture::of(&[(&format!("{trunk}left"), 50), (&format!("{trunk}right"), 50)]));
+    has(&ui.press("2"), &["│left", "│right", "↑25", "!│all"]);
+    has(&ui.press("⇞⇞"), &["▶all", "↓25", "!left"]);
+    has(&ui.press("⇲l"), &["▶right"]);
+}
+
+#[test]
+fn inverting_puts_the_running_function_first() {
+    let mut ui = Ui::new(Fixture::server());
+    ui.press("2i");
+    assert_eq!(ui.place("Index::lookup").1, ui.place("│all").1 + 1);
+    assert!(ui.place("handle").1 > ui.place("Index::lookup").1);
+}
+
+#[test]
+fn a_thread_or_pool_narrows_every_view() {
+    let mut ui = Ui::new(Fixture::server());
+    has(&ui.press("⇲k\n"), &["thread flusher (200)", "● flusher", "vfs_write", "!lookup"]);
+    has(&ui.press("3"), &["vfs_write", "!lookup"]);
+    has(&ui.press("\x1b"), &["all threads", "lookup"]);
+    has(&ui.press("4g"), &["Pools: 3", "2 worker-*", "108"]);
+    has(&ui.press("\n"), &["pool worker-*", "!flush"]);
+    has(&ui.press("4g"), &["Processes: 2"]);
+    has(&ui.press("g2\x1bt"), &["thread worker-1"]);
+    has(&ui.press("T"), &["all threads"]);
+}
+
+#[test]
+fn threads_sort_by_any_column() {
+    let mut ui = Ui::new(Fixture::server());
+    let flusher_is_first = |ui: &Ui| ui.place("flusher").1 < ui.place("worker-2").1;
+    ui.press("4");
+    assert!(!flusher_is_first(&ui));
+    has(&ui.press("<"), &["▲NAME"]);
+    assert!(flusher_is_first(&ui));
+    has(&ui.click("NAME", MouseButton::Left), &["▼NAME"]);
+    assert!(!flusher_is_first(&ui));
+}
+
+#[test]
+fn hot_walks_to_a_caller_and_into_the_flame() {
+    let mut ui = Ui::new(Fixture::server());
+    ui.press("3l\n");
+    assert_eq!(ui.state.hot.cursor.as_ref().map(|function| &*function.name), Some("handle"));
+    has(&ui.press("\x1b\n"), &["Flame", "▶handle"]);
+}
+
+#[test]
+fn the_mouse_switches_views_and_zooms() {
+    let mut ui = Ui::new(Fixture::server());
+    ui.click("2 Flame", MouseButton::Left);
+    has(&ui.click("to_json", MouseButton::Left), &["zoomed", "▶to_json", "!lookup"]);
+    has(&ui.click("to_json", MouseButton::Right), &["!zoomed", "lookup"]);
+}
+
+#[test]
+fn a_pause_holds_the_screen_and_the_window_chooses_the_time() {
+    let mut run = Fixture::new();
+    let main = run.thread(100, 100, "shop");
+    let early = run.spend(main, "early", 400).tick().finish();
+    (0..30).for_each(|_| _ = run.spend(main, "late", 100).tick());
+    let mut ui = Ui::new(early);
+    ui.press("2 ");
+    has(&ui.publish(run.finish()), &["paused", "early", "!late"]);
+    ui.press(" ");
+    has(&ui.publish(run.finish()), &["live", "last 10 s", "late", "!early"]);
+    has(&ui.press("w"), &["whole run", "late", "early"]);
+}
+
+#[test]
+fn output_follows_its_end_until_it_is_scrolled() {
+    let mut ui = Ui::new(Fixture::server());
+    let lines = |range: std::ops::Range<usize>| {
+        Some(OutputLines {
+            dropped: range.start,
+            lines: range.map(|n| format!("line {n}.").into()).collect(),
+        })
+    };
+    ui.state.output = lines(0..100);
+    has(&ui.press("o"), &["line 99.", "!line 70."]);
+    has(&ui.press("⇞"), &["line 70.", "!line 99."]);
+    ui.state.output = lines(50..150);
+    has(&ui.draw(), &["line 70.", "the last 100 of 150"]);
+    has(&ui.press("/line 111\n"), &["line 111."]);
+    has(&ui.press("⇲"), &["line 149."]);
+}
+
+#[test]
+fn without_stacks_the_screen_says_why_and_what_to_do() {
+    let mut run = Fixture::new();
+    let gap = Gap { reason: "perf_event_paranoid is 3".into(), remedy: Some("sudo stalltop -p 100".into()) };
+    let access = &mut run.recorder.meta_mut().access;
+    access.gaps.extend([Ability::Stacks, Ability::Switches].map(|ability| (ability, gap.clone())));
+    access.sampler = Sampler::None;
+    run.thread(100, 100, "shop");
+    let mut ui = Ui::new(run.tick().finish());
+    assert!(update::key(&mut ui.state, key('p')).is_none());
+    ui.state.status.offers_ptrace = true;
+    has(&ui.draw(), &["paranoid is 3", "sudo stalltop -p 100", "Press p", "whole n/a"]);
+    assert!(matches!(update::key(&mut ui.state, key('p')), Some(Effect::UsePtrace)));
+    ui.state.status.end = Some(End::Exited(7));
+    has(&ui.draw(), &["ended with status 7"]);
+}
+
+#[test]
+fn each_palette_keeps_to_its_colours_and_shows_the_cursor() {
+    for colors in [Colors::None, Colors::Basic, Colors::Indexed] {
+        let mut ui = Ui::new(Fixture::server());
+        ui.theme = Theme { colors, ascii: true };
+        for keys in ["1", "3", "4", "5", "?", "2j"] {
+            let screen = ui.press(keys);
+            assert!(screen.is_ascii() && screen.matches('?').count() <= 2, "{screen}");
+            for color in ui.buffer.content.iter().flat_map(|cell| [cell.fg, cell.bg]) {
+                let needs = match color {
+                    Color::Reset => colors,
+                    Color::Rgb(..) => Colors::True,
+                    Color::Indexed(_) => Colors::Indexed,
+                    _ => Colors::Basic,
+                };
+                assert_eq!(needs, colors);
+            }
+        }
+        assert!(ui.buffer[ui.place(">run")].modifier.contains(Modifier::REVERSED));
+    }
+}
+
+#[test]
+fn the_picker_filters_as_you_type_and_prefers_names() {
+    let candidate = |pid, name: &str, command: &str| Candidate {
+        pid: Pid(pid),
+        name: name.into(),
+        user: "www".into(),
+        threads: 1,
+        cpu: None,
+        command: command.into(),
+    };
+    let choose = |keys: &str| {
+        let mut picker = Picker::default();
+        picker.candidates = vec![
+            candidate(1, "tail", "tail java.log"),
+            candidate(2, "java", "java"),
+            candidate(3, "qemu", "qemu"),
+        ];
+        keys.chars().find_map(|letter| picker.key(key(letter))).map(|choice| match choice {
+            Choice::Process(pid) => pid.0,
+            Choice::Quit => 0,
+        })
+    };
+    let keys = ["\n", "JAVA\n", "java↓\n", "/qe\n", "q", "nothing\n", "x\x1b↓\n", "ja\x03"];
+    assert_eq!(keys.map(choose), [Some(1), Some(2), Some(1), Some(3), Some(0), None, Some(2), Some(0)]);
+}
+
+proptest::proptest! {
+    #![proptest_config(proptest::test_runner::Config { failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn any_keys_at_any_size_leave_a_way_out(
+        size in (0_u16..170, 0_u16..50),
+        presses in proptest::collection::vec(proptest::num::usize::ANY, 0..40),
+        empty: bool,
+    ) {
+        let keys: Vec<_> = BINDINGS.iter().flat_map(|binding| binding.keys).map(|bound| bound.0).collect();
+        let mut ui = Ui::new(if empty { Recording::default() } else { Fixture::server() });
+        update::opened(&mut ui.state, Ok(Opened { path: "a".into(), recording: Arc::new(Fixture::of(&[("run", 1)])) }));
+        ui.state.output = Some(OutputLines { dropped: 3, lines: ["漢字".repeat(99).into()].into() });
+        ui.area = Rect::new(0, 0, size.0, size.1);
+        for press in presses {
+            let (column, row) = ((press >> 8) as u16 % 170, (press >> 24) as u16 % 50);
+            let click = MouseEvent { kind: MouseEventKind::Down(MouseButton::Left), column, row, modifiers: KeyModifiers::NONE };
+            update::mouse(&mut ui.state, click);
+            ui.draw();
+            update::key(&mut ui.state, keys[press % keys.len()]);
+            ui.draw();
+        }
+        Picker::default().draw(&mut Canvas::new(ui.area, PLAIN));
+        let screen = ui.press("\x1b");
+        assert!(size.0 < 40 || size.1 < 12 || screen.contains("q quit"), "{screen}");
+    }
+}

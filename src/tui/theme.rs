@@ -128,6 +128,12 @@ impl Theme {
         }
     }
 
+    /// What a bar is made of. Squares keep rows apart, but only good colours tell their kinds apart.
+    pub fn brick(self, pattern: &str) -> &str {
+        let has_colours = matches!(self.colors, Colors::Indexed | Colors::True);
+        if has_colours && !self.ascii && pattern != " " { "■" } else { pattern }
+    }
+
     /// The cursor. It needs no colour, and is the opposite of the background whatever that is.
     pub fn selected(self) -> Style {
         Style::reset().add_modifier(Modifier::REVERSED | Modifier::BOLD)
@@ -147,7 +153,7 @@ impl Theme {
             Fill::Found => ([240, 120, 232], Color::Magenta, '*'),
             Fill::Change(by) if by > 0.1 => (blend(GREY, [246, 92, 84], by.min(1.0)), Color::Red, '+'),
             Fill::Change(by) if by < -0.1 => (blend(GREY, [84, 156, 246], (-by).min(1.0)), Color::Cyan, '-'),
-            Fill::Change(_) => (GREY, Color::Gray, '·'),
+            Fill::Change(_) => (between([178, 181, 190], [210, 212, 218]), Color::Gray, '·'),
         };
         let ink = if matches!(basic, Color::Blue | Color::Red | Color::Magenta) {
             Color::White
@@ -166,7 +172,7 @@ pub fn ascii(symbol: &str) -> &str {
         "─" | "▄" => "-",
         "│" | "▏" | "┃" => "|",
         "╭" | "╮" | "╰" | "╯" | "┬" | "▆" => "+",
-        "█" => "#",
+        "█" | "■" => "#",
         "▓" => "%",
         "▒" | "▅" => "=",
         "░" | "▃" => ":",

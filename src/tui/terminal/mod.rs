@@ -179,7 +179,7 @@ fn forward_signals(mut signals: Signals, inputs: &SyncSender<Input>) {
 mod tests {
     use std::io::Read;
 
-    use portable_pty::{CommandBuilder, PtySize, native_pty_system};
+    use rustix::termios::tcgetattr;
 
     use super::*;
 
@@ -194,18 +194,22 @@ mod tests {
             // Without running the screen's destructor, as after an abort.
             std::process::exit(7);
         }
-        let pty = native_pty_system().openpty(PtySize::default()).unwrap();
-        let before = pty.master.get_termios();
-        let mut command = CommandBuilder::new(std::env::current_exe().unwrap());
-        command.args(["--nocapture", "a_panic_gives_the_terminal_back"]);
-        command.env(INSIDE, "1");
-        command.env("TERM", "xterm");
-        let mut child = pty.slave.spawn_command(command).unwrap();
-        drop(pty.slave);
-        let mut output = String::new();
-        pty.master.try_clone_reader().unwrap().read_to_string(&mut output).unwrap();
-        assert_eq!(child.wait().unwrap().exit_code(), 7, "{output}");
-        assert_eq!(pty.master.get_termios(), before);
+        let (master, slave) = crate::sys::pty::open().unwrap();
+        let modes = || format!("{:?}", tcgetattr(&master).unwrap());
+        let before = modes();
+        let status = std::process::Command::new(std::env::current_exe().unwrap())
+            .args(["--nocapture", "a_panic_gives_the_terminal_back"])
+            .envs([(INSIDE, "1"), ("TERM", "xterm"), ("RUST_BACKTRACE", "0")])
+            .stdin(slave.try_clone().unwrap())
+            .stdout(slave.try_clone().unwrap())
+            .stderr(slave)
+            .status();
+        assert_eq!(modes(), before);
+        let mut output = Vec::new();
+        // The end of a terminal's output is an error.
+        std::fs::File::from(master).read_to_end(&mut output).unwrap_err();
+        let output = String::from_utf8_lossy(&output);
+        assert_eq!(status.unwrap().code(), Some(7), "{output}");
         let (screen, after) = output.split_once(LEAVE).unwrap();
         assert!(screen.contains(ENTER) && after.contains("on purpose"), "{output}");
     }

@@ -118,7 +118,7 @@ fn changes(state: &State, canvas: &mut Canvas, area: Rect, comparison: &Comparis
                 chart::bar(
                     canvas,
                     &[(if by < 0.0 { 0.5 - half } else { 0.5 }, " ", tone), (half, "█", tone)],
-                    width,
+                    width & !1,
                 )
             }
             4 if state.data.matches().is_some_and(|search| search.finds(&change.function.name)) => {

@@ -56,12 +56,12 @@ pub fn matched(state: &State, canvas: &Canvas) -> Option<Line<'static>> {
 pub fn legend(canvas: &Canvas, entries: impl IntoIterator<Item = (Fill, &'static str)>) -> Line<'static> {
     let mut line = Line::default();
     for (fill, meaning) in entries {
-        let (style, padding) = canvas.theme.fill(fill, "");
+        let sample = match canvas.theme.fill(fill, "") {
+            (style, ' ') => "■".fg(style.bg.unwrap_or_default()),
+            (_, pattern) => pattern.to_string().into(),
+        };
         line.extend((!line.spans.is_empty()).then(|| Span::raw(" ")));
-        line.extend([
-            Span::styled(padding.to_string(), style),
-            canvas.span(format!(" {meaning}"), Tone::Faint),
-        ]);
+        line.extend([sample, canvas.span(format!(" {meaning}"), Tone::Faint)]);
     }
     line
 }

@@ -87,12 +87,8 @@ pub fn draw(state: &State, canvas: &mut Canvas, area: Rect) {
                 canvas.span(state.data.time(share / 100.0 * state.data.tree().total()), Tone::Faint).into()
             }
             3 => {
-                let parts = [(hot.own, "█"), (hot.total - hot.own, "░")];
-                chart::bar(
-                    canvas,
-                    &parts.map(|(share, symbol)| (share / 100.0, symbol, tone(function.origin))),
-                    width,
-                )
+                let below = ((hot.total - hot.own) / 100.0, "░", Tone::Border);
+                chart::bar(canvas, &[(hot.own / 100.0, "█", tone(function.origin)), below], width)
             }
             4 if is_found(state, hot) => {
                 canvas.span(names::shorten(&function.name, width), Tone::Found).into()

@@ -26,7 +26,7 @@ enum Field {
 const CPU: usize = 2;
 const FIELDS: [(Column, Field); 17] = [
     (Column::number("TID", 7, 2), Field::Id),
-    (Column::text("NAME", 13, 18, 0), Field::Name),
+    (Column::text("NAME", 10, 16, 0), Field::Name),
     (Column::number("CPU%", 5, 0), Field::Rate(Format::Share, |rates| &rates.cpu)),
     (Column::graphic("", 8, 30, 1), Field::Bar),
     (Column::number("USER", 5, 8), Field::Rate(Format::Share, |rates| &rates.user)),
@@ -133,7 +133,10 @@ pub fn list(state: &State, canvas: &mut Canvas, area: Rect) {
     let mut legend = Line::default();
     for (symbol, meaning, tone) in PARTS.into_iter().filter(|part| has_stalls || part.2 != Tone::Bad) {
         legend.extend((!legend.spans.is_empty()).then(|| Span::raw(" ")));
-        legend.extend([canvas.span(symbol, tone), canvas.span(format!(" {meaning}"), Tone::Faint)]);
+        legend.extend([
+            canvas.span(canvas.theme.brick(symbol), tone),
+            canvas.span(format!(" {meaning}"), Tone::Faint),
+        ]);
     }
     let subject = format!("{}, {}", rows.len(), state.data.when());
     let inside = canvas.pane(area, Labels { title, subject: &subject, bottom: legend, ..Labels::default() });

@@ -63,7 +63,7 @@ pub fn bar(canvas: &Canvas, parts: &[(f64, &str, Tone)], width: usize) -> Line<'
     let part = |&(share, symbol, tone): &(f64, &str, Tone)| {
         sum += share;
         let end = ((sum * width as f64).round() as usize).clamp(drawn, width);
-        canvas.span(symbol.repeat(end - std::mem::replace(&mut drawn, end)), tone)
+        canvas.span(canvas.theme.brick(symbol).repeat(end - std::mem::replace(&mut drawn, end)), tone)
     };
     parts.iter().map(part).collect()
 }

@@ -44,7 +44,8 @@ impl<'a> Flame<'a> {
             for (parent, mut start) in level {
                 for &node in &tree.nodes[parent].children {
                     let end = start + tree.nodes[node].total;
-                    if column(end) > column(start) {
+                    // A sliver would come and go with the rounding.
+                    if column(end) > column(start) && column(end - start) > 0 {
                         placed.push(Placed { node, x: column(start), width: column(end) - column(start) });
                         next.push((node, start));
                     }

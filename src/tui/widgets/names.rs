@@ -57,14 +57,12 @@ pub fn shorten(name: &str, width: usize) -> String {
         return name.into();
     }
     let plain = without_generics(name);
-    let mut rest = plain.as_str();
     // A closure's own name says nothing.
-    while let Some((_, inner)) = rest.split_once("::").filter(|(_, inner)| !inner.starts_with('{'))
-        && rest.width() > width
-    {
-        rest = inner;
-    }
-    cut(rest, width)
+    let starts =
+        plain.rmatch_indices("::").map(|(at, _)| &plain[at + 2..]).filter(|end| !end.starts_with('{'));
+    // Few steps, so that a name seldom changes while its frame grows and shrinks.
+    let ends: Vec<&str> = starts.take(2).chain([plain.as_str()]).collect();
+    cut(ends.iter().rev().find(|end| end.width() <= width).unwrap_or(&ends[0]), width)
 }
 
 #[cfg(test)]

@@ -1,0 +1,152 @@
+//! Programs whose right profile is known.
+
+use std::path::Path;
+
+use rustix::process::Signal;
+
+use crate::support::{Lab, Level, Profile, needs, tool, until};
+
+fn check_split(lab: &Lab, options: &str, tolerance: f64) {
+    let example = Path::new(env!("CARGO_BIN_EXE_stalltop")).with_file_name("examples/split");
+    if needs(example.exists(), "the example, which a plain cargo test builds") {
+        lab.copy(&example);
+        let profile = lab.record(&format!("{options} -- ./split 4"));
+        for (function, share) in [("split::sixty", 60.0), ("split::thirty", 30.0), ("split::ten", 10.0)] {
+            assert!(
+                (profile.percent(&["main", function]) - share).abs() <= tolerance,
+                "{function} in {profile}"
+            );
+        }
+    }
+}
+
+#[test]
+fn perf_finds_a_known_split_within_2_points() {
+    Lab::with_perf(Level::Own).inspect(|lab| check_split(lab, "--sampler perf", 2.0));
+}
+
+#[test]
+fn ptrace_finds_a_known_split_within_5_points() {
+    check_split(&Lab::new(Level::User), "--sampler ptrace", 5.0);
+}
+
+#[test]
+fn ptrace_never_interrupts_a_busy_epoll_server() {
+    if needs(cfg!(target_arch = "x86_64"), "x86-64, where an interrupted call can be restarted") {
+        let lab = Lab::new(Level::User);
+        lab.build("epoll", &[]);
+        let profile = lab.record("--sampler ptrace -F 1000 -- ./epoll");
+        assert!(profile.seconds(&["main", "epoll_wait"]) > 0.0, "{profile}");
+    }
+}
+
+/// Each of its threads takes one second of CPU time.
+fn record_equals(lab: &Lab) -> Profile {
+    lab.build("equals", &[]);
+    let mut target = lab.start("equals");
+    let recorder = lab.attach(&target, "");
+    target.go();
+    target.await_output("done");
+    recorder.signal(Signal::INT);
+    lab.conclude(recorder)
+}
+
+#[test]
+fn bursty_and_steady_threads_with_equal_cpu_time_are_equally_wide() {
+    let Some(lab) = Lab::with_perf(Level::Own) else { return };
+    let profile = record_equals(&lab);
+    assert!((profile.seconds(&["bursty"]) / profile.seconds(&["steady"]) - 1.0).abs() < 0.15, "{profile}");
+    assert!(profile.number("/latency/blocked/count") > 100.0, "{profile}");
+    assert!(profile.number("/latency/blocked/p50_us") >= 1900.0, "its sleeps are 2 ms");
+}
+
+#[test]
+fn without_root_kernel_time_still_counts_and_shows_as_one_frame() {
+    let Some(lab) = Lab::with_perf(Level::User) else { return };
+    if !needs(lab.json("doctor --json")["level"] == "user", "a user who may not sample the kernel") {
+        return;
+    }
+    let profile = record_equals(&lab);
+    for thread in ["reader", "steady"] {
+        assert!(
+            (profile.thread_seconds(thread, "cpu_pct") - 1.0).abs() < 0.05,
+            "{thread}: {}",
+            profile.report["threads"]
+        );
+        assert!((profile.seconds(&[thread]) - 1.0).abs() < 0.25, "{thread} in {profile}");
+    }
+    assert!(profile.seconds(&["reader;[kernel]"]) > 0.8, "{profile}");
+    assert!(
+        profile.thread_seconds("reader", "system_pct") > 0.8
+            && profile.thread_seconds("steady", "user_pct") > 0.8
+    );
+}
+
+#[test]
+fn thread_cpu_agrees_with_pidstat_within_3_points() {
+    let Some(pidstat) = tool("pidstat") else { return };
+    let lab = Lab::new(Level::Own);
+    lab.build("equals", &[]);
+    let mut target = lab.start("equals");
+    let recorder = lab.attach(&target, "");
+    let mut peer = lab.spawn(lab.command(pidstat, &format!("-h -t -p {} 1", target.id())));
+    // The work lies wholly inside both tools' time, so that they need not start together.
+    peer.await_output("steady");
+    target.go();
+    target.await_output("done");
+    let reports = |output: String| output.matches("reader").count();
+    let so_far = reports(peer.output());
+    until(|| (reports(peer.output()) >= so_far + 2).then_some(()).ok_or("pidstat's last report".into()));
+    recorder.signal(Signal::INT);
+    let (profile, table) = (lab.conclude(recorder), peer.output());
+    for thread in ["steady", "bursty", "reader"] {
+        let rows = table.lines().filter(|line| line.ends_with(thread));
+        let seconds: f64 =
+            rows.map(|row| row.split_whitespace().nth_back(2).unwrap().parse::<f64>().unwrap() / 100.0).sum();
+        let points =
+            (profile.thread_seconds(thread, "cpu_pct") - seconds) / profile.number("/duration_s") * 100.0;
+        assert!(points.abs() <= 3.0, "{thread} is off by {points} points from\n{table}");
+    }
+}
+
+fn check_family(lab: &Lab, options: &str) {
+    lab.build("family", &[]);
+    lab.build("plugin", &["-shared", "-fPIC"]);
+    let mut target = lab.start("family");
+    let recorder = lab.attach(&target, options);
+    target.go();
+    let profile = lab.conclude(recorder);
+    let in_threads = [["old", "in_old_thread"], ["new", "in_new_thread"]];
+    let in_main = ["in_old_process", "in_fork", "in_exec", "in_plugin"].map(|function| ["main", function]);
+    for frames in in_threads.iter().chain(&in_main) {
+        assert!((0.25..0.55).contains(&profile.seconds(frames)), "0.4 s of {frames:?} in {profile}");
+    }
+    assert!(profile.percent(&["[cut]"]) < 3.0, "{profile}");
+}
+
+#[test]
+fn old_and_new_threads_forks_execs_and_libraries_are_followed() {
+    Lab::with_perf(Level::Own).inspect(|lab| check_family(lab, ""));
+    Lab::with_perf(Level::User).inspect(|lab| check_family(lab, ""));
+}
+
+#[test]
+fn ptrace_follows_them_too() {
+    let lab = Lab::new(Level::Own);
+    if crate::access::may_attach_with_ptrace(Level::Own) {
+        check_family(&lab, "--sampler ptrace");
+    }
+}
+
+#[test]
+fn the_flame_is_the_same_with_either_linker_with_and_without_pie() {
+    let lab = Lab::new(Level::Own);
+    let linkers = ["-fuse-ld=bfd"].into_iter().chain(tool("ld.lld").map(|_| "-fuse-ld=lld"));
+    for flags in linkers.flat_map(|linker| [[linker, "-fPIE", "-pie"], [linker, "-fno-PIE", "-no-pie"]]) {
+        lab.build("tree", &flags);
+        let profile = lab.record("-F 499 -- ./tree 8");
+        for leaf in ["main;left_leaf", "main;branch;right_leaf"] {
+            assert!((profile.percent(&["tree;_start", leaf]) - 50.0).abs() < 10.0, "{flags:?}: {profile}");
+        }
+    }
+}

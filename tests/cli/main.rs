@@ -1,0 +1,13 @@
+//! Tests of the real binary on real programs. They are one crate, so that it is linked only once.
+
+// Helpers fail a test the same way that the tests do.
+#![allow(clippy::unwrap_used)]
+
+mod access;
+mod accuracy;
+mod bad_input;
+mod layers;
+mod record;
+mod screen;
+mod servers;
+mod support;

@@ -1,0 +1,223 @@
+//! Runs stalltop and its targets in a folder of their own, at a chosen level of access.
+
+mod process;
+mod profile;
+mod server;
+mod terminal;
+
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output, Stdio};
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
+use serde_json::Value;
+
+pub use self::process::{Process, is_running};
+pub use self::profile::Profile;
+pub use self::server::Server;
+pub use self::terminal::Terminal;
+
+const NOBODY: u32 = 65534;
+/// Only a test that is failing waits this long.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Polls until `condition` gives something. Its error says what is still missing.
+#[track_caller]
+pub fn until<T>(mut condition: impl FnMut() -> Result<T, String>) -> T {
+    let start = Instant::now();
+    loop {
+        match condition() {
+            Ok(found) => return found,
+            Err(missing) if start.elapsed() > PATIENCE => panic!("gave up waiting: {missing}"),
+            Err(_) => thread::sleep(Duration::from_millis(5)),
+        }
+    }
+}
+
+/// Says that the current test is skipped unless `condition` holds, and returns it.
+pub fn needs(condition: bool, what: &str) -> bool {
+    if !condition {
+        // Straight to the descriptor, because the harness hides what a passing test prints.
+        let test = thread::current().name().unwrap_or_default().to_owned();
+        let _ = writeln!(std::io::stderr(), "\nSKIPPED {test}: it needs {what}");
+    }
+    condition
+}
+
+/// The path of an installed program. In CI, a missing one is a failure instead of a skip.
+pub fn tool(name: &str) -> Option<PathBuf> {
+    let path = std::env::var("PATH").unwrap_or_default() + ":/usr/sbin";
+    let found = std::env::split_paths(&path).map(|folder| folder.join(name)).find(|path| path.is_file());
+    assert!(found.is_some() || std::env::var_os("REQUIRE_TEST_TOOLS").is_none(), "{name} is not installed");
+    needs(found.is_some(), name);
+    found
+}
+
+pub fn is_root() -> bool {
+    rustix::process::geteuid().is_root()
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Level {
+    /// Whatever the tests were started with.
+    Own,
+    /// Without root.
+    User,
+    /// Without root or perf events, as in Docker.
+    Locked,
+    /// Without ptrace as well.
+    Sealed,
+}
+
+pub struct Lab {
+    folder: tempfile::TempDir,
+    level: Level,
+    stalltop: PathBuf,
+}
+
+pub fn text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes).into_owned()
+}
+
+impl Lab {
+    pub fn new(level: Level) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        fs::set_permissions(&folder, fs::Permissions::from_mode(0o777)).unwrap();
+        let mut lab = Self { folder, level, stalltop: env!("CARGO_BIN_EXE_stalltop").into() };
+        if lab.changes_user() {
+            lab.stalltop = lab.copy(&lab.stalltop);
+        }
+        lab
+    }
+
+    /// `None` if this machine refuses perf events at that level.
+    pub fn with_perf(level: Level) -> Option<Self> {
+        let lab = Self::new(level);
+        needs(lab.json("doctor --json")["level"] != "locked", "perf events, which are refused here")
+            .then_some(lab)
+    }
+
+    fn changes_user(&self) -> bool {
+        self.level != Level::Own && is_root()
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    /// By another process: a descriptor of ours could leak into a fork and keep the copy busy.
+    pub fn copy(&self, program: &Path) -> PathBuf {
+        let copy = self.folder.path().join(program.file_name().unwrap());
+        assert!(Command::new("cp").arg(program).arg(&copy).status().unwrap().success());
+        copy
+    }
+
+    /// Builds `tests/programs/NAME.c` as `./NAME`, optimised and without frame pointers.
+    pub fn build(&self, name: &str, flags: &[&str]) {
+        let source = format!("{}/tests/programs/{name}.c", env!("CARGO_MANIFEST_DIR"));
+        let mut compiler = Command::new("cc");
+        compiler
+            .args(["-O2", "-fomit-frame-pointer", "-pthread", &source, "-ldl", "-o"])
+            .arg(self.path(name));
+        let output = compiler.args(flags).output().unwrap();
+        assert!(output.status.success(), "{}", text(&output.stderr));
+    }
+
+    /// `arguments` are split as a shell would.
+    pub fn command(&self, program: impl AsRef<OsStr>, arguments: &str) -> Command {
+        let mut command = Command::new(program);
+        command.args(shlex::split(arguments).unwrap()).current_dir(&self.folder).process_group(0);
+        command
+            .env_clear()
+            .env("PATH", std::env::var_os("PATH").unwrap_or_default())
+            .env("HOME", self.folder.path());
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        if self.changes_user() {
+            command.uid(NOBODY).gid(NOBODY);
+        }
+        command
+    }
+
+    pub fn stalltop(&self, arguments: &str) -> Command {
+        self.command(&self.stalltop, arguments)
+    }
+
+    /// A seccomp filter passes from the thread that installs it to that thread's children.
+    pub fn spawn(&self, mut command: Command) -> Process {
+        let refused: &[i64] = match self.level {
+            Level::Own | Level::User => return Process::new(command.spawn().unwrap()),
+            Level::Locked => &[libc::SYS_perf_event_open],
+            Level::Sealed => &[libc::SYS_perf_event_open, libc::SYS_ptrace],
+        };
+        let rules: BTreeMap<_, _> = refused.iter().map(|&call| (call, Vec::new())).collect();
+        let (refusal, arch) =
+            (SeccompAction::Errno(libc::EPERM as u32), std::env::consts::ARCH.try_into().unwrap());
+        let filter: BpfProgram =
+            SeccompFilter::new(rules, SeccompAction::Allow, refusal, arch).unwrap().try_into().unwrap();
+        let spawn = move || {
+            seccompiler::apply_filter(&filter).unwrap();
+            command.spawn().unwrap()
+        };
+        Process::new(thread::spawn(spawn).join().unwrap())
+    }
+
+    /// Starts a program and waits for its first line.
+    pub fn start(&self, program: &str) -> Process {
+        let mut process = self.spawn(self.command(self.path(program), ""));
+        process.await_output("\n");
+        process
+    }
+
+    pub fn run(&self, arguments: &str) -> Output {
+        self.spawn(self.stalltop(arguments)).finish()
+    }
+
+    pub fn output(&self, arguments: &str) -> String {
+        let output = self.run(arguments);
+        assert!(output.status.success(), "stalltop {arguments}: {output:?}");
+        text(&output.stdout)
+    }
+
+    pub fn json(&self, arguments: &str) -> Value {
+        serde_json::from_str(&self.output(arguments)).unwrap()
+    }
+
+    /// Records a command to its end.
+    pub fn record(&self, arguments: &str) -> Profile {
+        self.output(&format!("record -o out.stall {arguments}"));
+        self.profile("out.stall")
+    }
+
+    /// Returns once the recording is on. [`Self::conclude`] takes it from there.
+    pub fn attach(&self, target: &Process, options: &str) -> Process {
+        let mut recorder =
+            self.spawn(self.stalltop(&format!("record -o out.stall -p {} {options}", target.id())));
+        recorder.await_error("recording");
+        recorder
+    }
+
+    pub fn conclude(&self, recorder: Process) -> Profile {
+        let output = recorder.finish();
+        assert!(output.status.success(), "{output:?}");
+        self.profile("out.stall")
+    }
+
+    pub fn profile(&self, file: &str) -> Profile {
+        Profile::new(
+            self.json(&format!("report --json {file}")),
+            &self.output(&format!("export --format folded {file}")),
+        )
+    }
+
+    pub fn snapshots(&self) -> Vec<String> {
+        let names =
+            fs::read_dir(&self.folder).unwrap().map(|entry| entry.unwrap().file_name().display().to_string());
+        names.filter(|name| name.contains(".stall")).collect()
+    }
+}

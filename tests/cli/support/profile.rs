@@ -1,0 +1,65 @@
+//! A snapshot, as `report --json` and `export --format folded` describe it.
+
+use serde_json::Value;
+
+pub struct Profile {
+    pub report: Value,
+    /// Each stack, thread name first, with its seconds.
+    pub stacks: Vec<(String, f64)>,
+}
+
+impl Profile {
+    pub fn new(report: Value, folded: &str) -> Self {
+        let line = |line: &str| {
+            line.rsplit_once(' ')
+                .map(|(stack, micros)| (format!(";{stack};"), micros.parse::<f64>().unwrap() / 1e6))
+        };
+        Self { report, stacks: folded.lines().filter_map(line).collect() }
+    }
+
+    /// The time in stacks that have these frames, or runs of frames, in this order.
+    pub fn seconds(&self, frames: &[&str]) -> f64 {
+        let has_all = |stack: &str| {
+            let mut wanted = frames.iter().map(|frame| format!(";{frame};"));
+            wanted
+                .try_fold(stack, |rest, frame| Some(&rest[rest.find(&frame)? + frame.len() - 1..]))
+                .is_some()
+        };
+        self.stacks.iter().filter(|stack| has_all(&stack.0)).map(|stack| stack.1).sum()
+    }
+
+    pub fn percent(&self, frames: &[&str]) -> f64 {
+        self.seconds(frames) / self.seconds(&[]) * 100.0
+    }
+
+    /// `pointer` is as in `/samples/total`.
+    #[track_caller]
+    pub fn number(&self, pointer: &str) -> f64 {
+        self.report
+            .pointer(pointer)
+            .and_then(Value::as_f64)
+            .unwrap_or_else(|| panic!("no {pointer} in {self}"))
+    }
+
+    /// The time that a thread's percentage `field` stands for.
+    #[track_caller]
+    pub fn thread_seconds(&self, name: &str, field: &str) -> f64 {
+        let at = self.report["threads"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .position(|thread| thread["name"] == name)
+            .unwrap();
+        self.number(&format!("/threads/{at}/{field}")) / 100.0 * self.number("/duration_s")
+    }
+}
+
+/// For the message of a failed assertion.
+impl std::fmt::Display for Profile {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let mut stacks: Vec<_> = self.stacks.iter().collect();
+        stacks.sort_by(|a, b| b.1.total_cmp(&a.1));
+        writeln!(f, "{} {}", self.report["samples"], self.report["notices"])?;
+        stacks.iter().take(25).try_for_each(|(stack, seconds)| writeln!(f, "{seconds:.3} {stack}"))
+    }
+}

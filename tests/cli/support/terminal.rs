@@ -1,0 +1,108 @@
+//! stalltop in a pseudo-terminal, seen through a terminal emulator.
+
+use std::fs::File;
+use std::io::{Read, Write};
+use std::process::{Command, ExitStatus};
+
+use rustix::fs::{OFlags, fcntl_setfl};
+use rustix::process::Signal;
+use rustix::pty::{self, OpenptFlags};
+use rustix::termios::{Winsize, tcgetattr, tcsetwinsize};
+
+use super::{Lab, Process, text, until};
+
+/// Fields drop in this order, so that a process never waits for a reader that is gone.
+pub struct Terminal {
+    master: File,
+    pub process: Process,
+    emulator: vt100::Parser,
+    /// Every byte that was written to it.
+    pub raw: Vec<u8>,
+    modes_before: String,
+}
+
+fn side(cells: u16) -> std::num::NonZero<u16> {
+    cells.try_into().unwrap()
+}
+
+fn modes(terminal: &File) -> String {
+    format!("{:?}", tcgetattr(terminal).unwrap())
+}
+
+fn set_size(terminal: &File, columns: u16, rows: u16) {
+    tcsetwinsize(terminal, Winsize { ws_row: rows, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 }).unwrap();
+}
+
+impl Terminal {
+    /// An 80x24 xterm.
+    pub fn open(lab: &Lab, arguments: &str) -> Self {
+        let mut command = lab.stalltop(arguments);
+        command.envs([("TERM", "xterm-256color"), ("LANG", "C.UTF-8")]);
+        Self::run(lab, command)
+    }
+
+    pub fn run(lab: &Lab, mut command: Command) -> Self {
+        let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+        let master = File::from(pty::openpt(flags).unwrap());
+        pty::unlockpt(&master).unwrap();
+        let slave = || pty::ioctl_tiocgptpeer(&master, flags).unwrap();
+        command.stdin(slave()).stdout(slave()).stderr(slave());
+        fcntl_setfl(&master, OFlags::NONBLOCK).unwrap();
+        set_size(&master, 80, 24);
+        let (modes_before, emulator) = (modes(&master), vt100::Parser::new(side(24), side(80), 0));
+        Self { master, process: lab.spawn(command), emulator, raw: Vec::new(), modes_before }
+    }
+
+    pub fn screen(&mut self) -> &vt100::Screen {
+        let seen = self.raw.len();
+        // It ends in an error once nothing more is there.
+        let _ = self.master.read_to_end(&mut self.raw);
+        self.emulator.process(&self.raw[seen..]);
+        self.emulator.screen()
+    }
+
+    /// Waits until the screen has all `words`, and none of those that start with `!`.
+    #[track_caller]
+    pub fn shows(&mut self, words: &[&str]) -> String {
+        until(|| {
+            let screen = self.screen().contents();
+            let holds = |word: &&str| {
+                word.strip_prefix('!').map_or(screen.contains(word), |word| !screen.contains(word))
+            };
+            if words.iter().all(holds) { Ok(screen) } else { Err(format!("{words:?} in\n{screen}")) }
+        })
+    }
+
+    pub fn press(&mut self, keys: &str) -> &mut Self {
+        self.master.write_all(keys.as_bytes()).unwrap();
+        self
+    }
+
+    pub fn resize(&mut self, columns: u16, rows: u16) -> &mut Self {
+        self.emulator.screen_mut().set_size(side(rows), side(columns));
+        set_size(&self.master, columns, rows);
+        self.process.signal(Signal::WINCH);
+        self
+    }
+
+    /// Waits for the end, and checks that the terminal is as it was found.
+    #[track_caller]
+    pub fn finish(&mut self) -> ExitStatus {
+        until(|| {
+            let screen = self.screen().contents();
+            if super::is_running(self.process.id()) { Err(format!("the end of\n{screen}")) } else { Ok(()) }
+        });
+        let screen = self.screen();
+        let is_plain = !screen.alternate_screen()
+            && !screen.hide_cursor()
+            && screen.mouse_protocol_mode() == Default::default();
+        assert!(is_plain, "{:?}", text(&self.raw));
+        assert_eq!(modes(&self.master), self.modes_before);
+        self.process.wait()
+    }
+
+    /// As when the connection drops.
+    pub fn hang_up(self) -> Process {
+        self.process
+    }
+}

@@ -1,0 +1,42 @@
+/* Work measured in CPU time, so that it is the same however busy the machine is. */
+#define _GNU_SOURCE
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <time.h>
+#include <unistd.h>
+
+/* A function that keeps its own frame and name. */
+#define FRAME __attribute__((noinline, used))
+/* After a call, keeps it from becoming a jump. */
+#define STAY() __asm__ volatile("")
+
+static inline double cpu_seconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+    return (double)now.tv_sec + (double)now.tv_nsec / 1e9;
+}
+
+static inline __attribute__((always_inline)) void burn(double seconds) {
+    double end = cpu_seconds() + seconds;
+    while (cpu_seconds() < end) {
+        for (volatile int step = 0; step < 50000; step++) {
+        }
+    }
+}
+
+static inline pthread_t start(const char *name, void *(*body)(void *)) {
+    pthread_t thread;
+    if (pthread_create(&thread, NULL, body, NULL) != 0) {
+        abort();
+    }
+    pthread_setname_np(thread, name);
+    return thread;
+}
+
+/* Says `word`, and waits for the test to answer. */
+static inline void meet(const char *word) {
+    puts(word);
+    fflush(stdout);
+    getchar();
+}

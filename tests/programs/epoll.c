@@ -1,0 +1,32 @@
+/* A server that is in and out of epoll_wait all the time. Fails if that is ever interrupted. */
+#include "burn.h"
+#include <sys/epoll.h>
+
+static int requests[2], replies[2];
+
+FRAME static void *client(void *unused) {
+    char byte = 0;
+    while (write(requests[1], &byte, 1) == 1 && read(replies[0], &byte, 1) == 1) {
+    }
+    return unused;
+}
+
+int main(void) {
+    struct epoll_event event = {.events = EPOLLIN};
+    int poller = epoll_create1(0);
+    if (pipe(requests) != 0 || pipe(replies) != 0 || epoll_ctl(poller, EPOLL_CTL_ADD, requests[0], &event) != 0) {
+        return 3;
+    }
+    start("client", client);
+    while (cpu_seconds() < 1.5) {
+        char byte;
+        if (epoll_wait(poller, &event, 1, -1) < 0) {
+            perror("epoll_wait");
+            return 1;
+        }
+        if (read(requests[0], &byte, 1) != 1 || write(replies[1], &byte, 1) != 1) {
+            return 3;
+        }
+    }
+    return 0;
+}
