@@ -35,7 +35,7 @@ mod tests {
     fn names_read_as_in_the_source() {
         let cases = [
             ("_ZN4shop5Index6lookup17h0123456789abcdefE.llvm.42", "shop::Index::lookup"),
-            ("_RNvCs1234_7mycrate3foo", "mycrate::foo"),
+            ("_RNvCs1234_4shop3foo", "shop::foo"),
             ("_ZN4shop5Index6lookupERKSsi.cold", "shop::Index::lookup"),
             ("memcpy@@GLIBC_2.14", "memcpy"),
             ("parse.isra.0.cold", "parse"),

@@ -17,7 +17,7 @@ pub fn write(recording: &Recording, out: &mut dyn Write) -> io::Result<()> {
     // inferno would read a name that ends in a number as the first count of a differential line.
     let guard = |line: String| match line.rsplit_once(' ') {
         Some((stack, weight)) if stack.rsplit(' ').next().is_some_and(|word| word.parse::<f64>().is_ok()) => {
-            format!("{stack}\u{a0} {weight}")
+            format!("{stack}\u{200b} {weight}")
         }
         _ => line,
     };

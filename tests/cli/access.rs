@@ -20,7 +20,9 @@ fn doctor_names_the_level_and_what_raises_it() {
     let advice = locked.output("doctor");
     assert!(advice.contains("seccomp") && advice.contains("--cap-add"), "{advice}");
     let user = Lab::new(Level::User);
-    assert!(user.json("doctor --json")["level"] == "full" || user.output("doctor").contains("run: "));
+    assert!(
+        user.json("doctor --json")["level"] == "full" || user.output("doctor").contains("To raise the level")
+    );
 }
 
 #[test]
