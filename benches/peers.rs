@@ -6,20 +6,22 @@
 #[path = "../tests/cli/support/mod.rs"]
 mod support;
 
+mod perf;
+
 use std::time::Instant;
 
 use rustix::process::Signal;
-use support::{Lab, Level, Process, Server, Terminal, is_root, is_running, tool, until};
+use support::{Lab, Level, Process, Profile, Server, Terminal, is_root, is_running, until};
 
 const RUNS: usize = 3;
 
-fn median(mut values: Vec<f64>) -> f64 {
+fn median(mut values: Vec<f64>) -> Option<f64> {
     values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
+    values.get(values.len() / 2).copied()
 }
 
-/// CPU seconds and peak megabytes of a recorder that lasts as long as the server's load.
-fn cost(lab: &Lab, server: &Server, recorder: &Process) -> [f64; 2] {
+/// CPU seconds, peak megabytes and bytes written of a recorder that lasts as long as the server's load.
+fn cost(lab: &Lab, server: &Server, recorder: &Process, file: &str) -> [f64; 3] {
     assert!(lab.spawn(server.load(lab)).finish().status.success());
     let process = procfs::process::Process::new(recorder.id() as i32).unwrap();
     let megabytes = process.status().unwrap().vmhwm.unwrap() as f64 / 1024.0;
@@ -27,7 +29,11 @@ fn cost(lab: &Lab, server: &Server, recorder: &Process) -> [f64; 2] {
     // A process that has ended keeps its totals until it is waited for.
     until(|| if is_running(recorder.id()) { Err("the recorder's end".into()) } else { Ok(()) });
     let stat = process.stat().unwrap();
-    [(stat.utime + stat.stime) as f64 / procfs::ticks_per_second() as f64, megabytes]
+    [
+        (stat.utime + stat.stime) as f64 / procfs::ticks_per_second() as f64,
+        megabytes,
+        lab.path(file).metadata().unwrap().len() as f64,
+    ]
 }
 
 /// Seconds from starting stalltop until the screen has a flame with named frames.
@@ -38,14 +44,18 @@ fn first_flame(lab: &Lab, server: &Server) -> f64 {
     start.elapsed().as_secs_f64()
 }
 
+/// The same three costs for perf, if it starts.
+fn perf_cost(lab: &Lab, server: &Server, profile: &Profile) -> Option<[f64; 3]> {
+    let peer = perf::start(lab, &format!("-p {}", perf::pids(profile)))?;
+    Some(cost(lab, server, &peer, "perf.data"))
+}
+
 fn main() {
-    let Some(perf) = tool("perf") else { return };
     println!(
         "| server | as | first flame | whole stacks | CPU time / perf's | memory / perf's | file / perf's |"
     );
     println!("|---|---|---|---|---|---|---|");
-    let starts: [(_, fn(&Lab) -> Option<Server>); 2] = [("Redis", Server::redis), ("nginx", Server::nginx)];
-    for (name, start) in starts {
+    for (name, start) in [("Redis", Server::redis as fn(&Lab) -> _), ("nginx", Server::nginx)] {
         for (user, level) in
             [("root", Level::Own), ("user", Level::User)].into_iter().skip((!is_root()).into())
         {
@@ -54,40 +64,23 @@ fn main() {
             let mut columns = [const { Vec::new() }; 5];
             for _ in 0..RUNS {
                 let recorder = lab.attach(&server.process, "");
-                let ours = cost(&lab, &server, &recorder);
+                let ours = cost(&lab, &server, &recorder, "out.stall");
                 let profile = lab.conclude(recorder);
-                let threads = profile.report["threads"].as_array().unwrap();
-                let pids: std::collections::BTreeSet<_> =
-                    threads.iter().map(|thread| thread["pid"].to_string()).collect();
-                let pids = Vec::from_iter(pids).join(",");
-                let peer =
-                    lab.spawn(lab.command(
-                        &perf,
-                        &format!("record -N -F 999 --call-graph dwarf -o perf.data -p {pids}"),
-                    ));
-                until(|| {
-                    lab.path("perf.data")
-                        .metadata()
-                        .ok()
-                        .filter(|file| file.len() > 0)
-                        .ok_or("perf's start".into())
-                });
-                let theirs = cost(&lab, &server, &peer);
-                let [our_file, their_file] =
-                    ["out.stall", "perf.data"].map(|file| lab.path(file).metadata().unwrap().len() as f64);
-                std::fs::remove_file(lab.path("perf.data")).unwrap();
-                let whole = profile.number("/samples/whole_pct");
-                let row = [
-                    first_flame(&lab, &server),
-                    whole,
-                    ours[0] / theirs[0],
-                    ours[1] / theirs[1],
-                    our_file / their_file,
-                ];
+                let theirs = perf_cost(&lab, &server, &profile);
+                let ratios =
+                    ours.into_iter().zip(theirs.into_iter().flatten()).map(|(ours, theirs)| ours / theirs);
+                let row = [first_flame(&lab, &server), profile.number("/samples/whole_pct")]
+                    .into_iter()
+                    .chain(ratios);
                 columns.iter_mut().zip(row).for_each(|(column, value)| column.push(value));
             }
-            let [flame, whole, cpu, memory, file] = columns.map(median);
-            println!("| {name} | {user} | {flame:.2} s | {whole:.1}% | {cpu:.2} | {memory:.2} | {file:.4} |");
+            let cells = columns.into_iter().zip([(2, " s"), (1, "%"), (2, ""), (2, ""), (4, "")]);
+            let cells: Vec<_> = cells
+                .map(|(values, (digits, unit))| {
+                    median(values).map_or("-".into(), |value| format!("{value:.digits$}{unit}"))
+                })
+                .collect();
+            println!("| {name} | {user} | {} |", cells.join(" | "));
         }
     }
 }
