@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use rustc_hash::FxHashMap;
 
 use super::{CallTree, NodeId, share};
-use crate::model::{Function, Id, Origin, Text};
+use crate::model::{Function, Id, Text};
 
 /// Shares are percentages of the whole tree.
 #[derive(Clone, Debug, PartialEq)]
@@ -20,7 +20,7 @@ pub struct HotFunction {
 #[derive(Clone, Debug, PartialEq)]
 pub struct HotModule {
     pub name: Text,
-    pub origin: Origin,
+
     pub own: f64,
 }
 
@@ -66,10 +66,9 @@ impl Hot {
 
         let mut shares = BTreeMap::<_, f64>::new();
         for hot in functions.iter().filter(|hot| hot.own > 0.0) {
-            *shares.entry((hot.function.module.clone(), hot.function.origin)).or_default() += hot.own;
+            *shares.entry(hot.function.module.clone()).or_default() += hot.own;
         }
-        let mut modules: Vec<_> =
-            shares.into_iter().map(|((name, origin), own)| HotModule { name, origin, own }).collect();
+        let mut modules: Vec<_> = shares.into_iter().map(|(name, own)| HotModule { name, own }).collect();
         modules.sort_by(|a, b| b.own.total_cmp(&a.own));
         Self { functions, modules }
     }

@@ -9,6 +9,8 @@ pub struct Quality {
     pub lost_switches: u64,
     /// Percent of samples whose stack reaches its thread's entry point.
     pub whole: Figure,
+    /// Percent of samples that are whole only because their outer part was rebuilt.
+    pub stitched: Figure,
     /// Percent of samples whose running function has a name.
     pub named: Figure,
     /// stalltop's own CPU time, in percent of one core.
@@ -18,15 +20,16 @@ pub struct Quality {
 impl Quality {
     pub fn of(scope: &Scope) -> Self {
         let recording = scope.recording;
-        let (mut samples, mut whole, mut named) = (0, 0, 0);
+        let (mut samples, mut whole, mut stitched, mut named) = (0, 0, 0, 0);
         for (entry, _) in scope.entries(SeriesId::PRIMARY) {
             let count = u64::from(entry.count);
             let is_named = recording
                 .functions_of(entry.stack)
                 .next()
-                .is_some_and(|leaf| recording.functions[leaf].named);
+                .is_some_and(|leaf| recording.functions[leaf].unnamed.is_none());
             samples += count;
             whole += if entry.labels.contains(Labels::CUT) { 0 } else { count };
+            stitched += if entry.labels.contains(Labels::STITCHED) { count } else { 0 };
             named += if is_named { count } else { 0 };
         }
         let sum = |field: fn(&Interval) -> u64| {
@@ -38,6 +41,7 @@ impl Quality {
             lost: sum(|interval| interval.lost_samples),
             lost_switches: sum(|interval| interval.lost_switches),
             whole: of_samples(whole),
+            stitched: of_samples(stitched),
             named: of_samples(named),
             cost: Figure::ratio(
                 sum(|interval| interval.cost.0) as f64,

@@ -2,8 +2,8 @@
 
 use rustc_hash::FxHashMap;
 
-use super::Scope;
-use crate::model::{Function, FunctionId, SeriesId, StackId, Table};
+use super::{Chore, Class, Scope};
+use crate::model::{Function, FunctionId, Origin, SeriesId, StackId, Table};
 
 pub type NodeId = usize;
 
@@ -17,6 +17,9 @@ pub struct Node {
     pub children: Vec<NodeId>,
     pub own: f64,
     pub total: f64,
+    /// How much of each of those two is a runtime's chores, by [`Chore`].
+    pub own_chores: [f64; 2],
+    pub chores: [f64; 2],
 }
 
 #[derive(Clone)]
@@ -28,6 +31,10 @@ pub struct CallTree {
 struct Builder {
     tree: CallTree,
     edges: FxHashMap<(NodeId, FunctionId), NodeId>,
+}
+
+fn plus(a: [f64; 2], b: [f64; 2]) -> [f64; 2] {
+    [a[0] + b[0], a[1] + b[1]]
 }
 
 impl Builder {
@@ -59,8 +66,10 @@ impl Builder {
                 .sort_unstable_by_key(|&child| nodes[child].function.map(|function| &functions[function]));
             let node = &mut nodes[id];
             (node.children, node.total) = (children, node.total + node.own);
-            if let (Some(parent), total) = (node.parent, node.total) {
+            node.chores = plus(node.chores, node.own_chores);
+            if let (Some(parent), total, chores) = (node.parent, node.total, node.chores) {
                 nodes[parent].total += total;
+                nodes[parent].chores = plus(nodes[parent].chores, chores);
                 nodes[parent].children.push(id);
             }
         }
@@ -75,7 +84,7 @@ impl CallTree {
         let recording = scope.recording;
         let mut builder = Builder::new(&recording.functions);
         let mut placed = FxHashMap::<StackId, NodeId>::default();
-        let mut unplaced = Vec::new();
+        let (mut unplaced, mut threads) = (Vec::new(), FxHashMap::default());
         for (entry, weight) in scope.entries(SeriesId::PRIMARY) {
             let known = recording.callers(entry.stack).find_map(|stack| {
                 let node = placed.get(&stack).copied();
@@ -88,6 +97,24 @@ impl CallTree {
                 placed.insert(stack, node);
             }
             builder.tree.nodes[node].own += weight;
+            if let Some(chore) = *threads
+                .entry(entry.task)
+                .or_insert_with(|| Chore::of_thread(&recording.tasks[entry.task].name))
+            {
+                builder.tree.nodes[node].own_chores[chore as usize] += weight;
+            }
+        }
+        // All that is below a chore's function is that chore. A node's parent comes before it.
+        let (mut below, mut functions) = (Vec::<Option<Chore>>::new(), FxHashMap::default());
+        for node in &mut builder.tree.nodes {
+            let own = |id| {
+                *functions.entry(id).or_insert_with(|| Chore::of_function(&recording.functions[id].name))
+            };
+            let chore = node.parent.and_then(|parent| below[parent]).or_else(|| node.function.and_then(own));
+            if let Some(chore) = chore {
+                node.own_chores = Chore::ALL.map(|each| if each == chore { node.own } else { 0.0 });
+            }
+            below.push(chore);
         }
         builder.finish()
     }
@@ -98,7 +125,8 @@ impl CallTree {
         for (id, node) in self.nodes.iter().enumerate().filter(|(_, node)| node.own > 0.0) {
             let end =
                 builder.descend(Self::ROOT, self.lineage(id).filter_map(|step| self.nodes[step].function));
-            builder.tree.nodes[end].own += node.own;
+            let end = &mut builder.tree.nodes[end];
+            (end.own, end.own_chores) = (end.own + node.own, plus(end.own_chores, node.own_chores));
         }
         builder.finish()
     }
@@ -109,6 +137,16 @@ impl CallTree {
 
     pub fn function(&self, node: NodeId) -> Option<&Function> {
         self.nodes[node].function.map(|function| &self.functions[function])
+    }
+
+    /// A frame that is nearly all one chore counts as that, whoever's code it is.
+    pub fn class(&self, node: NodeId) -> Class {
+        let Node { chores, total, .. } = self.nodes[node];
+        let chore = Chore::ALL.into_iter().find(|&chore| chores[chore as usize] > total * 0.95);
+        chore.map_or(
+            Class::Code(self.function(node).map_or(Origin::Marker, |function| function.origin)),
+            Class::Chore,
+        )
     }
 
     /// `node` and its ancestors, up to and including the root.

@@ -36,9 +36,9 @@ pub fn run(args: Args) -> Result<()> {
     let launch = Launch {
         program: std::env::current_exe().context("cannot find stalltop's own program; mount /proc")?.into(),
         arguments: vec![SERVER_SUBCOMMAND.into()],
-        as_root: false,
         capture: true,
         input: Some(listener.into()),
+        ..Launch::default()
     };
     let settings = Settings { name: Some("shop".into()), ..args.sampling.settings(Some(load)) };
     super::live::watch(Target::Launch(launch), settings, &args.screen)

@@ -37,9 +37,7 @@ struct Diagnosis {
 
 /// Whether a launched command may be traced, tried on one that is held and never runs.
 fn ptrace_gap() -> Option<Gap> {
-    let child =
-        Launch { program: "true".into(), arguments: Vec::new(), as_root: true, capture: false, input: None }
-            .prepare();
+    let child = Launch { program: "true".into(), as_root: true, ..Launch::default() }.prepare();
     child
         .map_or_else(|error| Some(error.to_string()), |child| source::ptrace_refusal(child.pid()))
         .map(Gap::new)

@@ -16,7 +16,7 @@ use std::process::ExitCode;
 
 use anyhow::{Result, anyhow};
 use clap::error::ErrorKind;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::model::Text;
 use crate::sys;
@@ -56,7 +56,10 @@ enum Action {
 }
 
 pub fn main() -> ExitCode {
-    let result = match Cli::try_parse() {
+    let result = match without_empty_variables(Cli::command())
+        .try_get_matches()
+        .and_then(|matches| Cli::from_arg_matches(&matches))
+    {
         Ok(cli) => run(cli),
         Err(help) if matches!(help.kind(), ErrorKind::DisplayHelp | ErrorKind::DisplayVersion) => {
             let _ = help.print();
@@ -68,6 +71,16 @@ pub fn main() -> ExitCode {
         tell(&format!("{error:#}"));
         ExitCode::from(FAILURE)
     })
+}
+
+/// A variable that is set to nothing counts as unset.
+fn without_empty_variables(command: clap::Command) -> clap::Command {
+    let is_empty = |argument: &clap::Arg| {
+        argument.get_env().and_then(std::env::var_os).is_some_and(|value| value.is_empty())
+    };
+    command
+        .mut_args(|argument| if is_empty(&argument) { argument.env(None) } else { argument })
+        .mut_subcommands(without_empty_variables)
 }
 
 fn run(cli: Cli) -> Result<ExitCode> {
@@ -91,8 +104,14 @@ fn one_line(error: &clap::Error) -> String {
         .trim_start_matches("error: ")
         .split("\n\n")
         .filter(|part| !part.starts_with("Usage") && !part.starts_with("For more"));
-    let parts: Vec<String> =
+    let mut parts: Vec<String> =
         parts.map(|part| part.split_whitespace().collect::<Vec<_>>().join(" ")).collect();
+    let is_cause = |(name, value): &(String, String)| {
+        name.starts_with("STALLTOP_") && !value.is_empty() && text.contains(&format!("'{value}'"))
+    };
+    let variables =
+        std::env::vars_os().map(|(name, value)| (name.display().to_string(), value.display().to_string()));
+    parts.extend(variables.filter(is_cause).map(|(name, _)| format!("{name} has that value")));
     let forgot_dashes =
         error.kind() == ErrorKind::InvalidSubcommand || error.kind() == ErrorKind::UnknownArgument;
     format!(
@@ -120,7 +139,6 @@ fn print(content: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
 
 #[cfg(test)]
 mod tests {
-    use clap::CommandFactory;
 
     use super::*;
 

@@ -1,6 +1,7 @@
 //! The options that every kind of recording shares.
 
 use std::ffi::OsString;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
@@ -11,7 +12,8 @@ use crate::engine::{Settings, Target};
 use crate::http::{Endpoint, LoadPlan};
 use crate::model::{Pid, Text};
 use crate::source::SamplerChoice;
-use crate::target::{self, Launch, redact};
+use crate::target::cgroup::Cgroup;
+use crate::target::{self, Jit, Launch, redact};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Target")]
@@ -22,6 +24,12 @@ pub struct TargetOptions {
     /// Attach to the processes whose name, or else command line, matches this regular expression
     #[arg(long, value_name = "PATTERN", group = "target", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     name: Option<String>,
+    /// Follow every process in this cgroup, across restarts: a folder, or a path as in /proc/PID/cgroup
+    #[arg(long, value_name = "PATH", group = "target")]
+    cgroup: Option<PathBuf>,
+    /// Follow every process in the running container whose id starts with this, across restarts
+    #[arg(long, value_name = "ID", group = "target", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    container: Option<String>,
     /// Launch this command. It is ended, with its process group, when the run ends
     #[arg(last = true, group = "target")]
     command: Vec<OsString>,
@@ -42,6 +50,12 @@ pub struct SamplingOptions {
     /// How stacks are taken
     #[arg(long, value_enum, default_value_t, env = "STALLTOP_SAMPLER")]
     sampler: SamplerChoice,
+    /// When to switch on what Java, Node, Python and Ruby need to show their own functions
+    #[arg(long, value_enum, default_value_t, env = "STALLTOP_JIT")]
+    jit: Jit,
+    /// Look for debug files here too, by build id and by name (repeatable)
+    #[arg(long, value_name = "DIR", env = "STALLTOP_DEBUG_DIR", value_delimiter = ':', value_parser = parse_folder)]
+    debug_dir: Vec<PathBuf>,
 }
 
 #[derive(clap::Args)]
@@ -58,6 +72,10 @@ pub struct LoadOptions {
     timeout: Duration,
 }
 
+fn parse_folder(text: &str) -> Result<PathBuf, &'static str> {
+    Path::new(text).canonicalize().ok().filter(|path| path.is_dir()).ok_or("give a folder that exists")
+}
+
 /// A bare number is in seconds.
 fn parse_duration(text: &str) -> Result<Duration, &'static str> {
     let duration = match text.parse::<f64>() {
@@ -69,7 +87,11 @@ fn parse_duration(text: &str) -> Result<Duration, &'static str> {
 
 impl TargetOptions {
     pub fn is_given(&self) -> bool {
-        !self.pid.is_empty() || self.name.is_some() || !self.command.is_empty()
+        !self.pid.is_empty()
+            || self.name.is_some()
+            || self.cgroup.is_some()
+            || self.container.is_some()
+            || !self.command.is_empty()
     }
 
     /// `capture` keeps a launched command's output off the terminal.
@@ -82,8 +104,19 @@ impl TargetOptions {
                 arguments: words.collect(),
                 as_root: self.as_root,
                 capture,
-                input: None,
+                ..Launch::default()
             }));
+        }
+        let group =
+            self.cgroup.map(|path| Cgroup::at(&path)).or(self.container.map(|id| Cgroup::of_container(&id)));
+        if let Some(group) = group.transpose()? {
+            // Where no member may be profiled, one's refusal says why.
+            if let Some(Err(refusal)) =
+                group.members().into_iter().map(target::check_attachable).reduce(Result::or)
+            {
+                return Err(refusal);
+            }
+            return Ok(Target::Group(group));
         }
         if let Some(pattern) = self.name {
             let (pids, skipped) = target::find_by_name(&pattern)?;
@@ -109,7 +142,7 @@ impl TargetOptions {
 
 impl SamplingOptions {
     pub fn settings(self, load: Option<LoadPlan>) -> Settings {
-        let Self { frequency, duration, sampler } = self;
+        let Self { frequency, duration, sampler, jit, debug_dir } = self;
         let arguments: Vec<String> =
             std::env::args_os().skip(1).map(|word| word.display().to_string()).collect();
         let sudo = under_sudo(&redact::command(&arguments));
@@ -118,6 +151,8 @@ impl SamplingOptions {
             frequency,
             duration: duration.map(Into::into),
             load,
+            jit,
+            debug_folders: debug_dir,
             name: None,
             sudo,
             notices: Vec::new(),

@@ -33,6 +33,9 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
+    if args.output.as_ref().is_some_and(|path| path.as_os_str() == "-") {
+        anyhow::bail!("cannot record to standard output, which a launched command shares; give -o a file");
+    }
     let mut settings = args.sampling.settings(args.load.plan()?);
     let target = args.target.resolve(false, &mut settings)?;
     let output = args
@@ -74,6 +77,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
 #[derive(Default)]
 struct Narrator {
     begun: bool,
+    offered: bool,
     notices: usize,
 }
 
@@ -91,6 +95,9 @@ impl Narrator {
             if status.offers_ptrace && meta.access.gap(Ability::Stacks).is_some() {
                 tell("--sampler ptrace would give stacks, by pausing running threads briefly");
             }
+        }
+        if status.offers_java_maps && !std::mem::replace(&mut self.offered, true) {
+            tell("some Java methods have no names; --jit on would fetch them with jcmd");
         }
         meta.notices.iter().skip(self.notices).for_each(|notice| tell(notice));
         self.notices = meta.notices.len();

@@ -1,185 +1,126 @@
-//! One ELF file. Headers are read at once, unwind tables and symbols on first use.
-//!
-//! The file is read, never mapped: truncating a mapped file would kill us with SIGBUS.
+//! A program or library that a target has mapped. Its tables are read on first use.
 
 use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom, Write};
-use std::ops::Range;
 use std::os::unix::fs::FileExt;
-use std::sync::OnceLock;
-
-use object::elf::{self, FileHeader64};
-use object::read::elf::{FileHeader, ProgramHeader, SectionHeader, Sym};
-use object::{LittleEndian as LE, ReadCache};
-use rustix::fs::{MemfdFlags, memfd_create};
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
 
 use super::cfi::{Cfi, Section};
 use super::demangle::demangle;
-use super::symbols::{RawSymbol, SymbolTable};
-use crate::model::{FileOffset, Text};
-use crate::target::process;
+use super::elf::{Elf, hex};
+use super::go::GoTable;
+use super::stubs;
+use super::symbols::{SymbolTable, Symbols};
+use super::tableless::is_sigreturn;
+use crate::model::{FileOffset, Pid, SourceLine, Text};
+use crate::sys;
+use crate::target::{Opener, process};
 
-/// No table of a real program comes near this.
-const MAX_SECTION_BYTES: u64 = 512 << 20;
-
-/// Where a section or segment is in the file, and the address that the linker gave it.
-#[derive(Clone, Copy)]
-struct Extent {
-    offset: u64,
-    size: u64,
-    address: u64,
+/// Where a binary came from, which is where its debug files are looked for.
+pub struct Home {
+    pub opener: Arc<Opener>,
+    pub path: PathBuf,
 }
 
 pub struct Binary {
-    file: File,
-    pub build_id: Option<Text>,
-    pub(super) entry: u64,
-    code: Vec<Extent>,
-    eh_frame: Option<Extent>,
-    /// Each symbol table with its strings.
-    symbol_tables: Vec<(Extent, Extent)>,
+    pub(super) elf: Elf,
+    pub(super) home: Option<Home>,
     cfi: OnceLock<Option<Cfi>>,
+    go: OnceLock<Option<GoTable>>,
     symbols: OnceLock<SymbolTable>,
 }
 
 /// What is known of the function around an address.
 #[derive(Debug, PartialEq)]
 pub enum Symbol {
-    Named(Text),
+    /// The function and those inlined into it there, outermost first, each with its line.
+    Named(Vec<(Text, Option<SourceLine>)>),
     /// Where it starts, according to the unwind table.
     Unnamed(Option<u64>),
 }
 
-/// Reads a file without moving its shared position, and only so much of it.
-struct Cursor<'a> {
-    file: &'a File,
-    position: u64,
-}
-
-impl Read for Cursor<'_> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        if buffer.len() as u64 > MAX_SECTION_BYTES {
-            return Err(io::ErrorKind::FileTooLarge.into());
-        }
-        let length = self.file.read_at(buffer, self.position)?;
-        self.position += length as u64;
-        Ok(length)
-    }
-}
-
-impl Seek for Cursor<'_> {
-    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
-        self.position = match to {
-            SeekFrom::Start(position) => position,
-            SeekFrom::End(delta) => self.file.metadata()?.len().saturating_add_signed(delta),
-            SeekFrom::Current(delta) => self.position.saturating_add_signed(delta),
-        };
-        Ok(self.position)
-    }
-}
-
 impl Binary {
-    /// `None` unless it is a 64-bit little-endian ELF file.
-    pub fn load(file: File) -> Option<Self> {
-        let data = &ReadCache::new(Cursor { file: &file, position: 0 });
-        let header = FileHeader64::<LE>::parse(data).ok().filter(|header| header.is_little_endian())?;
-        let segments = header.program_headers(LE, data).ok()?;
-        let code = segments
-            .iter()
-            .filter(|segment| segment.p_type(LE) == elf::PT_LOAD && segment.p_flags(LE).contains(elf::PF_X))
-            .map(|segment| Extent {
-                offset: segment.p_offset(LE),
-                size: segment.p_filesz(LE),
-                address: segment.p_vaddr(LE),
-            })
-            .collect();
-        let build_id =
-            segments.iter().filter_map(|segment| segment.notes(LE, data).ok()?).find_map(|notes| {
-                let mut notes = notes.map_while(Result::ok);
-                let note = notes.find(|note| {
-                    note.name() == elf::ELF_NOTE_GNU && note.n_type(LE) == elf::NT_GNU_BUILD_ID
-                })?;
-                Some(note.desc().iter().take(64).map(|byte| format!("{byte:02x}")).collect::<String>().into())
-            });
+    fn new(elf: Elf, home: Option<Home>) -> Self {
+        let (cfi, go, symbols) = Default::default();
+        Self { elf, home, cfi, go, symbols }
+    }
 
-        // Sections are optional: without them the addresses are still right.
-        let sections = header.sections(LE, data).unwrap_or_default();
-        let extent = |section: &elf::SectionHeader64<LE>| {
-            let (offset, size) = section.file_range(LE)?;
-            Some(Extent { offset, size, address: section.sh_addr(LE) })
-        };
-        let named = |name: &str| extent(sections.section_by_name(LE, name.as_bytes())?.1);
-        let symbol_tables = [elf::SHT_SYMTAB, elf::SHT_DYNSYM]
-            .into_iter()
-            .filter_map(|kind| sections.iter().find(|section| section.sh_type(LE) == kind))
-            .filter_map(|table| Some((extent(table)?, extent(sections.section(table.link(LE)).ok()?)?)))
-            .collect();
-        let (entry, eh_frame) = (header.e_entry(LE), named(".eh_frame"));
-        let (cfi, symbols) = Default::default();
-        Some(Self { file, build_id, entry, code, eh_frame, symbol_tables, cfi, symbols })
+    pub fn load(file: File, home: Option<Home>) -> Option<Self> {
+        Some(Self::new(Elf::load(file)?, home))
     }
 
     /// The kernel maps the same vDSO into every 64-bit process, so this is a copy of our own.
     pub fn vdso() -> Option<Self> {
-        let mappings = process::mappings(process::own_pid()).ok()?;
-        let Range { start, end } =
-            mappings.into_iter().find(|mapping| mapping.path.as_os_str() == "[vdso]")?.range;
-        let mut image = vec![0; (end - start) as usize];
-        File::open("/proc/self/mem").ok()?.read_exact_at(&mut image, start).ok()?;
-        let mut file = File::from(memfd_create("vdso", MemfdFlags::CLOEXEC).ok()?);
-        file.write_all(&image).ok()?;
-        Self::load(file)
+        Some(Self::new(Elf::from_bytes(&vdso_image()?)?, None))
     }
 
-    /// The linker's address for the start of an executable mapping of `length` bytes at `offset`.
-    /// The mapping starts at a page boundary, which with lld lies before its segment.
-    pub fn address_of_mapping(&self, FileOffset(offset): FileOffset, length: u64) -> Option<u64> {
-        let overlap = |segment: &&Extent| {
-            let end = segment.offset.saturating_add(segment.size).min(offset.saturating_add(length));
-            end.saturating_sub(segment.offset.max(offset))
-        };
-        let segment = self.code.iter().filter(|segment| overlap(segment) > 0).max_by_key(overlap)?;
-        Some(segment.address.wrapping_sub(segment.offset).wrapping_add(offset))
+    pub fn build_id(&self) -> Option<Text> {
+        self.elf.build_id.as_ref().map(|id| hex(id).into())
     }
 
-    /// Slow on first use.
+    pub fn address_of_mapping(&self, offset: FileOffset, length: u64) -> Option<u64> {
+        self.elf.address_of_mapping(offset, length)
+    }
+
+    /// Whether the build id is the one that `pid` has in memory at `bias`, if that can be told.
+    pub fn is_loaded(&self, pid: Pid, bias: u64) -> Option<bool> {
+        let note = self.elf.build_id_note.filter(|note| note.address != 0 && note.size <= 4096)?;
+        let mut loaded = vec![0; note.size as usize];
+        sys::ptrace::read_memory(pid.0, note.address.wrapping_add(bias), &mut loaded).ok()?;
+        Some(self.elf.read(note)? == loaded)
+    }
+
+    /// By what the file itself holds, without its debug data. Slow on first use.
     pub fn symbol(&self, address: u64) -> Symbol {
+        if let Some(function) = self.go().and_then(|go| go.function(address)) {
+            return Symbol::Named(vec![(function.name(), function.line())]);
+        }
+        let symbols = self.symbols.get_or_init(|| {
+            let mut symbols = Symbols::default();
+            self.elf.add_symbols(&mut symbols);
+            stubs::add_plt(&self.elf, &mut symbols);
+            if self.home.is_none() {
+                stubs::add_jump_targets(&self.elf, &mut symbols);
+            }
+            symbols.finish()
+        });
+        self.symbol_in(symbols, address)
+    }
+
+    pub(super) fn symbol_in(&self, symbols: &SymbolTable, address: u64) -> Symbol {
         let start = self.cfi().and_then(|cfi| cfi.function_start(address));
-        match self.symbols.get_or_init(|| self.read_symbols()).find(address, start) {
-            Some(name) => Symbol::Named(demangle(&name).into()),
+        match symbols.find(address, start) {
+            Some(name) => match name.strip_suffix("@plt") {
+                Some(target) => Symbol::Named(vec![(format!("{}@plt", demangle(target)).into(), None)]),
+                None => Symbol::Named(vec![(demangle(&name).into(), None)]),
+            },
+            // Its frame is one byte before its first instruction, and so outside of its symbol.
+            None if self.elf.code(address.wrapping_add(1), 9).is_some_and(|code| is_sigreturn(&code)) => {
+                Symbol::Named(vec![("sigreturn".into(), None)])
+            }
             None => Symbol::Unnamed(start),
         }
     }
 
     pub(super) fn cfi(&self) -> Option<&Cfi> {
-        let load = |extent: Extent| {
-            Some(Cfi::new(Section { address: extent.address, bytes: self.read(extent)?.into() }))
+        let load = || {
+            let extent = self.elf.extent(".eh_frame")?;
+            Some(Cfi::new(Section { address: extent.address, bytes: self.elf.read(extent)?.into() }))
         };
-        self.cfi.get_or_init(|| self.eh_frame.and_then(load)).as_ref()
+        self.cfi.get_or_init(load).as_ref()
     }
 
-    fn read(&self, extent: Extent) -> Option<Vec<u8>> {
-        let mut bytes = vec![0; (extent.size <= MAX_SECTION_BYTES).then_some(extent.size)? as usize];
-        self.file.read_exact_at(&mut bytes, extent.offset).ok()?;
-        Some(bytes)
+    pub(super) fn go(&self) -> Option<&GoTable> {
+        self.go.get_or_init(|| GoTable::load(&self.elf)).as_ref()
     }
+}
 
-    fn read_symbols(&self) -> SymbolTable {
-        let (mut symbols, mut strings) = (Vec::new(), Vec::new());
-        for &(table, names) in &self.symbol_tables {
-            let (Some(table), Some(names)) = (self.read(table), self.read(names)) else { continue };
-            let entries = object::pod::slice_from_all_bytes::<elf::Sym64<LE>>(&table).unwrap_or_default();
-            let functions =
-                entries.iter().filter(|entry| entry.st_type() == elf::STT_FUNC && !entry.is_undefined(LE));
-            symbols.extend(functions.map(|entry| RawSymbol {
-                address: entry.st_value(LE),
-                size: u32::try_from(entry.st_size(LE)).unwrap_or(0),
-                name: entry.st_name(LE).saturating_add(strings.len() as u32),
-            }));
-            strings.extend(names);
-        }
-        SymbolTable::new(symbols, strings)
-    }
+fn vdso_image() -> Option<Vec<u8>> {
+    let mappings = process::mappings(process::own_pid()).ok()?;
+    let range = mappings.into_iter().find(|mapping| mapping.path.as_os_str() == "[vdso]")?.range;
+    let mut image = vec![0; (range.end - range.start) as usize];
+    File::open("/proc/self/mem").ok()?.read_exact_at(&mut image, range.start).ok()?;
+    Some(image)
 }
 
 #[cfg(test)]
@@ -192,26 +133,27 @@ mod tests {
     }
 
     #[test]
-    fn names_a_function_of_this_very_program() {
+    fn names_a_function_of_this_very_program_and_knows_it_is_loaded() {
         let mappings = process::mappings(process::own_pid()).unwrap();
         let mapping = mappings.iter().find(|mapping| mapping.range.contains(&landmark())).unwrap();
-        let binary = Binary::load(File::open(&mapping.path).unwrap()).unwrap();
+        let binary = Binary::load(File::open(&mapping.path).unwrap(), None).unwrap();
         let base =
             binary.address_of_mapping(mapping.offset, mapping.range.end - mapping.range.start).unwrap();
-        let symbol = binary.symbol(base + landmark() - mapping.range.start + 1);
-        assert_eq!(symbol, Symbol::Named("stalltop::code::binary::tests::landmark".into()));
+        let bias = mapping.range.start - base;
+        let symbol = binary.symbol(landmark() - bias + 1);
+        assert_eq!(symbol, Symbol::Named(vec![("stalltop::code::binary::tests::landmark".into(), None)]));
+        let loaded = [bias, bias + 64].map(|bias| binary.is_loaded(process::own_pid(), bias));
+        assert_eq!(loaded, [true, false].map(|answer| binary.build_id().map(|_| answer)));
     }
 
     proptest::proptest! {
         #[test]
         fn a_damaged_file_loads_or_is_refused(damage: Vec<(u16, u8)>) {
-            let vdso = Binary::vdso().unwrap();
-            let length = vdso.file.metadata().unwrap().len();
-            for (at, byte) in damage {
-                vdso.file.write_at(&[byte], u64::from(at) % length).unwrap();
-            }
-            if let Some(binary) = Binary::load(vdso.file) {
-                for address in (0..length).step_by(64) {
+            let mut image = vdso_image().unwrap();
+            let length = image.len();
+            damage.into_iter().for_each(|(at, byte)| image[usize::from(at) % length] = byte);
+            if let Some(binary) = Elf::from_bytes(&image).map(|elf| Binary::new(elf, None)) {
+                for address in (0..length as u64).step_by(64) {
                     if let Symbol::Unnamed(Some(start)) = binary.symbol(address) {
                         assert!(start <= address);
                     }

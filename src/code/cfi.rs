@@ -36,8 +36,30 @@ pub enum Rule {
     Computed,
     /// The kernel built this frame, and the "caller" is the code that a signal interrupted.
     Signal,
-    /// The table does not cover the address.
+    /// The table does not cover the address, and nothing else is known.
     Missing,
+    /// A signal frame that is recognised by its code.
+    Sigreturn,
+    /// From Go's table.
+    Known(Layout),
+    /// Worked out from the instructions, and so to be checked.
+    Derived(Layout),
+    /// It may have switched stacks, but keeps a frame pointer.
+    FramePointer,
+}
+
+/// An address, relative to the stack or frame pointer.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Place {
+    pub register: u16,
+    pub offset: i32,
+}
+
+/// Where a frame keeps its return address, and its caller's frame pointer unless that is unchanged.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Layout {
+    pub returns: Place,
+    pub fp: Option<Place>,
 }
 
 /// A function's entry in the table.

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{BufRead, BufReader};
 
 use super::demangle::demangle;
-use super::symbols::{RawSymbol, SymbolTable};
+use super::symbols::{SymbolTable, Symbols};
 use crate::model::Text;
 
 /// The list has no sizes, so a function ends at the next symbol or, before a hole, after this.
@@ -12,9 +12,9 @@ const MAX_FUNCTION_BYTES: u64 = 128 << 10;
 
 pub struct KernelSymbols(SymbolTable);
 
-/// The address, whether it is code, and the name.
+/// The address, whether it is code, and the name, which a tab and a module in brackets may follow.
 fn parse(line: &str) -> Option<(u64, bool, &str)> {
-    let mut fields = line.split_ascii_whitespace();
+    let mut fields = line.splitn(3, ' ');
     let address = u64::from_str_radix(fields.next()?, 16).ok().filter(|&address| address != 0)?;
     Some((address, matches!(fields.next()?, "t" | "T" | "w" | "W"), fields.next()?))
 }
@@ -36,28 +36,24 @@ impl KernelSymbols {
     }
 
     fn from_lines(lines: impl Iterator<Item = String>) -> Self {
-        let (mut symbols, mut strings) = (Vec::new(), Vec::new());
+        let mut symbols = Symbols::default();
         for line in lines {
             // `__pfx_` marks the padding before a function.
             if let Some((address, true, name)) = parse(&line).filter(|symbol| !symbol.2.starts_with("__pfx_"))
             {
-                symbols.push(RawSymbol { address, size: 0, name: strings.len() as u32 });
-                strings.extend(name.bytes().chain([0]));
+                symbols.add(address, 0, name.as_bytes());
             }
         }
-        symbols.sort_by_key(|symbol| symbol.address);
-        let (mut current, mut next) = (u64::MAX, u64::MAX);
-        for symbol in symbols.iter_mut().rev() {
-            if symbol.address != current {
-                (current, next) = (symbol.address, current);
-            }
-            symbol.size = (next - current).min(MAX_FUNCTION_BYTES) as u32;
-        }
-        Self(SymbolTable::new(symbols, strings))
+        symbols.measure(MAX_FUNCTION_BYTES);
+        Self(symbols.finish())
     }
 
-    pub fn name(&self, address: u64) -> Option<Text> {
-        self.0.find(address, None).map(|name| demangle(&name).into())
+    /// The function, and its module unless it is built in.
+    pub fn name(&self, address: u64) -> Option<(Text, Option<Text>)> {
+        let entry = self.0.find(address, None)?;
+        let (name, module) =
+            entry.split_once('\t').map_or((&*entry, None), |(name, module)| (name, Some(module)));
+        Some((demangle(name).into(), module.map(|module| module.trim_matches(['[', ']']).into())))
     }
 }
 
@@ -70,6 +66,10 @@ mod tests {
         let lines = ["1000 T vfs_read", "1100 t copy.isra.0", "0000 T hidden", "900000 t probe\t[ext4]"];
         let symbols = KernelSymbols::from_lines(lines.into_iter().map(String::from));
         let names = [0x10, 0x10ff, 0x1100, 0x800000, 0x900010].map(|address| symbols.name(address));
-        assert_eq!(names, [None, Some("vfs_read".into()), Some("copy".into()), None, Some("probe".into())]);
+        let named = |name: &str, module: Option<&str>| Some((name.into(), module.map(Text::from)));
+        assert_eq!(
+            names,
+            [None, named("vfs_read", None), named("copy", None), None, named("probe", Some("ext4"))]
+        );
     }
 }

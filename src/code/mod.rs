@@ -1,16 +1,23 @@
-//! Machine code: ELF files, unwinding and symbols.
+//! Machine code: ELF files, unwinding, and names from symbols, debug data and JIT maps.
 //!
 //! May import `target`, `model` and `sys`.
 
 mod binary;
 mod cfi;
+mod debug;
 mod demangle;
+mod elf;
+mod go;
+pub mod jit;
 mod kernel;
 mod space;
+mod stubs;
 mod symbols;
+mod tableless;
 mod unwind;
 
-pub use binary::{Binary, Symbol};
+pub use binary::{Binary, Home, Symbol};
+pub use debug::{DebugInfo, Debuginfod, Finder};
 pub use kernel::{KernelSymbols, kernel_addresses_are_visible};
 pub use space::{AddressSpace, Backing, Region};
-pub use unwind::{Reach, Unwinder};
+pub use unwind::{Position, Reach, Stack, Unwinder};

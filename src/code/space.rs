@@ -4,19 +4,16 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::Binary;
-use crate::model::{Location, ModuleId};
+use crate::model::{Location, ModuleId, Unnamed};
 
 #[derive(Clone)]
 pub enum Backing {
-    /// Subtracting `bias` from an address gives the one in the file. `binary` is absent when the
-    /// file could not be read.
+    /// Subtracting `bias` from an address gives the one in the file.
     File {
         bias: u64,
-        binary: Option<Arc<Binary>>,
+        binary: Result<Arc<Binary>, Unnamed>,
     },
-    Generated {
-        generation: u32,
-    },
+    Generated,
 }
 
 #[derive(Clone)]
@@ -27,18 +24,10 @@ pub struct Region {
 }
 
 impl Region {
-    pub fn locate(&self, address: u64) -> Location {
-        let module = self.module;
-        match self.backing {
-            Backing::File { bias, .. } => Location::Native { module, address: address.wrapping_sub(bias) },
-            Backing::Generated { generation } => Location::Jit { module, address, generation },
-        }
-    }
-
     pub fn binary(&self) -> Option<&Arc<Binary>> {
         match &self.backing {
-            Backing::File { binary, .. } => binary.as_ref(),
-            Backing::Generated { .. } => None,
+            Backing::File { binary, .. } => binary.as_ref().ok(),
+            Backing::Generated => None,
         }
     }
 }
@@ -48,6 +37,8 @@ impl Region {
 pub struct AddressSpace {
     /// Sorted and disjoint.
     regions: Arc<Vec<Region>>,
+    /// Its generated code is CPython's trampolines, which may have no frame pointer.
+    pub has_trampolines: bool,
 }
 
 impl AddressSpace {
@@ -64,7 +55,20 @@ impl AddressSpace {
         regions.splice(first..last, before.into_iter().chain([new]).chain(after));
     }
 
-    pub fn find(&self, address: u64) -> Option<&Region> {
+    /// The frame with this program counter, which is a return address unless `interrupted`. Which
+    /// load of generated code it is in is for others to say.
+    pub fn locate(&self, pc: u64, interrupted: bool) -> Option<(&Region, Location)> {
+        let address = pc.wrapping_sub(u64::from(!interrupted));
+        let region @ &Region { module, .. } = self.find(address)?;
+        Some(match region.backing {
+            Backing::File { bias, .. } => {
+                (region, Location::Native { module, address: address.wrapping_sub(bias) })
+            }
+            Backing::Generated => (region, Location::Jit { module, address, generation: 0 }),
+        })
+    }
+
+    fn find(&self, address: u64) -> Option<&Region> {
         let at = self.regions.partition_point(|region| region.range.end <= address);
         self.regions.get(at).filter(|region| region.range.contains(&address))
     }
@@ -76,8 +80,7 @@ mod tests {
 
     #[test]
     fn a_mapping_splits_what_it_covers_and_leaves_a_fork_alone() {
-        let region =
-            |range, id| Region { range, module: ModuleId(id), backing: Backing::Generated { generation: 0 } };
+        let region = |range, id| Region { range, module: ModuleId(id), backing: Backing::Generated };
         let mut space = AddressSpace::default();
         space.map(region(10..40, 1));
         let fork = space.clone();

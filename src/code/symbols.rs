@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 
+#[derive(Clone, Copy)]
 pub struct RawSymbol {
     pub address: u64,
     /// Zero when the assembler was not told.
@@ -10,22 +11,62 @@ pub struct RawSymbol {
     pub name: u32,
 }
 
+/// Symbols being gathered, in any order.
 #[derive(Default)]
-pub struct SymbolTable {
+pub struct Symbols {
     symbols: Vec<RawSymbol>,
     strings: Vec<u8>,
 }
 
+/// Sorted, with one name for each address.
+pub struct SymbolTable(Symbols);
+
 /// Longer than any name that is worth demangling.
 const MAX_NAME_BYTES: usize = 8192;
 
-fn name_at(strings: &[u8], offset: u32) -> &[u8] {
+pub fn name_at(strings: &[u8], offset: u32) -> &[u8] {
     let rest = strings.get(offset as usize..).unwrap_or_default();
     rest[..rest.len().min(MAX_NAME_BYTES)].split(|&byte| byte == 0).next().unwrap_or_default()
 }
 
-impl SymbolTable {
-    pub fn new(mut symbols: Vec<RawSymbol>, strings: Vec<u8>) -> Self {
+impl Symbols {
+    pub fn add(&mut self, address: u64, size: u32, name: &[u8]) {
+        self.add_table([RawSymbol { address, size, name: 0 }], &[name, &[0]].concat());
+    }
+
+    /// The names are offsets into `strings` or, if that is empty, names that were added before.
+    pub fn add_table(&mut self, symbols: impl IntoIterator<Item = RawSymbol>, strings: &[u8]) {
+        let base = if strings.is_empty() { 0 } else { self.strings.len() as u32 };
+        self.symbols.extend(
+            symbols.into_iter().map(|symbol| RawSymbol { name: symbol.name.saturating_add(base), ..symbol }),
+        );
+        self.strings.extend(strings);
+    }
+
+    pub fn all(&self) -> &[RawSymbol] {
+        &self.symbols
+    }
+
+    /// Gives each symbol the size up to the next one, for a list that has none.
+    pub fn measure(&mut self, most: u64) {
+        self.symbols.sort_by_key(|symbol| symbol.address);
+        let (mut current, mut next) = (u64::MAX, u64::MAX);
+        for symbol in self.symbols.iter_mut().rev() {
+            if symbol.address != current {
+                (current, next) = (symbol.address, current);
+            }
+            symbol.size = (next - current).min(most) as u32;
+        }
+    }
+
+    /// The shortest name of what starts at `address`.
+    pub fn starting_at(&self, address: u64) -> Option<&[u8]> {
+        let there = self.symbols.iter().filter(|symbol| symbol.address == address);
+        there.map(|symbol| name_at(&self.strings, symbol.name)).min_by_key(|name| name.len())
+    }
+
+    pub fn finish(self) -> SymbolTable {
+        let Self { mut symbols, strings } = self;
         // Of several names for one function, people know `write` better than `__libc_write`.
         let preference = |symbol: &RawSymbol| {
             let name = name_at(&strings, symbol.name);
@@ -36,15 +77,17 @@ impl SymbolTable {
         });
         symbols.dedup_by_key(|symbol| symbol.address);
         symbols.shrink_to_fit();
-        Self { symbols, strings }
+        SymbolTable(Self { symbols, strings })
     }
+}
 
+impl SymbolTable {
     /// A symbol without a size counts only if the function is known to `start` there.
     pub fn find(&self, address: u64, start: Option<u64>) -> Option<Cow<'_, str>> {
-        let symbol =
-            self.symbols[..self.symbols.partition_point(|symbol| symbol.address <= address)].last()?;
+        let Symbols { symbols, strings } = &self.0;
+        let symbol = symbols[..symbols.partition_point(|symbol| symbol.address <= address)].last()?;
         let inside = address - symbol.address < u64::from(symbol.size) || start == Some(symbol.address);
-        let name = name_at(&self.strings, symbol.name);
+        let name = name_at(strings, symbol.name);
         (inside && !name.is_empty()).then(|| String::from_utf8_lossy(name))
     }
 }
@@ -57,7 +100,7 @@ mod tests {
     fn code_between_symbols_has_no_name() {
         let symbol = |address, size, name| RawSymbol { address, size, name };
         let symbols = vec![symbol(0x100, 0x10, 0), symbol(0x100, 0x10, 2), symbol(0x200, 0, 8)];
-        let table = SymbolTable::new(symbols, b"__write\0stub\0".to_vec());
+        let table = Symbols { symbols, strings: b"__write\0stub\0".to_vec() }.finish();
         assert_eq!(table.find(0x10f, None).unwrap(), "write");
         assert_eq!(table.find(0x110, Some(0x110)), None);
         assert_eq!(table.find(0x204, Some(0x200)).unwrap(), "stub");

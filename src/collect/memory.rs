@@ -1,24 +1,35 @@
 //! Each process's address space, and the binaries mapped into them.
 
-use std::fs::File;
+use std::fs::{File, Metadata};
+use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
-use std::rc::Rc;
+use std::path::Path;
 use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
 use rustc_hash::FxHashMap;
 
-use crate::code::{AddressSpace, Backing, Binary, Region};
-use crate::model::{FileId, Mapping, Module, ModuleId, Origin, Pid, Recorder, Text};
-use crate::target::Opener;
+use super::generated::Generated;
+use crate::code::{AddressSpace, Backing, Binary, Home, Region};
+use crate::model::{FileId, Mapping, Module, ModuleId, Nanos, Origin, Pid, Recorder, Text, Unnamed};
+use crate::sys::clock;
+use crate::target::{Opener, Runtime};
 
 /// Binaries that nothing maps are kept for the next process that does, up to this many in all.
 const MAX_IDLE_BINARIES: usize = 128;
+/// Executable memory that has an inode, but is no file on a disk.
+const SHARED_MEMORY: [&str; 4] = ["/memfd:", "/dev/zero", "/anon_hugepage", "/SYSV"];
 
-#[derive(Clone, Default)]
-struct Process {
-    space: AddressSpace,
+#[derive(Default)]
+pub struct Process {
+    pub space: AddressSpace,
+    pub generated: Generated,
+    pub runtime: Option<Runtime>,
+    /// How many of its samples there were since that was last looked at, and how many were cut.
+    pub samples: (u64, u64),
+    pub advised: bool,
     /// Inherited, so that the files of a process that has already ended can still be read.
-    opener: Option<Rc<Opener>>,
+    pub opener: Option<Arc<Opener>>,
     /// The opener is known to be this program's own.
     settled: bool,
 }
@@ -28,27 +39,46 @@ type Version = (FileId, Option<(i64, i64)>);
 
 pub struct Memory {
     pub kernel: ModuleId,
-    processes: FxHashMap<Pid, Process>,
+    pub processes: FxHashMap<Pid, Process>,
     modules: FxHashMap<(Version, Text), ModuleId>,
-    binaries: FxHashMap<ModuleId, Option<Arc<Binary>>>,
-    generation: u32,
+    binaries: FxHashMap<ModuleId, Arc<Binary>>,
+}
+
+/// Whether the file's content is younger than a mapping made at `mapped`. Its inode does not tell:
+/// a new file often gets the number of one that was just deleted.
+fn is_younger(file: &Metadata, mapped: Nanos) -> bool {
+    let mapped = SystemTime::now() - Duration::from(Nanos::from(clock::monotonic()) - mapped);
+    let changed =
+        SystemTime::UNIX_EPOCH + Duration::new(file.ctime().max(0) as u64, file.ctime_nsec() as u32);
+    // The time of the last write can be set to anything, but that of the last change cannot.
+    changed > mapped && [file.created(), file.modified()].into_iter().flatten().any(|time| time > mapped)
 }
 
 impl Memory {
     pub fn new(recorder: &mut Recorder) -> Self {
         let kernel =
             Module { name: "kernel".into(), path: Text::default(), build_id: None, origin: Origin::Kernel };
-        let (processes, modules, binaries) = Default::default();
-        Self { kernel: recorder.add_module(kernel), processes, modules, binaries, generation: 0 }
-    }
-
-    pub fn space(&self, pid: Pid) -> Option<&AddressSpace> {
-        self.processes.get(&pid).map(|process| &process.space)
+        // Taken now, because a command may be gone by the time that its first mapping is heard of.
+        let process =
+            |&pid| (pid, Process { opener: Opener::of(pid).ok().map(Arc::new), ..Process::default() });
+        let processes = recorder.recording().meta.pids.iter().map(process).collect();
+        Self {
+            kernel: recorder.add_module(kernel),
+            processes,
+            modules: FxHashMap::default(),
+            binaries: FxHashMap::default(),
+        }
     }
 
     pub fn fork(&mut self, parent: Pid, child: Pid) {
-        let copy = self.processes.get(&parent).cloned().unwrap_or_default();
-        self.processes.insert(child, copy);
+        let copy = self.processes.get(&parent).map(|parent| Process {
+            space: parent.space.clone(),
+            generated: parent.generated.forked(),
+            opener: parent.opener.clone(),
+            samples: (0, 0),
+            ..*parent
+        });
+        self.processes.insert(child, copy.unwrap_or_default());
     }
 
     pub fn exec(&mut self, pid: Pid) {
@@ -56,69 +86,93 @@ impl Memory {
         *process = Process { opener: process.opener.take(), ..Process::default() };
     }
 
-    pub fn forget(&mut self, pid: Pid) {
-        self.processes.remove(&pid);
+    /// Replaces all that is mapped, as read from /proc.
+    pub fn map_all(&mut self, recorder: &mut Recorder, pid: Pid, mappings: &[Mapping]) {
+        let process = self.processes.entry(pid).or_default();
+        (process.space, process.runtime, process.settled) = (AddressSpace::default(), None, false);
+        mappings.iter().for_each(|mapping| self.map(recorder, pid, mapping, None));
     }
 
-    pub fn map(&mut self, recorder: &mut Recorder, pid: Pid, mapping: &Mapping) {
+    /// `mapped` is when the mapping was made, if that was seen.
+    pub fn map(&mut self, recorder: &mut Recorder, pid: Pid, mapping: &Mapping, mapped: Option<Nanos>) {
         let path = mapping.path.to_string_lossy();
         let path = path.strip_suffix(" (deleted)").unwrap_or(&path);
-        let is_vdso = path == "[vdso]";
-        let file = (mapping.file.inode != 0).then(|| self.open(pid, mapping)).flatten();
-        let changed = file
-            .as_ref()
-            .and_then(|file| file.metadata().ok())
-            .map(|about| (about.ctime(), about.ctime_nsec()));
-        let is_generated = mapping.file.inode == 0 && !is_vdso;
-        let path = Text::new(if is_generated { "" } else { path });
+        let (name, is_vdso) = (path.rsplit('/').next().unwrap_or_default(), path == "[vdso]");
+        let file =
+            if mapping.file.inode == 0 { Err(Unnamed::Unreadable) } else { self.open(pid, mapping, mapped) };
+        let process = self.processes.entry(pid).or_default();
+        process.runtime = process.runtime.or(Runtime::of(name));
+        process.space.has_trampolines = process.runtime == Some(Runtime::Python);
+        // A runtime maps its jitdump for no other reason than to say where it is.
+        if name.starts_with("jit-") && name.ends_with(".dump") {
+            return file.into_iter().for_each(|file| process.generated.follow_dump(file));
+        }
 
-        let key = ((mapping.file, changed), path.clone());
-        let known = self.modules.get(&key).copied();
-        let binary = match known.and_then(|module| self.binaries.get(&module)) {
-            Some(loaded) => loaded.clone(),
-            None if is_vdso => Binary::vdso().map(Arc::new),
-            None => file.and_then(Binary::load).map(Arc::new),
+        let about = file.as_ref().ok().and_then(|file| file.metadata().ok());
+        let key = ((mapping.file, about.map(|about| (about.ctime(), about.ctime_nsec()))), Text::new(path));
+        let home = process.opener.clone().map(|opener| Home { opener, path: Path::new(path).into() });
+        let binary = match self.modules.get(&key).and_then(|module| self.binaries.get(module)) {
+            Some(loaded) => Ok(loaded.clone()),
+            None if is_vdso => Binary::vdso().map(Arc::new).ok_or(Unnamed::Unreadable),
+            None => file.and_then(|file| Binary::load(file, home).map(Arc::new).ok_or(Unnamed::Unreadable)),
         };
-        let module = known.unwrap_or_else(|| {
-            let (name, origin) = match path.rsplit('/').next().unwrap_or_default() {
-                _ if is_generated => ("jit", Origin::Jit),
+        let is_memory = mapping.file.inode == 0 || SHARED_MEMORY.iter().any(|start| path.starts_with(start));
+        let is_generated = is_memory && binary.is_err() && !is_vdso;
+        let key = if is_generated { Default::default() } else { key };
+        let module = *self.modules.entry(key).or_insert_with_key(|(_, path)| {
+            let (name, origin) = match name {
+                _ if is_generated => ("JIT", Origin::Jit),
                 "[vdso]" => ("vdso", Origin::Library),
                 name if name.ends_with(".so") || name.contains(".so.") => (name, Origin::Library),
                 name => (name, Origin::Application),
             };
-            let build_id = binary.as_ref().and_then(|binary| binary.build_id.clone());
+            let build_id = binary.as_ref().ok().and_then(|binary| binary.build_id());
             recorder.add_module(Module { name: name.into(), path: path.clone(), build_id, origin })
         });
-        self.modules.insert(key, module);
-        self.binaries.insert(module, binary.clone());
+        self.binaries.extend(binary.iter().map(|binary| (module, binary.clone())));
 
         let range = mapping.range.clone();
-        let backing = if is_generated {
-            self.generation = self.generation.wrapping_add(1);
-            Backing::Generated { generation: self.generation }
-        } else {
-            let linked = binary
-                .as_ref()
-                .and_then(|binary| binary.address_of_mapping(mapping.offset, range.end - range.start));
-            let bias = range.start.wrapping_sub(linked.unwrap_or(mapping.offset.0));
-            Backing::File { bias, binary: binary.filter(|_| linked.is_some()) }
-        };
-        self.processes.entry(pid).or_default().space.map(Region { range, module, backing });
+        let linked = binary
+            .as_ref()
+            .ok()
+            .and_then(|binary| binary.address_of_mapping(mapping.offset, range.end - range.start));
+        let bias = range.start.wrapping_sub(linked.unwrap_or(mapping.offset.0));
+        let binary = binary.and_then(|binary| match linked {
+            None => Err(Unnamed::Unreadable),
+            // Of a mapping that was seen being made, memory may by now show its successor.
+            Some(_) if mapped.is_none() && binary.is_loaded(pid, bias) == Some(false) => {
+                Err(Unnamed::Replaced)
+            }
+            Some(_) => Ok(binary),
+        });
+        let backing = if is_generated { Backing::Generated } else { Backing::File { bias, binary } };
+        process.space.map(Region { range, module, backing });
     }
 
-    fn open(&mut self, pid: Pid, mapping: &Mapping) -> Option<File> {
+    fn open(&mut self, pid: Pid, mapping: &Mapping, mapped: Option<Nanos>) -> Result<File, Unnamed> {
         let process = self.processes.entry(pid).or_default();
         if !std::mem::replace(&mut process.settled, true) {
-            process.opener = Opener::of(pid).ok().map(Rc::new).or(process.opener.take());
+            process.opener = Opener::of(pid).ok().map(Arc::new).or(process.opener.take());
         }
-        process.opener.as_ref()?.open_mapped(pid, mapping).ok()
+        let file = process.opener.as_ref().ok_or(Unnamed::Unreadable)?.open_mapped(pid, mapping).map_err(
+            |error| {
+                if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::StaleNetworkFileHandle) {
+                    Unnamed::Replaced
+                } else {
+                    Unnamed::Unreadable
+                }
+            },
+        )?;
+        let is_dump = mapping.path.extension().is_some_and(|extension| extension == "dump");
+        match file.metadata().ok().zip(mapped) {
+            Some((about, mapped)) if !is_dump && is_younger(&about, mapped) => Err(Unnamed::Replaced),
+            _ => Ok(file),
+        }
     }
 
     /// Closes binaries that are no longer mapped, once there are too many.
     pub fn release_unused(&mut self) {
-        let is_idle = |binary: &Option<Arc<Binary>>| {
-            binary.as_ref().is_some_and(|binary| Arc::strong_count(binary) == 1)
-        };
+        let is_idle = |binary: &Arc<Binary>| Arc::strong_count(binary) == 1;
         if self.binaries.values().filter(|binary| is_idle(binary)).count() > MAX_IDLE_BINARIES {
             self.binaries.retain(|_, binary| !is_idle(binary));
         }

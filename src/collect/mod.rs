@@ -2,29 +2,38 @@
 //!
 //! May import `code`, `target`, `model` and `sys`.
 
+mod generated;
+mod loads;
 mod memory;
 mod names;
 mod pace;
+mod stacks;
+mod stitch;
 mod threads;
 
+use std::path::PathBuf;
 use std::time::Duration;
 
-use self::memory::Memory;
+use self::memory::{Memory, Process};
 use self::names::Namer;
 use self::pace::Pace;
+use self::stacks::Stacks;
+use self::stitch::Ticket;
 use self::threads::Threads;
-use crate::code::{Reach, Unwinder};
 use crate::model::{
-    Ability, Access, Entry, Event, EventKind, FrameId, Interval, Labels, Location, Marker, Meta, Nanos,
-    Provenance, Recorder, Recording, Sample, Sampler, Series, SeriesId, Stat, TaskId, Unit, Usage, Weight,
+    Ability, Access, Entry, Event, EventKind, Interval, Labels, Marker, Meta, Nanos, Pid, Provenance,
+    Recorder, Recording, Sample, Sampler, Series, SeriesId, Stat, TaskId, Text, Unit, Usage, Weight, Wishes,
 };
+use crate::target::Runtime;
 
 /// How long a tick waits for names, so that a frame seldom shows without one. The rings are
 /// drained on another thread meanwhile.
 const NAMING_PATIENCE: Duration = Duration::from_millis(40);
 const FINAL_NAMING_PATIENCE: Duration = Duration::from_secs(20);
+const TOO_SHORT: &str = "over a fifth of the CPU time is not in the flame, because its threads ended between two samples; raise -F";
 const MAX_NOTICES: usize = 20;
-const CYCLES: SeriesId = SeriesId(1);
+/// A runtime has had the time to start, and to write its map, after this many samples.
+const SAMPLES_TO_ADVISE: u64 = 100;
 
 pub struct Collector {
     recorder: Recorder,
@@ -32,32 +41,51 @@ pub struct Collector {
     start: Nanos,
     threads: Threads,
     memory: Memory,
-    unwinder: Unwinder,
-    namer: Namer,
+    stacks: Stacks,
+    wishes: Wishes,
     pace: Pace,
     open: Interval,
     samples: u64,
-    /// The stack being built, innermost first.
-    frames: Vec<FrameId>,
+}
+
+fn notify(recorder: &mut Recorder, notice: Text) {
+    let notices = &recorder.recording().meta.notices;
+    if notices.len() < MAX_NOTICES && !notices.contains(&notice) {
+        recorder.meta_mut().notices.push(notice);
+    }
+}
+
+/// Names what its map has gained, and says so if its runtime was started without what it needs.
+fn look_after(recorder: &mut Recorder, pid: Pid, process: &mut Process) {
+    process.generated.refresh(recorder, stacks::owner(pid, &process.opener, process.runtime));
+    let (samples, cut) = process.samples;
+    let Some(runtime) = process.runtime.filter(|_| samples >= SAMPLES_TO_ADVISE) else { return };
+    process.samples = (0, 0);
+    let is_lacking = match runtime {
+        Runtime::Java => cut * 10 > samples,
+        _ => {
+            !std::mem::replace(&mut process.advised, true)
+                && !process.generated.has_names()
+                && !runtime.will_write_map(pid)
+        }
+    };
+    if is_lacking {
+        notify(recorder, runtime.advice().into());
+    }
 }
 
 impl Collector {
-    pub fn new(meta: Meta, start: Nanos) -> std::io::Result<Self> {
+    pub fn new(
+        meta: Meta,
+        start: Nanos,
+        debug_folders: Vec<PathBuf>,
+        wishes: Wishes,
+    ) -> std::io::Result<Self> {
         let mut recorder = Recorder::new(meta);
-        let memory = Memory::new(&mut recorder);
-        let (threads, unwinder, pace, open, frames) = Default::default();
-        Ok(Self {
-            recorder,
-            start,
-            threads,
-            memory,
-            unwinder,
-            namer: Namer::start()?,
-            pace,
-            open,
-            samples: 0,
-            frames,
-        })
+        let (memory, stacks) =
+            (Memory::new(&mut recorder), Stacks::new(Namer::start(debug_folders)?, wishes.clone()));
+        let (threads, pace, open) = Default::default();
+        Ok(Self { recorder, start, threads, memory, stacks, wishes, pace, open, samples: 0 })
     }
 
     /// Up to the last tick.
@@ -67,7 +95,13 @@ impl Collector {
 
     /// Waits for the names that are still being read.
     pub fn finish(mut self) -> Recording {
-        self.namer.settle(&mut self.recorder, FINAL_NAMING_PATIENCE);
+        self.look_after_runtimes();
+        if !self.stacks.namer.settle(&mut self.recorder, FINAL_NAMING_PATIENCE, true) {
+            notify(
+                &mut self.recorder,
+                "some debug data was still being read or downloaded at the end".into(),
+            );
+        }
         self.recording().clone()
     }
 
@@ -84,16 +118,22 @@ impl Collector {
             }
             EventKind::Exec { pid } => self.memory.exec(pid),
             EventKind::Exit { tid } => {
-                if let Some(emptied) = self.threads.exit(recorder, tid, time) {
-                    self.memory.forget(emptied);
+                let emptied = self.threads.exit(recorder, tid, time);
+                if let Some((pid, mut process)) =
+                    emptied.and_then(|pid| self.memory.processes.remove_entry(&pid))
+                {
+                    // What it was started with can no longer be read.
+                    process.advised = true;
+                    look_after(recorder, pid, &mut process);
                 }
             }
-            EventKind::Map { pid, mapping } => self.memory.map(recorder, pid, &mapping),
-            EventKind::Maps { pid, mappings } => {
-                self.memory.exec(pid);
-                mappings.iter().for_each(|mapping| self.memory.map(recorder, pid, mapping));
+            EventKind::Map { pid, mapping } => self.memory.map(recorder, pid, &mapping, Some(event.time)),
+            EventKind::Maps { pid, mappings } => self.memory.map_all(recorder, pid, &mappings),
+            EventKind::Sample(sample) => self.sample(&sample, event.time),
+            EventKind::Peek { tid, peek } => {
+                self.stacks.peeked(recorder, &mut self.memory, tid, peek, event.time)
             }
-            EventKind::Sample(sample) => self.sample(&sample, time),
+            EventKind::Confines(confines) => self.open.confines.absorb(&confines),
             EventKind::Switch { tid, switch } => self.threads.switch(recorder, tid, switch, time),
             EventKind::Used { tid, usage, cpu } => {
                 if let Some(task) = self.threads.used(recorder, tid, &usage, cpu, time) {
@@ -107,12 +147,7 @@ impl Collector {
             }
             EventKind::Requests(requests) => self.open.requests.get_or_insert_default().merge(&requests),
             EventKind::Access(access) => self.adopt(*access),
-            EventKind::Notice(notice) => {
-                let notices = &mut recorder.meta_mut().notices;
-                if notices.len() < MAX_NOTICES && !notices.contains(&notice) {
-                    notices.push(notice);
-                }
-            }
+            EventKind::Notice(notice) => notify(recorder, notice),
             EventKind::Tick { cost } => self.tick(time, cost),
         }
     }
@@ -130,66 +165,30 @@ impl Collector {
             }
         };
         if access.sampler.is_perf() && access.gap(Ability::KernelStacks).is_none() {
-            self.namer.prepare_kernel();
+            self.stacks.namer.prepare_kernel();
         }
         self.recorder.meta_mut().access = access;
     }
 
-    fn sample(&mut self, sample: &Sample, time: Nanos) {
-        let Self { recorder, namer, frames, .. } = self;
-        let marker = |recorder: &mut Recorder, marker| recorder.frame(Location::Marker(marker)).0;
-        let mut frame = |recorder: &mut Recorder, location, binary| {
-            let (frame, new) = recorder.frame(location);
-            if new {
-                namer.request(location, binary);
-            }
-            frame
-        };
-        frames.clear();
-        for (depth, &address) in sample.kernel.iter().enumerate() {
-            let address = address.wrapping_sub(u64::from(depth > 0));
-            frames.push(frame(
-                recorder,
-                Location::Native { module: self.memory.kernel, address },
-                names::Source::Kernel,
-            ));
-        }
-        if sample.in_kernel && frames.is_empty() {
-            frames.push(marker(recorder, Marker::Kernel));
-        }
-        let reach = match (&sample.registers, self.memory.space(sample.pid)) {
-            (Some(registers), Some(space)) => {
-                self.unwinder.unwind(space, registers, &sample.stack, |region, location| {
-                    frames.push(frame(
-                        recorder,
-                        location,
-                        region.binary().map_or(names::Source::None, names::Source::File),
-                    ));
-                })
-            }
-            _ => Reach::Cut,
-        };
-        if reach == Reach::Cut {
-            frames.push(marker(recorder, Marker::Cut));
-        }
-        let Some(stack) =
-            frames.iter().rev().fold(None, |caller, &frame| Some(recorder.stack(caller, frame)))
-        else {
-            return;
-        };
-
+    fn sample(&mut self, sample: &Sample, at: Nanos) {
         let nanos = match sample.weight {
             Weight::Time(nanos) => nanos,
             Weight::Cycles(cycles) => self.pace.time_of(cycles),
         };
-        let task = self.threads.sampled(recorder, sample.pid, sample.tid, nanos, time);
-        let labels = if reach == Reach::Cut { Labels::CUT } else { Labels::NONE };
-        let entry = Entry { task, stack, labels, count: 1, weight: nanos.0 };
-        recorder.log(time, SeriesId::PRIMARY, entry);
-        if let Weight::Cycles(weight) = sample.weight {
-            recorder.log(time, CYCLES, Entry { weight, ..entry });
-        }
+        let time = at - self.start;
+        let task = self.threads.sampled(&mut self.recorder, sample.pid, sample.tid, nanos, time);
+        let ticket = Ticket { task, time, nanos, weight: sample.weight };
+        self.stacks.sample(&mut self.recorder, &mut self.memory, sample, ticket, at);
         self.samples += 1;
+    }
+
+    fn look_after_runtimes(&mut self) {
+        for (&pid, process) in &mut self.memory.processes {
+            look_after(&mut self.recorder, pid, process);
+            if std::mem::take(&mut process.generated.wants_names) && process.runtime == Some(Runtime::Java) {
+                self.wishes.lock().java_maps.insert(pid);
+            }
+        }
     }
 
     /// Gives the flame the kernel time that perf was not allowed to sample.
@@ -210,8 +209,13 @@ impl Collector {
     fn tick(&mut self, end: Nanos, cost: Nanos) {
         let interval = Interval { end, cost, ..std::mem::take(&mut self.open) };
         let (kept, lost) = (std::mem::take(&mut self.samples) as f64, interval.lost_samples as f64);
+        self.stacks.tick(&mut self.recorder);
+        self.look_after_runtimes();
+        if self.threads.many_were_too_short() && self.recording().meta.access.sampler != Sampler::None {
+            notify(&mut self.recorder, TOO_SHORT.into());
+        }
         self.recorder.seal(interval, if lost > 0.0 { kept / (kept + lost) } else { 1.0 });
-        self.namer.settle(&mut self.recorder, NAMING_PATIENCE);
+        self.stacks.namer.settle(&mut self.recorder, NAMING_PATIENCE, false);
         self.memory.release_unused();
         if let Some(tasks) = self.recorder.compact() {
             self.threads.renumber(&tasks);
@@ -220,7 +224,7 @@ impl Collector {
 
     /// Starts naming the frames found so far, instead of waiting for the next tick.
     pub fn flush(&mut self) {
-        self.namer.flush();
+        self.stacks.namer.flush();
     }
 }
 

@@ -1,89 +1,185 @@
-//! Names frames on a thread of its own, because a symbol table can take seconds to read.
+//! Names frames on threads of their own, quick sources first. A frame gets its symbol at once, and
+//! its inlined calls and lines when debug data has been read or even downloaded.
 
 use std::cell::LazyCell;
-use std::sync::Arc;
+use std::path::PathBuf;
 use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
+use std::{io, thread};
 
-use crate::code::{Binary, KernelSymbols, Symbol};
-use crate::model::{Function, Location, Recorder};
+use rustc_hash::FxHashMap;
 
-/// Where a frame's name is to be found.
-pub enum Source<'a> {
-    Kernel,
-    File(&'a Arc<Binary>),
-    None,
+use crate::code::{Binary, DebugInfo, Debuginfod, Finder, KernelSymbols, Symbol, jit};
+use crate::model::{Function, Location, Module, Origin, Recorder, Text, Unnamed};
+
+/// A frame, its address, and its binary unless it is the kernel's.
+type Question = (Location, u64, Option<Arc<Binary>>);
+
+enum Answer {
+    Symbol(Symbol),
+    /// With the module, unless it is built in.
+    Kernel(Option<(Text, Option<Text>)>),
 }
 
-/// A frame, and its binary unless it is the kernel's.
-type Question = (Location, u64, Option<Arc<Binary>>);
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    Kernel,
+    Symbols,
+    Debug,
+    Download,
+}
+
+struct Reply {
+    stage: Stage,
+    answers: Vec<(Location, Answer)>,
+    /// For the next stage.
+    unsettled: Vec<Question>,
+}
 
 /// Each distinct frame is asked about once, so the queues are no longer than the frame table.
 pub struct Namer {
-    unsent: Vec<Question>,
-    questions: Sender<Vec<Question>>,
-    answers: Receiver<Vec<(Location, Symbol)>>,
-    unanswered: usize,
+    /// Kernel frames, and the others.
+    unsent: [Vec<Question>; 2],
+    /// By stage, with the number of batches that it has not answered.
+    stages: Vec<(Sender<Vec<Question>>, usize)>,
+    replies: Receiver<Reply>,
+}
+
+/// Answers a question or not, and says whether the next stage may know better.
+trait Worker: FnMut(&Question) -> (Option<Answer>, bool) {}
+impl<F: FnMut(&Question) -> (Option<Answer>, bool)> Worker for F {}
+
+fn kernel_worker() -> impl Worker {
+    let symbols = LazyCell::new(KernelSymbols::read);
+    move |&(_, address, _): &Question| (Some(Answer::Kernel(symbols.name(address))), false)
+}
+
+fn symbol_worker() -> impl Worker {
+    |(_, address, binary): &Question| {
+        (binary.as_ref().map(|binary| Answer::Symbol(binary.symbol(*address))), true)
+    }
+}
+
+fn debug_worker(finder: Finder) -> impl Worker {
+    let mut loaded = FxHashMap::<*const Binary, (Weak<Binary>, DebugInfo)>::default();
+    move |(_, address, binary): &Question| {
+        let Some(binary) = binary else { return (None, false) };
+        if !loaded.contains_key(&Arc::as_ptr(binary)) {
+            loaded.retain(|_, (binary, _)| binary.strong_count() > 0);
+        }
+        let (_, info) = loaded
+            .entry(Arc::as_ptr(binary))
+            .or_insert_with(|| (Arc::downgrade(binary), DebugInfo::load(binary, &finder)));
+        (info.symbol(binary, &finder, *address).map(Answer::Symbol), !info.has_dwarf())
+    }
 }
 
 impl Namer {
-    pub fn start() -> std::io::Result<Self> {
-        let (questions, asked) = channel::<Vec<Question>>();
-        let (reply, answers) = channel();
-        std::thread::Builder::new().name("names".into()).spawn(move || {
-            let kernel = LazyCell::new(KernelSymbols::read);
-            let answer = |(location, address, binary): Question| match binary {
-                Some(binary) => (location, binary.symbol(address)),
-                None => (location, kernel.name(address).map_or(Symbol::Unnamed(None), Symbol::Named)),
-            };
-            for batch in asked {
-                if reply.send(batch.into_iter().map(answer).collect()).is_err() {
+    pub fn start(debug_folders: Vec<PathBuf>) -> io::Result<Self> {
+        let ((reply, replies), folders) = (channel(), debug_folders.clone());
+        let mut namer = Self { unsent: Default::default(), stages: Vec::new(), replies };
+        namer.add(Stage::Kernel, &reply, kernel_worker)?;
+        namer.add(Stage::Symbols, &reply, symbol_worker)?;
+        namer.add(Stage::Debug, &reply, || debug_worker(Finder { folders, servers: None }))?;
+        if let servers @ Some(_) = Debuginfod::from_environment() {
+            namer
+                .add(Stage::Download, &reply, || debug_worker(Finder { folders: debug_folders, servers }))?;
+        }
+        Ok(namer)
+    }
+
+    fn add<W: Worker>(
+        &mut self,
+        stage: Stage,
+        reply: &Sender<Reply>,
+        worker: impl FnOnce() -> W + Send + 'static,
+    ) -> io::Result<()> {
+        let ((questions, asked), reply) = (channel::<Vec<Question>>(), reply.clone());
+        self.stages.push((questions, 0));
+        let work = move || {
+            let mut worker = worker();
+            for mut unsettled in asked {
+                let mut answers = Vec::new();
+                unsettled.retain(|question| {
+                    let (answer, pass_on) = worker(question);
+                    answers.extend(answer.map(|answer| (question.0, answer)));
+                    pass_on
+                });
+                if reply.send(Reply { stage, answers, unsettled }).is_err() {
                     break;
                 }
             }
-        })?;
-        Ok(Self { unsent: Vec::new(), questions, answers, unanswered: 0 })
+        };
+        thread::Builder::new().name("names".into()).spawn(work).map(drop)
+    }
+
+    fn ask(&mut self, stage: usize, questions: Vec<Question>) {
+        if let Some((sender, unanswered)) = self.stages.get_mut(stage).filter(|_| !questions.is_empty()) {
+            *unanswered += usize::from(sender.send(questions).is_ok());
+        }
     }
 
     /// Starts reading the kernel's symbols, so that they are ready for the first screen.
     pub fn prepare_kernel(&mut self) {
-        self.unsent.push((Location::Marker(crate::model::Marker::Kernel), 0, None));
-        self.flush();
+        self.ask(Stage::Kernel as usize, vec![(Location::Marker(crate::model::Marker::Kernel), 0, None)]);
     }
 
-    pub fn request(&mut self, location: Location, source: Source) {
-        match (location, source) {
-            (Location::Native { address, .. }, Source::Kernel) => self.unsent.push((location, address, None)),
-            (Location::Native { address, .. }, Source::File(binary)) => {
-                self.unsent.push((location, address, Some(binary.clone())));
-            }
-            _ => {}
+    /// Without a binary, the frame is the kernel's.
+    pub fn request(&mut self, location: Location, binary: Option<&Arc<Binary>>) {
+        if let Location::Native { address, .. } = location {
+            self.unsent[usize::from(binary.is_some())].push((location, address, binary.cloned()));
         }
     }
 
     pub fn flush(&mut self) {
-        if !self.unsent.is_empty() && self.questions.send(std::mem::take(&mut self.unsent)).is_ok() {
-            self.unanswered += 1;
+        for (stage, questions) in
+            [Stage::Kernel, Stage::Symbols].into_iter().zip(std::mem::take(&mut self.unsent))
+        {
+            self.ask(stage as usize, questions);
         }
     }
 
-    /// Puts the names that are ready within `patience` into the recording.
-    pub fn settle(&mut self, recorder: &mut Recorder, patience: Duration) {
+    /// Puts the names that are ready into the recording. Waits up to `patience` for symbols and, if
+    /// `thorough`, for debug data too. Says whether everything has been answered.
+    pub fn settle(&mut self, recorder: &mut Recorder, patience: Duration, thorough: bool) -> bool {
         self.flush();
         let deadline = Instant::now() + patience;
-        while self.unanswered > 0
-            && let Ok(batch) = self.answers.recv_timeout(deadline.saturating_duration_since(Instant::now()))
-        {
-            self.unanswered -= 1;
-            for (location, symbol) in batch {
-                let Location::Native { module, .. } = location else { continue };
-                let module = &recorder.recording().modules[module];
-                let function = match symbol {
-                    Symbol::Named(name) => Function::named(module, name),
-                    Symbol::Unnamed(start) => Function::unnamed(module, start),
-                };
-                recorder.name(location, [function]);
-            }
+        let awaited = if thorough { self.stages.len() } else { Stage::Debug as usize };
+        loop {
+            let waits = self.stages[..awaited].iter().any(|stage| stage.1 > 0);
+            let timeout =
+                if waits { deadline.saturating_duration_since(Instant::now()) } else { Duration::ZERO };
+            let Ok(Reply { stage, answers, unsettled }) = self.replies.recv_timeout(timeout) else {
+                return !waits;
+            };
+            self.stages[stage as usize].1 -= 1;
+            self.ask(stage as usize + 1, unsettled);
+            answers.into_iter().for_each(|(location, answer)| apply(recorder, location, answer));
         }
     }
+}
+
+fn function(module: &Module, name: Text) -> Function {
+    let origin = if jit::is_interpreter(&name) { Origin::Interpreter } else { module.origin };
+    Function { origin, ..Function::named(module, name) }
+}
+
+fn apply(recorder: &mut Recorder, location: Location, answer: Answer) {
+    let Location::Native { module, .. } = location else { return };
+    let module = &recorder.recording().modules[module];
+    let chain = match answer {
+        Answer::Symbol(Symbol::Named(chain)) => {
+            chain.into_iter().map(|(name, line)| (function(module, name), line)).collect()
+        }
+        Answer::Symbol(Symbol::Unnamed(start)) => {
+            vec![(Function::unnamed(module, start, Unnamed::Stripped), None)]
+        }
+        Answer::Kernel(None) => vec![(Function::unnamed(module, None, Unnamed::HiddenKernel), None)],
+        Answer::Kernel(Some((name, own))) => {
+            let own = own.map_or(module.name.clone(), |own| format!("{own} (kernel)").into());
+            vec![(Function { module: own, ..Function::named(module, name) }, None)]
+        }
+    };
+    recorder.name(location, chain);
 }

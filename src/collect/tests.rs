@@ -1,14 +1,15 @@
 //! The collector on synthetic events, which need no kernel support.
 
 use super::*;
-use crate::model::{FileId, FileOffset, Gap, Mapping, Pid, Registers, Switch, Tid};
+use crate::model::{FileId, FileOffset, Gap, Mapping, Registers, Switch, Tid};
 
 const PID: Pid = Pid(i32::MAX);
 const TID: Tid = Tid(i32::MAX);
 
 /// Feeds one thread's `events`, timed in milliseconds, and ticks at 100.
 fn collect(access: Access, events: Vec<(u64, EventKind)>) -> Recording {
-    let mut collector = Collector::new(Meta::default(), Nanos::SECOND).unwrap();
+    let mut collector =
+        Collector::new(Meta::default(), Nanos::SECOND, Vec::new(), Wishes::default()).unwrap();
     let first =
         [EventKind::Access(access.into()), EventKind::Named { pid: PID, tid: TID, name: "main".into() }];
     let last = (100, EventKind::Tick { cost: Nanos::ZERO });
@@ -30,6 +31,7 @@ fn sample(pid: Pid, weight: Weight) -> EventKind {
         weight,
         registers,
         stack: Vec::new(),
+        callers: Vec::new(),
         kernel: Vec::new(),
         in_kernel: false,
     };

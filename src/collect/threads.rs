@@ -12,12 +12,17 @@ struct Thread {
     /// the thread ends before the next read.
     ran: Nanos,
     sampled: Nanos,
+    /// Over its whole life: its CPU time as read, and as it is in the flame.
+    total: (Nanos, Nanos),
 }
 
 #[derive(Default)]
 pub struct Threads {
     living: FxHashMap<Tid, Thread>,
     per_process: FxHashMap<Pid, usize>,
+    /// The CPU time of all threads, and how much of it ended with its thread before a sample was due.
+    spent: Nanos,
+    unsampled: Nanos,
 }
 
 impl Threads {
@@ -27,7 +32,14 @@ impl Threads {
             let key = TaskKey { tid, start: time };
             let task =
                 recorder.add_task(Task { key, pid, name: "[unknown]".into(), end: None, last_cpu: None });
-            Thread { task, pid, last_switch: None, ran: Nanos::ZERO, sampled: Nanos::ZERO }
+            Thread {
+                task,
+                pid,
+                last_switch: None,
+                ran: Nanos::ZERO,
+                sampled: Nanos::ZERO,
+                total: Default::default(),
+            }
         })
     }
 
@@ -52,6 +64,8 @@ impl Threads {
             Some((Switch::In, since)) => thread.ran + (time - since),
             _ => thread.ran.max(thread.sampled),
         };
+        self.spent += unread;
+        self.unsampled += (unread + thread.total.0) - thread.total.1;
         if unread > Nanos::ZERO {
             recorder.activity(thread.task).usage[Stat::CpuInferred] += unread.0;
         }
@@ -70,6 +84,7 @@ impl Threads {
     ) -> TaskId {
         let thread = self.thread(recorder, pid, tid, time);
         thread.sampled += weight;
+        thread.total.1 += weight;
         thread.task
     }
 
@@ -99,6 +114,9 @@ impl Threads {
     ) -> Option<TaskId> {
         let thread = self.living.get_mut(&tid)?;
         recorder.activity(thread.task).usage += usage;
+        self.spent += Nanos(usage.cpu());
+        // System time may be in the flame without samples.
+        thread.total.0 += Nanos(usage.cpu().saturating_sub(usage[Stat::System]));
         // Without a CPU, the thread was gone from /proc and these are only its counters.
         if cpu.is_some() {
             recorder.task_mut(thread.task).last_cpu = cpu;
@@ -108,6 +126,11 @@ impl Threads {
             }
         }
         Some(thread.task)
+    }
+
+    /// A thread's first sample comes after a whole period, so the shortest ones get none.
+    pub fn many_were_too_short(&self) -> bool {
+        self.unsampled > Nanos::millis(100) && self.unsampled.0 > self.spent.0 / 5
     }
 
     pub fn renumber(&mut self, tasks: &[TaskId]) {

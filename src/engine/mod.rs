@@ -8,6 +8,8 @@
 mod pump;
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
@@ -18,15 +20,17 @@ use anyhow::{Context, Result, anyhow};
 use self::pump::{Pump, Remote};
 use crate::collect::Collector;
 use crate::http::{Load, LoadPlan};
-use crate::model::{Ability, Event, EventKind, Meta, Nanos, Pid, Recording, Text};
+use crate::model::{Ability, Event, EventKind, Meta, Nanos, Pid, Recording, Text, Wishes};
 use crate::source::{self, Request, SamplerChoice, Watch};
-use crate::target::{Launch, Output, OutputLines, process, redact};
+use crate::target::cgroup::Cgroup;
+use crate::target::{Jit, Launch, Output, OutputLines, process, redact};
 
 /// Batches that may wait for the collector before samples are dropped and counted.
 const QUEUE_BATCHES: usize = 64;
 
 pub enum Target {
     Attach(Vec<Pid>),
+    Group(Cgroup),
     Launch(Launch),
 }
 
@@ -37,6 +41,8 @@ pub struct Settings {
     pub frequency: Option<u32>,
     pub duration: Option<Nanos>,
     pub load: Option<LoadPlan>,
+    pub jit: Jit,
+    pub debug_folders: Vec<PathBuf>,
     /// Names the recording, instead of the target's program.
     pub name: Option<Text>,
     /// This very command under sudo, to suggest where root would help.
@@ -47,6 +53,10 @@ pub struct Settings {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Command {
     UsePtrace,
+    FetchJavaMaps,
+    /// Ends the recording, with all the names that can still be had.
+    Finish,
+    /// Ends it at once.
     Stop,
 }
 
@@ -66,6 +76,8 @@ pub struct Status {
     pub recording: Arc<Recording>,
     /// There are no stacks, and [`Command::UsePtrace`] would give some.
     pub offers_ptrace: bool,
+    /// Java code has no names, and [`Command::FetchJavaMaps`] would give some.
+    pub offers_java_maps: bool,
     pub end: Option<End>,
 }
 
@@ -74,6 +86,8 @@ pub struct Session {
     remote: Remote,
     status: Arc<Mutex<Status>>,
     output: Option<Output>,
+    /// JVMs have not been asked for their names, because the user has not agreed to it.
+    unasked: Arc<AtomicBool>,
     threads: Vec<JoinHandle<()>>,
 }
 
@@ -85,28 +99,51 @@ impl Session {
     /// `published` is called on another thread whenever the status has changed.
     pub fn start(target: Target, settings: Settings, published: impl Fn() + Send + 'static) -> Result<Self> {
         let mut meta = describe(&target, &settings);
-        let (roots, mut prepared) = match target {
-            Target::Attach(pids) => (pids, None),
-            Target::Launch(launch) => {
-                launch.prepare().map(|prepared| (vec![prepared.pid()], Some(prepared)))?
+        let (roots, group, mut prepared) = match target {
+            Target::Attach(pids) => (pids, None, None),
+            Target::Group(group) => (group.members(), Some(group), None),
+            Target::Launch(mut launch) => {
+                launch.equip(settings.jit);
+                launch.prepare().map(|prepared| (vec![prepared.pid()], None, Some(prepared)))?
             }
         };
         meta.pids.clone_from(&roots);
         let output = prepared.as_mut().and_then(|prepared| prepared.output.take());
-        let Settings { sampler, frequency, duration, load, sudo, .. } = settings;
+        let Settings { sampler, frequency, duration, load, sudo, jit, debug_folders, .. } = settings;
+        let wishes = Wishes::default();
         let mut first = Vec::new();
-        let request = Request { roots, launched: prepared.is_some(), sampler, frequency, sudo };
-        let (watch, start) = Watch::start(request, &mut first)?;
+        let request = Request {
+            roots,
+            group,
+            launched: prepared.is_some(),
+            sampler,
+            frequency,
+            sudo,
+            wishes: wishes.clone(),
+        };
+        let (mut watch, start) = Watch::start(request, &mut first)?;
+        let fetches = jit == Jit::On || (jit == Jit::Auto && prepared.is_some());
+        if fetches {
+            watch.fetch_java_maps();
+        }
+        let unasked = Arc::new(AtomicBool::new(!fetches));
+        let offers = {
+            let (wishes, unasked) = (wishes.clone(), unasked.clone());
+            move || unasked.load(Ordering::Relaxed) && !wishes.lock().java_maps.is_empty()
+        };
 
         let recording = Arc::new(Recording { meta: meta.clone().into(), ..Recording::default() });
-        let status =
-            Arc::new(Mutex::new(Status { recording, offers_ptrace: watch.could_use_ptrace(), end: None }));
+        let status = Arc::new(Mutex::new(Status {
+            recording,
+            offers_ptrace: watch.could_use_ptrace(),
+            ..Status::default()
+        }));
         let (batches, received) = mpsc::sync_channel(QUEUE_BATCHES);
         let (shared, (ready, collecting)) = (status.clone(), mpsc::channel());
         let collector = thread::Builder::new().name("collect".into()).spawn(move || {
-            let _ = match Collector::new(meta, start) {
+            let _ = match Collector::new(meta, start, debug_folders, wishes) {
                 Ok(collector) => {
-                    ready.send(Ok(())).map(|()| collect(collector, &received, &shared, published))
+                    ready.send(Ok(())).map(|()| collect(collector, &received, &shared, offers, published))
                 }
                 Err(error) => ready.send(Err(error)),
             };
@@ -117,7 +154,7 @@ impl Session {
         let load = load.map(Load::start).transpose().context("cannot start the load generator")?;
         let (pump, remote) = Pump::new(watch, launched, load, start, duration)?;
         let pump = thread::Builder::new().name("pump".into()).spawn(move || pump.run(first, &batches))?;
-        Ok(Self { remote, status, output, threads: vec![pump, collector] })
+        Ok(Self { remote, status, output, unasked, threads: vec![pump, collector] })
     }
 
     pub fn status(&self) -> Status {
@@ -130,6 +167,7 @@ impl Session {
     }
 
     pub fn send(&self, command: Command) {
+        self.unasked.fetch_and(command != Command::FetchJavaMaps, Ordering::Relaxed);
         self.remote.send(command);
     }
 
@@ -141,7 +179,7 @@ impl Session {
     /// Stops recording and returns all of it. A launched command may still be shutting down,
     /// which dropping the session waits for.
     pub fn finish(&mut self) -> Result<(Arc<Recording>, End)> {
-        self.send(Command::Stop);
+        self.send(Command::Finish);
         let _ = self.threads.pop().map(JoinHandle::join);
         let Status { recording, end, .. } = self.status();
         Ok((
@@ -166,11 +204,13 @@ fn collect(
     mut collector: Collector,
     batches: &Receiver<Batch>,
     status: &Mutex<Status>,
+    offers_java_maps: impl Fn() -> bool,
     published: impl Fn(),
 ) {
     let publish = |recording: Recording, end: Option<End>| {
         let mut status = lock(status);
         status.offers_ptrace &= recording.meta.access.gap(Ability::Stacks).is_some() && end.is_none();
+        status.offers_java_maps = offers_java_maps() && end.is_none();
         (status.recording, status.end) = (recording.into(), end);
         drop(status);
         published();
@@ -194,6 +234,10 @@ fn describe(target: &Target, settings: &Settings) -> Meta {
             let name = first.and_then(|pid| process::stat(pid).ok()).map(|stat| stat.comm);
             (name, first.map(process::command_line).unwrap_or_default())
         }
+        Target::Group(group) => (
+            Some(group.name()),
+            group.members().first().map(|&pid| process::command_line(pid)).unwrap_or_default(),
+        ),
         Target::Launch(launch) => {
             let words = std::iter::once(&launch.program).chain(&launch.arguments);
             let name =
@@ -206,6 +250,11 @@ fn describe(target: &Target, settings: &Settings) -> Meta {
         |load: &LoadPlan| load.endpoints.iter().map(|to| to.shown.as_str()).collect::<Vec<_>>().join(" ");
     let options = [
         ("sampler", Some(format!("{:?}", settings.sampler).to_lowercase())),
+        ("jit", Some(format!("{:?}", settings.jit).to_lowercase())),
+        (
+            "cgroup",
+            if let Target::Group(group) = target { Some(group.folder.display().to_string()) } else { None },
+        ),
         ("frequency", settings.frequency.map(|hertz| hertz.to_string())),
         (
             "duration",

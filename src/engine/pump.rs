@@ -44,6 +44,8 @@ pub struct Pump {
     deadline: Option<Nanos>,
     /// Our CPU time at the last tick, without the load generator's.
     spent: Nanos,
+    /// Nobody is waiting for the end of the recording.
+    hurried: bool,
 }
 
 impl Pump {
@@ -65,6 +67,7 @@ impl Pump {
             start,
             deadline,
             spent: clock::process_cpu().into(),
+            hurried: false,
         };
         Ok((pump, Remote { commands: sender, bell: ringer }))
     }
@@ -90,12 +93,16 @@ impl Pump {
             let time = now();
             end = end.or(self.deadline.filter(|&deadline| time >= deadline).map(|_| End::Duration));
             self.watch.drain(time, &mut events);
-            if end.is_some() || time >= due {
+            if end.is_some() || time >= due || self.watch.roots_just_ended() {
                 self.tick(time, end.is_some(), &mut events);
                 due = self.start + next_tick(time - self.start);
                 end = end.or((self.launched.is_none() && self.watch.all_ended()).then_some(End::Gone));
             }
             if end.is_some() {
+                if !self.hurried {
+                    self.load = None;
+                    self.watch.finish(&mut events);
+                }
                 let _ = batches.send((events, end));
                 return;
             }
@@ -105,7 +112,16 @@ impl Pump {
     fn obey(&mut self, events: &mut Vec<Event>) -> Option<End> {
         match self.commands.try_recv() {
             Err(TryRecvError::Empty) => None,
-            Ok(Command::Stop) | Err(TryRecvError::Disconnected) => Some(End::Stopped),
+            Ok(Command::Finish) => Some(End::Stopped),
+            Ok(Command::Stop) | Err(TryRecvError::Disconnected) => {
+                self.hurried = true;
+                Some(End::Stopped)
+            }
+            Ok(Command::FetchJavaMaps) => {
+                let _ = self.bell.read(&mut [0]);
+                self.watch.fetch_java_maps();
+                None
+            }
             Ok(Command::UsePtrace) => {
                 let _ = self.bell.read(&mut [0]);
                 if self.watch.could_use_ptrace()
@@ -155,6 +171,7 @@ fn shed(events: Vec<Event>) -> Vec<Event> {
     for event in events {
         match event.kind {
             EventKind::Sample(_) => samples += 1,
+            EventKind::Peek { .. } => {}
             EventKind::Switch { .. } => switches += 1,
             EventKind::LostSamples(count) => samples += count,
             EventKind::LostSwitches(count) => switches += count,

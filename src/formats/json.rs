@@ -4,7 +4,10 @@ use std::io::{self, Write};
 
 use serde_json::{Value, json};
 
-use crate::analysis::{CallTree, Group, Grouping, Hot, Latency, Quality, Row, Scope, Summary, Window, rows};
+use crate::analysis::{
+    CallTree, Group, Grouping, Hot, Latency, Quality, Room, Row, Scope, Source, Summary, Window,
+    busiest_lines, rows, sources,
+};
 use crate::model::{Access, Figure, Histogram, Id, Machine, Recording, SeriesId};
 
 fn round(value: f64) -> f64 {
@@ -63,7 +66,9 @@ fn thread(row: &Row) -> Value {
 
 fn report(recording: &Recording) -> Value {
     let (meta, scope) = (&recording.meta, Scope::new(recording, Window::Whole));
-    let (quality, summary, hot) = (Quality::of(&scope), Summary::of(&scope), Hot::of(&CallTree::of(&scope)));
+    let (quality, summary, tree) = (Quality::of(&scope), Summary::of(&scope), CallTree::of(&scope));
+    let hot = Hot::of(&tree);
+    let source = |source: &Source| json!({"name": *source.name, "class": source.class.label().to_lowercase(), "self_pct": round(source.own)});
     let latency = |kind: Latency| kind.histogram(&scope).ok().as_ref().map(histogram);
     // The event that was sampled comes first; CPU time derived from it follows.
     let events = recording.series.iter().enumerate().rev().map(|(index, series)| {
@@ -72,9 +77,13 @@ fn report(recording: &Recording) -> Value {
             entries.fold((0, 0.0), |sum, (entry, weight)| (sum.0 + u64::from(entry.count), sum.1 + weight));
         json!({"name": *series.name, "samples": samples, "total": total as u64})
     });
+    let lines = busiest_lines(&scope);
     let functions = hot.functions.iter().map(|hot| {
+        let line = lines.get(&hot.function);
         json!({
             "name": *hot.function.name, "module": *hot.function.module,
+            "file": line.map(|line| &*line.file), "line": line.map(|line| line.line),
+            "unnamed": hot.function.unnamed.map(|why| why.reason()),
             "self_pct": round(hot.own), "total_pct": round(hot.total), "ipc": null, "stall": null,
         })
     });
@@ -103,13 +112,15 @@ fn report(recording: &Recording) -> Value {
         "cost_pct": number(&quality.cost),
         "samples": {
             "total": quality.samples, "lost": quality.lost, "lost_switches": quality.lost_switches,
-            "whole_pct": number(&quality.whole), "stitched_pct": quality.whole.value().map(|_| 0.0), "named_pct": number(&quality.named),
+            "whole_pct": number(&quality.whole), "stitched_pct": number(&quality.stitched), "named_pct": number(&quality.named),
         },
         "events": events.collect::<Value>(),
         "ipc": number(&summary.rates.ipc),
         "threads": rows(&scope, Grouping::Thread).iter().map(thread).collect::<Value>(),
         "functions": functions.collect::<Value>(),
         "modules": hot.modules.iter().map(|module| json!({"name": *module.name, "self_pct": round(module.own)})).collect::<Value>(),
+        "sources": sources(&tree).iter().map(source).collect::<Value>(),
+        "cgroup": Room::of(&scope).readings.iter().map(|reading| (reading.key, number(&reading.figure))).collect::<Value>(),
         "latency": {
             "runqueue": latency(Latency::Runqueue), "blocked": latency(Latency::Blocked), "request": latency(Latency::Requests),
             "functions": {}, "syscalls": {},

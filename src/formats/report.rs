@@ -1,10 +1,14 @@
 //! The report for people.
 
+use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::time::{Duration, SystemTime};
 
-use crate::analysis::{CallTree, Group, Grouping, Hot, Latency, Quality, Scope, Summary, Window, rows};
-use crate::model::{Ability, Format, Machine, Meta, Recording};
+use crate::analysis::{
+    CallTree, Group, Grouping, Hot, Latency, Quality, Room, Scope, Summary, Window, busiest_lines, rows,
+    sources,
+};
+use crate::model::{Ability, Format, Machine, Meta, Recording, Unnamed};
 
 const ROWS: usize = 15;
 /// The last second of the year 9999, after which a date cannot be written.
@@ -36,11 +40,16 @@ pub fn sampling(recording: &Recording) -> String {
         }
         0 => format!("no samples in {length}: the target hardly ran"),
         samples => format!(
-            "{samples} sample{} in {length} ({}, {} Hz), {} whole, {} named, {} lost",
+            "{samples} sample{} in {length} ({}, {} Hz), {} whole{}, {} named, {} lost",
             if samples == 1 { "" } else { "s" },
             access.sampler.name(),
             access.frequency,
             quality.whole.show(Format::Percent),
+            if quality.stitched.value() > Some(0.0) {
+                format!(" ({} stitched)", quality.stitched.show(Format::Percent))
+            } else {
+                String::new()
+            },
             quality.named.show(Format::Percent),
             quality.lost,
         ),
@@ -65,6 +74,14 @@ pub fn write(recording: &Recording, out: &mut dyn Write) -> io::Result<()> {
         summary.rates.stalled.show(Format::Percent)
     )?;
     writeln!(out, "  cost      {} of a core for stalltop", Quality::of(&scope).cost.show(Format::Percent))?;
+    let room = Room::of(&scope);
+    if room.matters {
+        let known = room.readings.iter().filter(|reading| reading.figure.value().is_some());
+        let known: Vec<_> = known
+            .map(|reading| format!("{} {}", reading.label, reading.figure.show(reading.format)))
+            .collect();
+        writeln!(out, "  cgroup    {}", known.join("  "))?;
+    }
     if let Some(requests) = &summary.requests {
         let kinds: String =
             requests.errors.iter().map(|(kind, count)| format!(", {count} x {kind}")).collect();
@@ -80,7 +97,7 @@ pub fn write(recording: &Recording, out: &mut dyn Write) -> io::Result<()> {
         writeln!(out, "  note      {note}")?;
     }
     write_threads(&scope, out)?;
-    write_hot(&Hot::of(&CallTree::of(&scope)), out)?;
+    write_hot(&scope, out)?;
     write_latency(&scope, &summary, out)
 }
 
@@ -105,7 +122,9 @@ fn write_threads(scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
     more(out, threads.len())
 }
 
-fn write_hot(hot: &Hot, out: &mut dyn Write) -> io::Result<()> {
+fn write_hot(scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
+    let (tree, lines) = (CallTree::of(scope), busiest_lines(scope));
+    let (hot, sources) = (Hot::of(&tree), sources(&tree));
     if hot.functions.is_empty() {
         return Ok(());
     }
@@ -113,14 +132,24 @@ fn write_hot(hot: &Hot, out: &mut dyn Write) -> io::Result<()> {
     let running: Vec<_> = hot.functions.iter().filter(|hot| hot.own > 0.0).collect();
     for hot in running.iter().take(ROWS) {
         let shares = columns([hot.own, hot.total].map(|share| Format::Share.show(share)), 9);
-        writeln!(out, "{shares}  {}  ({})", hot.function.name, hot.function.module)?;
+        let line = lines.get(&hot.function).map(|line| format!(", {line}")).unwrap_or_default();
+        writeln!(out, "{shares}  {}  ({}{line})", hot.function.name, hot.function.module)?;
     }
     more(out, running.len())?;
-    writeln!(out, "\n{:>9}  MODULE", "SELF%")?;
-    for module in hot.modules.iter().take(ROWS) {
-        writeln!(out, "{:>9}  {}", Format::Share.show(module.own), module.name)?;
+    let mut unnamed = BTreeMap::<_, f64>::new();
+    for hot in running.iter().filter(|hot| !matches!(hot.function.unnamed, Some(Unnamed::Marker(_)))) {
+        if let Some(why) = hot.function.unnamed {
+            *unnamed.entry((&hot.function.module, why)).or_default() += hot.own;
+        }
     }
-    more(out, hot.modules.len())
+    for ((module, why), share) in unnamed.into_iter().filter(|row| row.1 >= 1.0) {
+        writeln!(out, "  {} in {module} has no name: {}", Format::Percent.show(share), why.reason())?;
+    }
+    writeln!(out, "\n{:>9}  {:<13}SOURCE", "SELF%", "CLASS")?;
+    for source in sources.iter().take(ROWS) {
+        writeln!(out, "{:>9}  {:<13}{}", Format::Share.show(source.own), source.class.label(), source.name)?;
+    }
+    more(out, sources.len())
 }
 
 fn write_latency(scope: &Scope, summary: &Summary, out: &mut dyn Write) -> io::Result<()> {

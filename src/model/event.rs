@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 use std::path::PathBuf;
+use std::sync::Arc;
 
-use super::{Access, FileOffset, Nanos, Pid, Registers, Requests, Text, Tid, Usage};
+use super::{Access, Confines, FileOffset, Nanos, Pid, Registers, Requests, Text, Tid, Usage};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Event {
@@ -45,6 +46,13 @@ pub enum EventKind {
         mappings: Vec<Mapping>,
     },
     Sample(Box<Sample>),
+    /// Part of a running thread's stack, read without stopping it.
+    Peek {
+        tid: Tid,
+        peek: Peek,
+    },
+    /// What the target's cgroup allowed it since the last such event.
+    Confines(Box<Confines>),
     Switch {
         tid: Tid,
         switch: Switch,
@@ -92,10 +100,19 @@ pub struct Sample {
     pub registers: Option<Registers>,
     /// User memory from the stack pointer up.
     pub stack: Vec<u8>,
+    /// Return addresses that the kernel found by following frame pointers, innermost first.
+    pub callers: Vec<u64>,
     /// Kernel addresses, innermost first.
     pub kernel: Vec<u64>,
     /// The thread was in the kernel, whether or not its frames there can be seen.
     pub in_kernel: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Peek {
+    pub address: u64,
+    /// The very same allocation as in the thread's previous peek, if nothing changed.
+    pub bytes: Arc<[u8]>,
 }
 
 /// How much running a sample stands for.

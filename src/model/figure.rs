@@ -2,6 +2,8 @@
 
 use super::Text;
 
+const MEBIBYTE: f64 = 1_048_576.0;
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum Figure {
     Measured(f64),
@@ -23,6 +25,8 @@ pub enum Format {
     Count,
     /// Nanoseconds, as `850 ns` or `8.10 ms`.
     Time,
+    /// `512 MiB`, `1.5 GiB`
+    Bytes,
 }
 
 impl Format {
@@ -34,6 +38,8 @@ impl Format {
             Self::Ratio => format!("{value:.2}"),
             Self::Count if value < 9.95 && value.fract() != 0.0 => format!("{value:.1}"),
             Self::Count => scaled(value, &["", "k", "M", "G", "T"]),
+            Self::Bytes if value >= 1000.0 * MEBIBYTE => format!("{:.1} GiB", value / MEBIBYTE / 1024.0),
+            Self::Bytes => format!("{:.0} MiB", value / MEBIBYTE),
             Self::Time => scaled(value, &[" ns", " µs", " ms", " s"]),
         }
     }

@@ -85,7 +85,7 @@ impl Fixture {
                 name: name.into(),
                 module: module.into(),
                 origin,
-                named: true,
+                unnamed: None,
             });
             let (frame, _) = self.recorder.frame(Location::Named(function));
             id = Some(self.recorder.stack(id, frame));

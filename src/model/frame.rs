@@ -14,6 +14,45 @@ pub enum Origin {
     Jit,
     /// Not code: a note in a stack.
     Marker,
+    /// A runtime's interpreter and stubs, and the functions that it interprets.
+    Interpreter,
+}
+
+/// Why a function has no name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Unnamed {
+    Pending,
+    Stripped,
+    Unreadable,
+    Replaced,
+    HiddenKernel,
+    NotInJitMap,
+    Reused,
+    Marker(Marker),
+}
+
+impl Unnamed {
+    pub fn reason(self) -> &'static str {
+        match self {
+            Self::Pending => "its symbols had not been read yet",
+            Self::Stripped => {
+                "its file has no symbol for it; install its debug package, or use --debug-dir or DEBUGINFOD_URLS"
+            }
+            Self::Unreadable => {
+                "its file could not be read: it is gone, forbidden to this user, or not 64-bit ELF"
+            }
+            Self::Replaced => "its file was deleted or replaced after it was loaded; root can still read it",
+            Self::HiddenKernel => "/proc/kallsyms does not show it to this user",
+            Self::NotInJitMap => "it is generated code that no perf map or jitdump names",
+            Self::Reused => "other generated code took its address at about the time of the sample",
+            Self::Marker(Marker::Cut) => "the outer part of these stacks could not be found",
+            Self::Marker(Marker::Stitched) => {
+                "the callers above were found apart from the sample, by frame pointers or in memory"
+            }
+            Self::Marker(Marker::Kernel) => "kernel frames cannot be sampled at this level of access",
+            Self::Marker(Marker::Other) => "rare stacks of a long recording were folded together",
+        }
+    }
 }
 
 /// One build of a program or library, the kernel, or a process's generated code.
@@ -32,27 +71,29 @@ pub struct Function {
     pub name: Text,
     pub module: Text,
     pub origin: Origin,
-    /// False when `name` only says where the code is, as in `[libc.so.6+0x2710]`.
-    pub named: bool,
+    /// Present when `name` only says where the code is, as in `[libc.so.6+0x2710]`.
+    pub unnamed: Option<Unnamed>,
 }
 
 impl Function {
     pub fn named(module: &Module, name: Text) -> Self {
-        Self { name, module: module.name.clone(), origin: module.origin, named: true }
+        Self { name, module: module.name.clone(), origin: module.origin, unnamed: None }
     }
 
     /// The function of `module` that starts at `start`, or any of its code if that is unknown.
-    pub fn unnamed(module: &Module, start: Option<u64>) -> Self {
+    pub fn unnamed(module: &Module, start: Option<u64>, why: Unnamed) -> Self {
         let name = match start {
             Some(start) => format!("[{}+{start:#x}]", module.name),
             None => format!("[{}]", module.name),
         };
-        Self { named: false, ..Self::named(module, name.into()) }
+        Self { unnamed: Some(why), ..Self::named(module, name.into()) }
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Marker {
+    /// The frames above this one were rebuilt.
+    Stitched,
     /// The outer part of the stack is missing.
     Cut,
     /// Time in the kernel, whose frames cannot be seen.
@@ -65,10 +106,11 @@ impl Marker {
     pub fn function(self) -> Function {
         let (name, module, origin) = match self {
             Self::Cut => ("[cut]", "[unknown]", Origin::Marker),
+            Self::Stitched => ("[stitched]", "[unknown]", Origin::Marker),
             Self::Kernel => ("[kernel]", "kernel", Origin::Kernel),
             Self::Other => ("[other]", "[unknown]", Origin::Marker),
         };
-        Function { name: name.into(), module: module.into(), origin, named: false }
+        Function { name: name.into(), module: module.into(), origin, unnamed: Some(Unnamed::Marker(self)) }
     }
 }
 
@@ -96,4 +138,19 @@ pub struct Frame {
     pub location: Location,
     /// The function, then those inlined into it at this place. Never empty.
     pub functions: Arc<[FunctionId]>,
+    /// Where in each of those it is. Empty if that is known for none.
+    pub lines: Arc<[Option<SourceLine>]>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct SourceLine {
+    pub file: Text,
+    pub line: u32,
+}
+
+/// As in `index.rs:88`.
+impl std::fmt::Display for SourceLine {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}:{}", self.file.rsplit('/').next().unwrap_or_default(), self.line)
+    }
 }

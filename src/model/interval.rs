@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Histogram, Id, Nanos, SeriesId, StackId, TaskId, Text, Usage};
+use super::{Confines, Histogram, Id, Nanos, SeriesId, StackId, TaskId, Text, Usage};
 
 /// Facts about samples that queries need without walking their stacks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -12,6 +12,8 @@ impl Labels {
     pub const NONE: Self = Self(0);
     /// The stack does not reach its thread's entry point.
     pub const CUT: Self = Self(1);
+    /// It does, but only because its outer part was rebuilt.
+    pub const STITCHED: Self = Self(2);
 
     pub fn contains(self, other: Self) -> bool {
         self.0 & other.0 == other.0
@@ -106,6 +108,7 @@ pub struct Interval {
     pub activity: Vec<(TaskId, Activity)>,
     /// Absent when no load was running.
     pub requests: Option<Requests>,
+    pub confines: Confines,
     pub lost_samples: u64,
     pub lost_switches: u64,
     /// stalltop's own CPU time, without the load generator's.
@@ -146,6 +149,7 @@ impl Interval {
         if let Some(requests) = &next.requests {
             self.requests.get_or_insert_default().merge(requests);
         }
+        self.confines.absorb(&next.confines);
         self.lost_samples += next.lost_samples;
         self.lost_switches += next.lost_switches;
         self.cost += next.cost;

@@ -3,6 +3,7 @@
 //! No I/O happens here, and nothing else in the crate is imported.
 
 mod bounds;
+mod confines;
 mod event;
 mod figure;
 #[cfg(test)]
@@ -18,10 +19,12 @@ mod table;
 mod text;
 mod units;
 mod usage;
+mod wishes;
 
-pub use event::{Event, EventKind, FileId, Mapping, Sample, Switch, Weight};
+pub use confines::{Confines, Delay};
+pub use event::{Event, EventKind, FileId, Mapping, Peek, Sample, Switch, Weight};
 pub use figure::{Figure, Format};
-pub use frame::{Frame, Function, Location, Marker, Module, Origin};
+pub use frame::{Frame, Function, Location, Marker, Module, Origin, SourceLine, Unnamed};
 pub use histogram::Histogram;
 pub use interval::{Activity, Entry, Interval, Labels, Requests, Track};
 pub use meta::{Ability, Access, Gap, Machine, Meta, Sampler};
@@ -32,3 +35,4 @@ pub use table::{Id, Table};
 pub use text::Text;
 pub use units::{FileOffset, FrameId, FunctionId, ModuleId, Nanos, Pid, SeriesId, StackId, TaskId, Tid};
 pub use usage::{Stat, Usage};
+pub use wishes::Wishes;

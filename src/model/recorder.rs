@@ -7,7 +7,8 @@ use rustc_hash::FxHashMap;
 use super::bounds::{self, Blocks, Limits};
 use super::{
     Activity, Entry, Frame, FrameId, Function, FunctionId, Id, Interval, Location, Marker, Meta, Module,
-    ModuleId, Nanos, Recording, Series, SeriesId, StackId, StackNode, Task, TaskId, Track,
+    ModuleId, Nanos, Recording, Series, SeriesId, SourceLine, StackId, StackNode, Task, TaskId, Track,
+    Unnamed,
 };
 
 #[derive(Default)]
@@ -68,23 +69,32 @@ impl Recorder {
         }
         let function = match location {
             Location::Native { module, .. } | Location::Jit { module, .. } => {
-                self.function(Function::unnamed(&self.recording.modules[module], None))
+                self.function(Function::unnamed(&self.recording.modules[module], None, Unnamed::Pending))
             }
             Location::Named(function) => function,
             Location::Marker(marker) => self.function(marker.function()),
         };
-        let frame = self.recording.frames.push(Frame { location, functions: Arc::new([function]) });
+        let frame = self.recording.frames.push(Frame {
+            location,
+            functions: Arc::new([function]),
+            lines: Arc::default(),
+        });
         self.frames.insert(location, frame);
         (frame, true)
     }
 
     /// Gives the frame at `location` its inline chain, outermost first.
-    pub fn name(&mut self, location: Location, chain: impl IntoIterator<Item = Function>) {
+    pub fn name(
+        &mut self,
+        location: Location,
+        chain: impl IntoIterator<Item = (Function, Option<SourceLine>)>,
+    ) {
         let Some(&frame) = self.frames.get(&location) else { return };
-        let functions: Arc<[FunctionId]> =
-            chain.into_iter().map(|function| self.function(function)).collect();
+        let (functions, lines): (Vec<_>, Vec<_>) =
+            chain.into_iter().map(|(function, line)| (self.function(function), line)).unzip();
         if !functions.is_empty() {
-            self.recording.frames[frame].functions = functions;
+            let lines = if lines.iter().any(Option::is_some) { lines.into() } else { Arc::default() };
+            self.recording.frames[frame] = Frame { location, functions: functions.into(), lines };
         }
     }
 
@@ -172,7 +182,8 @@ impl Recorder {
             };
             let (frame, new) = self.frame(location);
             if new {
-                self.name(location, old.functions.iter().map(|&id| from.functions[id].clone()));
+                let lines = old.lines.iter().cloned().chain(std::iter::repeat(None));
+                self.name(location, old.functions.iter().map(|&id| from.functions[id].clone()).zip(lines));
             }
             copy = Some(self.stack(copy, frame));
         }

@@ -5,6 +5,7 @@ use std::fs;
 use rustc_hash::FxHashSet;
 
 use crate::model::{Pid, Tid};
+use crate::target::cgroup::Cgroup;
 use crate::target::process;
 
 pub struct Family {
@@ -13,18 +14,37 @@ pub struct Family {
     examined: FxHashSet<Pid>,
     /// A launched command's session, which also holds its children once they are orphaned.
     session: Option<Pid>,
+    /// Whatever enters it joins.
+    group: Option<Cgroup>,
     /// The id that the kernel had last given out at the last search.
     newest: Option<String>,
 }
 
 impl Family {
-    pub fn new(roots: &[Pid], session: Option<Pid>) -> Self {
+    pub fn new(roots: &[Pid], session: Option<Pid>, group: Option<Cgroup>) -> Self {
         Self {
             members: roots.iter().copied().collect(),
             examined: FxHashSet::default(),
             session,
+            group,
             newest: None,
         }
+    }
+
+    /// Takes in the processes that have entered the cgroup, and returns them.
+    pub fn newcomers(&mut self) -> Vec<Pid> {
+        let mut newcomers = self.group.as_ref().map(Cgroup::members).unwrap_or_default();
+        newcomers.retain(|&pid| self.members.insert(pid));
+        if !newcomers.is_empty() {
+            self.newest = None;
+        }
+        newcomers
+    }
+
+    /// Every thread of every member.
+    pub fn everyone(&mut self) -> Vec<(Pid, Tid)> {
+        self.newest = None;
+        self.search()
     }
 
     pub fn adopt(&mut self, pid: Pid) {

@@ -4,9 +4,12 @@
 //! May import `target`, `model` and `sys`.
 
 mod access;
+mod confines;
 mod counters;
 mod family;
+mod java;
 mod machine;
+mod peek;
 mod perf;
 mod poller;
 mod ptrace;

@@ -43,6 +43,11 @@ pub fn tick_times(stat: &ProcStat) -> [u64; 2] {
     [stat.utime, stat.stime].map(|ticks| ticks * (Nanos::SECOND.0 / procfs::ticks_per_second()))
 }
 
+fn reaped(stat: &ProcStat) -> u64 {
+    let ticks = if stat.exit_signal == Some(-1) { 0 } else { stat.cutime + stat.cstime };
+    ticks.max(0) as u64 * (Nanos::SECOND.0 / procfs::ticks_per_second())
+}
+
 struct Thread {
     pid: Pid,
     name: Text,
@@ -52,6 +57,8 @@ struct Thread {
     descriptors: usize,
     totals: Usage,
     last_schedstat: Option<[u64; 3]>,
+    /// For a process's first thread, the CPU time of the children that it has waited for.
+    reaped: u64,
     /// When it was first missed. Its exit is reported a poll later, after any samples in flight.
     gone: Option<Nanos>,
 }
@@ -61,11 +68,14 @@ pub struct Poller {
     counters: Option<CounterSet>,
     has_schedstat: bool,
     spare_descriptors: usize,
+    /// CPU time of the children that were waited for, and of the threads that were seen before they ended.
+    reaped: u64,
+    seen: u64,
 }
 
 impl Poller {
     pub fn new(counters: Option<CounterSet>, has_schedstat: bool, spare_descriptors: usize) -> Self {
-        Self { threads: FxHashMap::default(), counters, has_schedstat, spare_descriptors }
+        Self { threads: FxHashMap::default(), counters, has_schedstat, spare_descriptors, reaped: 0, seen: 0 }
     }
 
     pub fn knows(&self, tid: Tid) -> bool {
@@ -91,14 +101,20 @@ impl Poller {
             descriptors: if affordable { wanted } else { 0 },
             totals: Usage::default(),
             last_schedstat: None,
+            reaped: 0,
             gone: None,
         };
         if !newborn {
             thread.last_schedstat = thread.schedstat.as_ref().and_then(Schedstat::read);
-            thread.totals = thread.read_totals(tid).map(|(totals, _)| totals).unwrap_or_default();
+            (thread.totals, thread.reaped) =
+                thread.read_totals(tid).map(|(totals, stat)| (totals, reaped(&stat))).unwrap_or_default();
         }
         self.spare_descriptors -= thread.descriptors;
         self.spare_descriptors += self.threads.insert(tid, thread).map_or(0, |old| old.descriptors);
+    }
+
+    pub fn has_missed_children(&self) -> bool {
+        self.reaped > self.seen + Nanos::millis(200).0
     }
 
     /// Stops following a thread that has just ended, after a last look.
@@ -117,7 +133,12 @@ impl Poller {
                 false
             }
             None => {
+                let before = thread.reaped;
                 thread.poll(tid, time, out);
+                self.reaped += thread.reaped.saturating_sub(before);
+                // It may have run for up to a whole interval since it was last read.
+                let unread = Nanos::millis(500).0.min(thread.totals.cpu());
+                self.seen += thread.gone.map_or(0, |_| thread.totals.cpu() + thread.reaped + unread);
                 true
             }
         });
@@ -143,7 +164,7 @@ impl Thread {
             return;
         };
         usage += &totals.since(&self.totals);
-        self.totals = totals;
+        (self.totals, self.reaped) = (totals, reaped(&stat));
         self.gone = matches!(stat.state, 'Z' | 'X').then_some(time);
         if *self.name != *stat.comm {
             self.name = stat.comm.into();

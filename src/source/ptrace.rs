@@ -13,12 +13,13 @@ use rustc_hash::FxHashMap;
 
 use super::poller::{Schedstat, tick_times};
 use super::{now, sysctl};
-use crate::model::{Event, EventKind, Mapping, Nanos, Pid, Registers, Sample, Tid, Weight};
+use crate::model::{Event, EventKind, Mapping, Nanos, Pid, Registers, Sample, Tid, Weight, Wishes};
 use crate::sys::ptrace::{self, Stopped};
 use crate::sys::{clock, users};
 use crate::target::process;
 
 const STACK_BYTES: usize = 128 << 10;
+const MAX_STACK_BYTES: u64 = 8 << 20;
 const MAX_QUEUED_EVENTS: usize = 1024;
 const MAX_OPEN_FILES: usize = 64;
 /// Nothing reports new mappings, so they are read again when they are this old.
@@ -62,9 +63,14 @@ fn lock(mailbox: &Mutex<Mailbox>) -> MutexGuard<'_, Mailbox> {
 }
 
 impl PtraceSampler {
-    pub fn start(frequency: u32, launched: Option<Pid>, has_schedstat: bool) -> io::Result<Self> {
+    pub fn start(
+        frequency: u32,
+        launched: Option<Pid>,
+        has_schedstat: bool,
+        wishes: Wishes,
+    ) -> io::Result<Self> {
         let mailbox = Arc::default();
-        let tracer = Tracer { launched, has_schedstat, buffer: vec![0; STACK_BYTES], ..Tracer::default() };
+        let tracer = Tracer { launched, has_schedstat, wishes, ..Tracer::default() };
         let shared = Arc::downgrade(&mailbox);
         let period = Duration::from_secs(1) / frequency;
         std::thread::Builder::new().name("ptrace".into()).spawn(move || tracer.run(&shared, period))?;
@@ -124,6 +130,7 @@ struct Tracer {
     /// With the time they were read.
     maps: FxHashMap<Pid, (Nanos, Vec<Mapping>)>,
     buffer: Vec<u8>,
+    wishes: Wishes,
 }
 
 impl Tracer {
@@ -166,6 +173,7 @@ impl Tracer {
             });
             self.threads.insert(tid, thread);
         }
+        self.wishes.lock().stacks.retain(|tid, _| self.threads.contains_key(tid));
         self.maps.retain(|pid, _| threads.iter().any(|thread| thread.0 == *pid));
     }
 
@@ -174,10 +182,18 @@ impl Tracer {
         if !thread.is_running(tid, round) {
             return None;
         }
+        let wish = self.wishes.lock().stacks.get(&tid).map(|(range, _)| range.end);
         let stopped = Stopped::seize(tid.0, self.launched.map(Pid::main_thread) == Some(tid)).ok()??;
         let snapshot = stopped.snapshot().ok()?;
         let registers: Registers = (0..).zip(snapshot.registers).collect();
-        let length = stopped.read(registers.get(Registers::SP)?, &mut self.buffer).unwrap_or(0);
+        let sp = registers.get(Registers::SP)?;
+        // A thread that has been found deeper than usual is copied further.
+        let wanted = wish
+            .and_then(|end| end.checked_sub(sp))
+            .filter(|&bytes| bytes <= MAX_STACK_BYTES)
+            .map_or(0, |bytes| bytes as usize);
+        self.buffer.resize(wanted.max(STACK_BYTES), 0);
+        let length = stopped.read(sp, &mut self.buffer).unwrap_or(0);
         drop(stopped);
         // The stop brought its CPU time up to date, which is otherwise a clock tick behind.
         let cpu = thread.cpu_time(tid)?;
@@ -189,6 +205,7 @@ impl Tracer {
             weight,
             registers: Some(registers),
             stack,
+            callers: Vec::new(),
             kernel: Vec::new(),
             in_kernel,
         })

@@ -6,13 +6,17 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 
 use super::access::{SamplerChoice, Survey, sysctl};
+use super::confines::ConfinesReader;
 use super::family::Family;
+use super::java::JavaMaps;
 use super::now;
+use super::peek::Peeker;
 use super::perf::PerfSampler;
 use super::poller::Poller;
 use super::ptrace::{self, PtraceSampler};
-use crate::model::{Ability, Access, Event, EventKind, Gap, Nanos, Pid, Sampler, Text, Tid};
+use crate::model::{Ability, Access, Event, EventKind, Gap, Nanos, Pid, Sampler, Text, Tid, Wishes};
 use crate::sys::{self, limits, users};
+use crate::target::cgroup::Cgroup;
 use crate::target::process;
 
 const PERF_FREQUENCY: u32 = 999;
@@ -22,15 +26,23 @@ const MAX_PTRACE_FREQUENCY: u32 = 1000;
 /// Searches for threads that were started while events were being opened.
 const ATTACH_PASSES: usize = 4;
 
+/// With more, replacing every event would hold up the rings for too long.
+const MAX_THREADS_TO_FIT: usize = 256;
+
+const MISSED_CHILDREN: &str = "child processes ended too soon to be seen, and their CPU time is missing; only perf events can follow those";
+
 /// What to watch, and how.
 pub struct Request {
     pub roots: Vec<Pid>,
+    /// Whatever is in it is a root too, now and later.
+    pub group: Option<Cgroup>,
     /// The one root is our own child, held before its exec.
     pub launched: bool,
     pub sampler: SamplerChoice,
     pub frequency: Option<u32>,
     /// This very command under sudo, to suggest where root would help.
     pub sudo: Text,
+    pub wishes: Wishes,
 }
 
 enum Stacks {
@@ -45,6 +57,11 @@ pub struct Watch {
     family: Family,
     poller: Poller,
     stacks: Stacks,
+    roots_ended: bool,
+    peeker: Peeker,
+    confines: ConfinesReader,
+    /// Absent until the user has agreed to it.
+    java: Option<JavaMaps>,
 }
 
 impl Watch {
@@ -55,8 +72,23 @@ impl Watch {
         let Survey { perf, counters, gaps } = Survey::take(&request.sudo);
         let access = Access { gaps, ..Access::default() };
         let poller = Poller::new(counters, access.gap(Ability::QueueTime).is_none(), descriptors / 5);
-        let family = Family::new(&request.roots, request.roots.first().copied().filter(|_| request.launched));
-        let mut watch = Self { request, access, family, poller, stacks: Stacks::None };
+        let family = Family::new(
+            &request.roots,
+            request.roots.first().copied().filter(|_| request.launched),
+            request.group.clone(),
+        );
+        let confines = ConfinesReader::new(request.group.as_ref(), request.roots.first().copied());
+        let mut watch = Self {
+            request,
+            access,
+            family,
+            poller,
+            stacks: Stacks::None,
+            roots_ended: false,
+            peeker: Peeker::default(),
+            confines,
+            java: None,
+        };
 
         let mut threads = watch.family.search();
         let opened = match watch.request.sampler {
@@ -167,8 +199,12 @@ impl Watch {
         let frequency =
             self.clamp_frequency(PTRACE_FREQUENCY, MAX_PTRACE_FREQUENCY, "the ptrace sampler's limit", out);
         let launched = self.request.roots.first().copied().filter(|_| self.request.launched);
-        let sampler =
-            PtraceSampler::start(frequency, launched, self.access.gap(Ability::QueueTime).is_none())?;
+        let sampler = PtraceSampler::start(
+            frequency,
+            launched,
+            self.access.gap(Ability::QueueTime).is_none(),
+            self.request.wishes.clone(),
+        )?;
         sampler.follow(self.poller.living());
         self.stacks = Stacks::Ptrace(sampler);
         self.access.gaps.remove(&Ability::Stacks);
@@ -226,7 +262,7 @@ impl Watch {
     pub fn drain(&mut self, time: Nanos, out: &mut Vec<Event>) {
         let events = match &mut self.stacks {
             Stacks::None => return,
-            Stacks::Perf(perf) => perf.drain(time),
+            Stacks::Perf(perf) => perf.drain(time, self.peeker.drain(&self.request.wishes)),
             Stacks::Ptrace(sampler) => {
                 sampler.drain(time, out);
                 let threads = self.family.search();
@@ -257,8 +293,12 @@ impl Watch {
 
     /// Reads every thread's totals, and makes up for anything that a full ring dropped.
     pub fn poll(&mut self, time: Nanos, out: &mut Vec<Event>) {
+        self.welcome(time, out);
         let threads = self.family.search();
         self.follow(&threads, time, true, out);
+        self.fit_stacks();
+        self.java.iter_mut().for_each(|java| java.poll(out));
+        out.push(EventKind::Confines(self.confines.read().into()).at(time));
         if let Stacks::Perf(perf) = &mut self.stacks
             && std::mem::take(&mut perf.overflowed)
         {
@@ -266,9 +306,68 @@ impl Watch {
             pids.into_iter().for_each(|pid| self.read_maps(pid, time, out));
         }
         self.poller.poll(time, out);
+        if self.all_ended() {
+            // There will be no later poll to report the exits.
+            self.poller.poll(time, out);
+        }
+        if !matches!(self.stacks, Stacks::Perf(_)) && self.poller.has_missed_children() {
+            out.push(EventKind::Notice(MISSED_CHILDREN.into()).at(time));
+        }
     }
 
+    /// Whether the processes attached to have just ended, so that the next poll should not wait.
+    pub fn roots_just_ended(&mut self) -> bool {
+        let is_alive = |&pid: &Pid| process::stat(pid).is_ok_and(|stat| process::is_alive(&stat));
+        let ended = match self.stacks {
+            Stacks::Perf(_) => self.all_ended(),
+            _ => !self.request.roots.iter().any(is_alive),
+        };
+        ended && !std::mem::replace(&mut self.roots_ended, true)
+    }
+
+    /// Starts on the processes that have entered the target's cgroup from outside.
+    fn welcome(&mut self, time: Nanos, out: &mut Vec<Event>) {
+        let newcomers = self.family.newcomers().into_iter();
+        let threads: Vec<_> =
+            newcomers.flat_map(|pid| process::threads(pid).map(move |tid| (pid, tid))).collect();
+        if let (Stacks::Perf(perf), false) = (&mut self.stacks, threads.is_empty()) {
+            perf.release_ended();
+            let mut errors =
+                threads.iter().filter_map(|&(_, tid)| perf.cover(tid).err()).collect::<Vec<_>>().into_iter();
+            if let Some(error) = errors.find(|error| error.raw_os_error() != Some(libc::ESRCH)) {
+                let notice = format!("some new processes are not sampled: {}", sys::describe(&error));
+                out.push(EventKind::Notice(notice.into()).at(time));
+            }
+        }
+        self.follow(&threads, time, false, out);
+    }
+
+    fn fit_stacks(&mut self) {
+        let Stacks::Perf(perf) = &mut self.stacks else { return };
+        let size = {
+            let wishes = self.request.wishes.lock();
+            perf.better_size(wishes.stack_bytes, wishes.samples)
+        };
+        if let Some(size) =
+            size.filter(|&size| self.poller.living().count() <= MAX_THREADS_TO_FIT || perf.would_grow(size))
+        {
+            perf.resize(size, || self.family.everyone().into_iter().map(|thread| thread.1).collect());
+        }
+    }
+
+    /// From now on, asks JVMs for the names of their code.
+    pub fn fetch_java_maps(&mut self) {
+        self.java.get_or_insert_with(|| JavaMaps::new(self.request.wishes.clone()));
+    }
+
+    /// Stops sampling, and gets the names that are still missing, which may take seconds.
+    pub fn finish(&mut self, out: &mut Vec<Event>) {
+        self.stacks = Stacks::None;
+        self.java.take().into_iter().for_each(|java| java.finish(out));
+    }
+
+    /// A cgroup never ends: its processes may be restarted.
     pub fn all_ended(&self) -> bool {
-        self.poller.living().next().is_none()
+        self.request.group.is_none() && self.poller.living().next().is_none()
     }
 }

@@ -21,3 +21,11 @@ pub fn wait_readable(descriptors: impl Iterator<Item = RawFd>, timeout: Duration
     // SAFETY: the pointer and the length describe `polled`, which outlives the call.
     unsafe { libc::poll(polled.as_mut_ptr(), polled.len() as libc::nfds_t, millis) };
 }
+
+/// Whether the thread that `event` observes has ended, and so has every one that inherited it.
+pub fn has_hung_up(event: &impl AsRawFd) -> bool {
+    let mut polled = libc::pollfd { fd: event.as_raw_fd(), events: 0, revents: 0 };
+    // SAFETY: the pointer is to one live pollfd.
+    unsafe { libc::poll(&mut polled, 1, 0) };
+    polled.revents & libc::POLLHUP != 0
+}

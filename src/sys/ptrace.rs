@@ -51,6 +51,15 @@ pub struct Snapshot {
     pub in_system_call: bool,
 }
 
+/// Copies another process's memory up to the first hole, without stopping it. That takes the same
+/// permission as tracing it.
+pub fn read_memory(tid: i32, address: u64, buffer: &mut [u8]) -> io::Result<usize> {
+    let local = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
+    let remote = libc::iovec { iov_base: address as *mut c_void, iov_len: buffer.len() };
+    // SAFETY: `local` describes `buffer`; `remote` is checked by the kernel in the other process.
+    check(unsafe { libc::process_vm_readv(tid, &local, 1, &remote, 1, 0) }).map(|length| length as usize)
+}
+
 impl Stopped {
     /// `None` if the thread ended instead. The calling thread must have no children of its own.
     /// `is_our_child` keeps the exit status in place for whoever launched the process.
@@ -109,11 +118,7 @@ impl Stopped {
 
     /// Copies memory until `buffer` is full or a page cannot be read, and returns the length.
     pub fn read(&self, address: u64, buffer: &mut [u8]) -> io::Result<usize> {
-        let local = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
-        let remote = libc::iovec { iov_base: address as *mut c_void, iov_len: buffer.len() };
-        // SAFETY: `local` describes `buffer`; `remote` is checked by the kernel in the other process.
-        check(unsafe { libc::process_vm_readv(self.tid, &local, 1, &remote, 1, 0) })
-            .map(|length| length as usize)
+        read_memory(self.tid, address, buffer)
     }
 }
 

@@ -8,7 +8,7 @@ use anyhow::{Result, anyhow, bail};
 use regex_lite::Regex;
 use rustc_hash::FxHashMap;
 
-use super::{process, redact};
+use super::{cgroup, process, redact};
 use crate::model::{Nanos, Pid, Text};
 use crate::sys::{clock, users};
 
@@ -77,6 +77,7 @@ pub struct Candidate {
     pub threads: i64,
     /// Percent of one core since the previous scan; unknown on the first.
     pub cpu: Option<f64>,
+    pub container: Option<Text>,
     pub command: Text,
 }
 
@@ -86,6 +87,7 @@ pub struct Scanner {
     ticks: FxHashMap<Pid, u64>,
     scanned: Nanos,
     users: FxHashMap<u32, Text>,
+    containers: FxHashMap<String, Text>,
 }
 
 impl Scanner {
@@ -106,6 +108,12 @@ impl Scanner {
                 name: stat.comm.into(),
                 user: self.users.entry(uid).or_insert_with(|| user_name(uid)).clone(),
                 threads: stat.num_threads,
+                container: cgroup::container(&cgroup::memberships(pid)).map(|id| {
+                    self.containers
+                        .entry(id.into())
+                        .or_insert_with(|| cgroup::container_label(id).into())
+                        .clone()
+                }),
                 cpu: before.get(&pid).map(|&then| ticks.saturating_sub(then) as f64 / ticks_passed * 100.0),
                 command: redact::command(&process::command_line(pid)).join(" ").into(),
             })

@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
@@ -17,9 +18,12 @@ use crate::sys::{self, spawn};
 /// How long a command gets between TERM and KILL.
 const GRACE: Duration = Duration::from_secs(2);
 
+#[derive(Default)]
 pub struct Launch {
     pub program: OsString,
     pub arguments: Vec<OsString>,
+    /// Added to our own.
+    pub environment: Vec<(&'static str, OsString)>,
     /// Under sudo, stay root instead of becoming the user who ran it.
     pub as_root: bool,
     /// Collect its output for the screen, instead of letting it share our terminal.
@@ -54,11 +58,18 @@ fn failure(program: &OsString, error: &io::Error) -> anyhow::Error {
     anyhow!("cannot run {}: {}; {remedy}", program.display(), sys::describe(error))
 }
 
+/// For a helper program. Its supplementary groups are dropped.
+pub(super) fn act_as(command: &mut Command, identity: Option<&Identity>) {
+    if let Some(identity) = identity {
+        command.uid(identity.uid.as_raw()).gid(identity.gid.as_raw());
+    }
+}
+
 impl Launch {
     pub fn prepare(self) -> Result<Prepared> {
         let fail = |error| failure(&self.program, &error);
         let mut command = Command::new(&self.program);
-        command.args(&self.arguments);
+        command.args(&self.arguments).envs(self.environment);
         let output = self.capture.then(Output::capture).transpose().map_err(fail)?;
         if let Some((_, writer)) = &output {
             command.stdin(Stdio::null());

@@ -3,13 +3,17 @@
 //! May import `model` and `sys`.
 
 mod attach;
+pub mod cgroup;
+pub mod jcmd;
 mod launch;
 mod opener;
 mod output;
 pub mod process;
 pub mod redact;
+mod runtime;
 
 pub use attach::{Candidate, Scanner, check_attachable, find_by_name};
 pub use launch::{Launch, Launched};
 pub use opener::Opener;
 pub use output::{Output, OutputLines};
+pub use runtime::{Jit, Runtime};

@@ -13,11 +13,10 @@ use std::path::{Component, Path, PathBuf};
 
 use rustix::fs::{self, FileType, Mode, OFlags};
 use rustix::io::Errno;
-use rustix::thread::{Gid, Uid};
 
 use super::process;
 use crate::model::{Mapping, Pid};
-use crate::sys::users::{self, Identity};
+use crate::sys::users::Identity;
 
 const MAX_FILE_BYTES: i64 = 16 << 30;
 const MAX_LINKS: usize = 40;
@@ -29,26 +28,38 @@ pub struct Opener {
     root: OwnedFd,
     /// Whose permissions apply, when they are not our own.
     identity: Option<Identity>,
+    user: u32,
 }
 
 impl Opener {
     pub fn of(pid: Pid) -> io::Result<Self> {
         let status = process::status(pid)?;
-        let identity = (users::is_root() && status.fuid != 0).then(|| Identity {
-            uid: Uid::from_raw(status.fuid),
-            gid: Gid::from_raw(status.fgid),
-            groups: status.groups.iter().map(|&group| Gid::from_raw(group as _)).collect(),
-        });
-        Self::within(Path::new(&format!("/proc/{pid}/root")), identity)
+        let opener = Self::within(Path::new(&format!("/proc/{pid}/root")), process::identity(&status))?;
+        Ok(Self { user: status.fuid, ..opener })
+    }
+
+    /// Our own view, for the folders that the user chose.
+    pub fn own() -> io::Result<Self> {
+        Self::within(Path::new("/"), None)
     }
 
     fn within(root: &Path, identity: Option<Identity>) -> io::Result<Self> {
-        Ok(Self { root: fs::open(root, HANDLE | OFlags::DIRECTORY, Mode::empty())?, identity })
+        Ok(Self { root: fs::open(root, HANDLE | OFlags::DIRECTORY, Mode::empty())?, identity, user: 0 })
     }
 
     pub fn open(&self, path: &Path) -> io::Result<File> {
         let open = || read_regular(&self.resolve(path)?);
         self.identity.as_ref().map_or_else(open, |identity| identity.run(open))
+    }
+
+    /// A file in a folder that anyone can write to, unless another user put it there.
+    pub fn open_own(&self, path: &Path) -> io::Result<File> {
+        let file = self.open(path)?;
+        if [self.user, 0].contains(&file.metadata()?.uid()) {
+            Ok(file)
+        } else {
+            Err(ErrorKind::PermissionDenied.into())
+        }
     }
 
     /// The very file behind `mapping`, never another that has since taken its path.
@@ -59,7 +70,7 @@ impl Opener {
         // Devices are not compared: overlayfs and btrfs report another one in a mapping than in stat.
         let same = |file: File| match file.metadata()?.ino() == mapping.file.inode {
             true => Ok(file),
-            false => Err(io::Error::other("the file was replaced")),
+            false => Err(io::Error::new(ErrorKind::StaleNetworkFileHandle, "the file was replaced")),
         };
         linked(format!("map_files/{:x}-{:x}", mapping.range.start, mapping.range.end))
             .and_then(same)
@@ -117,7 +128,10 @@ mod tests {
     use std::io::Write;
     use std::os::unix::fs::{PermissionsExt, symlink};
 
+    use rustix::thread::{Gid, Uid};
+
     use super::*;
+    use crate::sys::users;
 
     /// A folder with a file `secret`, and beside it a root that has a file of the same name.
     fn jail(identity: Option<Identity>) -> (tempfile::TempDir, PathBuf, Opener) {

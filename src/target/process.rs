@@ -4,11 +4,15 @@ use std::ffi::OsStr;
 use std::fs;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
+use std::time::{Duration, SystemTime};
 
 use procfs::FromRead;
 use procfs::process::{Stat, Status};
+use rustix::thread::{Gid, Uid};
+use rustix::time::{ClockId, clock_gettime};
 
 use crate::model::{FileId, FileOffset, Mapping, Pid, Tid};
+use crate::sys::users::{self, Identity};
 
 fn numbered_entries(folder: &str) -> impl Iterator<Item = i32> + use<> {
     fs::read_dir(folder)
@@ -48,6 +52,24 @@ pub fn thread_stat(pid: Pid, tid: Tid) -> io::Result<Stat> {
 
 pub fn status(pid: Pid) -> io::Result<Status> {
     parse(&format!("/proc/{pid}/status"))
+}
+
+/// The process's user, if we are root and it is not.
+pub fn identity(status: &Status) -> Option<Identity> {
+    (users::is_root() && status.fuid != 0).then(|| Identity {
+        uid: Uid::from_raw(status.fuid),
+        gid: Gid::from_raw(status.fgid),
+        groups: status.groups.iter().map(|&group| Gid::from_raw(group as _)).collect(),
+    })
+}
+
+/// The id that the process has in its own pid namespace, and a time just before it started.
+pub fn self_image(pid: Pid) -> Option<(Pid, SystemTime)> {
+    let own_id = status(pid).ok()?.nstgid.and_then(|ids| ids.last().copied()).map_or(pid, Pid);
+    let after_boot = Duration::from_millis(stat(pid).ok()?.starttime * 1000 / procfs::ticks_per_second());
+    let uptime = Duration::try_from(clock_gettime(ClockId::Boottime)).ok()?;
+    // Files are stamped by a clock that lags a tick behind.
+    Some((own_id, SystemTime::now() - uptime.saturating_sub(after_boot) - Duration::from_millis(20)))
 }
 
 /// The thread has ended, or has begun to.

@@ -16,7 +16,7 @@ fn regex(pattern: &str) -> Regex {
 }
 
 /// Each keeps its first and second group and hides what lies between.
-static RULES: LazyLock<[Regex; 6]> = LazyLock::new(|| {
+static RULES: LazyLock<[Regex; 7]> = LazyLock::new(|| {
     let name = format!(r"{SECRET}(?:[_.-][\w.-]*)?");
     [
         regex(r"(://[^/\s:@]*:)[^/\s]+(@)"),
@@ -24,6 +24,7 @@ static RULES: LazyLock<[Regex; 6]> = LazyLock::new(|| {
         regex(&format!(r#"((?:^|["'\s])[\w-]*{name}:\s+)[^"']+()"#)),
         regex(&format!(r#"({name}"?\s*=\s*|{name}":\s*){VALUE}()"#)),
         regex(&format!(r#"((?:^|\s)--?[\w.-]*{name}\s+)(?:"[^"]*"|'[^']*'|[^\s-]\S*)()"#)),
+        regex(r#"(\bcurl\s.*\s(?:-u|--user)\s+["']?[^\s:]*:)[^\s"']+()"#),
         regex(r"(\bbearer\s+)[\w.~+/=-]+()"),
     ]
 });
@@ -87,6 +88,7 @@ mod tests {
             ("curl -H 'Authorization: Basic aHVudGVy' -u bob:hunter2", "curl -H Authorization: *** -u ***"),
             ("sh -c 'app --token hunter2; ls'", "sh -c app --token *** ls"),
             (r#"app '{"password": "hunter 2"}'"#, r#"app {"password": ***}"#),
+            ("sh -c 'curl -s -u bob:hunter2 x'", "sh -c curl -s -u bob:*** x"),
             ("mysql -phunter2 shop", "mysql -p*** shop"),
         ];
         for (line, expected) in cases {

@@ -19,7 +19,7 @@ pub enum List {
     Functions,
     Callers,
     Callees,
-    Modules,
+    Sources,
     Metrics,
     Changes,
     Output,

@@ -5,10 +5,13 @@ use std::cell::OnceCell;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use rustc_hash::FxHashMap;
+
 use crate::analysis::{
-    CallTree, Comparison, Group, Grouping, Hot, Matches, Quality, Row, Scope, Summary, Window, rows,
+    CallTree, Comparison, Group, Grouping, Hot, Matches, Quality, Row, Scope, Source, Summary, Window,
+    busiest_lines, rows, sources,
 };
-use crate::model::{Format, Provenance, Recording};
+use crate::model::{Format, Function, Provenance, Recording, SourceLine};
 
 /// A snapshot that was read from a file.
 pub struct Opened {
@@ -30,6 +33,8 @@ struct Answers {
     tree: OnceCell<CallTree>,
     inverted: OnceCell<CallTree>,
     hot: OnceCell<Hot>,
+    sources: OnceCell<Vec<Source>>,
+    lines: OnceCell<FxHashMap<Function, SourceLine>>,
     matches: OnceCell<Option<Matches>>,
     rows: OnceCell<Vec<Row>>,
     summary: OnceCell<Summary>,
@@ -107,6 +112,14 @@ impl Data {
 
     pub fn hot(&self) -> &Hot {
         self.answers.hot.get_or_init(|| Hot::of(self.tree()))
+    }
+
+    pub fn sources(&self) -> &[Source] {
+        self.answers.sources.get_or_init(|| sources(self.tree()))
+    }
+
+    pub fn line(&self, function: &Function) -> Option<&SourceLine> {
+        self.answers.lines.get_or_init(|| busiest_lines(&self.scope())).get(function)
     }
 
     pub fn matches(&self) -> Option<&Matches> {

@@ -80,6 +80,8 @@ fn notice(state: &State) -> (Tone, String) {
         (Tone::Warning, format!("{ending}; {output}s saves the run, q quits"))
     } else if state.status.offers_ptrace {
         (Tone::Warning, "no stacks from perf; p samples with ptrace, which pauses threads briefly".into())
+    } else if state.status.offers_java_maps {
+        (Tone::Warning, "Java methods have no names; J asks the JVM for them with jcmd".into())
     } else if let Some(requests) = errors {
         let kinds: Vec<_> = requests.errors.iter().map(|(kind, count)| format!("{count} x {kind}")).collect();
         (Tone::Bad, format!("requests failed: {}", kinds.join(", ")))

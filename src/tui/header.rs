@@ -72,7 +72,13 @@ fn identity(state: &State, canvas: &mut Canvas, area: Rect) {
         line.spans.insert(0, brand);
     }
     line.extend(time);
-    line.extend(state.file.iter().map(|path| canvas.span(format!(" in {}", shown(path)), Tone::Faint)));
+    let spare = usize::from(area.width).saturating_sub(line.width() + quality.width());
+    let file = state
+        .file
+        .iter()
+        .filter(|_| spare >= 12)
+        .map(|path| names::cut(&format!(" in {}", shown(path)), spare));
+    line.extend(file.map(|file| canvas.span(file, Tone::Faint)));
     canvas.line(area, line);
     let width = (quality.width() as u16).min(area.width);
     let right = Rect { x: area.right() - width, width, ..area };

@@ -12,14 +12,15 @@ use super::widgets::{chart, names};
 use crate::model::{Format, Pid, Text};
 use crate::target::Candidate;
 
-const COLUMNS: [Column; 7] = [
+const COLUMNS: [Column; 8] = [
     Column::number("PID", 7, 0),
     Column::text("USER", 8, 12, 2),
     Column::number("CPU%", 5, 0),
     Column::graphic("", 6, 12, 4),
     Column::number("THR", 4, 3),
     Column::text("NAME", 15, 15, 0),
-    Column::text("COMMAND", 20, 400, 1),
+    Column::text("CONTAINER", 12, 20, 1),
+    Column::text("COMMAND", 18, 400, 1),
 ];
 
 pub enum Choice {
@@ -43,7 +44,16 @@ impl Picker {
     fn shown(&self) -> Vec<&Candidate> {
         let filter = self.filter.as_deref().unwrap_or_default().to_lowercase();
         let has_all = |text: &str| filter.split_whitespace().all(|word| text.to_lowercase().contains(word));
-        let passes = |it: &&Candidate| has_all(&format!("{} {} {} {}", it.pid, it.user, it.name, it.command));
+        let passes = |it: &&Candidate| {
+            has_all(&format!(
+                "{} {} {} {} {}",
+                it.pid,
+                it.user,
+                it.name,
+                it.container.clone().unwrap_or_default(),
+                it.command
+            ))
+        };
         let mut shown: Vec<_> = self.candidates.iter().filter(passes).collect();
         shown.sort_by_cached_key(|it| !(has_all(&it.name) || it.pid.to_string() == filter));
         shown
@@ -110,7 +120,9 @@ impl Picker {
         let [top, body, below, bottom] = Layout::vertical(heights).areas(area);
         let prompt = match &self.filter {
             Some(filter) => vec![" filter: ".into(), Text::new(filter).to_string().bold(), " ".reversed()],
-            None => vec![canvas.span(" type to filter by name, pid, user or command", Tone::Faint)],
+            None => {
+                vec![canvas.span(" type to filter by name, pid, user, container or command", Tone::Faint)]
+            }
         };
         canvas.line(top, [vec![canvas.span(" stalltop ", Tone::Accent).bold()], prompt].concat());
 
@@ -118,9 +130,14 @@ impl Picker {
         let subject = format!("{} of {}, busiest first", shown.len(), self.candidates.len());
         let inside =
             canvas.pane(body, Labels { title: "Pick a process", subject: &subject, ..Labels::default() });
+        let mut columns = COLUMNS;
+        if self.candidates.iter().all(|candidate| candidate.container.is_none()) {
+            // Too wide for any screen, and the first to go.
+            columns[6] = Column::text("", 2000, 2000, u8::MAX);
+        }
         let table = Table {
             cursor: Some(self.at(&shown)),
-            ..Table::new(List::Processes, &COLUMNS, shown.len(), &self.drawn)
+            ..Table::new(List::Processes, &columns, shown.len(), &self.drawn)
         };
         table.draw(canvas, inside, |canvas, row, column, width| {
             let candidate = shown[row];
@@ -131,6 +148,9 @@ impl Picker {
                 3 => chart::bar(canvas, &[(candidate.cpu.unwrap_or(0.0) / 100.0, "█", Tone::Good)], width),
                 4 => candidate.threads.to_string().into(),
                 5 => names::cut(&candidate.name, width).bold().into(),
+                6 => canvas
+                    .span(names::cut(candidate.container.as_deref().unwrap_or_default(), width), Tone::Accent)
+                    .into(),
                 _ => canvas.span(names::cut(&candidate.command, width), Tone::Faint).into(),
             }
         });

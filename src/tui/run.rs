@@ -15,7 +15,7 @@ use super::picker::{Choice, Picker};
 use super::state::State;
 use super::terminal::{Input, Screen};
 use super::update::{self, Effect};
-use crate::engine::{Command, Session, Settings, Status, Target};
+use crate::engine::{Session, Settings, Status, Target};
 use crate::formats::{self, snapshot};
 use crate::model::{Pid, Recording};
 use crate::target::{Scanner, check_attachable};
@@ -124,9 +124,7 @@ fn show(screen: Screen, mut state: State, session: Option<&Session>) -> Result<V
                 None => {}
                 Some(Effect::Quit) => return anyhow::Ok(()),
                 Some(Effect::Repaint) => screen.forget(),
-                Some(Effect::UsePtrace) => {
-                    session.iter().for_each(|session| session.send(Command::UsePtrace))
-                }
+                Some(Effect::Send(command)) => session.iter().for_each(|session| session.send(command)),
                 Some(Effect::Save(recording)) => {
                     start(jobs, &screen, &results, move || Done::Saved(snapshot::save_new(&recording)))
                 }

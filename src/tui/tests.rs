@@ -14,7 +14,7 @@ use super::picker::{Choice, Picker};
 use super::state::State;
 use super::theme::{Colors, Theme};
 use super::update::{self, Effect};
-use crate::engine::{End, Status};
+use crate::engine::{Command, End, Status};
 use crate::model::fixture::Fixture;
 use crate::model::{Ability, Gap, Pid, Recording, Sampler};
 use crate::target::{Candidate, OutputLines};
@@ -250,7 +250,7 @@ fn without_stacks_the_screen_says_why_and_what_to_do() {
     assert!(update::key(&mut ui.state, key('p')).is_none());
     ui.state.status.offers_ptrace = true;
     has(&ui.draw(), &["paranoid is 3", "sudo stalltop -p 100", "Press p", "whole n/a"]);
-    assert!(matches!(update::key(&mut ui.state, key('p')), Some(Effect::UsePtrace)));
+    assert!(matches!(update::key(&mut ui.state, key('p')), Some(Effect::Send(Command::UsePtrace))));
     ui.state.status.end = Some(End::Exited(7));
     has(&ui.draw(), &["ended with status 7"]);
 }
@@ -285,6 +285,7 @@ fn the_picker_filters_as_you_type_and_prefers_names() {
         user: "www".into(),
         threads: 1,
         cpu: None,
+        container: (pid == 3).then(|| "shop-db".into()),
         command: command.into(),
     };
     let choose = |keys: &str| {
@@ -299,8 +300,11 @@ fn the_picker_filters_as_you_type_and_prefers_names() {
             Choice::Quit => 0,
         })
     };
-    let keys = ["\n", "JAVA\n", "java↓\n", "/qe\n", "q", "nothing\n", "x\x1b↓\n", "ja\x03"];
-    assert_eq!(keys.map(choose), [Some(1), Some(2), Some(1), Some(3), Some(0), None, Some(2), Some(0)]);
+    let keys = ["\n", "JAVA\n", "java↓\n", "/qe\n", "q", "nothing\n", "x\x1b↓\n", "ja\x03", "shop-d\n"];
+    assert_eq!(
+        keys.map(choose),
+        [Some(1), Some(2), Some(1), Some(3), Some(0), None, Some(2), Some(0), Some(3)]
+    );
 }
 
 proptest::proptest! {

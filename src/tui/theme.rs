@@ -9,6 +9,7 @@ use clap::builder::BoolishValueParser;
 use ratatui::style::{Color, Modifier, Style};
 use rustc_hash::FxBuildHasher;
 
+use crate::analysis::{Chore, Class};
 use crate::model::Origin;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -55,7 +56,7 @@ pub enum Tone {
 /// What the background of a flame's frame means.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fill {
-    Code(Origin),
+    Class(Class),
     Found,
     /// The root, and the frames above the one that is zoomed into.
     Context,
@@ -145,11 +146,28 @@ impl Theme {
         let shade = (FxBuildHasher.hash_one(name) % 251) as f64 / 250.0;
         let between = |from, to| blend(from, to, shade);
         let (rgb, basic, pattern) = match fill {
-            Fill::Code(Origin::Application) => (between([244, 140, 78], [250, 200, 96]), Color::Yellow, '─'),
-            Fill::Code(Origin::Library) => (between([92, 190, 184], [150, 214, 204]), Color::Cyan, '·'),
-            Fill::Code(Origin::Kernel) => (between([130, 156, 240], [176, 184, 250]), Color::Blue, '▒'),
-            Fill::Code(Origin::Jit) => (between([120, 196, 96], [184, 220, 110]), Color::Green, '+'),
-            Fill::Code(Origin::Marker) | Fill::Context => ([160, 164, 174], Color::Gray, '░'),
+            Fill::Class(Class::Code(Origin::Application)) => {
+                (between([244, 140, 78], [250, 200, 96]), Color::Yellow, '─')
+            }
+            Fill::Class(Class::Code(Origin::Library)) => {
+                (between([92, 190, 184], [150, 214, 204]), Color::Cyan, '·')
+            }
+            Fill::Class(Class::Code(Origin::Kernel)) => {
+                (between([130, 156, 240], [176, 184, 250]), Color::Blue, '▒')
+            }
+            Fill::Class(Class::Code(Origin::Jit)) => {
+                (between([120, 196, 96], [184, 220, 110]), Color::Green, '+')
+            }
+            Fill::Class(Class::Code(Origin::Interpreter)) => {
+                (between([190, 204, 150], [222, 228, 170]), Color::Green, '~')
+            }
+            Fill::Class(Class::Chore(Chore::Gc)) => {
+                (between([232, 120, 124], [244, 164, 160]), Color::Red, '%')
+            }
+            Fill::Class(Class::Chore(Chore::Compiler)) => {
+                (between([190, 150, 124], [214, 182, 156]), Color::Red, '=')
+            }
+            Fill::Class(Class::Code(Origin::Marker)) | Fill::Context => ([160, 164, 174], Color::Gray, '░'),
             Fill::Found => ([240, 120, 232], Color::Magenta, '*'),
             Fill::Change(by) if by > 0.1 => (blend(GREY, [246, 92, 84], by.min(1.0)), Color::Red, '+'),
             Fill::Change(by) if by < -0.1 => (blend(GREY, [84, 156, 246], (-by).min(1.0)), Color::Cyan, '-'),
@@ -161,7 +179,9 @@ impl Theme {
             Color::Black
         };
         let style = Style::reset().fg(self.color([22, 22, 26], ink)).bg(self.color(rgb, basic));
-        (style, if self.colors == Colors::None { pattern } else { ' ' })
+        // There are more classes than basic colours.
+        let shares_colour = self.colors == Colors::Basic && matches!(pattern, '~' | '=');
+        (style, if self.colors == Colors::None || shares_colour { pattern } else { ' ' })
     }
 }
 
@@ -215,12 +235,24 @@ mod tests {
 
     #[test]
     fn each_kind_of_frame_looks_different_at_every_depth() {
-        let origins = [Origin::Application, Origin::Library, Origin::Kernel, Origin::Jit, Origin::Marker];
+        let origins = [
+            Origin::Application,
+            Origin::Library,
+            Origin::Kernel,
+            Origin::Jit,
+            Origin::Interpreter,
+            Origin::Marker,
+        ];
         for colors in [Colors::None, Colors::Basic, Colors::Indexed, Colors::True] {
-            let fills = origins.map(Fill::Code).into_iter().chain([Fill::Found]);
+            let fills = origins
+                .map(Class::Code)
+                .into_iter()
+                .chain(Chore::ALL.map(Class::Chore))
+                .map(Fill::Class)
+                .chain([Fill::Found]);
             let looks: std::collections::HashSet<_> =
                 fills.map(|fill| Theme { colors, ascii: false }.fill(fill, "main")).collect();
-            assert_eq!(looks.len(), origins.len() + 1, "{colors:?}");
+            assert_eq!(looks.len(), origins.len() + 3, "{colors:?}");
         }
     }
 

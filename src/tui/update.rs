@@ -12,7 +12,7 @@ use super::state::{FlameState, State, WINDOWS};
 use super::theme::Tone;
 use super::views::{self, help};
 use crate::analysis::{Grouping, Window};
-use crate::engine::Status;
+use crate::engine::{Command, Status};
 use crate::formats::shown;
 use crate::model::Recording;
 use crate::target::OutputLines;
@@ -20,7 +20,7 @@ use crate::target::OutputLines;
 pub enum Effect {
     Quit,
     Repaint,
-    UsePtrace,
+    Send(Command),
     Save(Arc<Recording>),
     /// Read the newest snapshot, or the next older than this one.
     OpenBaseline {
@@ -127,7 +127,10 @@ fn act(state: &mut State, action: Action) -> Option<Effect> {
             state.say(Tone::Faint, "saving");
             return Some(Effect::Save(state.data.recording().clone()));
         }
-        Action::Ptrace => return state.status.offers_ptrace.then_some(Effect::UsePtrace),
+        Action::Ptrace => return state.status.offers_ptrace.then_some(Effect::Send(Command::UsePtrace)),
+        Action::JavaMaps => {
+            return state.status.offers_java_maps.then_some(Effect::Send(Command::FetchJavaMaps));
+        }
         Action::Pause => state.paused = !state.paused && state.is_live(),
         Action::Search => {
             (state.typing, state.help) = (true, None);
@@ -152,11 +155,11 @@ fn act(state: &mut State, action: Action) -> Option<Effect> {
             };
         }
         Action::CycleThread(way) => cycle_filter(state, way),
-        action => {
-            if !(views::of(state.view).act)(state, action) && action == Action::Back {
-                back(state);
-            }
-        }
+        action => match ((views::of(state.view).act)(state, action), action) {
+            (false, Action::Back) => back(state),
+            (false, Action::Find(_)) => state.found_nothing(),
+            _ => {}
+        },
     }
     None
 }

@@ -1,14 +1,11 @@
 //! Programs whose right profile is known.
 
-use std::path::Path;
-
 use rustix::process::Signal;
 
-use crate::support::{Lab, Level, Profile, needs, tool, until};
+use crate::support::{Lab, Level, Profile, example, needs, tool, until};
 
 fn check_split(lab: &Lab, options: &str, tolerance: f64) {
-    let example = Path::new(env!("CARGO_BIN_EXE_stalltop")).with_file_name("examples/split");
-    if needs(example.exists(), "the example, which a plain cargo test builds") {
+    if let Some(example) = example("split") {
         lab.copy(&example);
         let profile = lab.record(&format!("{options} -- ./split 4"));
         for (function, share) in [("split::sixty", 60.0), ("split::thirty", 30.0), ("split::ten", 10.0)] {
@@ -128,6 +125,55 @@ fn check_family(lab: &Lab, options: &str) {
 fn old_and_new_threads_forks_execs_and_libraries_are_followed() {
     Lab::with_perf(Level::Own).inspect(|lab| check_family(lab, ""));
     Lab::with_perf(Level::User).inspect(|lab| check_family(lab, ""));
+}
+
+#[test]
+fn a_shell_that_forks_all_the_time_keeps_its_share() {
+    let Some(lab) = Lab::with_perf(Level::Own) else { return };
+    let profile = lab.record("-- sh -c 'i=0; while [ $i -lt 2000 ]; do /bin/true; i=$((i+1)); done'");
+    let own = profile.thread_seconds("sh", "cpu_pct");
+    assert!(profile.seconds(&["sh"]) > own * 0.6, "{own} s in {profile}");
+    let accounted = profile.report["threads"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|thread| thread["cpu_pct"].as_f64().unwrap())
+        .sum::<f64>()
+        / 100.0
+        * profile.number("/duration_s");
+    assert!(
+        profile.seconds(&[]) > accounted * 0.6 || profile.report["notices"].to_string().contains("raise -F"),
+        "{accounted} s in {profile}"
+    );
+}
+
+#[test]
+fn ptrace_says_when_children_were_too_brief_to_see() {
+    let lab = Lab::new(Level::Locked);
+    let mut recorder = lab.spawn(lab.stalltop("record -o out.stall -- sh -c 'while :; do /bin/true; done'"));
+    recorder.await_error("ended too soon to be seen");
+}
+
+#[test]
+fn an_attached_process_that_ends_keeps_all_its_cpu_time() {
+    let lab = Lab::new(Level::Own);
+    lab.build("inlined", &[]);
+    for options in ["", "--sampler ptrace"]
+        .into_iter()
+        .take(1 + usize::from(crate::access::may_attach_with_ptrace(Level::Own)))
+    {
+        let mut target = lab.start("inlined");
+        let recorder = lab.attach(&target, options);
+        target.go();
+        target.wait();
+        let profile = lab.conclude(recorder);
+        let is_sampled = profile.number("/samples/total") > 0.0;
+        assert!(
+            !is_sampled || (profile.thread_seconds("inlined", "cpu_pct") - 0.4).abs() < 0.1,
+            "{}",
+            profile.report["threads"]
+        );
+    }
 }
 
 #[test]

@@ -28,6 +28,10 @@ fn a_bad_target_or_option_is_refused() {
     refuses(&lab, "record -F 0 -- true", "--frequency", "--help");
     refuses(&lab, "record -d soon -- true", "soon", "10s");
     refuses(&lab, "record --load ftp://127.0.0.1/ -- true", "ftp://127.0.0.1/", "http://");
+    refuses(&lab, "record -o - -- true", "standard output", "-o a file");
+    refuses(&lab, "record --cgroup /no/such/group", "no cgroup", "/proc/PID/cgroup");
+    refuses(&lab, "record --container no-such-container", "no running container", "ids");
+    refuses(&lab, "record --debug-dir absent -- true", "absent", "folder that exists");
     refuses(&lab, "sleep 1", "sleep", "goes after --");
     assert_eq!(lab.snapshots(), [""; 0]);
 }
@@ -89,4 +93,15 @@ fn an_error_on_the_screen_leaves_the_terminal_as_it_was() {
     let mut terminal = Terminal::open(&lab, "-- no-such-command");
     assert_eq!(terminal.finish().code(), Some(2));
     terminal.shows(&["cannot run no-such-command"]);
+}
+
+#[test]
+fn a_bad_variable_is_named_and_an_empty_one_is_unset() {
+    let lab = Lab::new(Level::Own);
+    let [bad, empty] = ["soon", ""].map(|value| {
+        let mut command = lab.stalltop("record -- true");
+        command.env("STALLTOP_DURATION", value);
+        lab.spawn(command).finish()
+    });
+    assert!(text(&bad.stderr).contains("STALLTOP_DURATION") && empty.status.success(), "{bad:?} {empty:?}");
 }

@@ -6,8 +6,13 @@
 mod access;
 mod accuracy;
 mod bad_input;
+mod containers;
+mod depth;
+mod files;
 mod layers;
+mod names;
 mod record;
+mod runtimes;
 mod screen;
 mod servers;
 mod support;

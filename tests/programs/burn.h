@@ -1,5 +1,7 @@
 /* Work measured in CPU time, so that it is the same however busy the machine is. */
+#ifndef _GNU_SOURCE
 #define _GNU_SOURCE
+#endif
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -34,9 +36,13 @@ static inline pthread_t start(const char *name, void *(*body)(void *)) {
     return thread;
 }
 
-/* Says `word`, and waits for the test to answer. */
-static inline void meet(const char *word) {
+static inline void say(const char *word) {
     puts(word);
     fflush(stdout);
+}
+
+/* Says `word`, and waits for the test to answer. */
+static inline void meet(const char *word) {
+    say(word);
     getchar();
 }

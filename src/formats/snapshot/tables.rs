@@ -2,24 +2,40 @@
 //!
 //! Fields and variants are stored by position: changing their order changes the format.
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 
 use crate::model::{
-    Frame, Function, Id, Location, Marker, Module, Nanos, Origin, Pid, Recording, StackNode, Table, Task,
-    TaskKey, Text, Tid,
+    Frame, Function, Id, Location, Marker, Module, Nanos, Origin, Pid, Recording, SourceLine, StackNode,
+    Table, Task, TaskKey, Text, Tid, Unnamed,
 };
 
 /// Stored as the position in these lists.
-const ORIGINS: [Origin; 5] =
-    [Origin::Application, Origin::Library, Origin::Kernel, Origin::Jit, Origin::Marker];
-const MARKERS: [Marker; 3] = [Marker::Cut, Marker::Kernel, Marker::Other];
+const ORIGINS: [Origin; 6] =
+    [Origin::Application, Origin::Library, Origin::Kernel, Origin::Jit, Origin::Marker, Origin::Interpreter];
+const MARKERS: [Marker; 4] = [Marker::Cut, Marker::Kernel, Marker::Other, Marker::Stitched];
+const REASONS: [Option<Unnamed>; 12] = [
+    None,
+    Some(Unnamed::Pending),
+    Some(Unnamed::Stripped),
+    Some(Unnamed::Unreadable),
+    Some(Unnamed::Replaced),
+    Some(Unnamed::HiddenKernel),
+    Some(Unnamed::NotInJitMap),
+    Some(Unnamed::Reused),
+    Some(Unnamed::Marker(Marker::Cut)),
+    Some(Unnamed::Marker(Marker::Kernel)),
+    Some(Unnamed::Marker(Marker::Other)),
+    Some(Unnamed::Marker(Marker::Stitched)),
+];
 
 #[derive(Serialize, Deserialize)]
 pub struct Tables {
     modules: Vec<StoredModule>,
     functions: Vec<StoredFunction>,
-    /// With the functions of the inline chain.
-    frames: Vec<(StoredLocation, Vec<u32>)>,
+    files: Vec<String>,
+    frames: Vec<StoredFrame>,
     /// How many rows back the caller is, or 0 for none; and the frame.
     stacks: Vec<(u32, u32)>,
     tasks: Vec<StoredTask>,
@@ -38,7 +54,15 @@ struct StoredFunction {
     name: String,
     module: String,
     origin: u8,
-    named: bool,
+    unnamed: u8,
+}
+
+#[derive(Serialize, Deserialize)]
+struct StoredFrame {
+    location: StoredLocation,
+    functions: Vec<u32>,
+    /// A row of `files`, and the line in it.
+    lines: Vec<Option<(u32, u32)>>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -80,7 +104,7 @@ impl Tables {
             name: function.name.to_string(),
             module: function.module.to_string(),
             origin: code(&ORIGINS, function.origin),
-            named: function.named,
+            unnamed: code(&REASONS, function.unnamed),
         };
         // A snapshot gets passed around, and must not tell where the host's kernel is loaded.
         let in_kernel = |frame: &Frame| match frame.location {
@@ -90,6 +114,12 @@ impl Tables {
             _ => None,
         };
         let kernel_base = recording.frames.rows().filter_map(in_kernel).min().unwrap_or(0);
+        let lines = recording.frames.rows().flat_map(|frame| frame.lines.iter().flatten());
+        let files = Vec::from_iter(lines.map(|line| &line.file).collect::<BTreeSet<_>>());
+        let line = |line: &Option<SourceLine>| {
+            let line = line.as_ref()?;
+            Some((files.binary_search(&&line.file).ok()? as u32, line.line))
+        };
         let frame = |frame: &Frame| {
             let location = match frame.location {
                 Location::Native { module, address } => StoredLocation::Native {
@@ -102,7 +132,11 @@ impl Tables {
                 Location::Named(function) => StoredLocation::Named(function.0),
                 Location::Marker(marker) => StoredLocation::Marker(code(&MARKERS, marker)),
             };
-            (location, frame.functions.iter().map(|function| function.0).collect())
+            StoredFrame {
+                location,
+                functions: frame.functions.iter().map(|function| function.0).collect(),
+                lines: frame.lines.iter().map(line).collect(),
+            }
         };
         let task = |task: &Task| StoredTask {
             pid: task.pid.0,
@@ -120,6 +154,7 @@ impl Tables {
             modules: recording.modules.rows().map(module).collect(),
             functions: recording.functions.rows().map(function).collect(),
             frames: recording.frames.rows().map(frame).collect(),
+            files: files.iter().map(ToString::to_string).collect(),
             stacks: stacks.collect(),
             tasks: recording.tasks.rows().map(task).collect(),
         }
@@ -137,15 +172,20 @@ impl Tables {
                 origin: origin(code)?,
             });
         }
-        for StoredFunction { name, module, origin: code, named } in self.functions {
+        for StoredFunction { name, module, origin: code, unnamed } in self.functions {
             functions.push(Function {
                 name: name.into(),
                 module: module.into(),
                 origin: origin(code)?,
-                named,
+                unnamed: *REASONS.get(usize::from(unnamed))?,
             });
         }
-        for (location, chain) in self.frames {
+        let files: Vec<Text> = self.files.into_iter().map(Text::from).collect();
+        let line = |stored: Option<(u32, u32)>| match stored {
+            Some((file, line)) => Some(Some(SourceLine { file: files.get(file as usize)?.clone(), line })),
+            None => Some(None),
+        };
+        for StoredFrame { location, functions: chain, lines } in self.frames {
             let location = match location {
                 StoredLocation::Native { module, address } => {
                     Location::Native { module: row_of(modules, module)?, address }
@@ -159,6 +199,7 @@ impl Tables {
             chain.first()?;
             frames.push(Frame {
                 location,
+                lines: lines.into_iter().map(line).collect::<Option<_>>()?,
                 functions: chain.into_iter().map(|index| row_of(functions, index)).collect::<Option<_>>()?,
             });
         }

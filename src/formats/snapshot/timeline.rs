@@ -5,7 +5,9 @@
 use serde::{Deserialize, Serialize};
 
 use super::tables::row_of;
-use crate::model::{Activity, Entry, Histogram, Interval, Labels, Nanos, Recording, Requests, Track, Usage};
+use crate::model::{
+    Activity, Confines, Entry, Histogram, Interval, Labels, Nanos, Recording, Requests, Track, Usage,
+};
 
 /// A century. It keeps arithmetic on times clear of overflow.
 const MAX_DURATION: Nanos = Nanos(100 * 365 * 86_400 * Nanos::SECOND.0);
@@ -20,9 +22,36 @@ struct StoredInterval {
     tracks: Vec<(u64, Vec<StoredEntry>)>,
     activity: Vec<StoredActivity>,
     requests: Option<(StoredHistogram, Vec<(String, u64)>)>,
+    confines: StoredConfines,
     lost_samples: u64,
     lost_switches: u64,
     cost: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+struct StoredConfines {
+    contained: bool,
+    quota: Option<u64>,
+    memory: Option<u64>,
+    memory_limit: Option<u64>,
+    delays: Vec<Option<u64>>,
+}
+
+impl StoredConfines {
+    fn of(Confines { contained, quota, memory, memory_limit, delays }: Confines) -> Self {
+        Self { contained, quota, memory, memory_limit, delays: delays.map(|delay| Some(delay?.0)).into() }
+    }
+
+    fn restore(self) -> Confines {
+        let Self { contained, quota, memory, memory_limit, delays } = self;
+        Confines {
+            contained,
+            quota,
+            memory,
+            memory_limit,
+            delays: std::array::from_fn(|at| delays.get(at)?.map(Nanos)),
+        }
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -95,6 +124,7 @@ impl Timeline {
                 blocked: StoredHistogram::of(&activity.blocked),
             })),
             requests: interval.requests.as_ref().map(requests),
+            confines: StoredConfines::of(interval.confines),
             lost_samples: interval.lost_samples,
             lost_switches: interval.lost_switches,
             cost: interval.cost.0,
@@ -134,6 +164,7 @@ impl Timeline {
                     latency: latency.restore(),
                     errors: errors.into_iter().map(|(kind, count)| (kind.into(), count)).collect(),
                 }),
+                confines: stored.confines.restore(),
                 lost_samples: stored.lost_samples,
                 lost_switches: stored.lost_switches,
                 cost: Nanos(stored.cost),

@@ -6,13 +6,14 @@
 
 mod record;
 
+use std::collections::hash_map::Entry;
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
 use std::time::Duration;
 
 use perf_event::events::{Hardware, Software};
 use perf_event::{Builder, Clock, Counter, SampleFlag};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::record::{Layout, Origin};
 use super::{counters, machine};
@@ -24,6 +25,10 @@ const MAX_STACK_BYTES: usize = 63 << 10;
 const MIN_STACK_BYTES: usize = 8 << 10;
 /// A sample takes its whole stack allowance in the ring, used or not. Fit at least this many.
 const SAMPLES_IN_A_RING: usize = 32;
+/// Samples to see before the copy is made smaller.
+const SAMPLES_TO_FIT: u64 = 500;
+const MAX_ANCHORS: usize = 128;
+const RESIZE_PASSES: usize = 6;
 const MIN_RING_BYTES: usize = 64 << 10;
 /// Fields that every record ends or begins with.
 const IDENTITY: SampleFlag = SampleFlag::TID.union(SampleFlag::TIME).union(SampleFlag::ID);
@@ -39,13 +44,20 @@ pub struct PerfSampler {
     sample: Builder<'static>,
     switch: Builder<'static>,
     layout: Layout,
-    events: Vec<Counter>,
+    /// Those that sample, and those that record switches.
+    events: [Vec<Counter>; 2],
     spare_descriptors: usize,
+    /// How much stack a sample copies now, and the most that it may.
+    stack_bytes: usize,
+    max_stack_bytes: usize,
+    /// The lowest id among the sampling events in use, and when they took over from the ones before.
+    handover: (u64, Nanos),
     /// A thread that starts during attach may both inherit events and get its own. For each
     /// thread and ring, only the event that was heard first is listened to.
     voices: FxHashMap<(Tid, usize), u64>,
     /// Read already, but later than the last drain's cut-off.
     held: Vec<Event>,
+    anchors: FxHashMap<Tid, Option<Counter>>,
     scratch: Vec<u8>,
     /// Records were dropped, and mappings may have been among them.
     pub overflowed: bool,
@@ -88,6 +100,24 @@ fn map_rings(cpus: &[usize], bytes: usize, switches: bool) -> io::Result<Vec<Rin
     cpus.iter().flat_map(|&cpu| kinds.clone().map(move |kind| ring(cpu, kind))).collect()
 }
 
+/// Whether a record counts, or is the copy of one from another event on the same thread.
+fn is_heard(
+    voice: Entry<(Tid, usize), u64>,
+    event: u64,
+    time: Nanos,
+    handover: Option<(u64, Nanos)>,
+) -> bool {
+    let (first, since) = handover.unwrap_or_default();
+    if (event >= first) != (time >= since) {
+        return false;
+    }
+    let voice = voice.or_insert(event);
+    if *voice < first && event >= first {
+        *voice = event;
+    }
+    *voice == event
+}
+
 impl PerfSampler {
     /// With `on_exec`, a thread's events start at its next exec instead of at once.
     pub fn new(access: &Access, on_exec: bool, spare_descriptors: usize) -> io::Result<Self> {
@@ -113,7 +143,7 @@ impl PerfSampler {
         let stack = (bytes / SAMPLES_IN_A_RING / (frequency as usize / 2000 + 1))
             .clamp(MIN_STACK_BYTES, MAX_STACK_BYTES);
         sample.sample_period(layout.period()).exclude_kernel(!kernel);
-        sample.sample(SampleFlag::CALLCHAIN).exclude_callchain_user(true).exclude_callchain_kernel(!kernel);
+        sample.sample(SampleFlag::CALLCHAIN).exclude_callchain_kernel(!kernel);
         sample.sample(SampleFlag::REGS_USER).sample_regs_user(record::REGISTER_MASK);
         sample.sample(SampleFlag::STACK_USER).sample_stack_user(stack as u32 & !7);
         sample.mmap(true).mmap2(true).comm(true).comm_exec(true).task(true);
@@ -121,7 +151,7 @@ impl PerfSampler {
             builder.inherit(true).enable_on_exec(on_exec).enabled(!on_exec);
             builder
         });
-        let (events, voices, held, scratch) = Default::default();
+        let (events, voices, held, anchors, scratch) = Default::default();
         Ok(Self {
             rings,
             sample,
@@ -129,26 +159,100 @@ impl PerfSampler {
             layout,
             events,
             spare_descriptors,
+            stack_bytes: stack,
+            max_stack_bytes: stack,
+            handover: (0, Nanos::ZERO),
             voices,
             held,
+            anchors,
             scratch,
             overflowed: false,
         })
     }
 
-    /// Samples `tid` and every thread and process that it starts.
-    pub fn cover(&mut self, tid: Tid) -> io::Result<()> {
-        if self.events.len() + self.rings.len() > self.spare_descriptors {
+    fn open(&mut self, tid: Tid, switches: bool) -> io::Result<Vec<Counter>> {
+        if self.events.iter().map(Vec::len).sum::<usize>() + self.rings.len() > self.spare_descriptors {
             return Err(io::Error::from_raw_os_error(libc::EMFILE));
         }
-        for ring in &self.rings {
-            let builder = if ring.switches { &mut self.switch } else { &mut self.sample };
+        let builder = if switches { &mut self.switch } else { &mut self.sample };
+        let open = |ring: &Ring| {
             // Opened running: a child forked before a later enable could inherit it switched off.
             let event = builder.observe_pid(tid.0).one_cpu(ring.cpu).build()?;
-            sys::perf::redirect(&event, &ring.buffer)?;
-            self.events.push(event);
+            sys::perf::redirect(&event, &ring.buffer).map(|()| event)
+        };
+        self.rings.iter().filter(|ring| ring.switches == switches).map(open).collect()
+    }
+
+    /// Samples `tid` and every thread and process that it starts.
+    pub fn cover(&mut self, tid: Tid) -> io::Result<()> {
+        for switches in [false, true] {
+            let events = self.open(tid, switches)?;
+            self.events[usize::from(switches)].extend(events);
         }
         Ok(())
+    }
+
+    /// Where a child has inherited all of its parent's events, the kernel swaps the two sets at a
+    /// switch. The parent's part of a period then ends with each child, and a shell is hardly ever
+    /// sampled. One event that is not inherited prevents that.
+    fn anchor(&mut self, parent: Tid) {
+        if self.anchors.len() < MAX_ANCHORS {
+            self.anchors
+                .entry(parent)
+                .or_insert_with(|| Builder::new(Software::DUMMY).observe_pid(parent.0).build().ok());
+        }
+    }
+
+    /// Closes the events whose thread has ended with all that inherited from it.
+    pub fn release_ended(&mut self) {
+        self.events.iter_mut().for_each(|events| events.retain(|event| !sys::perf::has_hung_up(event)));
+    }
+
+    /// The size that samples should copy from now on, if it is worth changing to. Copying is most
+    /// of what a sample costs the target. The need never falls, so there are only a few changes.
+    pub fn better_size(&self, needed: usize, samples: u64) -> Option<usize> {
+        let size = needed
+            .saturating_mul(2)
+            .clamp(MIN_STACK_BYTES, MAX_STACK_BYTES)
+            .next_power_of_two()
+            .min(self.max_stack_bytes);
+        let first_fit = self.handover.0 == 0 && samples >= SAMPLES_TO_FIT && size * 3 < self.stack_bytes * 2;
+        (first_fit || size > self.stack_bytes).then_some(size)
+    }
+
+    pub fn would_grow(&self, size: usize) -> bool {
+        size > self.stack_bytes
+    }
+
+    /// An event's size is fixed, so this replaces them all. `threads` is asked until it has nothing
+    /// new. If any thread refuses, all stays as it was, for good.
+    pub fn resize(&mut self, size: usize, mut threads: impl FnMut() -> Vec<Tid>) {
+        self.sample.sample_stack_user(size as u32 & !7).enable_on_exec(false).enabled(true);
+        let (old, mut covered) = (self.events[0].len(), FxHashSet::default());
+        let mut replace = || {
+            for _ in 0..RESIZE_PASSES {
+                let fresh: Vec<_> = threads().into_iter().filter(|&tid| covered.insert(tid)).collect();
+                if fresh.is_empty() {
+                    return self.events[0].get(old).map(Counter::id);
+                }
+                for tid in fresh {
+                    let events = self.open(tid, false);
+                    let events = events.or_else(|error| {
+                        if error.raw_os_error() == Some(libc::ESRCH) { Ok(Vec::new()) } else { Err(error) }
+                    });
+                    self.events[0].extend(events.ok()?);
+                }
+            }
+            None
+        };
+        if let Some(first) = replace() {
+            (self.handover, self.stack_bytes) = ((first, super::now()), size);
+            self.events[0].drain(..old);
+        } else {
+            self.events[0].truncate(old);
+            self.max_stack_bytes = self.stack_bytes;
+            self.sample.sample_stack_user(self.stack_bytes as u32 & !7);
+        }
     }
 
     pub fn descriptors(&self) -> impl Iterator<Item = RawFd> {
@@ -156,8 +260,10 @@ impl PerfSampler {
     }
 
     /// Everything up to `cut_off`, in time order. If that was read from the clock before this call,
-    /// then whatever an event depends on is in some ring by now, and so comes before it.
-    pub fn drain(&mut self, cut_off: Nanos) -> Vec<Event> {
+    /// then whatever an event depends on is in some ring by now, and so comes before it. `others`
+    /// are merged in.
+    pub fn drain(&mut self, cut_off: Nanos, others: Vec<Event>) -> Vec<Event> {
+        self.held.extend(others);
         for (index, ring) in self.rings.iter_mut().enumerate() {
             while let Some(record) = ring.buffer.next_record() {
                 let bytes = match record.data() {
@@ -173,7 +279,12 @@ impl PerfSampler {
                     self.overflowed |= !ring.switches;
                     let lost = if ring.switches { EventKind::LostSwitches } else { EventKind::LostSamples };
                     self.held.push(lost(count).at(time));
-                } else if *self.voices.entry((tid, index)).or_insert(event) == event {
+                } else if is_heard(
+                    self.voices.entry((tid, index)),
+                    event,
+                    time,
+                    (!ring.switches).then_some(self.handover),
+                ) {
                     self.layout
                         .parse(record.ty(), record.misc(), bytes, |kind| self.held.push(kind.at(time)));
                 }
@@ -187,7 +298,11 @@ impl PerfSampler {
         let later = self.held.split_off(self.held.partition_point(|event| event.time <= cut_off));
         let ready = std::mem::replace(&mut self.held, later);
         for event in &ready {
+            if let EventKind::Fork { parent_tid, .. } = event.kind {
+                self.anchor(parent_tid);
+            }
             if let EventKind::Exit { tid } = event.kind {
+                self.anchors.remove(&tid);
                 for index in 0..self.rings.len() {
                     self.voices.remove(&(tid, index));
                 }

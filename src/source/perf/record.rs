@@ -20,6 +20,7 @@ const SWITCH_OUT: u16 = 1 << 13;
 const SWITCH_PREEMPTED: u16 = 1 << 14;
 /// Entries of a call chain from here up say whose addresses follow.
 const FIRST_CONTEXT_MARK: u64 = -4095_i64 as u64;
+const USER_MARK: u64 = -512_i64 as u64;
 const ABI_64: u64 = 2;
 /// Process, thread, time and event id.
 const IDENTITY_BYTES: usize = 24;
@@ -146,8 +147,12 @@ impl Layout {
     fn sample(&self, pid: Pid, tid: Tid, misc: u16, mut fields: Fields) -> Option<Sample> {
         let depth = fields.u64()?;
         let mut chain = Fields(fields.bytes(depth.checked_mul(8)?)?);
+        let mut addresses = std::iter::from_fn(|| chain.u64());
+        let is_address = |address: &u64| *address < FIRST_CONTEXT_MARK;
         let kernel =
-            std::iter::from_fn(|| chain.u64()).filter(|&address| address < FIRST_CONTEXT_MARK).collect();
+            addresses.by_ref().take_while(|&address| address != USER_MARK).filter(is_address).collect();
+        // The first is the program counter.
+        let callers = addresses.skip(1).collect();
         let registers = match fields.u64()? {
             0 => None,
             abi => {
@@ -167,6 +172,7 @@ impl Layout {
             weight: self.0,
             registers,
             stack,
+            callers,
             kernel,
             in_kernel: misc & MODE_MASK == MODE_KERNEL,
         })
@@ -186,7 +192,7 @@ mod tests {
 
     #[test]
     fn a_sample_keeps_only_the_filled_part_of_its_stack() {
-        let head = [7 | 8 << 32, 500, 99, 2, -128_i64 as u64, 0xffff_0000, ABI_64];
+        let head = [7 | 8 << 32, 500, 99, 5, -128_i64 as u64, 0xffff_0000, USER_MARK, 0x10, 0x20, ABI_64];
         let words = head.into_iter().chain(register_numbers().map(u64::from)).chain([16, 0xaa, 0xbb, 8]);
         let bytes: Vec<u8> = words.flat_map(u64::to_ne_bytes).collect();
         let [EventKind::Sample(sample)] = &parse(SAMPLE, MODE_KERNEL, &bytes)[..] else { panic!() };
@@ -195,6 +201,7 @@ mod tests {
             (&sample.kernel[..], &sample.stack[..]),
             (&[0xffff_0000][..], &0xaa_u64.to_ne_bytes()[..])
         );
+        assert_eq!(sample.callers, [0x20]);
         assert_eq!(sample.registers.as_ref().unwrap().get(Registers::SP), Some(Registers::SP.into()));
         assert_eq!(origin(SAMPLE, &bytes).map(|origin| (origin.time, origin.event)), Some((Nanos(500), 99)));
         assert!((0..bytes.len()).all(|cut| parse(SAMPLE, 0, &bytes[..cut]).is_empty()));

@@ -1,12 +1,14 @@
 //! The flame graph, with its cursor, zoom and search.
 
+use std::collections::BTreeSet;
+
 use ratatui::layout::Rect;
 use ratatui::style::Stylize;
 use ratatui::text::{Line, Span};
 
-use crate::analysis::{CallTree, NodeId, share};
+use crate::analysis::{CallTree, Class, NodeId, share};
 use crate::model::{Ability, Format, Function, Origin, Text};
-use crate::tui::canvas::{Canvas, Labels, Spot};
+use crate::tui::canvas::{Canvas, Labels, Spot, row, wrap};
 use crate::tui::keymap::{Action, Motion, Way};
 use crate::tui::state::State;
 use crate::tui::theme::{Fill, Tone};
@@ -53,7 +55,10 @@ pub fn matched(state: &State, canvas: &Canvas) -> Option<Line<'static>> {
 }
 
 /// Samples of frames with their meanings.
-pub fn legend(canvas: &Canvas, entries: impl IntoIterator<Item = (Fill, &'static str)>) -> Line<'static> {
+pub fn legend(
+    canvas: &Canvas,
+    entries: impl IntoIterator<Item = (Fill, impl std::fmt::Display)>,
+) -> Line<'static> {
     let mut line = Line::default();
     for (fill, meaning) in entries {
         let sample = match canvas.theme.fill(fill, "") {
@@ -66,16 +71,36 @@ pub fn legend(canvas: &Canvas, entries: impl IntoIterator<Item = (Fill, &'static
     line
 }
 
-fn origins(tree: &CallTree, canvas: &Canvas) -> Line<'static> {
-    let all = [
-        (Origin::Application, "app"),
-        (Origin::Library, "library"),
-        (Origin::Jit, "JIT"),
-        (Origin::Kernel, "kernel"),
-    ];
-    let present =
-        all.into_iter().filter(|entry| tree.functions.rows().any(|function| function.origin == entry.0));
-    legend(canvas, present.map(|(origin, meaning)| (Fill::Code(origin), meaning)))
+/// The classes that are on screen or could be.
+fn classes(tree: &CallTree, canvas: &Canvas) -> Line<'static> {
+    let visible = (1..tree.nodes.len()).filter(|&node| tree.nodes[node].total > tree.total() / 200.0);
+    let classes: BTreeSet<_> =
+        visible.map(|node| tree.class(node)).filter(|&class| class != Class::Code(Origin::Marker)).collect();
+    let short = |class: Class| class.label().replace("application", "app");
+    legend(canvas, classes.into_iter().map(|class| (Fill::Class(class), short(class))))
+}
+
+/// Where a function is from: its line if that is known, or else its module.
+pub fn whereabouts(state: &State, function: &Function) -> String {
+    state.data.line(function).map_or(function.module.to_string(), ToString::to_string)
+}
+
+/// Draws what a border has no room for at the foot of `area`: why a function has no name, or all of
+/// a name that `border` had to shorten. Returns the rest of the area.
+pub fn footnote(canvas: &mut Canvas, area: Rect, function: Option<&Function>, border: &str) -> Rect {
+    let note = function.and_then(|function| match function.unnamed {
+        Some(why) => Some(format!("{}: {}", function.name, why.reason())),
+        None => (!border.starts_with(&*function.name)).then(|| function.name.to_string()),
+    });
+    let mut lines = note.map(|note| wrap(&note, area.width.saturating_sub(2))).unwrap_or_default();
+    lines.truncate(usize::from(area.height / 3));
+    let rest = Rect { height: area.height - lines.len() as u16, ..area };
+    for (at, line) in lines.into_iter().enumerate() {
+        let place = row(area, usize::from(rest.height) + at);
+        canvas.clear(place);
+        canvas.line(place, format!(" {line}"));
+    }
+    rest
 }
 
 fn detail(state: &State, canvas: &Canvas, node: NodeId, width: usize) -> Line<'static> {
@@ -91,8 +116,9 @@ fn detail(state: &State, canvas: &Canvas, node: NodeId, width: usize) -> Line<'s
         figures.splice(0..0, [canvas.span("  self ", Tone::Faint), percent(tree.nodes[node].own)]);
     }
     let mut room = width.saturating_sub(figures.iter().map(Span::width).sum());
-    let module = function
-        .map(|function| canvas.span(format!("  {}", names::cut(&function.module, room / 4)), Tone::Faint));
+    let module = function.map(|function| {
+        canvas.span(format!("  {}", names::cut(&whereabouts(state, function), room * 2 / 5)), Tone::Faint)
+    });
     room = room.saturating_sub(module.as_ref().map_or(0, Span::width));
     let name = names::shorten(function.map_or("all", |function| &function.name), room).bold();
     [name].into_iter().chain(module).chain(figures).collect()
@@ -115,7 +141,12 @@ pub fn draw(state: &State, canvas: &mut Canvas, area: Rect) {
     }
     let (width, height) = (area.width.saturating_sub(2), usize::from(area.height.saturating_sub(2)));
     let flame = Flame::new(tree, zoom, width);
-    let top = flame.top(height, cursor, state.drawn.frames().next().map_or(0, |first| first.1));
+    // With a cursor, a footnote may cover the last rows.
+    let top = flame.top(
+        height - if cursor.is_some() { height / 6 } else { 0 },
+        cursor,
+        state.drawn.frames().next().map_or(0, |first| first.1),
+    );
     let hidden = hidden(canvas, top, flame.depths().saturating_sub(top + height));
     // A long subject must not push the matched share out.
     let top_right = matched(state, canvas);
@@ -124,7 +155,7 @@ pub fn draw(state: &State, canvas: &mut Canvas, area: Rect) {
     let labels = Labels {
         title,
         subject: &names::cut(&subject, room),
-        top_right: top_right.unwrap_or_else(|| origins(tree, canvas)),
+        top_right: top_right.unwrap_or_else(|| classes(tree, canvas)),
         bottom: detail(
             state,
             canvas,
@@ -133,11 +164,12 @@ pub fn draw(state: &State, canvas: &mut Canvas, area: Rect) {
         ),
         bottom_right: hidden,
     };
+    let border = labels.bottom.to_string();
     let inside = canvas.pane(area, labels);
-    flame.draw(canvas, inside, top, cursor, |node| match tree.function(node) {
-        _ if is_found(state, node) => Fill::Found,
-        function => function.map_or(Fill::Context, |function| Fill::Code(function.origin)),
+    flame.draw(canvas, inside, top, cursor, |node| {
+        if is_found(state, node) { Fill::Found } else { Fill::Class(tree.class(node)) }
     });
+    footnote(canvas, inside, cursor.and_then(|node| tree.function(node)), &border);
 }
 
 fn heaviest(tree: &CallTree, nodes: impl IntoIterator<Item = NodeId>) -> Option<NodeId> {

@@ -13,9 +13,9 @@ use crate::tui::widgets::table::scrollbar;
 
 /// More than the help ever has. Drawing stops the scrolling at its real end.
 pub const MAX_LINES: usize = 10_000;
-const TERM_WIDTH: u16 = 16;
+const TERM_WIDTH: u16 = 17;
 
-const FIGURES: [(&str, &str); 17] = [
+const FIGURES: [(&str, &str); 20] = [
     ("CPU", "Time on a CPU, in percent of one core. A thread at 100 can go no faster without doing less."),
     (
         "user, system",
@@ -44,6 +44,15 @@ const FIGURES: [(&str, &str); 17] = [
         "Half of all, and 99 in 100, were faster than this. A p99 over ten times p50 has its own cause.",
     ),
     ("run-queue waits", "From being preempted to running again. Milliseconds here go straight into latency."),
+    (
+        "quota, throttled",
+        "The cgroup's CPU limit, in percent of one core, and time held back by it. Any throttling is latency.",
+    ),
+    (
+        "steal, pressure",
+        "Time that the hypervisor took, and time that some thread waited for a resource (PSI). Mind either above 10%.",
+    ),
+    ("[cut] [stitched]", "The outer part of a stack is missing, or was found apart from the sample."),
     ("cost", "stalltop's own CPU time, in percent of one core, without the load generator's."),
     (
         "whole, named",

@@ -1,11 +1,11 @@
-//! Functions by their share, the callers and callees of one, and the share of each module.
+//! Functions by their share, the callers and callees of one, and the share of each source.
 
 use ratatui::layout::{Constraint, Layout, Rect};
 use ratatui::style::Stylize;
 use ratatui::text::{Line, Span};
 
 use super::flame;
-use crate::analysis::{HotFunction, Neighbours};
+use crate::analysis::{Class, HotFunction, Neighbours};
 use crate::model::{Format, Function, Origin};
 use crate::tui::canvas::{Canvas, Labels, List, Spot};
 use crate::tui::keymap::{Action, Motion, ViewId, Way};
@@ -24,7 +24,7 @@ const COLUMNS: [Column; 6] = [
 ];
 const SHARES: [Column; 3] =
     [Column::number("", 5, 0), Column::graphic("", 8, 10, 1), Column::text("", 16, 400, 0)];
-const PANES: [List; 4] = [List::Functions, List::Callers, List::Callees, List::Modules];
+const PANES: [List; 4] = [List::Functions, List::Callers, List::Callees, List::Sources];
 
 fn functions(state: &State) -> Vec<&HotFunction> {
     let mut functions: Vec<_> = state.data.hot().functions.iter().collect();
@@ -38,13 +38,14 @@ fn cursor(state: &State, functions: &[&HotFunction]) -> usize {
     functions.iter().position(|hot| Some(&hot.function) == state.hot.cursor.as_ref()).unwrap_or(0)
 }
 
-fn tone(origin: Origin) -> Tone {
-    match origin {
-        Origin::Application => Tone::Warning,
-        Origin::Library => Tone::Accent,
-        Origin::Kernel => Tone::Kernel,
-        Origin::Jit => Tone::Good,
-        Origin::Marker => Tone::Faint,
+fn tone(class: Class) -> Tone {
+    match class {
+        Class::Code(Origin::Application) => Tone::Warning,
+        Class::Code(Origin::Library) => Tone::Accent,
+        Class::Code(Origin::Kernel) => Tone::Kernel,
+        Class::Code(Origin::Jit | Origin::Interpreter) => Tone::Good,
+        Class::Code(Origin::Marker) => Tone::Faint,
+        Class::Chore(_) => Tone::Bad,
     }
 }
 
@@ -69,9 +70,12 @@ pub fn draw(state: &State, canvas: &mut Canvas, area: Rect) {
         (main, Layout::horizontal(thirds).areas(side))
     };
     labels.top_right = flame::matched(state, canvas).unwrap_or_default();
-    labels.bottom =
-        names::shorten(&selected.function.name, main.width.saturating_sub(4).into()).bold().into();
+    let place = canvas.span(format!("  {}", flame::whereabouts(state, &selected.function)), Tone::Faint);
+    let name =
+        names::shorten(&selected.function.name, usize::from(main.width).saturating_sub(place.width() + 4));
+    labels.bottom = vec![name.clone().bold(), place].into();
     let inside = canvas.pane(main, labels);
+    let inside = flame::footnote(canvas, inside, Some(&selected.function), &name);
     let table = Table {
         cursor: Some(at),
         sorted: Some((state.hot.by_total.into(), false)),
@@ -88,30 +92,34 @@ pub fn draw(state: &State, canvas: &mut Canvas, area: Rect) {
             }
             3 => {
                 let below = ((hot.total - hot.own) / 100.0, "░", Tone::Border);
-                chart::bar(canvas, &[(hot.own / 100.0, "█", tone(function.origin)), below], width)
+                chart::bar(
+                    canvas,
+                    &[(hot.own / 100.0, "█", tone(Class::Code(function.origin))), below],
+                    width,
+                )
             }
             4 if is_found(state, hot) => {
                 canvas.span(names::shorten(&function.name, width), Tone::Found).into()
             }
             4 => names::shorten(&function.name, width).into(),
-            _ => canvas.span(names::cut(&function.module, width), tone(function.origin)).into(),
+            _ => canvas.span(names::cut(&function.module, width), tone(Class::Code(function.origin))).into(),
         }
     });
 
     let Neighbours { callers, callees } = Neighbours::of(state.data.tree(), &selected.function);
     let [callers, callees] = [&callers, &callees].map(|list| {
-        list.iter().map(|(function, share)| (&*function.name, function.origin, *share)).collect()
+        list.iter().map(|(function, share)| (&*function.name, Class::Code(function.origin), *share)).collect()
     });
-    let modules =
-        state.data.hot().modules.iter().map(|module| (&*module.name, module.origin, module.own)).collect();
-    let lists: [(_, Vec<_>); 3] = [("Callers", callers), ("Callees", callees), ("Modules", modules)];
+    let sources =
+        state.data.sources().iter().map(|source| (&*source.name, source.class, source.own)).collect();
+    let lists: [(_, Vec<_>); 3] = [("Callers", callers), ("Callees", callees), ("Sources", sources)];
     for (((title, rows), area), &list) in lists.into_iter().zip(sides).zip(&PANES[1..]) {
         let inside = canvas.pane(area, Labels { title, ..Labels::default() });
         shares(state, canvas, inside, list, &rows);
     }
 }
 
-fn shares(state: &State, canvas: &mut Canvas, area: Rect, list: List, rows: &[(&str, Origin, f64)]) {
+fn shares(state: &State, canvas: &mut Canvas, area: Rect, list: List, rows: &[(&str, Class, f64)]) {
     let Some(last) = rows.len().checked_sub(1) else { return canvas.explain(area, &["none"]) };
     let cursor = (state.hot.focus.0 == list).then_some(state.hot.focus.1.min(last));
     let table = Table {
@@ -120,10 +128,10 @@ fn shares(state: &State, canvas: &mut Canvas, area: Rect, list: List, rows: &[(&
         ..Table::new(list, &SHARES, rows.len(), &state.drawn)
     };
     table.draw(canvas, area, |canvas, row, column, width| {
-        let (name, origin, share) = rows[row];
+        let (name, class, share) = rows[row];
         match column {
             0 => Format::Percent.show(share).into(),
-            1 => chart::bar(canvas, &[(share / 100.0, "█", tone(origin))], width),
+            1 => chart::bar(canvas, &[(share / 100.0, "█", tone(class))], width),
             _ => Line::from(Span::from(names::shorten(name, width))),
         }
     });
@@ -140,7 +148,7 @@ fn neighbours(state: &State, list: List) -> Vec<Function> {
 fn length(state: &State, list: List) -> usize {
     match list {
         List::Functions => state.data.hot().functions.len(),
-        List::Modules => state.data.hot().modules.len(),
+        List::Sources => state.data.sources().len(),
         _ => neighbours(state, list).len(),
     }
 }
@@ -151,7 +159,7 @@ fn select(state: &mut State, row: usize) {
 }
 
 /// From a function to its frame in the flame; from a caller or callee to its own callers and
-/// callees; from a module to its hottest function.
+/// callees; from a source to its hottest function.
 fn follow(state: &mut State, at: usize) {
     match state.hot.focus {
         (List::Functions, _) => {
@@ -160,8 +168,8 @@ fn follow(state: &mut State, at: usize) {
                 state.view = ViewId::Flame;
             }
         }
-        (List::Modules, row) => {
-            let module = state.data.hot().modules.get(row).map(|module| &module.name);
+        (List::Sources, row) => {
+            let module = state.data.sources().get(row).map(|source| &source.name);
             select(
                 state,
                 functions(state).iter().position(|hot| Some(&hot.function.module) == module).unwrap_or(at),

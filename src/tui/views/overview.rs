@@ -1,12 +1,15 @@
 //! Threads, one histogram and the flame together.
 
 use ratatui::layout::{Constraint, Layout, Rect};
+use ratatui::style::Stylize;
+use ratatui::text::{Line, Span};
 
 use super::{flame, latency, threads};
-use crate::analysis::Latency;
+use crate::analysis::{Latency, Room};
 use crate::tui::canvas::{Canvas, Spot};
 use crate::tui::keymap::{Action, Motion, Way};
 use crate::tui::state::State;
+use crate::tui::theme::Tone;
 
 /// The chosen histogram, or else the first that has anything to show.
 fn histogram(state: &State) -> Latency {
@@ -15,7 +18,39 @@ fn histogram(state: &State) -> Latency {
     state.latency.or_else(first).unwrap_or(Latency::Runqueue)
 }
 
+/// Draws the cgroup's figures if they matter or there is room, and returns the rest of `area`.
+fn room(state: &State, canvas: &mut Canvas, area: Rect) -> Rect {
+    let room = Room::of(&state.data.window());
+    let known = room.readings.iter().filter(|reading| reading.figure.value().is_some());
+    let is_shown = room.matters
+        || area.height >= 30
+        || room.readings.iter().any(|reading| reading.key == "steal_pct" && reading.is_tight);
+    let mut lines = Vec::<Line>::new();
+    for reading in known.filter(|_| is_shown) {
+        let value = reading.figure.show(reading.format);
+        let value = if reading.is_tight { canvas.span(value, Tone::Bad) } else { value.into() };
+        let label = if area.width < 110 {
+            reading.label.replace("pressure:", "PSI").replace("memory used", "using").replace("memory", "mem")
+        } else {
+            reading.label.into()
+        };
+        let item = [canvas.span(format!(" {label} "), Tone::Faint), value.bold(), " ".into()];
+        // A limit stays with its usage.
+        let width =
+            item.iter().map(Span::width).sum::<usize>() + if reading.key == "memory_bytes" { 12 } else { 0 };
+        match lines.last_mut().filter(|line| line.width() + width <= usize::from(area.width) + 1) {
+            Some(line) => line.extend(item),
+            None => lines.push(Vec::from(item).into()),
+        }
+    }
+    let [top, rest] =
+        Layout::vertical([Constraint::Length(lines.len() as u16), Constraint::Fill(1)]).areas(area);
+    lines.into_iter().zip(top.rows()).for_each(|(line, row)| _ = canvas.line(row, line));
+    rest
+}
+
 pub fn draw(state: &State, canvas: &mut Canvas, area: Rect) {
+    let area = room(state, canvas, area);
     let most = area.height * 2 / 5 + 1;
     let upper = (state.data.rows().len().min(99) as u16 + 3).max(area.height / 4).max(7).min(most);
     let [upper, lower] = Layout::vertical([Constraint::Length(upper), Constraint::Fill(1)]).areas(area);

@@ -78,7 +78,15 @@ impl<'a> Flame<'a> {
         let needed =
             self.rows.iter().take_while(|row| weights(row).iter().sum::<f64>() >= 1.0 - TRUNK).count();
         let best = (needed + 1).min(self.depths()).saturating_sub(height).min(trunk.saturating_sub(1));
-        if before.abs_diff(best) <= SLACK && before < trunk && best > 0 { before } else { best }
+        if before.abs_diff(best) <= SLACK
+            && before < trunk
+            && best > 0
+            && (before > best || before + height >= needed)
+        {
+            before
+        } else {
+            best
+        }
     }
 
     pub fn draw(

@@ -2,7 +2,8 @@
 
 mod process;
 mod profile;
-mod server;
+mod runtime;
+pub mod server;
 mod terminal;
 
 use std::collections::BTreeMap;
@@ -20,9 +21,11 @@ use serde_json::Value;
 
 pub use self::process::{Process, is_running};
 pub use self::profile::Profile;
+pub use self::runtime::Workload;
 pub use self::server::Server;
 pub use self::terminal::Terminal;
 
+pub const SOURCES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs");
 const NOBODY: u32 = 65534;
 /// Only a test that is failing waits this long.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -57,6 +60,12 @@ pub fn tool(name: &str) -> Option<PathBuf> {
     assert!(found.is_some() || std::env::var_os("REQUIRE_TEST_TOOLS").is_none(), "{name} is not installed");
     needs(found.is_some(), name);
     found
+}
+
+/// One of the programs in `examples/`.
+pub fn example(name: &str) -> Option<PathBuf> {
+    let path = Path::new(env!("CARGO_BIN_EXE_stalltop")).with_file_name("examples").join(name);
+    needs(path.exists(), "the examples, which cargo build --examples builds").then_some(path)
 }
 
 pub fn is_root() -> bool {
@@ -120,13 +129,34 @@ impl Lab {
 
     /// Builds `tests/programs/NAME.c` as `./NAME`, optimised and without frame pointers.
     pub fn build(&self, name: &str, flags: &[&str]) {
-        let source = format!("{}/tests/programs/{name}.c", env!("CARGO_MANIFEST_DIR"));
-        let mut compiler = Command::new("cc");
-        compiler
-            .args(["-O2", "-fomit-frame-pointer", "-pthread", &source, "-ldl", "-o"])
-            .arg(self.path(name));
-        let output = compiler.args(flags).output().unwrap();
-        assert!(output.status.success(), "{}", text(&output.stderr));
+        self.shell(&format!(
+            "cc -O2 -fomit-frame-pointer -pthread $SOURCES/{name}.c -ldl -o {name} {}",
+            flags.join(" ")
+        ));
+    }
+
+    /// Builds `./inlined` with 200 MB of debug data, nearly all of it padding.
+    pub fn build_with_huge_debug_data(&self) {
+        self.build("inlined", &["-g"]);
+        self.shell("objcopy --dump-section .debug_str=strings inlined; truncate -s 200M strings");
+        self.shell("objcopy --update-section .debug_str=strings inlined; rm strings");
+    }
+
+    /// Prepares files, as ourselves and with our own environment. `$SOURCES` is `tests/programs`.
+    #[track_caller]
+    pub fn shell(&self, script: &str) {
+        let mut shell = Command::new("sh");
+        let output =
+            shell.args(["-ec", script]).env("SOURCES", SOURCES).current_dir(&self.folder).output().unwrap();
+        assert!(output.status.success(), "{script}: {}", text(&output.stderr));
+    }
+
+    /// The options with which `unshare` can make `namespaces` here, if it can.
+    pub fn unshare(&self, namespaces: &str) -> Option<String> {
+        let options = format!("{} {namespaces}", if is_root() { "" } else { "--map-root-user" });
+        let works =
+            self.spawn(self.command(tool("unshare")?, &format!("{options} true"))).finish().status.success();
+        needs(works, "namespaces, which are refused here").then_some(options)
     }
 
     /// `arguments` are split as a shell would.
@@ -142,6 +172,12 @@ impl Lab {
             command.uid(NOBODY).gid(NOBODY);
         }
         command
+    }
+
+    /// A program and its arguments.
+    pub fn line(&self, command: &str) -> Command {
+        let (program, arguments) = command.split_once(' ').unwrap_or((command, ""));
+        self.command(program, arguments)
     }
 
     pub fn stalltop(&self, arguments: &str) -> Command {
@@ -167,9 +203,10 @@ impl Lab {
         Process::new(thread::spawn(spawn).join().unwrap())
     }
 
-    /// Starts a program and waits for its first line.
+    /// Starts a program, with any arguments after it, and waits for its first line.
     pub fn start(&self, program: &str) -> Process {
-        let mut process = self.spawn(self.command(self.path(program), ""));
+        let (program, arguments) = program.split_once(' ').unwrap_or((program, ""));
+        let mut process = self.spawn(self.command(self.path(program), arguments));
         process.await_output("\n");
         process
     }

@@ -52,6 +52,30 @@ impl Profile {
             .unwrap();
         self.number(&format!("/threads/{at}/{field}")) / 100.0 * self.number("/duration_s")
     }
+
+    #[track_caller]
+    pub fn function(&self, name: &str) -> &Value {
+        let found =
+            self.report["functions"].as_array().unwrap().iter().find(|function| function["name"] == name);
+        found.unwrap_or_else(|| panic!("no {name} in {self}"))
+    }
+
+    /// Percent of the time whose running function has a name, leaving out code that was stripped of
+    /// its name and kernel code that may not be seen.
+    pub fn named_where_names_exist(&self) -> f64 {
+        let share = |wanted: fn(Option<&str>) -> bool| {
+            let functions = self.report["functions"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .filter(|function| wanted(function["unnamed"].as_str()));
+            functions.map(|function| function["self_pct"].as_f64().unwrap()).sum::<f64>()
+        };
+        let could_be_named = |why: Option<&str>| {
+            why.is_none_or(|why| !why.contains("no symbol") && !why.contains("kernel frames"))
+        };
+        share(|why| why.is_none()) / share(could_be_named) * 100.0
+    }
 }
 
 /// For the message of a failed assertion.

@@ -10,32 +10,41 @@ pub struct Server {
     pub port: u16,
     /// A frame that every stack of its event loop has.
     pub event_loop: &'static str,
-    client: (std::path::PathBuf, fn(u16) -> String),
+    load: String,
 }
 
-fn free_port() -> u16 {
+pub fn free_port() -> u16 {
     TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
 }
 
+/// Waits until something accepts connections on `port`.
+pub fn listening(process: Process, port: u16) -> Process {
+    until(|| {
+        TcpStream::connect(("127.0.0.1", port)).map_err(|error| format!("{error}: {}", process.output()))
+    });
+    process
+}
+
+pub fn redis_load(port: u16) -> Option<String> {
+    Some(format!(
+        "{} -h 127.0.0.1 -p {port} -q -c 20 -P 8 -n 100000 -t set,get,lpush,lrange_100",
+        tool("redis-benchmark")?.display()
+    ))
+}
+
+pub fn http_load(port: u16) -> Option<String> {
+    Some(format!("{} -t 1 -c 20 -d 3 http://127.0.0.1:{port}/", tool("wrk")?.display()))
+}
+
 impl Server {
-    fn listening(self) -> Self {
-        until(|| {
-            TcpStream::connect(("127.0.0.1", self.port))
-                .map_err(|error| format!("{error}: {}", self.process.output()))
-        });
-        self
+    /// The command that starts it, and its port.
+    pub fn redis_command() -> Option<(String, u16)> {
+        let port = free_port();
+        Some((format!("{} --bind 127.0.0.1 --port {port} --save ''", tool("redis-server")?.display()), port))
     }
 
-    pub fn redis(lab: &Lab) -> Option<Self> {
-        let (program, client, port) = (tool("redis-server")?, tool("redis-benchmark")?, free_port());
-        let process = lab.spawn(lab.command(program, &format!("--bind 127.0.0.1 --port {port} --save ''")));
-        let load =
-            |port| format!("-h 127.0.0.1 -p {port} -q -c 20 -P 8 -n 100000 -t set,get,lpush,lrange_100");
-        Some(Self { process, port, event_loop: "aeMain", client: (client, load) }.listening())
-    }
-
-    pub fn nginx(lab: &Lab) -> Option<Self> {
-        let (program, client, port) = (tool("nginx")?, tool("wrk")?, free_port());
+    pub fn nginx_command(lab: &Lab) -> Option<(String, u16)> {
+        let port = free_port();
         let folders = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
             .map(|kind| format!("{kind}_temp_path temp;"));
         let configuration = format!(
@@ -45,16 +54,27 @@ impl Server {
             folders.concat()
         );
         std::fs::write(lab.path("nginx.conf"), configuration).unwrap();
-        let process = lab.spawn(lab.command(program, "-e stderr -p . -c nginx.conf"));
-        let load = |port| format!("-t 1 -c 20 -d 3 http://127.0.0.1:{port}/");
-        Some(
-            Self { process, port, event_loop: "ngx_process_events_and_timers", client: (client, load) }
-                .listening(),
-        )
+        Some((format!("{} -e stderr -p . -c nginx.conf", tool("nginx")?.display()), port))
+    }
+
+    pub fn redis(lab: &Lab) -> Option<Self> {
+        let (command, port) = Self::redis_command()?;
+        Some(Self {
+            process: listening(lab.spawn(lab.line(&command)), port),
+            port,
+            event_loop: "aeMain",
+            load: redis_load(port)?,
+        })
+    }
+
+    pub fn nginx(lab: &Lab) -> Option<Self> {
+        let (command, port) = Self::nginx_command(lab)?;
+        let process = listening(lab.spawn(lab.line(&command)), port);
+        Some(Self { process, port, event_loop: "ngx_process_events_and_timers", load: http_load(port)? })
     }
 
     /// The server's usual load generator, for a few seconds.
     pub fn load(&self, lab: &Lab) -> Command {
-        lab.command(&self.client.0, &self.client.1(self.port))
+        lab.line(&self.load)
     }
 }

@@ -1,0 +1,39 @@
+//! The line of each function that has the most time.
+
+use rustc_hash::FxHashMap;
+
+use super::Scope;
+use crate::model::{Function, Id, SeriesId, SourceLine};
+
+/// Where each function runs most or, if it was never seen running, where it makes its heaviest call.
+pub fn busiest_lines(scope: &Scope) -> FxHashMap<Function, SourceLine> {
+    let recording = scope.recording;
+    // Own and total weight by stack. Callers have lower ids, so one pass downwards adds them up.
+    let mut weights = std::collections::BTreeMap::<_, (f64, f64)>::new();
+    for (entry, weight) in scope.entries(SeriesId::PRIMARY) {
+        let (own, total) = weights.entry(entry.stack).or_default();
+        (*own, *total) = (*own + weight, *total + weight);
+    }
+    let mut lines = FxHashMap::<_, (f64, f64)>::default();
+    while let Some((stack, (own, total))) = weights.pop_last() {
+        let node = recording.stacks[stack];
+        if let Some(caller) = node.caller {
+            weights.entry(caller).or_default().1 += total;
+        }
+        let frame = &recording.frames[node.frame];
+        for (depth, (function, line)) in frame.functions.iter().zip(frame.lines.iter()).enumerate() {
+            let Some(line) = line else { continue };
+            let sums = lines.entry((function.index(), line)).or_default();
+            *sums = (sums.0 + if depth + 1 == frame.functions.len() { own } else { 0.0 }, sums.1 + total);
+        }
+    }
+    let mut lines: Vec<_> = lines.into_iter().collect();
+    lines.sort_by(|(a, a_sums), (b, b_sums)| {
+        a_sums.0.total_cmp(&b_sums.0).then(a_sums.1.total_cmp(&b_sums.1)).then(a.cmp(b))
+    });
+    // The heaviest comes last, and so is the one that stays.
+    lines
+        .into_iter()
+        .map(|((function, line), _)| (recording.functions[Id::from_index(function)].clone(), line.clone()))
+        .collect()
+}

@@ -1,0 +1,222 @@
+//! The layout of an ELF file, and its sections on demand.
+//!
+//! The file is read, never mapped: truncating a mapped file would kill us with SIGBUS.
+
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::os::unix::fs::FileExt;
+
+use object::elf::{self, FileHeader64};
+use object::read::elf::{FileHeader, ProgramHeader, SectionHeader, Sym};
+use object::{LittleEndian as LE, ReadCache};
+use rustix::fs::{MemfdFlags, memfd_create};
+
+use super::symbols::{RawSymbol, Symbols};
+use crate::model::FileOffset;
+
+/// Of a section, both as stored and unpacked.
+const MAX_SECTION_BYTES: u64 = 2 << 30;
+const MAX_HEADER_BYTES: usize = 64 << 20;
+
+/// Where a section or segment is in the file, and the address that the linker gave it.
+#[derive(Clone, Copy)]
+pub struct Extent {
+    offset: u64,
+    pub size: u64,
+    pub address: u64,
+}
+
+struct Section {
+    name: Box<[u8]>,
+    extent: Extent,
+    compressed: bool,
+}
+
+pub struct Elf {
+    file: File,
+    pub build_id: Option<Vec<u8>>,
+    /// Where the note with the build id is loaded.
+    pub build_id_note: Option<Extent>,
+    pub entry: u64,
+    code: Vec<Extent>,
+    /// Those that have bytes in the file.
+    sections: Vec<Section>,
+}
+
+pub fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// Reads a file without moving its shared position, and only so much of it.
+struct Cursor<'a> {
+    file: &'a File,
+    position: u64,
+}
+
+impl Read for Cursor<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if buffer.len() > MAX_HEADER_BYTES {
+            return Err(io::ErrorKind::FileTooLarge.into());
+        }
+        let length = self.file.read_at(buffer, self.position)?;
+        self.position += length as u64;
+        Ok(length)
+    }
+}
+
+impl Seek for Cursor<'_> {
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        self.position = match to {
+            SeekFrom::Start(position) => position,
+            SeekFrom::End(delta) => self.file.metadata()?.len().saturating_add_signed(delta),
+            SeekFrom::Current(delta) => self.position.saturating_add_signed(delta),
+        };
+        Ok(self.position)
+    }
+}
+
+impl Elf {
+    /// `None` unless it is a 64-bit little-endian ELF file.
+    pub fn load(file: File) -> Option<Self> {
+        let data = &ReadCache::new(Cursor { file: &file, position: 0 });
+        let header = FileHeader64::<LE>::parse(data).ok().filter(|header| header.is_little_endian())?;
+        let is_code = |segment: &&elf::ProgramHeader64<LE>| {
+            segment.p_type(LE) == elf::PT_LOAD && segment.p_flags(LE).contains(elf::PF_X)
+        };
+        let code = header.program_headers(LE, data).ok()?.iter().filter(is_code).map(|segment| Extent {
+            offset: segment.p_offset(LE),
+            size: segment.p_filesz(LE),
+            address: segment.p_vaddr(LE),
+        });
+        // Sections are optional: without them the addresses are still right.
+        let table = header.sections(LE, data).unwrap_or_default();
+        let sections = table.iter().filter_map(|section| {
+            let (offset, size) = section.file_range(LE)?;
+            Some(Section {
+                name: table.section_name(LE, section).ok()?.into(),
+                extent: Extent { offset, size, address: section.sh_addr(LE) },
+                compressed: section.sh_flags(LE).contains(elf::SHF_COMPRESSED),
+            })
+        });
+        let (code, sections, entry) = (code.collect(), sections.collect(), header.e_entry(LE));
+        let note = table.iter().find_map(|section| {
+            let mut notes = section.notes(LE, data).ok()??.map_while(Result::ok);
+            let note = notes
+                .find(|note| note.name() == elf::ELF_NOTE_GNU && note.n_type(LE) == elf::NT_GNU_BUILD_ID)?;
+            let (offset, size) = section.file_range(LE)?;
+            (2..=64)
+                .contains(&note.desc().len())
+                .then(|| (note.desc().to_vec(), Extent { offset, size, address: section.sh_addr(LE) }))
+        });
+        let (build_id, build_id_note) = note.unzip();
+        Some(Self { file, build_id, build_id_note, entry, code, sections })
+    }
+
+    pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
+        let mut file = File::from(memfd_create("elf", MemfdFlags::CLOEXEC).ok()?);
+        file.write_all(bytes).ok()?;
+        Self::load(file)
+    }
+
+    /// The linker's address for the start of an executable mapping of `length` bytes at `offset`.
+    /// The mapping starts at a page boundary, which with lld lies before its segment.
+    pub fn address_of_mapping(&self, FileOffset(offset): FileOffset, length: u64) -> Option<u64> {
+        let overlap = |segment: &&Extent| {
+            let end = segment.offset.saturating_add(segment.size).min(offset.saturating_add(length));
+            end.saturating_sub(segment.offset.max(offset))
+        };
+        let segment = self.code.iter().filter(|segment| overlap(segment) > 0).max_by_key(overlap)?;
+        Some(segment.address.wrapping_sub(segment.offset).wrapping_add(offset))
+    }
+
+    pub fn read(&self, extent: Extent) -> Option<Vec<u8>> {
+        let fits = extent.size <= MAX_SECTION_BYTES.min(self.file.metadata().ok()?.len());
+        let mut bytes = vec![0; fits.then_some(extent.size)? as usize];
+        self.file.read_exact_at(&mut bytes, extent.offset).ok()?;
+        Some(bytes)
+    }
+
+    /// Up to `length` bytes of instructions.
+    pub fn code(&self, address: u64, length: u64) -> Option<Vec<u8>> {
+        let segment =
+            self.code.iter().find(|segment| address.wrapping_sub(segment.address) < segment.size)?;
+        let skipped = address.wrapping_sub(segment.address);
+        self.read(Extent {
+            offset: segment.offset.checked_add(skipped)?,
+            size: length.min(segment.size - skipped),
+            address,
+        })
+    }
+
+    fn find(&self, name: &str) -> Option<&Section> {
+        self.sections.iter().find(|section| *section.name == *name.as_bytes())
+    }
+
+    pub fn extent(&self, name: &str) -> Option<Extent> {
+        self.find(name).map(|section| section.extent)
+    }
+
+    pub fn has_dwarf(&self) -> bool {
+        self.find(".debug_info").or(self.find(".zdebug_info")).is_some()
+    }
+
+    /// The section's content, unpacked if need be.
+    pub fn section(&self, name: &str) -> Option<Vec<u8>> {
+        let inflate = |packed: &[u8]| {
+            miniz_oxide::inflate::decompress_to_vec_zlib_with_limit(packed, MAX_SECTION_BYTES as usize).ok()
+        };
+        let Some(section) = self.find(name) else {
+            // The older way to compress: `ZLIB`, the size, and the stream.
+            let renamed = self.find(&format!(".z{}", name.strip_prefix('.')?))?;
+            return inflate(self.read(renamed.extent)?.strip_prefix(b"ZLIB")?.get(8..)?);
+        };
+        let bytes = self.read(section.extent)?;
+        if !section.compressed {
+            return Some(bytes);
+        }
+        let (header, packed) = object::pod::from_bytes::<elf::CompressionHeader64<LE>>(&bytes).ok()?;
+        match header.ch_type.get(LE) {
+            elf::ELFCOMPRESS_ZLIB => inflate(packed),
+            elf::ELFCOMPRESS_ZSTD => {
+                let mut content = Vec::new();
+                zstd::Decoder::new(packed).ok()?.take(MAX_SECTION_BYTES).read_to_end(&mut content).ok()?;
+                Some(content)
+            }
+            _ => None,
+        }
+    }
+
+    /// Adds the functions of both symbol tables.
+    pub fn add_symbols(&self, symbols: &mut Symbols) {
+        for (table, names) in [(".symtab", ".strtab"), (".dynsym", ".dynstr")] {
+            let Some((table, names)) =
+                self.section(table).and_then(|table| Some((table, self.section(names)?)))
+            else {
+                continue;
+            };
+            let entries = object::pod::slice_from_all_bytes::<elf::Sym64<LE>>(&table).unwrap_or_default();
+            // Assembly often leaves the type out. Without a size, that is only a label.
+            let is_function = |entry: &&elf::Sym64<LE>| match entry.st_type() {
+                _ if entry.is_undefined(LE) => false,
+                elf::STT_FUNC | elf::STT_GNU_IFUNC => true,
+                kind => kind == elf::STT_NOTYPE && entry.st_size(LE) > 0,
+            };
+            let functions = entries.iter().filter(is_function).map(|entry| RawSymbol {
+                address: entry.st_value(LE),
+                size: u32::try_from(entry.st_size(LE)).unwrap_or(0),
+                name: entry.st_name(LE),
+            });
+            symbols.add_table(functions, &names);
+        }
+    }
+
+    /// The checksum by which a debug link names this file.
+    pub fn crc(&self) -> Option<u32> {
+        let (mut hasher, mut buffer) = (crc32fast::Hasher::new(), vec![0; 1 << 16]);
+        let mut cursor = Cursor { file: &self.file, position: 0 };
+        while let length @ 1.. = cursor.read(&mut buffer).ok()? {
+            hasher.update(&buffer[..length]);
+        }
+        Some(hasher.finalize())
+    }
+}

@@ -1,0 +1,99 @@
+//! Decides how to get from each address to its caller, and remembers it.
+
+use rustc_hash::FxHashMap;
+
+use super::arch;
+use crate::code::cfi::{Context, Layout, Place, Rule};
+use crate::code::{AddressSpace, Binary, Region, tableless};
+use crate::model::{Location, Registers};
+
+const MAX_CACHED: usize = 100_000;
+/// Start-up code has no unwind table in the dynamic loader or in musl. It is this short.
+const ENTRY_CODE_BYTES: u64 = 48;
+/// Enough for any call, and for the sequences that are recognised.
+const GLANCE_BYTES: u64 = 9;
+
+#[derive(Default)]
+pub struct Rules {
+    rules: FxHashMap<Location, Rule>,
+    /// Whether a call ends with the byte at each of these places.
+    calls: FxHashMap<Location, bool>,
+    context: Context,
+}
+
+fn before(binary: &Binary, pc: u64) -> Vec<u8> {
+    binary.elf.code(pc.wrapping_sub(GLANCE_BYTES), GLANCE_BYTES).unwrap_or_default()
+}
+
+fn classify(binary: &Binary, address: u64, interrupted: bool, context: &mut Context) -> Rule {
+    let pc = address.wrapping_add(u64::from(!interrupted));
+    let by_table = binary.cfi().map_or(Rule::Missing, |cfi| cfi.rule(address, context));
+    // aarch64's table describes a signal frame as an ordinary one.
+    if (by_table == Rule::Missing || cfg!(target_arch = "aarch64"))
+        && binary.elf.code(pc, GLANCE_BYTES).is_some_and(|code| arch::is_sigreturn(&code))
+    {
+        return Rule::Sigreturn;
+    }
+    if let Some(function) = binary.go().and_then(|go| go.function(address)) {
+        let size = function
+            .frame_size()
+            .filter(|_| cfg!(target_arch = "x86_64"))
+            .and_then(|size| i32::try_from(size).ok());
+        let place = |offset| Place { register: Registers::SP, offset };
+        return match size {
+            _ if function.is_root() => Rule::Root,
+            Some(size) => {
+                Rule::Known(Layout { returns: place(size), fp: (size > 0).then(|| place(size - 8)) })
+            }
+            None => Rule::FramePointer,
+        };
+    }
+    let entry = binary.elf.entry;
+    match by_table {
+        Rule::Missing if entry != 0 && address.wrapping_sub(entry) < ENTRY_CODE_BYTES => Rule::Root,
+        Rule::Missing if !cfg!(target_arch = "x86_64") => Rule::Missing,
+        Rule::Missing if tableless::starts_thread(&before(binary, pc)) => Rule::Root,
+        Rule::Missing => tableless::derive(pc, interrupted, |at, length| binary.elf.code(at, length))
+            .map_or(Rule::Missing, Rule::Derived),
+        rule => rule,
+    }
+}
+
+impl Rules {
+    pub fn of(&mut self, region: &Region, location: Location, interrupted: bool) -> Rule {
+        let (Some(binary), Location::Native { address, .. }) = (region.binary(), location) else {
+            return Rule::Missing;
+        };
+        if self.rules.len() > MAX_CACHED {
+            self.rules.clear();
+        }
+        *self
+            .rules
+            .entry(location)
+            .or_insert_with(|| classify(binary, address, interrupted, &mut self.context))
+    }
+
+    /// False only if it cannot be one. Generated code is not read, so any address in it may be.
+    pub fn is_return_address(&mut self, space: &AddressSpace, pc: u64) -> bool {
+        let Some((region, location)) = space.locate(pc, false) else { return false };
+        let (Some(binary), Location::Native { address, .. }) = (region.binary(), location) else {
+            return true;
+        };
+        if self.calls.len() > MAX_CACHED {
+            self.calls.clear();
+        }
+        *self
+            .calls
+            .entry(location)
+            .or_insert_with(|| arch::ends_in_call(&before(binary, address.wrapping_add(1))))
+            || matches!(self.of(region, location, false), Rule::Signal | Rule::Sigreturn)
+    }
+
+    /// Whether `pc` returns into the code where a thread begins.
+    pub fn is_entry(&mut self, space: &AddressSpace, pc: u64) -> bool {
+        self.is_return_address(space, pc)
+            && space
+                .locate(pc, false)
+                .is_some_and(|(region, location)| self.of(region, location, false) == Rule::Root)
+    }
+}

@@ -1,0 +1,254 @@
+//! Turns samples into stacks: unwinds them, asks for their names and completes the deep ones.
+
+use rustc_hash::FxHashMap;
+
+use super::generated::Owner;
+use super::memory::{Memory, Process};
+use super::names::Namer;
+use super::stitch::{Deep, Stitcher, Ticket};
+use crate::code::{Backing, Position, Reach, Region, Stack, Unwinder};
+use crate::model::{
+    Entry, FrameId, Function, Labels, Location, Marker, Nanos, Peek, Pid, Recorder, Sample, SeriesId,
+    StackId, Tid, Weight, Wishes,
+};
+use crate::target::Runtime;
+
+const CYCLES: SeriesId = SeriesId(1);
+/// Peeks begin this far inside the sample, since the next one may not be quite as deep.
+const PEEK_OVERLAP: u64 = 16 << 10;
+const FIRST_PEEK_BYTES: u64 = 192 << 10;
+const MAX_PEEK_BYTES: u64 = 8 << 20;
+const MAX_DEEP_THREADS: usize = 256;
+
+pub struct Stacks {
+    pub namer: Namer,
+    unwinder: Unwinder,
+    wishes: Wishes,
+    deep: FxHashMap<Tid, (Pid, Stitcher)>,
+    /// The most stack that a sample needed, and the number of samples, since the last tick.
+    needed: (usize, u64),
+}
+
+fn marker(recorder: &mut Recorder, marker: Marker) -> FrameId {
+    recorder.frame(Location::Marker(marker)).0
+}
+
+/// `frames` are innermost first.
+fn intern(recorder: &mut Recorder, outer: Option<StackId>, frames: &[FrameId]) -> Option<StackId> {
+    frames.iter().rev().fold(outer, |caller, &frame| Some(recorder.stack(caller, frame)))
+}
+
+fn log(recorder: &mut Recorder, ticket: Ticket, stack: Option<StackId>, labels: Labels) {
+    let Some(stack) = stack else { return };
+    let entry = Entry { task: ticket.task, stack, labels, count: 1, weight: ticket.nanos.0 };
+    recorder.log(ticket.time, SeriesId::PRIMARY, entry);
+    if let Weight::Cycles(weight) = ticket.weight {
+        recorder.log(ticket.time, CYCLES, Entry { weight, ..entry });
+    }
+}
+
+/// Enters a sample whose outer part had to be rebuilt, or could not be.
+fn log_joined(recorder: &mut Recorder, ticket: Ticket, outer: Option<StackId>, frames: &[FrameId]) {
+    let (join, labels) =
+        if outer.is_some() { (Marker::Stitched, Labels::STITCHED) } else { (Marker::Cut, Labels::CUT) };
+    let join = marker(recorder, join);
+    let join = recorder.stack(outer, join);
+    let stack = intern(recorder, Some(join), frames);
+    log(recorder, ticket, stack, labels);
+}
+
+/// Interns the frames of one process at one time.
+fn framer<'a>(
+    namer: &'a mut Namer,
+    generated: &'a mut super::generated::Generated,
+    owner: Owner<'a>,
+    time: Nanos,
+) -> impl FnMut(&mut Recorder, &Region, Location) -> FrameId + 'a {
+    move |recorder, region, location| {
+        let Backing::File { binary, .. } = &region.backing else {
+            return generated.frame(recorder, owner, location, time);
+        };
+        let (frame, new) = recorder.frame(location);
+        match binary {
+            _ if !new => {}
+            Ok(binary) => namer.request(location, Some(binary)),
+            Err(why) => recorder.name(
+                location,
+                [(Function::unnamed(&recorder.recording().modules[region.module], None, *why), None)],
+            ),
+        }
+        frame
+    }
+}
+
+pub fn owner(
+    pid: Pid,
+    opener: &Option<std::sync::Arc<crate::target::Opener>>,
+    runtime: Option<Runtime>,
+) -> Owner<'_> {
+    Owner { pid, opener: opener.as_deref(), is_java: runtime == Some(Runtime::Java) }
+}
+
+/// Asks for peeks that cover `from` and reach at least to `end`.
+fn wish(wishes: &Wishes, tid: Tid, from: u64, end: u64, time: Nanos) {
+    let stacks = &mut wishes.lock().stacks;
+    let joined = stacks.get(&tid).map(|(old, _)| old.start.min(from)..old.end.max(end));
+    let range = joined
+        .filter(|range| range.end - range.start <= MAX_PEEK_BYTES)
+        .unwrap_or(from..end.min(from.saturating_add(MAX_PEEK_BYTES)));
+    stacks.insert(tid, (range, time));
+}
+
+impl Stacks {
+    pub fn new(namer: Namer, wishes: Wishes) -> Self {
+        Self { namer, unwinder: Unwinder::default(), wishes, deep: FxHashMap::default(), needed: (0, 0) }
+    }
+
+    /// `time` is the sample's, on the monotonic clock.
+    pub fn sample(
+        &mut self,
+        recorder: &mut Recorder,
+        memory: &mut Memory,
+        sample: &Sample,
+        ticket: Ticket,
+        time: Nanos,
+    ) {
+        let mut frames = Vec::with_capacity(64);
+        for (depth, &address) in sample.kernel.iter().enumerate() {
+            let location = Location::Native {
+                module: memory.kernel,
+                address: address.wrapping_sub(u64::from(depth > 0)),
+            };
+            let (frame, new) = recorder.frame(location);
+            frames.push(frame);
+            if new {
+                self.namer.request(location, None);
+            }
+        }
+        if sample.in_kernel && frames.is_empty() {
+            frames.push(marker(recorder, Marker::Kernel));
+        }
+        let Some((registers, process)) = sample.registers.clone().zip(memory.processes.get_mut(&sample.pid))
+        else {
+            return log_joined(recorder, ticket, None, &frames);
+        };
+        let Process { space, generated, opener, runtime, samples, .. } = process;
+        let mut frame = framer(&mut self.namer, generated, owner(sample.pid, opener, *runtime), time);
+        let (start, mut locations) = (Position { registers, interrupted: true }, Vec::with_capacity(64));
+        let stack = Stack { address: start.sp(), bytes: &sample.stack };
+        let reach = self.unwinder.unwind(space, start, stack, |region, location| {
+            frames.push(frame(recorder, region, location));
+            locations.push(location);
+        });
+        let needed = match &reach {
+            Reach::Whole(root) => root.saturating_sub(stack.address) as usize,
+            Reach::Short(_) => usize::MAX,
+            Reach::Cut => 0,
+        };
+        self.needed = (self.needed.0.max(needed), self.needed.1 + 1);
+        samples.0 += 1;
+        if let Reach::Whole(_) = reach {
+            let stack = intern(recorder, None, &frames);
+            return log(recorder, ticket, stack, Labels::NONE);
+        }
+        match (self.unwinder.rest_of_chain(space, &locations, &sample.callers), reach) {
+            (Some(rest), _) => {
+                let rest: Vec<_> =
+                    rest.into_iter().map(|(region, location)| frame(recorder, region, location)).collect();
+                let outer = intern(recorder, None, &rest);
+                log_joined(recorder, ticket, outer, &frames);
+            }
+            (None, Reach::Short(last))
+                if self.deep.len() < MAX_DEEP_THREADS || self.deep.contains_key(&sample.tid) =>
+            {
+                // After a signal, the last frame may be on another stack than the sample.
+                let overlap = last
+                    .sp()
+                    .checked_sub(stack.address)
+                    .filter(|&inside| inside <= stack.bytes.len() as u64)
+                    .unwrap_or(0);
+                let from = last.sp() - overlap.min(PEEK_OVERLAP);
+                wish(
+                    &self.wishes,
+                    sample.tid,
+                    from & !0xfff,
+                    last.sp().saturating_add(FIRST_PEEK_BYTES) | 0xffff,
+                    time,
+                );
+                self.deep.entry(sample.tid).or_insert((sample.pid, Stitcher::default())).1.hold(Deep {
+                    ticket,
+                    frames,
+                    last: *last,
+                });
+            }
+            _ => {
+                samples.1 += 1;
+                log_joined(recorder, ticket, None, &frames);
+            }
+        }
+    }
+
+    pub fn peeked(
+        &mut self,
+        recorder: &mut Recorder,
+        memory: &mut Memory,
+        tid: Tid,
+        peek: Peek,
+        time: Nanos,
+    ) {
+        let Some((pid, stitcher)) = self.deep.get_mut(&tid) else { return };
+        let Some(Process { space, generated, opener, runtime, .. }) = memory.processes.get_mut(pid) else {
+            return;
+        };
+        let mut frame = framer(&mut self.namer, generated, owner(*pid, opener, *runtime), time);
+        let settled = stitcher.peeked(peek, time, |from, stack| {
+            // The frame must still be there: on x86-64, its return address lies just below it.
+            let is_return = cfg!(target_arch = "x86_64") && !from.interrupted;
+            if is_return && stack.word(from.sp().wrapping_sub(8)).is_some_and(|word| word != from.pc()) {
+                return None;
+            }
+            let mut outer = Vec::new();
+            match self
+                .unwinder
+                .unwind(space, from.clone(), stack, |region, location| outer.push((region, location)))
+            {
+                Reach::Whole(_) => {
+                    let frames: Vec<_> = outer
+                        .into_iter()
+                        .skip(1)
+                        .map(|(region, location)| frame(recorder, region, location))
+                        .collect();
+                    return intern(recorder, None, &frames);
+                }
+                Reach::Short(last) if last.sp() >= stack.address => {
+                    wish(
+                        &self.wishes,
+                        tid,
+                        stack.address,
+                        stack.address.saturating_add(2 * stack.bytes.len() as u64),
+                        time,
+                    );
+                }
+                _ => {}
+            }
+            None
+        });
+        settled
+            .into_iter()
+            .for_each(|(sample, outer)| log_joined(recorder, sample.ticket, outer, &sample.frames));
+    }
+
+    /// Enters the samples that are still waiting, so that the interval can be sealed.
+    pub fn tick(&mut self, recorder: &mut Recorder) {
+        let mut wishes = self.wishes.lock();
+        let (bytes, samples) = std::mem::take(&mut self.needed);
+        (wishes.stack_bytes, wishes.samples) = (wishes.stack_bytes.max(bytes), wishes.samples + samples);
+        self.deep.retain(|tid, (_, stitcher)| {
+            stitcher
+                .give_up()
+                .into_iter()
+                .for_each(|sample| log_joined(recorder, sample.ticket, None, &sample.frames));
+            wishes.stacks.contains_key(tid)
+        });
+    }
+}

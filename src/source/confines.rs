@@ -1,0 +1,184 @@
+//! Reads the target's quota, throttling, pressure and memory from its cgroups, and the machine's steal.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use crate::model::{Confines, Delay, Nanos, Pid};
+use crate::target::cgroup::{self, Cgroup, Hierarchy};
+
+/// Version 1 has no word for "no limit", only a huge number.
+const NO_LIMIT: u64 = 1 << 60;
+
+pub struct ConfinesReader {
+    /// In each hierarchy, the target's group and then those above it, whose limits hold as well.
+    groups: Vec<Vec<PathBuf>>,
+    proc: PathBuf,
+    contained: bool,
+    totals: [Option<Nanos>; 5],
+}
+
+fn read(folder: &Path, file: &str) -> String {
+    fs::read_to_string(folder.join(file)).unwrap_or_default()
+}
+
+fn number(folder: &Path, file: &str) -> Option<u64> {
+    read(folder, file).trim().parse().ok()
+}
+
+/// The first number after `key`.
+fn after(text: &str, key: &str) -> Option<u64> {
+    text.split_once(key)?.1.split_whitespace().next()?.parse().ok()
+}
+
+/// In thousandths of a core.
+fn quota(folder: &Path) -> Option<u64> {
+    let unified = read(folder, "cpu.max");
+    let (quota, period) = match unified.trim().split_once(' ') {
+        Some((quota, period)) => (quota.parse().ok()?, period.parse().ok()?),
+        None => (number(folder, "cpu.cfs_quota_us")?, number(folder, "cpu.cfs_period_us")?),
+    };
+    quota.saturating_mul(1000).checked_div(period)
+}
+
+fn throttled(folder: &Path) -> Option<Nanos> {
+    let stat = read(folder, "cpu.stat");
+    after(&stat, "throttled_usec").map(|micros| micros * 1000).or(after(&stat, "throttled_time")).map(Nanos)
+}
+
+fn memory_limit(folder: &Path) -> Option<u64> {
+    number(folder, "memory.max")
+        .or_else(|| number(folder, "memory.limit_in_bytes"))
+        .filter(|&limit| limit < NO_LIMIT)
+}
+
+fn steal(stat: &str) -> Option<Nanos> {
+    let ticks: u64 = stat.strip_prefix("cpu ")?.split_whitespace().nth(7)?.parse().ok()?;
+    let cpus = stat.lines().filter(|line| line.starts_with("cpu")).count() as u64 - 1;
+    (ticks * (Nanos::SECOND.0 / procfs::ticks_per_second())).checked_div(cpus).map(Nanos)
+}
+
+impl ConfinesReader {
+    /// Of `group` if that is the target, and otherwise of the groups that `pid` is in.
+    pub fn new(group: Option<&Cgroup>, pid: Option<Pid>) -> Self {
+        let (hierarchies, memberships) = (Hierarchy::all(), pid.map(cgroup::memberships).unwrap_or_default());
+        let path = group
+            .and_then(|group| hierarchies.iter().find_map(|it| group.folder.strip_prefix(&it.mount).ok()));
+        let lineage = |hierarchy: &Hierarchy| {
+            let namesake = path.map(|path| hierarchy.mount.join(path)).filter(|folder| folder.is_dir());
+            let folder = namesake.or_else(|| hierarchy.folder_of(&memberships))?;
+            Some(
+                folder
+                    .ancestors()
+                    .take_while(|folder| folder.starts_with(&hierarchy.mount))
+                    .map(PathBuf::from)
+                    .collect(),
+            )
+        };
+        let contained = group.is_some() || cgroup::container(&memberships).is_some();
+        let mut reader = Self {
+            groups: hierarchies.iter().filter_map(lineage).collect(),
+            proc: "/proc".into(),
+            contained,
+            totals: [None; 5],
+        };
+        // Most of version 1's hierarchies have none of the files.
+        reader
+            .groups
+            .retain(|lineage| ["cpu.stat", "memory.stat"].iter().any(|file| lineage[0].join(file).exists()));
+        reader.read();
+        reader
+    }
+
+    /// The tightest limit, and the group that has it.
+    fn tightest(&self, limit: fn(&Path) -> Option<u64>) -> Option<(u64, &Path)> {
+        self.groups
+            .iter()
+            .flatten()
+            .filter_map(|folder| Some((limit(folder)?, folder.as_path())))
+            .min_by_key(|found| found.0)
+    }
+
+    /// Delays are those since the last read.
+    pub fn read(&mut self) -> Confines {
+        let own = || self.groups.iter().map(|lineage| lineage[0].as_path());
+        let (quota, limit) = (self.tightest(quota), self.tightest(memory_limit));
+        let usage =
+            |folder| number(folder, "memory.current").or_else(|| number(folder, "memory.usage_in_bytes"));
+        let pressure = |resource: &str| {
+            let files = own().map(|folder| read(folder, &format!("{resource}.pressure")));
+            let mut files =
+                files.chain(std::iter::once_with(|| read(&self.proc, &format!("pressure/{resource}"))));
+            files.find_map(|text| after(&text, "total=")).map(|micros| Nanos(micros * 1000))
+        };
+        let mut totals = [None; 5];
+        for (delay, total) in [
+            (Delay::Throttled, quota.and_then(|(_, folder)| throttled(folder))),
+            (Delay::Steal, steal(&read(&self.proc, "stat"))),
+            (Delay::CpuPressure, pressure("cpu")),
+            (Delay::MemoryPressure, pressure("memory")),
+            (Delay::IoPressure, pressure("io")),
+        ] {
+            totals[delay as usize] = total;
+        }
+        let confines = Confines {
+            contained: self.contained,
+            quota: quota.map(|found| found.0),
+            memory: limit.map(|found| found.1).into_iter().chain(own()).find_map(usage),
+            memory_limit: limit.map(|found| found.0),
+            delays: std::array::from_fn(|at| Some(totals[at]? - self.totals[at]?)),
+        };
+        self.totals = totals;
+        confines
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Reads twice, with `N` in each file 0 and then 1. The target's group is `pod/app`.
+    fn confines(files: &[(&str, &str)]) -> Confines {
+        let root = tempfile::tempdir().unwrap();
+        let groups = vec![["pod/app", "pod"].map(|group| root.path().join(group)).into()];
+        let mut reader =
+            ConfinesReader { groups, proc: root.path().into(), contained: true, totals: [None; 5] };
+        ["0", "1"].map(|round| {
+            for (name, text) in files {
+                fs::create_dir_all(root.path().join(name).parent().unwrap()).unwrap();
+                fs::write(root.path().join(name), text.replace('N', round)).unwrap();
+            }
+            reader.read()
+        })[1]
+    }
+
+    #[test]
+    fn version_2_is_read_up_to_the_tightest_limit() {
+        let found = confines(&[
+            ("pod/app/cpu.max", "max 100000\n"),
+            ("pod/cpu.max", "50000 100000\n"),
+            ("pod/cpu.stat", "nr_throttled 9\nthrottled_usec 5N000\n"),
+            ("pod/app/memory.max", "4096\n"),
+            ("pod/app/memory.current", "1024\n"),
+            ("pod/memory.max", "8192\n"),
+            ("pod/app/cpu.pressure", "some avg10=0.00 total=7N00\nfull avg10=0.00 total=0\n"),
+        ]);
+        assert_eq!((found.quota, found.memory, found.memory_limit), (Some(500), Some(1024), Some(4096)));
+        assert_eq!(found.delays, [Some(Nanos::millis(1)), None, Some(Nanos(100_000)), None, None]);
+    }
+
+    #[test]
+    fn version_1_takes_pressure_from_the_machine() {
+        let found = confines(&[
+            ("pod/app/cpu.cfs_quota_us", "200000\n"),
+            ("pod/app/cpu.cfs_period_us", "100000\n"),
+            ("pod/cpu.cfs_quota_us", "-1\n"),
+            ("pod/app/cpu.stat", "throttled_time 3N\n"),
+            ("pod/app/memory.limit_in_bytes", "9223372036854771712\n"),
+            ("pod/app/memory.usage_in_bytes", "77\n"),
+            ("pressure/io", "some total=N\n"),
+            ("stat", "cpu  1 2 3 4 5 6 7 N0 0 0\ncpu0 1\ncpu1 1\nintr 5\n"),
+        ]);
+        assert_eq!((found.quota, found.memory, found.memory_limit), (Some(2000), Some(77), None));
+        assert_eq!(found.delays, [Some(Nanos(1)), Some(Nanos::millis(50)), None, None, Some(Nanos(1000))]);
+    }
+}

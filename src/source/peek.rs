@@ -1,0 +1,96 @@
+//! Reads the outer part of stacks that are too deep for a sample, without stopping their threads.
+
+use std::hash::{BuildHasher, RandomState};
+use std::io;
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, SyncSender, TrySendError, sync_channel};
+use std::thread;
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+
+use super::now;
+use crate::model::{Event, EventKind, Nanos, Peek, Tid, Wishes};
+use crate::sys::{clock, ptrace};
+
+/// Between rounds, on average. Callers that take turns faster than this cannot be told apart.
+const PERIOD: Duration = Duration::from_millis(2);
+/// A thread is left alone once it has not been deep for this long.
+const LINGER: Nanos = Nanos::SECOND;
+/// After a round, sleep at least this many times the CPU time that it took.
+const REST: u32 = 20;
+const QUEUED_PEEKS: usize = 256;
+const REFUSED: &str =
+    "stacks deeper than a sample holds are cut, because the target's memory cannot be read; run with sudo";
+
+/// Its thread runs only while there is something to read.
+#[derive(Default)]
+pub struct Peeker(Option<Receiver<Event>>);
+
+impl Peeker {
+    pub fn drain(&mut self, wishes: &Wishes) -> Vec<Event> {
+        let mut events = Vec::new();
+        if let Some(peeks) = &self.0 {
+            loop {
+                match peeks.try_recv() {
+                    Ok(event) => events.push(event),
+                    Err(error) => {
+                        break self.0 =
+                            self.0.take().filter(|_| error == std::sync::mpsc::TryRecvError::Empty);
+                    }
+                }
+            }
+        } else if !wishes.lock().stacks.is_empty() {
+            let ((sender, peeks), wishes) = (sync_channel(QUEUED_PEEKS), wishes.clone());
+            self.0 = thread::Builder::new()
+                .name("peek".into())
+                .spawn(move || run(&wishes, &sender))
+                .ok()
+                .map(|_| peeks);
+        }
+        events
+    }
+}
+
+fn run(wishes: &Wishes, out: &SyncSender<Event>) {
+    let (random, mut buffer, mut last) = (RandomState::new(), Vec::new(), FxHashMap::<Tid, Peek>::default());
+    for round in 0_u64.. {
+        let cpu = clock::thread_cpu();
+        let wanted = {
+            let stacks = &mut wishes.lock().stacks;
+            stacks.retain(|_, (_, asked)| now() - *asked < LINGER);
+            stacks.clone()
+        };
+        if wanted.is_empty() {
+            return;
+        }
+        last.retain(|tid, _| wanted.contains_key(tid));
+        for (tid, (range, _)) in wanted {
+            buffer.resize((range.end - range.start) as usize, 0);
+            let kind = match ptrace::read_memory(tid.0, range.start, &mut buffer) {
+                Ok(length) => {
+                    let same = last
+                        .get(&tid)
+                        .filter(|peek| peek.address == range.start && *peek.bytes == buffer[..length]);
+                    let peek = same.cloned().unwrap_or_else(|| Peek {
+                        address: range.start,
+                        bytes: Arc::from(&buffer[..length]),
+                    });
+                    last.insert(tid, peek.clone());
+                    EventKind::Peek { tid, peek }
+                }
+                Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+                    wishes.lock().stacks.remove(&tid);
+                    EventKind::Notice(REFUSED.into())
+                }
+                Err(_) => continue,
+            };
+            if let Err(TrySendError::Disconnected(_)) = out.try_send(kind.at(now())) {
+                return;
+            }
+        }
+        // An uneven beat cannot fall in step with a loop in the target.
+        let beat = PERIOD.mul_f64(0.75 + (random.hash_one(round) % 512) as f64 / 1024.0);
+        thread::sleep(beat.max((clock::thread_cpu() - cpu) * REST));
+    }
+}

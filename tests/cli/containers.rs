@@ -1,0 +1,80 @@
+//! Cgroups and containers as targets.
+
+use std::fs;
+use std::path::PathBuf;
+
+use crate::support::{Lab, Level, Terminal, needs, until};
+
+#[test]
+fn a_cgroup_is_followed_across_a_restart() {
+    let Some(lab) = Lab::with_perf(Level::Own) else { return };
+    lab.shell("for name in before after; do cc -O2 -DWORK=$name $SOURCES/inlined.c -o $name; done; mkdir group; touch group/cgroup.procs");
+    let mut terminal = Terminal::open(&lab, "--cgroup group");
+    terminal.shows(&["group", "live"]);
+    terminal.press("w");
+    for name in ["before", "after"] {
+        // A list in a plain folder stands in for the kernel's, so that this needs no root.
+        let mut member = lab.start(name);
+        lab.shell(&format!(
+            "rm -r group; mkdir -p group/inner; touch group/cgroup.procs; echo {} > group/inner/cgroup.procs",
+            member.id()
+        ));
+        terminal.shows(&[&format!("{} {name}", member.id())]);
+        member.go();
+        member.wait();
+        terminal.shows(&[&format!("{} {name} (en", member.id()), "live"]);
+    }
+    terminal.press("s").shows(&["saved"]);
+    let profile = lab.profile(&lab.snapshots()[0]);
+    assert!(profile.seconds(&["main;before"]) > 0.3 && profile.seconds(&["main;after"]) > 0.3, "{profile}");
+}
+
+/// A real group with a quota of a fifth of a core, named as Docker names them, below our own.
+struct Container(PathBuf);
+
+impl Container {
+    fn create(id: &str) -> Option<Self> {
+        let own = fs::read_to_string("/proc/self/cgroup").ok()?;
+        let versions = [
+            (":cpu:", "cpu", "cpu.cfs_quota_us"),
+            (":cpu,cpuacct:", "cpu", "cpu.cfs_quota_us"),
+            ("0::", "", "cpu.max"),
+        ];
+        versions.into_iter().find_map(|(key, mount, quota)| {
+            let path = own.split_once(key)?.1.lines().next()?;
+            let folder = PathBuf::from(format!("/sys/fs/cgroup/{mount}{path}/docker-{id}.scope"));
+            folder.with_file_name("cgroup.procs").exists().then(|| fs::create_dir(&folder).ok())??;
+            let container = Self(folder);
+            fs::write(container.0.join(quota), "20000").ok().map(|()| container)
+        })
+    }
+}
+
+impl Drop for Container {
+    fn drop(&mut self) {
+        until(|| fs::remove_dir(&self.0).map_err(|error| error.to_string()));
+    }
+}
+
+#[test]
+fn a_container_is_listed_found_by_its_id_and_shown_with_its_throttling() {
+    let id = format!("{:012x}{}", std::process::id(), "c".repeat(52));
+    let Some(container) = Container::create(&id) else {
+        needs(false, "a cgroup that it may create, with a CPU quota");
+        return;
+    };
+    let lab = Lab::new(Level::Own);
+    lab.build("tree", &[]);
+    let member = lab.start("tree");
+    fs::write(container.0.join("cgroup.procs"), member.id().to_string()).unwrap();
+
+    let mut picker = Terminal::open(&lab, "");
+    picker.shows(&["CONTAINER"]);
+    picker.press(&id[..11]).shows(&[&id[..12], "tree"]);
+    let mut terminal = Terminal::open(&lab, &format!("--container {}", &id[..12]));
+    terminal.shows(&["tree", "quota 20.0%", "throttled", "!throttled 0.0%", "steal"]);
+    terminal.press("s").shows(&["saved"]);
+    let profile = lab.profile(&lab.snapshots()[0]);
+    assert!(profile.number("/cgroup/throttled_pct") > 0.0 && profile.number("/cgroup/quota_pct") == 20.0);
+    assert_eq!(profile.report["name"], id[..12]);
+}

@@ -1,0 +1,92 @@
+//! Stacks that are deep, or that unwinding tables do not cover.
+
+use crate::support::{Lab, Level, Profile, tool};
+
+/// Every stack is right or says that it is cut.
+#[track_caller]
+fn check_no_false_root(profile: &Profile, levels: usize) {
+    for (stack, _) in
+        profile.stacks.iter().filter(|(stack, _)| stack.contains(";leaf_of_") && !stack.contains("[cut]"))
+    {
+        let caller =
+            if stack.contains("leaf_of_a") { ";main;caller_a;recurse;" } else { ";main;caller_b;recurse;" };
+        let stack = stack.replace("[stitched];", "");
+        assert!(stack.starts_with(";deep;_start;") && stack.contains(caller), "{stack}");
+        assert_eq!(stack.matches(";recurse").count(), levels, "{stack}");
+    }
+}
+
+fn lab() -> Option<Lab> {
+    Lab::with_perf(Level::User).inspect(|lab| lab.build("deep", &[]))
+}
+
+/// Of the time in the leaves, the percentage that has its caller.
+fn rooted(profile: &Profile) -> f64 {
+    let time = |outer: &str| profile.seconds(&[outer, "leaf_of_a"]) + profile.seconds(&[outer, "leaf_of_b"]);
+    time("main") / time("deep") * 100.0
+}
+
+#[test]
+fn large_frames_and_long_recursions_are_whole_stitched_or_cut() {
+    let Some(lab) = lab() else { return };
+    for (levels, bytes) in [(1, 4 << 10), (1, 40 << 10), (1, 120 << 10), (500, 16), (500, 2000)] {
+        let profile = lab.record(&format!("-F 499 -- ./deep {levels} {bytes} 0.6 1"));
+        check_no_false_root(&profile, levels);
+        assert!(rooted(&profile) > 40.0, "{levels} x {bytes}: {profile}");
+        assert!(levels * bytes < 64 << 10 || profile.number("/samples/stitched_pct") > 40.0, "{profile}");
+    }
+}
+
+#[test]
+fn stitching_never_swaps_two_callers_of_one_recursion() {
+    let Some(lab) = lab() else { return };
+    for turn in [0.0002, 0.003, 0.5] {
+        let profile = lab.record(&format!("-- ./deep 150 1000 {turn} 2"));
+        check_no_false_root(&profile, 150);
+        let both = ["caller_a", "caller_b"].map(|caller| profile.seconds(&[caller, "[stitched]"]));
+        assert!(turn < 0.5 || both.iter().all(|&seconds| seconds > 0.4), "{profile}");
+    }
+}
+
+#[test]
+fn ptrace_copies_as_much_as_a_deep_stack_needs() {
+    let lab = Lab::new(Level::Locked);
+    lab.build("deep", &[]);
+    let profile = lab.record("-- ./deep 300 1000 0.003 2");
+    check_no_false_root(&profile, 300);
+    assert!(rooted(&profile) > 70.0 && profile.number("/samples/stitched_pct") == 0.0, "{profile}");
+}
+
+#[test]
+fn a_stack_that_grows_after_the_copy_was_made_smaller_is_whole_again() {
+    let Some(lab) = lab() else { return };
+    lab.build("tree", &[]);
+    let profile = lab.record("-- sh -c './tree 15; exec ./deep 1 40000 1 2'");
+    check_no_false_root(&profile, 1);
+    assert!(profile.seconds(&["main;caller_b;recurse;leaf_of_b"]) > 0.5, "{profile}");
+    // No sample is doubled or dropped while the events are replaced.
+    assert!(
+        (profile.seconds(&["tree"]) / 1.5 - 1.0).abs() < 0.1
+            && (profile.seconds(&["deep"]) / 2.0 - 1.0).abs() < 0.1,
+        "{profile}"
+    );
+}
+
+#[test]
+fn signal_frames_and_callbacks_are_crossed_in_glibc_and_musl_static_or_not() {
+    let Some(lab) = Lab::with_perf(Level::Own) else { return };
+    let compilers = ["cc"].into_iter().chain(tool("musl-gcc").map(|_| "musl-gcc"));
+    for build in compilers.flat_map(|compiler| [compiler.to_owned(), format!("{compiler} -static")]) {
+        lab.shell(&format!("{build} -O2 -pthread $SOURCES/edges.c -o edges"));
+        let profile = lab.record("-- ./edges");
+        let whole =
+            |frames: &[&str]| profile.seconds(frames) - profile.seconds(&[&["[cut]"], frames].concat());
+        for frames in [&["main;read_clock"][..], &["main;call_library"], &["sorter", "sort"]] {
+            assert!(whole(frames) > 0.25, "{build}: {frames:?} in {profile}");
+        }
+        // One handler runs on the thread's stack, and the other for twice as long on a stack of its own.
+        let (all, stitched) =
+            (whole(&["main;interrupted", "handler"]), whole(&["main;interrupted", "[stitched]", "handler"]));
+        assert!(all - stitched > 0.25 && stitched > 0.1, "{build}: {profile}");
+    }
+}

@@ -1,0 +1,186 @@
+//! Names, inlined frames and lines, from wherever the debug data is.
+
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
+use std::sync::mpsc;
+use std::{fs, thread};
+
+use crate::support::{Lab, Level, Profile, Terminal, tool};
+
+const BUILD: &str = "cc -O2 -g $SOURCES/inlined.c -o inlined";
+const SPLIT: &str = "objcopy --only-keep-debug inlined inlined.dbg; strip inlined";
+const BY_ID: &str = "id=$(readelf -n inlined | awk '/Build ID/ {print $3}'); rest=${id#??}; folder=debug/.build-id/${id%$rest}; mkdir -p $folder; mv inlined.dbg $folder/$rest.debug";
+
+fn record(script: &str, options: &str) -> Profile {
+    let lab = Lab::new(Level::Own);
+    lab.shell(script);
+    lab.record(&format!("-F 499 {options} -- ./inlined 0.3"))
+}
+
+#[track_caller]
+fn check_inlined(profile: &Profile) {
+    assert!(profile.percent(&["main;work;middle;burn"]) > 80.0, "{profile}");
+    let middle = profile.function("middle");
+    assert!(
+        middle["file"].as_str().unwrap().ends_with("programs/inlined.c") && middle["line"] == 9,
+        "{middle}"
+    );
+}
+
+#[test]
+fn inlined_frames_and_lines_come_from_plain_compressed_and_split_dwarf() {
+    for script in [
+        BUILD.into(),
+        format!("{BUILD} -gdwarf-4; objcopy --compress-debug-sections=zlib inlined"),
+        format!("{BUILD}; objcopy --compress-debug-sections=zlib-gnu inlined"),
+        format!("{BUILD}; objcopy --compress-debug-sections=zstd inlined || true"),
+        format!("{BUILD} -gsplit-dwarf; ls *.dwo"),
+    ] {
+        check_inlined(&record(&script, ""));
+    }
+    if tool("dwp").is_some() {
+        check_inlined(&record(
+            &format!("{BUILD} -gdwarf-4 -gsplit-dwarf; dwp -o inlined.dwp *.dwo; rm *.dwo"),
+            "",
+        ));
+    }
+}
+
+#[test]
+fn a_separate_file_is_found_by_link_by_build_id_and_by_name() {
+    let link = "objcopy --add-gnu-debuglink=inlined.dbg inlined";
+    check_inlined(&record(&format!("{BUILD}; {SPLIT}; {link}; mkdir .debug; mv inlined.dbg .debug"), ""));
+    check_inlined(&record(&format!("{BUILD} -Wl,--build-id=none; {SPLIT}; {link}"), ""));
+    check_inlined(&record(&format!("{BUILD} -Wl,--build-id; {SPLIT}; {BY_ID}"), "--debug-dir debug"));
+    check_inlined(&record(
+        &format!("{BUILD} -Wl,--build-id; mkdir debug; cp inlined debug; strip inlined"),
+        "--debug-dir debug",
+    ));
+}
+
+#[test]
+fn what_dwz_moved_out_is_found() {
+    if tool("dwz").is_some() {
+        check_inlined(&record(
+            &format!(
+                "{BUILD}; {BUILD}.twin -DWORK=other; dwz -m common inlined inlined.twin; readelf -S inlined | grep -q debugaltlink"
+            ),
+            "",
+        ));
+    }
+}
+
+#[test]
+fn mini_debug_info_gives_names() {
+    if tool("xz").is_some() {
+        let script = format!(
+            "{BUILD}; {SPLIT}; objcopy -g inlined.dbg mini; xz mini; objcopy --add-section .gnu_debugdata=mini.xz inlined; rm inlined.dbg"
+        );
+        let profile = record(&script, "");
+        assert!(profile.percent(&["main;work"]) > 80.0, "{profile}");
+    }
+}
+
+#[test]
+fn another_builds_debug_file_is_not_used_and_stripped_code_says_why_it_has_no_name() {
+    for id in ["-Wl,--build-id", "-Wl,--build-id=none"] {
+        let wrong = format!("{BUILD}.dbg {id} -DWORK=wrong");
+        let profile = record(
+            &format!(
+                "{BUILD} {id} -rdynamic; {SPLIT}; objcopy --add-gnu-debuglink=inlined.dbg inlined; {wrong}"
+            ),
+            "",
+        );
+        let top = &profile.report["functions"][0];
+        assert!(
+            top["name"].as_str().unwrap().starts_with("[inlined+0x") && top["self_pct"].as_f64() > Some(60.0),
+            "{profile}"
+        );
+        assert!(
+            top["unnamed"].as_str().unwrap().contains("--debug-dir") && profile.percent(&["main"]) > 80.0,
+            "{top}"
+        );
+    }
+}
+
+#[test]
+fn the_vdso_and_plt_stubs_have_names_under_their_callers() {
+    let Some(lab) = Lab::with_perf(Level::Own) else { return };
+    lab.build("edges", &[]);
+    let profile = lab.record("-- ./edges");
+    let functions = profile.report["functions"].as_array().unwrap();
+    let in_vdso =
+        functions.iter().find(|function| function["module"] == "vdso").unwrap()["name"].as_str().unwrap();
+    assert!(
+        in_vdso.ends_with("clock_gettime")
+            && profile.seconds(&["main;read_clock;clock_gettime", in_vdso]) > 0.1,
+        "{profile}"
+    );
+    assert!(profile.seconds(&["main;call_library;pthread_testcancel@plt"]) > 0.0, "{profile}");
+}
+
+#[test]
+fn long_cpp_names_are_shortened_in_the_flame_and_whole_below_it() {
+    let Some(compiler) = tool("c++") else { return };
+    let lab = Lab::new(Level::Own);
+    lab.shell(&format!("{} -O2 -g $SOURCES/throwing.cpp -o throwing", compiler.display()));
+    lab.record("-- ./throwing 1");
+    let mut terminal = Terminal::open(&lab, "view out.stall");
+    terminal.shows(&["Flame"]);
+    terminal.press("2/shop::Ledger\r").shows(&[
+        "▶shop::Ledger::add",
+        "throwing.cpp:12",
+        "shop::Ledger<std::",
+        ">::add",
+    ]);
+}
+
+#[test]
+fn two_hundred_megabytes_of_debug_data_fill_in() {
+    let lab = Lab::new(Level::Own);
+    lab.build_with_huge_debug_data();
+    Terminal::open(&lab, "-- ./inlined 600").shows(&["work", "middle", "live"]);
+}
+
+#[test]
+fn the_screen_does_not_wait_for_debuginfod_and_a_download_is_kept() {
+    let lab = Lab::new(Level::Own);
+    lab.shell(&format!("{BUILD} -Wl,--build-id=0xfeedface; {SPLIT}"));
+    let (listener, debug) =
+        (TcpListener::bind("127.0.0.1:0").unwrap(), fs::read(lab.path("inlined.dbg")).unwrap());
+    let url = format!("http://{}/", listener.local_addr().unwrap());
+    let (release, released) = mpsc::channel::<()>();
+    thread::spawn(move || {
+        for mut stream in listener.incoming().flatten() {
+            let head: Vec<_> = BufReader::new(&stream)
+                .lines()
+                .map_while(Result::ok)
+                .take_while(|line| !line.is_empty())
+                .collect();
+            // It is served once, and only when the test says so.
+            let serves =
+                head.first().is_some_and(|line| line.starts_with("GET /buildid/feedface/debuginfo "))
+                    && released.recv().is_ok();
+            let (status, body) = if serves { (200, &debug[..]) } else { (404, &[][..]) };
+            let _ = write!(
+                stream,
+                "HTTP/1.1 {status} .\r\nContent-Length: {}\r\nConnection: close\r\n\r\n",
+                body.len()
+            );
+            let _ = stream.write_all(body);
+        }
+    });
+    let command = |arguments| {
+        let mut command = lab.stalltop(arguments);
+        command.env("DEBUGINFOD_URLS", &url);
+        command
+    };
+    let mut terminal = Terminal::run(&lab, command("-- ./inlined 600"));
+    terminal.shows(&["[inlined+0x", "00:01", "!middle"]);
+    release.send(()).unwrap();
+    drop(release);
+    terminal.shows(&["work", "middle", "![inlined+0x"]);
+    drop(terminal);
+    assert!(lab.spawn(command("record -o out.stall -- ./inlined 0.3")).finish().status.success());
+    check_inlined(&lab.profile("out.stall"));
+}

@@ -1,0 +1,182 @@
+//! Java, Node, Go, Python and Ruby, and generated code in general.
+
+use rustix::process::Signal;
+
+use crate::support::server::listening;
+use crate::support::{Lab, Level, Process, Profile, Terminal, Workload, text, until};
+
+/// Records until a server has used two seconds of CPU time under load, or a program has ended.
+fn record(lab: &Lab, workload: &Workload, target: &str, environment: &[(&str, &str)]) -> (Profile, String) {
+    let mut command = lab.stalltop(&format!("record -o out.stall {} {target}", workload.load()));
+    command.envs(environment.iter().copied());
+    let mut recorder = lab.spawn(command);
+    let said = recorder.await_error("Ctrl-C");
+    if let Some(port) = workload.port {
+        recorder = listening(recorder, port);
+        let server =
+            procfs::process::Process::new(said.split(['(', ')']).nth(1).unwrap().parse().unwrap()).unwrap();
+        let ticks = || server.stat().map(|stat| stat.utime + stat.stime).unwrap();
+        let enough = ticks() + 2 * procfs::ticks_per_second();
+        until(|| (ticks() >= enough).then_some(()).ok_or("the server's work".into()));
+        recorder.signal(Signal::INT);
+    }
+    let output = recorder.finish();
+    assert!(output.status.success(), "{output:?}");
+    (lab.profile("out.stall"), text(&output.stdout) + &text(&output.stderr))
+}
+
+fn start(lab: &Lab, workload: &Workload, flags: &str) -> Process {
+    let mut process = lab.spawn(lab.line(&workload.command(flags)));
+    process.await_output("ready");
+    process
+}
+
+#[track_caller]
+fn check(profile: &Profile, frames: &[&str]) {
+    assert!(
+        profile.number("/samples/whole_pct") >= 95.0 && profile.percent(frames) >= 10.0,
+        "{frames:?} in {profile}"
+    );
+    assert!(
+        profile.named_where_names_exist() >= 95.0
+            && !profile.report["notices"].to_string().contains("restart"),
+        "{profile}"
+    );
+}
+
+fn has_source(profile: &Profile, name: &str) -> bool {
+    profile.report["sources"].as_array().unwrap().iter().any(|source| source["name"] == name)
+}
+
+fn prepare(workload: fn(&Lab) -> Option<Workload>) -> Option<(Lab, Workload)> {
+    let lab = Lab::with_perf(Level::Own)?;
+    workload(&lab).map(|workload| (lab, workload))
+}
+
+const JAVA: [&str; 2] = ["Server.handle", "Server.checksum"];
+
+#[test]
+fn a_launched_jvm_has_named_methods_and_its_compiler_threads_apart() {
+    let Some((lab, java)) = prepare(Workload::java) else { return };
+    let (profile, said) =
+        record(&lab, &java, &format!("-- {}", java.command("")), &[("JAVA_TOOL_OPTIONS", "-Dmine=kept")]);
+    check(&profile, &JAVA);
+    assert!(said.contains("ready kept"), "{said}");
+    assert!(
+        ["JIT", "compiler threads", "interpreter and stubs"].iter().all(|name| has_source(&profile, name)),
+        "{}",
+        profile.report["sources"]
+    );
+}
+
+#[test]
+fn an_attached_jvm_is_asked_for_names_only_with_consent() {
+    let Some((lab, java)) = prepare(Workload::java) else { return };
+    let server = start(&lab, &java, java.flags);
+    let (profile, said) = record(&lab, &java, &format!("-p {}", server.id()), &[]);
+    assert!(profile.seconds(&["Server.checksum"]) == 0.0 && said.contains("--jit on"), "{said}");
+
+    let mut terminal = Terminal::open(&lab, &format!("{} -p {}", java.load(), server.id()));
+    terminal.press("3").shows(&["J asks the JVM", "[JIT]"]);
+    terminal.press("J").shows(&["java.util.TreeMap", "!J asks"]);
+    drop(terminal);
+    std::fs::remove_file(format!("/tmp/perf-{}.map", server.id())).unwrap();
+    check(&record(&lab, &java, &format!("--jit on -p {}", server.id()), &[]).0, &JAVA);
+}
+
+#[test]
+fn a_runtime_started_without_its_options_gets_advice() {
+    let workloads: [fn(&Lab) -> _; 4] = [Workload::java, Workload::node, Workload::python, Workload::ruby];
+    for (lab, workload) in workloads.into_iter().filter_map(prepare) {
+        let mut recorder = lab.spawn(lab.stalltop(&format!(
+            "record -o out.stall --jit off {} -- {}",
+            workload.load(),
+            workload.command("")
+        )));
+        recorder.await_error(&format!("with {}", workload.flags));
+    }
+}
+
+#[test]
+fn node_has_named_functions_by_tier_launched_wrapped_or_attached() {
+    let Some((lab, node)) = prepare(Workload::node) else { return };
+    let (profile, _) = record(&lab, &node, &format!("-- {}", node.command("")), &[]);
+    check(&profile, &["main", "checksum"]);
+    assert!(has_source(&profile, "JIT optimised"), "{}", profile.report["sources"]);
+    assert_eq!(profile.function("checksum")["line"], 4);
+    assert_eq!(std::fs::read_dir(lab.path("")).unwrap().count(), 1, "node must leave no log");
+
+    let wrapped = format!("--jit on -- sh -c 'exec {}'", node.command(""));
+    let (profile, said) = record(&lab, &node, &wrapped, &[("NODE_OPTIONS", "--title=kept")]);
+    check(&profile, &["main", "checksum"]);
+    assert!(said.contains("ready kept"), "{said}");
+
+    let server = start(&lab, &node, node.flags);
+    check(&record(&lab, &node, &format!("-p {}", server.id()), &[]).0, &["main", "checksum"]);
+}
+
+#[test]
+fn a_stripped_go_server_has_names_and_lines() {
+    let Some((lab, go)) = prepare(Workload::go) else { return };
+    let (profile, _) = record(&lab, &go, &format!("-- {}", go.command("")), &[]);
+    check(&profile, &["runtime.goexit", "main.handle;main.checksum"]);
+    let handle = profile.function("main.handle");
+    assert!(
+        handle["file"].as_str().unwrap().ends_with("server.go") && has_source(&profile, "GC threads"),
+        "{handle}"
+    );
+    assert!((22..=24).contains(&handle["line"].as_u64().unwrap()), "{handle}");
+}
+
+#[test]
+fn python_shows_its_own_functions() {
+    let Some((lab, python)) = prepare(Workload::python) else { return };
+    check(
+        &lab.record(&format!("-- {}", python.command(""))),
+        &["_start", "serve (work.py)", "checksum (work.py)"],
+    );
+}
+
+#[test]
+fn ruby_shows_its_compiled_methods() {
+    let Some((lab, ruby)) = prepare(Workload::ruby) else { return };
+    check(&lab.record(&format!("-- {}", ruby.command(""))), &["main", "checksum"]);
+}
+
+/// The map appears long after the attach, and then its one address is given to other code.
+fn check_late_names(lab: &Lab, command: &str) {
+    lab.build("jit", &[]);
+    let mut target = lab.spawn(lab.line(command));
+    target.await_output("ready");
+    let mut terminal = Terminal::open(lab, &format!("-p {}", target.id()));
+    terminal.shows(&["live"]);
+    terminal.press("3w");
+    for words in [&["[JIT]", "no perf map or jitdump names"][..], &["first", "![JIT]"], &["second", "late"]] {
+        target.go();
+        terminal.shows(words);
+    }
+    target.await_output("done");
+    target.wait();
+    terminal.shows(&["has ended"]);
+    terminal.press("s").shows(&["saved"]);
+    let profile = lab.profile(&lab.snapshots()[0]);
+    assert!(
+        profile.seconds(&["main;early;first"]) > 0.3 && profile.seconds(&["main;late;second"]) > 0.2,
+        "{profile}"
+    );
+    assert_eq!(profile.seconds(&["late;first"]) + profile.seconds(&["early;second"]), 0.0, "{profile}");
+}
+
+#[test]
+fn a_perf_map_or_jitdump_is_read_as_it_grows() {
+    for command in ["./jit", "./jit dump"] {
+        Lab::with_perf(Level::User).inspect(|lab| check_late_names(lab, command));
+    }
+}
+
+#[test]
+fn a_perf_map_is_found_in_a_pid_namespace_with_its_own_tmp() {
+    let Some(lab) = Lab::with_perf(Level::Own) else { return };
+    let Some(options) = lab.unshare("--mount --pid --fork --kill-child") else { return };
+    check_late_names(&lab, &format!("unshare {options} sh -c 'mount -t tmpfs none /tmp && exec ./jit'"));
+}

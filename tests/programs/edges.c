@@ -1,0 +1,59 @@
+/* Spends its time where unwinders stumble: the vDSO, PLT stubs, callbacks from libc and signal handlers. */
+#include "burn.h"
+#include <signal.h>
+#include <string.h>
+
+FRAME static void read_clock(void) {
+    struct timespec now;
+    for (double end = cpu_seconds() + 0.3; cpu_seconds() < end;) {
+        for (int step = 0; step < 5000; step++) {
+            clock_gettime(CLOCK_MONOTONIC, &now);
+        }
+    }
+}
+
+FRAME static void call_library(void) {
+    for (double end = cpu_seconds() + 0.3; cpu_seconds() < end;) {
+        for (int step = 0; step < 50000; step++) {
+            pthread_testcancel();
+        }
+    }
+}
+
+FRAME static int compare(const void *a, const void *b) {
+    return memcmp(a, b, sizeof(int));
+}
+
+FRAME static void *sort(void *unused) {
+    static int numbers[2000];
+    for (double end = cpu_seconds() + 0.3; cpu_seconds() < end;) {
+        for (size_t at = 0; at < 2000; at++) {
+            numbers[at] = rand();
+        }
+        qsort(numbers, 2000, sizeof(int), compare);
+        free(realloc(calloc(1, 999), 99999));
+    }
+    return unused;
+}
+
+FRAME static void handler(int signal) {
+    burn(signal == SIGUSR1 ? 0.3 : 0.6);
+}
+
+FRAME static void interrupted(int signal, int flags) {
+    struct sigaction action = {.sa_handler = handler, .sa_flags = flags};
+    sigaction(signal, &action, NULL);
+    raise(signal);
+    STAY();
+}
+
+int main(void) {
+    stack_t other = {.ss_sp = malloc(1 << 16), .ss_size = 1 << 16};
+    sigaltstack(&other, NULL);
+    read_clock();
+    call_library();
+    pthread_join(start("sorter", sort), NULL);
+    interrupted(SIGUSR1, 0);
+    interrupted(SIGUSR2, SA_ONSTACK);
+    return 0;
+}
