@@ -11,7 +11,7 @@ mod perf;
 use std::time::Instant;
 
 use rustix::process::Signal;
-use support::{Lab, Level, Process, Profile, Server, Terminal, is_root, is_running, until};
+use support::{Lab, Level, Process, Server, Terminal, is_root, is_running, until};
 
 const RUNS: usize = 3;
 
@@ -45,8 +45,8 @@ fn first_flame(lab: &Lab, server: &Server) -> f64 {
 }
 
 /// The same three costs for perf, if it starts.
-fn perf_cost(lab: &Lab, server: &Server, profile: &Profile) -> Option<[f64; 3]> {
-    let peer = perf::start(lab, &format!("-p {}", perf::pids(profile)))?;
+fn perf_cost(lab: &Lab, server: &Server) -> Option<[f64; 3]> {
+    let peer = perf::start(lab, &format!("-p {}", perf::family(&server.process)))?;
     Some(cost(lab, server, &peer, "perf.data"))
 }
 
@@ -66,7 +66,7 @@ fn main() {
                 let recorder = lab.attach(&server.process, "");
                 let ours = cost(&lab, &server, &recorder, "out.stall");
                 let profile = lab.conclude(recorder);
-                let theirs = perf_cost(&lab, &server, &profile);
+                let theirs = perf_cost(&lab, &server);
                 let ratios =
                     ours.into_iter().zip(theirs.into_iter().flatten()).map(|(ours, theirs)| ours / theirs);
                 let row = [first_flame(&lab, &server), profile.number("/samples/whole_pct")]
@@ -83,4 +83,15 @@ fn main() {
             println!("| {name} | {user} | {} |", cells.join(" | "));
         }
     }
+    let lab = Lab::new(Level::Own);
+    lab.build_with_huge_debug_data();
+    let start = Instant::now();
+    let mut terminal = Terminal::open(&lab, "-- ./inlined 60");
+    let [first, inlined] = ["▏work", "▏middle"].map(|frame| {
+        terminal.shows(&[frame]);
+        start.elapsed().as_secs_f64()
+    });
+    println!(
+        "\nWith 200 MB of debug data, named frames show after {first:.2} s and inlined ones after {inlined:.2} s."
+    );
 }

@@ -1,8 +1,6 @@
 //! The peer: `perf record --call-graph dwarf`.
 
-use std::collections::BTreeSet;
-
-use crate::support::{Lab, Process, Profile, is_running, tool, until};
+use crate::support::{Lab, Process, is_running, tool, until};
 
 /// Starts recording `target` to `perf.data`. `None` if perf is missing or refuses.
 pub fn start(lab: &Lab, target: &str) -> Option<Process> {
@@ -14,9 +12,9 @@ pub fn start(lab: &Lab, target: &str) -> Option<Process> {
     has_begun().then_some(perf)
 }
 
-/// Every process in a profile, since perf does not look for children.
-pub fn pids(profile: &Profile) -> String {
-    let threads = profile.report["threads"].as_array().unwrap();
-    let pids: BTreeSet<_> = threads.iter().map(|thread| thread["pid"].to_string()).collect();
-    Vec::from_iter(pids).join(",")
+/// A process and its children, since perf does not look for those.
+pub fn family(process: &Process) -> String {
+    let all = procfs::process::all_processes().unwrap().filter_map(|process| process.ok()?.stat().ok());
+    let family = all.filter(|stat| [stat.pid, stat.ppid].contains(&(process.id() as i32)));
+    family.map(|stat| stat.pid.to_string()).collect::<Vec<_>>().join(",")
 }

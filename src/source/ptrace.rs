@@ -20,6 +20,7 @@ use crate::target::process;
 
 const STACK_BYTES: usize = 128 << 10;
 const MAX_STACK_BYTES: u64 = 8 << 20;
+const MAX_UNCLAIMED: Nanos = Nanos::millis(200);
 const MAX_QUEUED_EVENTS: usize = 1024;
 const MAX_OPEN_FILES: usize = 64;
 /// Nothing reports new mappings, so they are read again when they are this old.
@@ -97,6 +98,9 @@ struct Thread {
     seen: Nanos,
     sampled: Nanos,
     idle_rounds: u64,
+    /// Its system time at the last look, and how much of that no sample in the kernel has taken.
+    system: Option<Nanos>,
+    unclaimed: Nanos,
 }
 
 impl Thread {
@@ -118,7 +122,20 @@ impl Thread {
         if std::mem::replace(&mut self.seen, cpu) != cpu {
             self.idle_rounds = 0;
         }
-        process::thread_stat(self.pid, tid).is_ok_and(|stat| stat.state == 'R' && !process::is_ending(&stat))
+        let Ok(stat) = process::thread_stat(self.pid, tid) else { return false };
+        let system = Nanos(tick_times(&stat)[1]);
+        self.unclaimed =
+            (self.unclaimed + (system - self.system.replace(system).unwrap_or(system))).min(MAX_UNCLAIMED);
+        stat.state == 'R' && !process::is_ending(&stat)
+    }
+
+    /// A thread that waits for a CPU was mostly preempted in a system call, and so is found there far
+    /// too often. Such a sample takes no more than the system time; the rest goes to the next one.
+    fn weigh(&mut self, cpu: Nanos, in_kernel: bool) -> Nanos {
+        let weight = if in_kernel { (cpu - self.sampled).min(self.unclaimed) } else { cpu - self.sampled };
+        self.unclaimed = self.unclaimed - if in_kernel { weight } else { Nanos::ZERO };
+        self.sampled += weight;
+        weight
     }
 }
 
@@ -167,8 +184,15 @@ impl Tracer {
             let thread = before.remove(&tid).unwrap_or_else(|| {
                 let schedstat =
                     self.has_schedstat.then(|| Schedstat::new(pid, tid, threads.len() <= MAX_OPEN_FILES));
-                let thread =
-                    Thread { pid, schedstat, seen: Nanos::ZERO, sampled: Nanos::ZERO, idle_rounds: 0 };
+                let thread = Thread {
+                    pid,
+                    schedstat,
+                    seen: Nanos::ZERO,
+                    sampled: Nanos::ZERO,
+                    idle_rounds: 0,
+                    system: None,
+                    unclaimed: Nanos::ZERO,
+                };
                 Thread { sampled: thread.cpu_time(tid).unwrap_or_default(), ..thread }
             });
             self.threads.insert(tid, thread);
@@ -197,7 +221,9 @@ impl Tracer {
         drop(stopped);
         // The stop brought its CPU time up to date, which is otherwise a clock tick behind.
         let cpu = thread.cpu_time(tid)?;
-        let weight = Weight::Time(cpu - std::mem::replace(&mut thread.sampled, cpu));
+        let weight = Weight::Time(
+            Some(thread.weigh(cpu, snapshot.in_system_call)).filter(|&weight| weight > Nanos::ZERO)?,
+        );
         let (stack, in_kernel) = (self.buffer[..length].to_vec(), snapshot.in_system_call);
         Some(Sample {
             pid: thread.pid,

@@ -84,6 +84,6 @@ impl std::fmt::Display for Profile {
         let mut stacks: Vec<_> = self.stacks.iter().collect();
         stacks.sort_by(|a, b| b.1.total_cmp(&a.1));
         writeln!(f, "{} {}", self.report["samples"], self.report["notices"])?;
-        stacks.iter().take(25).try_for_each(|(stack, seconds)| writeln!(f, "{seconds:.3} {stack}"))
+        stacks.iter().take(12).try_for_each(|(stack, seconds)| writeln!(f, "{seconds:.3} {stack}"))
     }
 }
