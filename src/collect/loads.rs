@@ -22,42 +22,49 @@ pub struct Code {
     range: Range<u64>,
     pub name: Text,
     pub generation: u32,
-    /// When it is known to have been there.
-    during: Range<Nanos>,
+    /// Before this time, other code may have been at some of its addresses.
+    since: Nanos,
 }
 
 #[derive(Clone, Default)]
 pub struct Loads {
     /// By start. A fork shares it until one of the two changes.
     current: Arc<BTreeMap<u64, Code>>,
-    replaced: Vec<Code>,
+    /// Oldest first, each with the stretch of time within which it was overwritten.
+    replaced: Vec<(Code, Range<Nanos>)>,
 }
 
 impl Loads {
     /// `loads` were written at some time in `window`, unless they say when.
     pub fn add(&mut self, loads: Vec<Load>, window: Range<Nanos>) {
-        self.replaced.retain(|code| code.during.end + MEMORY > window.end);
+        self.replaced.retain(|(_, gone)| gone.end + MEMORY > window.end);
         for Load { range, name, moved_from, time } in loads {
             let (current, window) =
                 (Arc::make_mut(&mut self.current), time.map_or(window.clone(), |time| time..time));
             let Some(name) = name.or_else(|| Some(current.get(&moved_from)?.name.clone())) else { continue };
-            if current.get(&range.start).is_some_and(|code| code.range == range && code.name == name) {
-                continue;
-            }
-            // Code that replaces none takes all earlier samples, since its entry may have come late.
             let mut since = Nanos::ZERO;
-            while let Some((&start, _)) =
+            while let Some((_, old)) =
                 current.range(..range.end).next_back().filter(|(_, code)| code.range.end > range.start)
             {
-                let old =
-                    current.remove(&start).map(|old| Code { during: old.during.start..window.start, ..old });
-                self.replaced.extend(old.filter(|old| !old.during.is_empty()));
-                since = window.end;
+                let old = old.clone();
+                let part = |range| Code { range, ..old.clone() };
+                // What sticks out stays: YJIT overwrites the last jump of a block with the next block.
+                let rests = [old.range.start..range.start, range.end..old.range.end].map(part);
+                let covered = part(old.range.start.max(range.start)..old.range.end.min(range.end));
+                current.remove(&old.range.start);
+                current.extend(
+                    rests
+                        .into_iter()
+                        .filter(|rest| !rest.range.is_empty())
+                        .map(|rest| (rest.range.start, rest)),
+                );
+                since = since.max(old.since);
+                if old.name != name {
+                    since = since.max(window.end);
+                    self.replaced.push((covered, window.clone()));
+                }
             }
-            current.insert(
-                range.start,
-                Code { range, name, generation: generation(), during: since..Nanos(u64::MAX) },
-            );
+            current.insert(range.start, Code { range, name, generation: generation(), since });
         }
     }
 
@@ -70,11 +77,15 @@ impl Loads {
         Some(self.current.range(..=address).next_back()?.1).filter(|code| code.range.contains(&address))
     }
 
+    /// The first code at an address takes all earlier samples too, since its entry may have come late.
     pub fn find(&self, address: u64, time: Nanos) -> Result<&Code, Unnamed> {
-        let current = self.current(address);
-        let mut all = current.into_iter().chain(self.replaced.iter().rev());
-        let found = all.find(|code| code.range.contains(&address) && code.during.contains(&time));
-        found.ok_or(if current.is_some() { Unnamed::Reused } else { Unnamed::NotInJitMap })
+        let current = self.current(address).ok_or(Unnamed::NotInJitMap)?;
+        let mut earlier = self.replaced.iter().take_while(|_| time < current.since);
+        match earlier.find(|(code, gone)| code.range.contains(&address) && time < gone.end) {
+            Some((code, gone)) if time < gone.start => Ok(code),
+            Some(_) => Err(Unnamed::Reused),
+            None => Ok(current),
+        }
     }
 }
 
@@ -98,6 +109,9 @@ mod tests {
             [1, 69, 75, 85, 94, 95].map(|time| name(25, time)),
             [Ok("first"), Ok("first"), Err(Unnamed::Reused), Ok("second"), Ok("second"), Ok("third")]
         );
-        assert_eq!(name(15, 85), Err(Unnamed::NotInJitMap));
+        assert_eq!(
+            [name(15, 85), name(35, 1), name(40, 85)],
+            [Ok("first"), Ok("second"), Err(Unnamed::NotInJitMap)]
+        );
     }
 }

@@ -1,7 +1,7 @@
 //! Inlined frames and lines. addr2line's own loader opens whatever path a file names, so this hands
 //! it the bytes instead.
 
-use std::cell::OnceCell;
+use std::cell::{OnceCell, RefCell};
 use std::convert::Infallible;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -9,7 +9,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use addr2line::{Context, LookupContinuation, LookupResult, SplitDwarfLoad};
-use gimli::{DwarfPackage, EndianReader, LittleEndian, SectionId};
+use gimli::{
+    DebugInfoOffset, DwarfPackage, DwarfSections, EndianReader, LittleEndian, Reader as _, Section, SectionId,
+};
+use rustc_hash::FxHashMap;
 
 use super::Finder;
 use crate::code::Binary;
@@ -22,8 +25,16 @@ const MAX_CHAIN: usize = 128;
 
 type Reader = EndianReader<LittleEndian, Arc<[u8]>>;
 
+/// addr2line reads the head of every unit before it answers, which for libc takes 20 MB. So it is
+/// given one unit at a time, wherever the file's index of addresses allows.
 pub struct Dwarf {
-    context: Context<Reader>,
+    sections: DwarfSections<Reader>,
+    supplement: Option<DwarfSections<Reader>>,
+    /// Sorted: a range of addresses, and the offset of its unit.
+    index: Vec<(gimli::Range, DebugInfoOffset)>,
+    /// Absent for a unit that refers to others.
+    units: RefCell<FxHashMap<usize, Option<Context<Reader>>>>,
+    whole: OnceCell<Option<Context<Reader>>>,
     /// The `.dwp` file, which holds all of a binary's split units.
     package: OnceCell<Option<DwarfPackage<Reader>>>,
 }
@@ -43,9 +54,22 @@ fn reader(elf: &Elf, id: SectionId, name: Option<&str>) -> Reader {
     Reader::new(bytes.into(), LittleEndian)
 }
 
-fn sections(elf: &Elf, name: fn(SectionId) -> Option<&'static str>) -> gimli::Dwarf<Reader> {
-    let Ok(dwarf) = gimli::Dwarf::load(|id| Ok::<_, Infallible>(reader(elf, id, name(id))));
-    dwarf
+fn sections(elf: &Elf, name: fn(SectionId) -> Option<&'static str>) -> DwarfSections<Reader> {
+    let Ok(sections) = DwarfSections::load(|id| Ok::<_, Infallible>(reader(elf, id, name(id))));
+    sections
+}
+
+fn index(sections: &DwarfSections<Reader>) -> Vec<(gimli::Range, DebugInfoOffset)> {
+    let (mut headers, mut index) = (sections.debug_aranges.headers(), Vec::new());
+    while let Ok(Some(header)) = headers.next() {
+        let mut entries = header.entries();
+        let ranges = std::iter::from_fn(|| entries.next().ok()?).map(|entry| entry.range());
+        // Code that the linker dropped is left at address 0.
+        index
+            .extend(ranges.filter(|range| range.begin != 0).map(|range| (range, header.debug_info_offset())));
+    }
+    index.sort_unstable_by_key(|(range, _)| (range.begin, range.end));
+    index
 }
 
 fn package(elf: &Elf) -> Option<DwarfPackage<Reader>> {
@@ -59,12 +83,29 @@ fn package(elf: &Elf) -> Option<DwarfPackage<Reader>> {
 
 impl Dwarf {
     /// `supplement` is the file into which dwz moved what several files had in common.
-    pub fn load(elf: &Elf, supplement: Option<&Elf>) -> Option<Self> {
-        let mut dwarf = sections(elf, |id| Some(id.name()));
-        if let Some(supplement) = supplement {
-            dwarf.set_sup(sections(supplement, |id| Some(id.name())));
+    pub fn load(elf: &Elf, supplement: Option<&Elf>) -> Self {
+        let read = |elf| sections(elf, |id| Some(id.name()));
+        let (sections, (units, whole, package)) = (read(elf), Default::default());
+        Self { index: index(&sections), sections, supplement: supplement.map(read), units, whole, package }
+    }
+
+    fn unit_alone(&self, offset: DebugInfoOffset) -> Option<Context<Reader>> {
+        let mut dwarf = self.sections.borrow(Reader::clone);
+        let header = dwarf.unit_header(offset).ok()?;
+        let abbreviations = dwarf.abbreviations(&header).ok()?;
+        let mut attributes = (1..)
+            .map_while(|code| abbreviations.get(code))
+            .flat_map(|abbreviation| abbreviation.attributes());
+        if self.supplement.is_some()
+            || attributes.any(|attribute| attribute.form() == gimli::DW_FORM_ref_addr)
+        {
+            return None;
         }
-        Some(Self { context: Context::from_dwarf(dwarf).ok()?, package: OnceCell::new() })
+        let mut bytes = dwarf.debug_info.reader().clone();
+        bytes.skip(offset.0).and_then(|()| bytes.truncate(header.length_including_self())).ok()?;
+        (dwarf.debug_info, dwarf.debug_aranges) =
+            (bytes.into(), Reader::new(Arc::default(), LittleEndian).into());
+        Context::from_dwarf(dwarf).ok()
     }
 
     fn split_unit(
@@ -82,7 +123,7 @@ impl Dwarf {
         let parts = [load.comp_dir.as_ref(), Some(load.path.as_ref()?)];
         let path: PathBuf = parts.into_iter().flatten().map(|part| OsStr::from_bytes(part.bytes())).collect();
         finder.split_units(binary, &path).find_map(|elf| {
-            let mut unit = sections(&elf, SectionId::dwo_name);
+            let mut unit = sections(&elf, SectionId::dwo_name).borrow(Reader::clone);
             unit.make_dwo(&load.parent);
             let header = unit.units().next().ok()??;
             (unit.unit(header).ok()?.dwo_id == Some(load.dwo_id)).then_some(unit)
@@ -96,7 +137,20 @@ impl Dwarf {
         finder: &Finder,
         address: u64,
     ) -> Vec<(Option<Text>, Option<SourceLine>)> {
-        let mut lookup = self.context.find_frames(address);
+        let indexed = self.index[..self.index.partition_point(|(range, _)| range.begin <= address)]
+            .last()
+            .filter(|(range, _)| address < range.end);
+        let mut units = self.units.borrow_mut();
+        let unit = indexed.and_then(|&(_, offset)| {
+            units.entry(offset.0).or_insert_with(|| self.unit_alone(offset)).as_ref()
+        });
+        let whole = || {
+            Context::from_dwarf(self.sections.borrow_with_sup(self.supplement.as_ref(), Reader::clone)).ok()
+        };
+        let Some(context) = unit.or_else(|| self.whole.get_or_init(whole).as_ref()) else {
+            return Vec::new();
+        };
+        let mut lookup = context.find_frames(address);
         let frames = loop {
             lookup = match lookup {
                 LookupResult::Output(frames) => break frames,

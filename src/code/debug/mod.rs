@@ -52,10 +52,7 @@ impl DebugInfo {
             Some((elf, path)) => (elf, Some(path.as_path())),
             None => (&binary.elf, binary.home.as_ref().map(|home| home.path.as_path())),
         };
-        let dwarf = elf
-            .has_dwarf()
-            .then(|| Dwarf::load(elf, finder.supplement(binary, elf, path).as_ref()))
-            .flatten();
+        let dwarf = elf.has_dwarf().then(|| Dwarf::load(elf, finder.supplement(binary, elf, path).as_ref()));
         Self { symbols: symbols.finish(), dwarf }
     }
 
@@ -65,10 +62,15 @@ impl DebugInfo {
 
     /// `None` if there is nothing to add to [`Binary::symbol`].
     pub fn symbol(&self, binary: &Binary, finder: &Finder, address: u64) -> Option<Symbol> {
+        let own = binary.symbol(address);
+        // No unit has a stub, and finding that out means reading them all.
+        if matches!(&own, Symbol::Named(chain) if chain[0].0.ends_with("@plt")) {
+            return None;
+        }
         let mut chain =
             self.dwarf.as_ref().map(|dwarf| dwarf.chain(binary, finder, address)).unwrap_or_default();
         // A function keeps the name of its symbol, so that it is the same with and without debug data.
-        let outer = match (binary.symbol(address), binary.symbol_in(&self.symbols, address)) {
+        let outer = match (own, binary.symbol_in(&self.symbols, address)) {
             (Symbol::Named(_), _) if chain.is_empty() => return None,
             (Symbol::Named(mut own), _) | (_, Symbol::Named(mut own)) => own.pop().map(|function| function.0),
             _ => None,
