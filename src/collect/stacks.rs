@@ -177,6 +177,7 @@ impl Stacks {
                 );
                 self.deep.entry(sample.tid).or_insert((sample.pid, Stitcher::default())).1.hold(Deep {
                     ticket,
+                    time,
                     frames,
                     last: *last,
                 });

@@ -4,6 +4,8 @@
 //! if the thread's outer stack has been changing far more slowly than those two are apart.
 //! Otherwise it might have changed and changed back, and the sample is cut.
 
+use std::sync::Arc;
+
 use rustc_hash::FxHashMap;
 
 use crate::code::{Position, Stack};
@@ -12,9 +14,9 @@ use crate::model::{FrameId, Nanos, Peek, StackId, TaskId, Weight};
 /// The outer stack must have been lasting this many times as long as the peeks are apart.
 const MARGIN: f64 = 5.0;
 /// Changes that a thread is assumed to have begun with, so that a little luck is not trusted.
-const DISTRUST: f64 = 2.0;
-/// Seconds of observation after which the old ones count half.
-const HALF_LIFE: f64 = 2.0;
+const DISTRUST: f64 = 4.0;
+/// Pairs of peeks after which the old ones count half.
+const HALF_LIFE: f64 = 1000.0;
 
 /// What a sample needs to be entered into the recording.
 #[derive(Clone, Copy)]
@@ -28,6 +30,8 @@ pub struct Ticket {
 /// A sample whose walk ran off the end of its copy.
 pub struct Deep {
     pub ticket: Ticket,
+    /// On the monotonic clock, as peeks are.
+    pub time: Nanos,
     /// Innermost first.
     pub frames: Vec<FrameId>,
     pub last: Position,
@@ -50,14 +54,38 @@ impl Seen {
     }
 }
 
+/// How steady a thread's outer stack has been, by the pairs of peeks that had samples between them.
+#[derive(Default)]
+struct Steadiness {
+    pairs: f64,
+    /// Those that disagreed.
+    changes: f64,
+    /// The time that the thread ran between them.
+    seconds: f64,
+}
+
+impl Steadiness {
+    /// A long gap may hide any number of changes, so the count of pairs has to hold as well as their time.
+    fn covers(&self, seconds: f64) -> bool {
+        let doubt = MARGIN * (self.changes + DISTRUST);
+        self.pairs >= doubt && self.seconds >= doubt * seconds
+    }
+
+    fn observe(&mut self, changed: bool, seconds: f64) {
+        let fade = if self.pairs >= 2.0 * HALF_LIFE { 0.5 } else { 1.0 };
+        self.pairs = self.pairs * fade + 1.0;
+        self.changes = self.changes * fade + f64::from(u8::from(changed));
+        self.seconds = self.seconds * fade + seconds;
+    }
+}
+
 /// For one thread.
 #[derive(Default)]
 pub struct Stitcher {
     waiting: Vec<Deep>,
+    /// With the time that it began.
     previous: Option<(Nanos, Seen)>,
-    /// Seconds between peeks that had samples between them, and how many of those disagreed.
-    observed: f64,
-    changes: f64,
+    steadiness: Steadiness,
 }
 
 impl Stitcher {
@@ -65,42 +93,40 @@ impl Stitcher {
         self.waiting.push(sample);
     }
 
-    /// Gives each waiting sample with its outer stack, or none. `walk` unwinds a peek from a frame on.
+    /// Gives waiting samples with their outer stack, or none. `walk` unwinds a peek from a frame on.
     pub fn peeked(
         &mut self,
         peek: Peek,
-        time: Nanos,
+        ended: Nanos,
         mut walk: impl FnMut(&Position, Stack) -> Option<StackId>,
     ) -> Vec<(Deep, Option<StackId>)> {
-        let is_same = |seen: &Seen| {
-            seen.peek.address == peek.address && std::sync::Arc::ptr_eq(&seen.peek.bytes, &peek.bytes)
-        };
-        let mut fresh = self
-            .previous
-            .as_ref()
-            .is_none_or(|(_, seen)| !is_same(seen))
-            .then(|| Seen { peek: peek.clone(), outer: FxHashMap::default() });
+        let is_same =
+            |seen: &Seen| seen.peek.address == peek.address && Arc::ptr_eq(&seen.peek.bytes, &peek.bytes);
+        let is_new = self.previous.as_ref().is_none_or(|(_, seen)| !is_same(seen));
+        let mut fresh = is_new.then(|| Seen { peek: peek.clone(), outer: FxHashMap::default() });
         let mut settled: Vec<_> = self.waiting.drain(..).map(|sample| (sample, None)).collect();
-        if let Some((then, before)) = self.previous.as_mut().filter(|_| !settled.is_empty()) {
+        if let Some((began, before)) = self.previous.as_mut().filter(|_| !settled.is_empty()) {
             let mut changed = false;
             for (sample, outer) in &mut settled {
                 let first = before.outer(&sample.last, &mut walk);
                 let second = fresh.as_mut().map_or(first, |after| after.outer(&sample.last, &mut walk));
                 changed |= first != second;
-                *outer = first.filter(|_| first == second);
+                *outer = first;
             }
-            let gap = (time - *then).seconds();
-            if changed || gap * MARGIN * (self.changes + DISTRUST) > self.observed {
+            // The thread may have waited for a CPU meanwhile. Its samples tell how long it ran, to within one.
+            let (gap, period) = ((ended - *began).seconds(), settled[0].0.ticket.nanos.seconds());
+            let ran = |samples: usize| gap.min(samples as f64 * period);
+            if changed || !self.steadiness.covers(ran(settled.len() + 1)) {
                 settled.iter_mut().for_each(|sample| sample.1 = None);
             }
-            // A long gap may hide any number of changes, so it proves no more than a short one.
-            self.observed += gap.min(HALF_LIFE / 200.0);
-            self.changes += f64::from(u8::from(changed));
-            if self.observed > 2.0 * HALF_LIFE {
-                (self.observed, self.changes) = (self.observed / 2.0, self.changes / 2.0);
-            }
+            self.steadiness.observe(changed, ran(settled.len()));
+            // For a sample that was taken during the reading, the next peek has to agree too.
+            let overlapping =
+                settled.extract_if(.., |(sample, outer)| outer.is_some() && sample.time >= peek.began);
+            self.waiting.extend(overlapping.map(|(sample, _)| sample));
         }
-        self.previous = fresh.or(self.previous.take().map(|previous| previous.1)).map(|seen| (time, seen));
+        self.previous =
+            fresh.or(self.previous.take().map(|previous| previous.1)).map(|seen| (peek.began, seen));
         settled
     }
 
@@ -115,43 +141,48 @@ impl Stitcher {
 mod tests {
     use super::*;
 
-    /// A thread changes its caller every `turn` microseconds, is sampled every millisecond and is
-    /// peeked at about every two. Gives the shares of samples with the right and the wrong caller.
-    fn stitched(turn: u64) -> (f64, f64) {
+    /// A thread changes its caller every `turn` microseconds and is sampled every millisecond. It is
+    /// peeked at about every two, on a machine so `busy` that this many tenths of the peeks are held
+    /// up before and after their reading. Gives the shares of samples with the right and the wrong caller.
+    fn stitched(turn: u64, busy: u64) -> (f64, f64) {
         let (caller, mut stitcher) = (|micros: u64| (micros / turn % 2) as u8, Stitcher::default());
-        let (mut right, mut wrong, mut due, mut random) = (0.0, 0.0, 0, 1_u64);
-        for micros in 0..2_000_000 {
-            let time = Nanos(micros * 1000);
-            if micros % 1001 == 0 {
-                let ticket = Ticket { task: TaskId(0), time, nanos: Nanos::ZERO, weight: Weight::Cycles(0) };
-                stitcher.hold(Deep {
-                    ticket,
-                    frames: Vec::new(),
-                    last: Position { registers: [].into_iter().collect(), interrupted: false },
-                });
+        let mut state = turn;
+        let mut random = |below: u64| {
+            state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+            (state >> 33) % below
+        };
+        let (mut shares, mut began, mut sampled) = ([0.0; 2], 0, 0);
+        while began < 2_000_000 {
+            let [late, slow] = [0; 2].map(|_| if random(10) < busy { random(20_000) } else { 30 });
+            let ended = began + slow;
+            while sampled <= ended {
+                let time = Nanos(sampled * 1000);
+                let ticket =
+                    Ticket { task: TaskId(0), time, nanos: Nanos::millis(1), weight: Weight::Cycles(0) };
+                let last = Position { registers: [].into_iter().collect(), interrupted: false };
+                stitcher.hold(Deep { ticket, time, frames: Vec::new(), last });
+                sampled += 1001;
             }
-            if micros == due {
-                random = random.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
-                due += 1500 + (random >> 33) % 1000;
-                let peek = Peek { address: 0, bytes: [caller(micros)].into() };
-                for (sample, outer) in
-                    stitcher.peeked(peek, time, |_, stack| Some(StackId(stack.bytes[0].into())))
-                {
-                    let truth = StackId(caller(sample.ticket.time.0 / 1000).into());
-                    outer.inspect(|&outer| {
-                        *(if outer == truth { &mut right } else { &mut wrong }) += 1.0 / 1999.0
-                    });
-                }
+            let peek = Peek { began: Nanos(began * 1000), address: 0, bytes: [caller(began)].into() };
+            for (sample, outer) in
+                stitcher.peeked(peek, Nanos(ended * 1000), |_, stack| Some(StackId(stack.bytes[0].into())))
+            {
+                let truth = StackId(caller(sample.time.0 / 1000).into());
+                outer.inspect(|&outer| shares[usize::from(outer != truth)] += 1.0 / 2000.0);
             }
+            began = ended + late + 1500 + random(1000);
         }
-        (right, wrong)
+        shares.into()
     }
 
     #[test]
     fn callers_are_never_swapped_however_fast_they_take_turns() {
-        for turn in [7, 90, 500, 900, 1300, 3000, 10_000, 100_000] {
-            assert_eq!(stitched(turn).1, 0.0, "every {turn} µs");
+        for (turn, busy) in [7, 90, 200, 500, 900, 1300, 3000, 10_000, 100_000]
+            .into_iter()
+            .flat_map(|turn| [0, 1, 5, 9].map(|busy| (turn, busy)))
+        {
+            assert_eq!(stitched(turn, busy).1, 0.0, "every {turn} µs, {busy} tenths busy");
         }
-        assert!(stitched(100_000).0 > 0.9 && stitched(u64::MAX).0 > 0.98);
+        assert!(stitched(100_000, 0).0 > 0.9 && stitched(u64::MAX, 0).0 > 0.97);
     }
 }

@@ -110,6 +110,8 @@ pub struct Sample {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Peek {
+    /// The reading began then, and had ended by the time of its event.
+    pub began: Nanos,
     pub address: u64,
     /// The very same allocation as in the thread's previous peek, if nothing changed.
     pub bytes: Arc<[u8]>,

@@ -67,15 +67,14 @@ fn run(wishes: &Wishes, out: &SyncSender<Event>) {
         last.retain(|tid, _| wanted.contains_key(tid));
         for (tid, (range, _)) in wanted {
             buffer.resize((range.end - range.start) as usize, 0);
+            let began = now();
             let kind = match ptrace::read_memory(tid.0, range.start, &mut buffer) {
                 Ok(length) => {
                     let same = last
                         .get(&tid)
                         .filter(|peek| peek.address == range.start && *peek.bytes == buffer[..length]);
-                    let peek = same.cloned().unwrap_or_else(|| Peek {
-                        address: range.start,
-                        bytes: Arc::from(&buffer[..length]),
-                    });
+                    let bytes = same.map_or_else(|| Arc::from(&buffer[..length]), |same| same.bytes.clone());
+                    let peek = Peek { began, address: range.start, bytes };
                     last.insert(tid, peek.clone());
                     EventKind::Peek { tid, peek }
                 }
