@@ -63,7 +63,7 @@ impl Room {
                 delay("io_pressure_pct", "I/O", Delay::IoPressure, 20.0),
                 level(
                     "memory_bytes",
-                    "memory used",
+                    "cgroup memory",
                     memory,
                     Format::Bytes,
                     "the kernel does not report it",

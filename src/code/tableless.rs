@@ -25,6 +25,7 @@ pub fn starts_thread(before: &[u8]) -> bool {
 }
 
 /// Whether the code before an address ends in a call, as it must if that is a return address.
+#[cfg(target_arch = "x86_64")]
 pub fn ends_in_call(before: &[u8]) -> bool {
     (0..before.len()).any(|start| {
         let call = Decoder::new(64, &before[start..], DecoderOptions::NONE).decode();

@@ -168,13 +168,16 @@ impl Stacks {
                     .filter(|&inside| inside <= stack.bytes.len() as u64)
                     .unwrap_or(0);
                 let from = last.sp() - overlap.min(PEEK_OVERLAP);
-                wish(
-                    &self.wishes,
-                    sample.tid,
-                    from & !0xfff,
-                    last.sp().saturating_add(FIRST_PEEK_BYTES) | 0xffff,
-                    time,
-                );
+                // One alone may be a wrong guess in code without a table.
+                if self.deep.contains_key(&sample.tid) {
+                    wish(
+                        &self.wishes,
+                        sample.tid,
+                        from & !0xfff,
+                        last.sp().saturating_add(FIRST_PEEK_BYTES) | 0xffff,
+                        time,
+                    );
+                }
                 self.deep.entry(sample.tid).or_insert((sample.pid, Stitcher::default())).1.hold(Deep {
                     ticket,
                     time,

@@ -106,7 +106,8 @@ fn thread_cpu_agrees_with_pidstat_within_3_points() {
     }
 }
 
-fn check_family(lab: &Lab, options: &str) {
+/// `least` is how much of each function's 0.4 s must be found.
+fn check_family(lab: &Lab, options: &str, least: f64) {
     lab.build("family", &[]);
     lab.build("plugin", &["-shared", "-fPIC"]);
     let mut target = lab.start("family");
@@ -116,15 +117,15 @@ fn check_family(lab: &Lab, options: &str) {
     let in_threads = [["old", "in_old_thread"], ["new", "in_new_thread"]];
     let in_main = ["in_old_process", "in_fork", "in_exec", "in_plugin"].map(|function| ["main", function]);
     for frames in in_threads.iter().chain(&in_main) {
-        assert!((0.25..0.55).contains(&profile.seconds(frames)), "0.4 s of {frames:?} in {profile}");
+        assert!((least..0.55).contains(&profile.seconds(frames)), "0.4 s of {frames:?} in {profile}");
     }
     assert!(profile.percent(&["[cut]"]) < 3.0, "{profile}");
 }
 
 #[test]
 fn old_and_new_threads_forks_execs_and_libraries_are_followed() {
-    Lab::with_perf(Level::Own).inspect(|lab| check_family(lab, ""));
-    Lab::with_perf(Level::User).inspect(|lab| check_family(lab, ""));
+    Lab::with_perf(Level::Own).inspect(|lab| check_family(lab, "", 0.25));
+    Lab::with_perf(Level::User).inspect(|lab| check_family(lab, "", 0.25));
 }
 
 #[test]
@@ -180,7 +181,8 @@ fn an_attached_process_that_ends_keeps_all_its_cpu_time() {
 fn ptrace_follows_them_too() {
     let lab = Lab::new(Level::Own);
     if crate::access::may_attach_with_ptrace(Level::Own) {
-        check_family(&lab, "--sampler ptrace");
+        // It starts on a new process only when it has noticed it.
+        check_family(&lab, "--sampler ptrace", 0.05);
     }
 }
 

@@ -53,7 +53,9 @@ fn prepare(workload: fn(&Lab) -> Option<Workload>) -> Option<(Lab, Workload)> {
     workload(&lab).map(|workload| (lab, workload))
 }
 
-const JAVA: [&str; 1] = ["Server.checksum"];
+// Functions that are never inlined: one is too large, and the other is called from C++.
+const NODE: [&str; 2] = ["_start", "parserOnHeadersComplete"];
+const JAVA: [&str; 1] = ["java.util.TreeMap.merge"];
 
 #[test]
 fn a_launched_jvm_has_named_methods_and_its_compiler_threads_apart() {
@@ -74,7 +76,7 @@ fn an_attached_jvm_is_asked_for_names_only_with_consent() {
     let Some((lab, java)) = prepare(Workload::java) else { return };
     let server = start(&lab, &java, java.flags);
     let (profile, said) = record(&lab, &java, &format!("-p {}", server.id()), &[]);
-    assert!(profile.seconds(&["Server.checksum"]) == 0.0 && said.contains("--jit on"), "{said}");
+    assert!(profile.seconds(&JAVA) == 0.0 && said.contains("--jit on"), "{said}");
 
     let mut terminal = Terminal::open(&lab, &format!("{} -p {}", java.load(), server.id()));
     terminal.press("3").shows(&["J asks the JVM", "[JIT]"]);
@@ -101,18 +103,18 @@ fn a_runtime_started_without_its_options_gets_advice() {
 fn node_has_named_functions_by_tier_launched_wrapped_or_attached() {
     let Some((lab, node)) = prepare(Workload::node) else { return };
     let (profile, _) = record(&lab, &node, &format!("-- {}", node.command("")), &[]);
-    check(&profile, &["_start", "checksum"]);
+    check(&profile, &NODE);
     assert!(has_source(&profile, "JIT optimised"), "{}", profile.report["sources"]);
     assert_eq!(profile.function("checksum")["line"], 4);
     assert_eq!(std::fs::read_dir(lab.path("")).unwrap().count(), 1, "node must leave no log");
 
     let wrapped = format!("--jit on -- sh -c 'exec {}'", node.command(""));
     let (profile, said) = record(&lab, &node, &wrapped, &[("NODE_OPTIONS", "--title=kept")]);
-    check(&profile, &["_start", "checksum"]);
+    check(&profile, &NODE);
     assert!(said.contains("ready kept"), "{said}");
 
     let server = start(&lab, &node, node.flags);
-    check(&record(&lab, &node, &format!("-p {}", server.id()), &[]).0, &["_start", "checksum"]);
+    check(&record(&lab, &node, &format!("-p {}", server.id()), &[]).0, &NODE);
 }
 
 #[test]

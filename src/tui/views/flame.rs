@@ -71,13 +71,15 @@ pub fn legend(
     line
 }
 
-/// The classes that are on screen or could be.
-fn classes(tree: &CallTree, canvas: &Canvas) -> Line<'static> {
+/// The classes in the tree. If not all fit in `width`, the commonplace ones are left out.
+fn classes(tree: &CallTree, canvas: &Canvas, width: usize) -> Line<'static> {
     let visible = (1..tree.nodes.len()).filter(|&node| tree.nodes[node].total > tree.total() / 200.0);
     let classes: BTreeSet<_> =
         visible.map(|node| tree.class(node)).filter(|&class| class != Class::Code(Origin::Marker)).collect();
     let short = |class: Class| class.label().replace("application", "app");
-    legend(canvas, classes.into_iter().map(|class| (Fill::Class(class), short(class))))
+    let from =
+        |first| legend(canvas, classes.iter().skip(first).map(|&class| (Fill::Class(class), short(class))));
+    (0..classes.len()).map(from).find(|line| line.width() <= width).unwrap_or_default()
 }
 
 /// Where a function is from: its line if that is known, or else its module.
@@ -155,7 +157,7 @@ pub fn draw(state: &State, canvas: &mut Canvas, area: Rect) {
     let labels = Labels {
         title,
         subject: &names::cut(&subject, room),
-        top_right: top_right.unwrap_or_else(|| classes(tree, canvas)),
+        top_right: top_right.unwrap_or_else(|| classes(tree, canvas, room.saturating_sub(subject.len() + 2))),
         bottom: detail(
             state,
             canvas,

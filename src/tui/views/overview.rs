@@ -30,7 +30,7 @@ fn room(state: &State, canvas: &mut Canvas, area: Rect) -> Rect {
         let value = reading.figure.show(reading.format);
         let value = if reading.is_tight { canvas.span(value, Tone::Bad) } else { value.into() };
         let label = if area.width < 110 {
-            reading.label.replace("pressure:", "PSI").replace("memory used", "using").replace("memory", "mem")
+            reading.label.replace("pressure:", "PSI").replace("memory", "mem")
         } else {
             reading.label.into()
         };

@@ -57,9 +57,13 @@ pub fn shorten(name: &str, width: usize) -> String {
         return name.into();
     }
     let plain = without_generics(name);
+    // Java and Go nest with dots, which elsewhere belong to a file's name.
+    let separator = if plain.contains("::") || plain.contains([' ', '[']) { "::" } else { "." };
     // A closure's own name says nothing.
-    let starts =
-        plain.rmatch_indices("::").map(|(at, _)| &plain[at + 2..]).filter(|end| !end.starts_with('{'));
+    let starts = plain
+        .rmatch_indices(separator)
+        .map(|(at, _)| &plain[at + separator.len()..])
+        .filter(|end| !end.starts_with('{'));
     // Few steps, so that a name seldom changes while its frame grows and shrinks.
     let ends: Vec<&str> = starts.take(2).chain([plain.as_str()]).collect();
     cut(ends.iter().rev().find(|end| end.width() <= width).unwrap_or(&ends[0]), width)
@@ -83,6 +87,8 @@ mod tests {
         );
         assert_eq!(shorten("std::ostream::operator<<", 20), "ostream::operator<<");
         assert_eq!(shorten("tokio::worker::run::{{closure}}", 8), "run::{{…");
+        assert_eq!(shorten("java.util.TreeMap.merge", 20), "TreeMap.merge");
+        assert_eq!(shorten("[libc.so.6+0x10]", 9), "[libc.so…");
         assert_eq!(shorten("core::ptr::drop_in_place::<Big<T>>", 20), "ptr::drop_in_place");
     }
 
