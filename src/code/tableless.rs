@@ -14,9 +14,12 @@ use crate::model::Registers;
 const MAX_INSTRUCTIONS: usize = 4000;
 const CHUNK_BYTES: u64 = 512;
 
-/// `mov rax, 15` and `syscall`: where a signal handler returns to.
+/// Whether this is where a signal handler returns to: `mov rax, 15; syscall` or `mov x8, 139; svc 0`.
 pub fn is_sigreturn(code: &[u8]) -> bool {
-    code.starts_with(&[0x48, 0xc7, 0xc0, 0x0f, 0, 0, 0, 0x0f, 0x05])
+    match cfg!(target_arch = "x86_64") {
+        true => code.starts_with(&[0x48, 0xc7, 0xc0, 0x0f, 0, 0, 0, 0x0f, 0x05]),
+        false => code.starts_with(&[0x68, 0x11, 0x80, 0xd2, 0x01, 0, 0, 0xd4]),
+    }
 }
 
 /// Whether `before` ends as musl's `clone` does when it calls a new thread's function.

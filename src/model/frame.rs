@@ -148,9 +148,15 @@ pub struct SourceLine {
     pub line: u32,
 }
 
+impl SourceLine {
+    pub fn file_name(&self) -> &str {
+        self.file.rsplit('/').next().unwrap_or_default()
+    }
+}
+
 /// As in `index.rs:88`.
 impl std::fmt::Display for SourceLine {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{}:{}", self.file.rsplit('/').next().unwrap_or_default(), self.line)
+        write!(f, "{}:{}", self.file_name(), self.line)
     }
 }

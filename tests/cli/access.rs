@@ -45,7 +45,7 @@ fn the_demo_shows_a_flame_without_perf_events() {
     let lab = Lab::new(Level::Locked);
     let mut terminal = Terminal::open(&lab, "demo");
     terminal.shows(&["ptrace", "worker-1", "all  total 100%", "req/s", "p50"]);
-    terminal.press("3").shows(&["lookup", "apply_discounts"]);
+    terminal.finds("lookup");
     terminal.press("5").shows(&["mean wait", "no switch records"]);
     assert!(terminal.press("q").finish().success());
 }

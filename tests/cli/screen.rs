@@ -69,7 +69,8 @@ fn the_demo_loads_its_three_endpoints() {
     let mut terminal = Terminal::open(&lab, "demo");
     let server = launched(&mut terminal);
     terminal.shows(&["worker-3", "Latency: requests", "p99"]);
-    terminal.press("3").shows(&["lookup", "sign_receipt", "apply_discounts", "!failed"]);
+    ["lookup", "sign_receipt", "apply_discounts"].into_iter().for_each(|function| terminal.finds(function));
+    terminal.shows(&["!failed"]);
     assert!(terminal.press("q").finish().success() && !is_running(server));
 }
 

@@ -161,8 +161,15 @@ impl Dwarf {
         };
         let Ok(mut frames) = frames else { return Vec::new() };
         let step = |frame: addr2line::Frame<Reader>| {
-            let name = frame.function.and_then(|function| Some(demangle(&function.raw_name().ok()?).into()));
-            (name, frame.location.and_then(|at| Some(SourceLine { file: at.file?.into(), line: at.line? })))
+            let name = frame.function.and_then(|function| Some(demangle(&function.raw_name().ok()?)));
+            let line =
+                frame.location.and_then(|at| Some(SourceLine { file: at.file?.into(), line: at.line? }));
+            // With line tables only, every first closure is called `{closure#0}`.
+            let name = name.map(|name| match &line {
+                Some(line) if name.starts_with('{') => format!("{name} ({})", line.file_name()),
+                _ => name,
+            });
+            (name.map(Text::from), line)
         };
         let mut chain: Vec<_> =
             std::iter::from_fn(|| frames.next().ok()?).take(MAX_CHAIN).map(step).collect();

@@ -38,7 +38,7 @@ mod native {
         Some(frame_of(read(sp)?, sp.checked_add(8)?, registers.get(Registers::FP)?))
     }
 
-    pub use crate::code::tableless::{ends_in_call, is_sigreturn};
+    pub use crate::code::tableless::ends_in_call;
 }
 
 #[cfg(target_arch = "aarch64")]
@@ -79,10 +79,5 @@ mod native {
     pub fn ends_in_call(before: &[u8]) -> bool {
         let last = before.last_chunk().map_or(0, |&word| u32::from_le_bytes(word));
         last >> 26 == 0b10_0101 || last & 0xfeff_f000 == 0xd63f_0000
-    }
-
-    /// `mov x8, 139` and `svc 0`.
-    pub fn is_sigreturn(code: &[u8]) -> bool {
-        code.starts_with(&[0x68, 0x11, 0x80, 0xd2, 0x01, 0, 0, 0xd4])
     }
 }

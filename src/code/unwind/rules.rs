@@ -30,7 +30,7 @@ fn classify(binary: &Binary, address: u64, interrupted: bool, context: &mut Cont
     let by_table = binary.cfi().map_or(Rule::Missing, |cfi| cfi.rule(address, context));
     // aarch64's table describes a signal frame as an ordinary one.
     if (by_table == Rule::Missing || cfg!(target_arch = "aarch64"))
-        && binary.elf.code(pc, GLANCE_BYTES).is_some_and(|code| arch::is_sigreturn(&code))
+        && binary.elf.code(pc, GLANCE_BYTES).is_some_and(|code| tableless::is_sigreturn(&code))
     {
         return Rule::Sigreturn;
     }

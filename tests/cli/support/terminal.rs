@@ -73,6 +73,12 @@ impl Terminal {
         })
     }
 
+    /// Searches, and waits until `function` has a share of the flame.
+    #[track_caller]
+    pub fn finds(&mut self, function: &str) {
+        self.press(&format!("/{function}\r")).shows(&[&format!("{function} matches"), "!matches 0.0%"]);
+    }
+
     pub fn press(&mut self, keys: &str) -> &mut Self {
         self.master.write_all(keys.as_bytes()).unwrap();
         self
