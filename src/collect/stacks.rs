@@ -140,6 +140,9 @@ impl Stacks {
             frames.push(frame(recorder, region, location));
             locations.push(location);
         });
+        // Nothing is copied while the stack pointer is in a page that has not been touched yet.
+        let reach =
+            if sample.stack.is_empty() && matches!(reach, Reach::Short(_)) { Reach::Cut } else { reach };
         let needed = match &reach {
             Reach::Whole(root) => root.saturating_sub(stack.address) as usize,
             Reach::Short(_) => usize::MAX,

@@ -82,7 +82,11 @@ fn run(wishes: &Wishes, out: &SyncSender<Event>) {
                     wishes.lock().stacks.remove(&tid);
                     EventKind::Notice(REFUSED.into())
                 }
-                Err(_) => continue,
+                // The thread has ended, or the range starts outside its stack. Its next samples will ask anew.
+                Err(_) => {
+                    wishes.lock().stacks.remove(&tid);
+                    continue;
+                }
             };
             if let Err(TrySendError::Disconnected(_)) = out.try_send(kind.at(now())) {
                 return;

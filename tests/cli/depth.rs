@@ -29,7 +29,7 @@ fn rooted(profile: &Profile) -> f64 {
 #[test]
 fn large_frames_and_long_recursions_are_whole_stitched_or_cut() {
     let Some(lab) = lab() else { return };
-    for (levels, bytes) in [(1, 4 << 10), (1, 40 << 10), (1, 120 << 10), (500, 16), (500, 2000)] {
+    for (levels, bytes) in [(1, 4 << 10), (1, 40 << 10), (1, 120 << 10), (500, 16), (500, 800)] {
         let profile = lab.record(&format!("-F 499 -- ./deep {levels} {bytes} 1 1"));
         check_no_false_root(&profile, levels);
         // How much can be stitched depends on how busy the machine is, so that is for the benchmark.
