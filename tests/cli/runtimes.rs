@@ -53,13 +53,21 @@ fn prepare(workload: fn(&Lab) -> Option<Workload>) -> Option<(Lab, Workload)> {
     workload(&lab).map(|workload| (lab, workload))
 }
 
-// Functions that are never inlined: one is too large, and the other is called from C++.
+// Functions that are never inlined: one is called from C++, and for the other it is forbidden.
 const NODE: [&str; 2] = ["_start", "parserOnHeadersComplete"];
-const JAVA: [&str; 1] = ["java.util.TreeMap.merge"];
+const JAVA: [&str; 1] = ["Server.checksum"];
+
+fn java_without_inlining(lab: &Lab) -> Option<Workload> {
+    let java = Workload::java(lab)?;
+    Some(Workload {
+        arguments: format!("-XX:CompileCommand=dontinline,Server::checksum {}", java.arguments),
+        ..java
+    })
+}
 
 #[test]
 fn a_launched_jvm_has_named_methods_and_its_compiler_threads_apart() {
-    let Some((lab, java)) = prepare(Workload::java) else { return };
+    let Some((lab, java)) = prepare(java_without_inlining) else { return };
     let (profile, said) =
         record(&lab, &java, &format!("-- {}", java.command("")), &[("JAVA_TOOL_OPTIONS", "-Dmine=kept")]);
     check(&profile, &JAVA);
@@ -73,14 +81,14 @@ fn a_launched_jvm_has_named_methods_and_its_compiler_threads_apart() {
 
 #[test]
 fn an_attached_jvm_is_asked_for_names_only_with_consent() {
-    let Some((lab, java)) = prepare(Workload::java) else { return };
+    let Some((lab, java)) = prepare(java_without_inlining) else { return };
     let server = start(&lab, &java, java.flags);
     let (profile, said) = record(&lab, &java, &format!("-p {}", server.id()), &[]);
     assert!(profile.seconds(&JAVA) == 0.0 && said.contains("--jit on"), "{said}");
 
     let mut terminal = Terminal::open(&lab, &format!("{} -p {}", java.load(), server.id()));
     terminal.press("3").shows(&["J asks the JVM", "[JIT]"]);
-    terminal.press("J").shows(&["java.util.TreeMap", "!J asks"]);
+    terminal.press("J").shows(&["Server.checksum", "!J asks"]);
     drop(terminal);
     std::fs::remove_file(format!("/tmp/perf-{}.map", server.id())).unwrap();
     check(&record(&lab, &java, &format!("--jit on -p {}", server.id()), &[]).0, &JAVA);
