@@ -5,7 +5,7 @@ use rustix::process::Signal;
 use crate::support::server::listening;
 use crate::support::{Lab, Level, Process, Profile, Terminal, Workload, text, until};
 
-/// Records until a server has used two seconds of CPU time under load, or a program has ended.
+/// Records until a server has used four seconds of CPU time under load, or a program has ended.
 fn record(lab: &Lab, workload: &Workload, target: &str, environment: &[(&str, &str)]) -> (Profile, String) {
     let mut command = lab.stalltop(&format!("record -o out.stall {} {target}", workload.load()));
     command.envs(environment.iter().copied());
@@ -16,7 +16,7 @@ fn record(lab: &Lab, workload: &Workload, target: &str, environment: &[(&str, &s
         let server =
             procfs::process::Process::new(said.split(['(', ')']).nth(1).unwrap().parse().unwrap()).unwrap();
         let ticks = || server.stat().map(|stat| stat.utime + stat.stime).unwrap();
-        let enough = ticks() + 2 * procfs::ticks_per_second();
+        let enough = ticks() + 4 * procfs::ticks_per_second();
         until(|| (ticks() >= enough).then_some(()).ok_or("the server's work".into()));
         recorder.signal(Signal::INT);
     }
