@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::{CallTree, Hot, Scope, Summary, share};
-use crate::model::{Figure, Format, Function};
+use crate::model::{Figure, Format, Function, Id, SeriesId};
 
 /// A function's own share in each, in percent.
 #[derive(Clone, Debug, PartialEq)]
@@ -48,13 +48,18 @@ const METRICS: [(&str, Format, Reading); 9] = [
 impl Comparison {
     pub fn of(a: &Scope, b: &Scope) -> Self {
         let (before, after) = (Summary::of(a), Summary::of(b));
-        let metrics = METRICS.into_iter().map(|(name, format, read)| Metric {
-            name,
-            format,
-            a: read(&before),
-            b: read(&after),
-        });
-        let trees = [a, b].map(CallTree::of);
+        // Stalls in different units say nothing about each other.
+        let is_comparable = |name| name != "stalled" || before.rates.stall_unit == after.rates.stall_unit;
+        let metrics = METRICS
+            .into_iter()
+            .filter(|metric| is_comparable(metric.0))
+            .map(|(name, format, read)| Metric { name, format, a: read(&before), b: read(&after) });
+        // The same event on both sides, or else CPU time.
+        let name = b.recording.series.get(b.series.index()).map(|series| &series.name);
+        let twin = a.recording.flames().find(|(_, series)| Some(&series.name) == name).map(|found| found.0);
+        let series = twin.map_or([SeriesId::PRIMARY; 2], |twin| [twin, b.series]);
+        let trees = [(a, series[0]), (b, series[1])]
+            .map(|(scope, series)| CallTree::of(&scope.clone().showing(series)));
         let mut shares = BTreeMap::<Function, [f64; 2]>::new();
         for (side, tree) in trees.iter().enumerate().filter(|_| trees.iter().all(|tree| tree.total() > 0.0)) {
             for hot in Hot::of(tree).functions.into_iter().filter(|hot| hot.own > 0.0) {
@@ -87,14 +92,13 @@ fn growth(baseline: &CallTree, tree: &CallTree) -> Vec<f64> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::analysis::Window;
     use crate::model::fixture::Fixture;
 
     #[test]
     fn the_largest_change_comes_first_even_if_its_function_vanished() {
         let a = Fixture::of(&[("main;old", 50), ("main;kept", 50)]);
         let b = Fixture::of(&[("main;kept", 150), ("main;new", 50)]);
-        let (a, b) = (Scope::new(&a, Window::Whole), Scope::new(&b, Window::Whole));
+        let (a, b) = (Scope::whole(&a), Scope::whole(&b));
         let comparison = Comparison::of(&a, &b);
         let changes: Vec<_> =
             comparison.functions.iter().map(|change| (&*change.function.name, change.a, change.b)).collect();

@@ -1,5 +1,7 @@
 //! A figure over time, in equal steps.
 
+use std::sync::Arc;
+
 use super::Scope;
 use crate::model::{Interval, Nanos};
 
@@ -9,10 +11,10 @@ const STEP: Nanos = Nanos::millis(500);
 /// `steps` values that end with `scope` and span all of it, or more if that would take shorter
 /// steps than there are intervals. Also returns that span. A step from before the start of the
 /// recording, or for which `value` has nothing, is `None`.
-pub fn history(
-    scope: &Scope,
+pub fn history<'a>(
+    scope: &Scope<'a>,
     steps: usize,
-    value: impl Fn(&Interval) -> Option<f64>,
+    value: impl Fn(&'a Arc<Interval>) -> Option<f64>,
 ) -> (Vec<Option<f64>>, Nanos) {
     let step = (scope.length().0 / steps.max(1) as u64).max(STEP.0);
     let span = Nanos(step.saturating_mul(steps as u64));
@@ -39,14 +41,13 @@ pub fn history(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::analysis::Window;
     use crate::model::fixture::Fixture;
 
     #[test]
     fn steps_average_their_intervals_and_stop_at_the_start() {
         let recording = Fixture::server();
-        let scope = Scope::new(&recording, Window::Whole);
-        let start = |interval: &Interval| Some(interval.start.seconds());
+        let scope = Scope::whole(&recording);
+        let start = |interval: &Arc<Interval>| Some(interval.start.seconds());
         assert_eq!(history(&scope, 2, start).0, [Some(4.75), Some(14.75)]);
         assert_eq!(history(&scope, 42, start).0[..4], [None, None, Some(0.0), Some(0.5)]);
     }

@@ -3,14 +3,14 @@
 use rustc_hash::FxHashMap;
 
 use super::Scope;
-use crate::model::{Function, Id, SeriesId, SourceLine};
+use crate::model::{Function, Id, SourceLine};
 
 /// Where each function runs most or, if it was never seen running, where it makes its heaviest call.
 pub fn busiest_lines(scope: &Scope) -> FxHashMap<Function, SourceLine> {
     let recording = scope.recording;
     // Own and total weight by stack. Callers have lower ids, so one pass downwards adds them up.
     let mut weights = std::collections::BTreeMap::<_, (f64, f64)>::new();
-    for (entry, weight) in scope.entries(SeriesId::PRIMARY) {
+    for (entry, weight) in scope.entries(scope.series) {
         let (own, total) = weights.entry(entry.stack).or_default();
         (*own, *total) = (*own + weight, *total + weight);
     }

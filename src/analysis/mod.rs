@@ -1,29 +1,42 @@
 //! Questions about a [`Recording`](crate::model::Recording). Everything here is a pure function.
 //!
-//! May import `model`.
+//! May import `code` and `model`.
 
+mod authorship;
 mod compare;
+mod costs;
+mod findings;
 mod history;
 mod hot;
 mod lines;
+mod listing;
+mod rates;
+mod regions;
 mod room;
 mod scope;
 mod search;
 mod sources;
+mod stalls;
 mod summary;
 mod threads;
 mod tree;
 
 pub use compare::Comparison;
+pub use costs::{Cost, Costs};
+pub use findings::{Finding, findings};
 pub use history::history;
 pub use hot::{Hot, HotFunction, Neighbours};
 pub use lines::busiest_lines;
+pub use listing::{Heat, Listing, Row as ListingRow};
+pub use rates::Rates;
+pub use regions::{Region, regions};
 pub use room::Room;
-pub use scope::{Group, Scope, Window};
+pub use scope::{Group, Memo, Scope, Window};
 pub use search::Matches;
 pub use sources::{Chore, Class, Source, sources};
+pub use stalls::Stalls;
 pub use summary::{Latency, Quality, Summary};
-pub use threads::{Grouping, Rates, Row, rows};
+pub use threads::{Grouping, Row, rows};
 pub use tree::{CallTree, NodeId};
 
 /// `part` as a percentage of `whole`; of nothing, there is no part.

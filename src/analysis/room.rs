@@ -1,7 +1,7 @@
 //! How much room the target's cgroup and machine leave it.
 
 use super::Scope;
-use crate::model::{Confines, Delay, Figure, Format};
+use crate::model::{Delay, Figure, Format};
 
 pub struct Reading {
     /// In JSON.
@@ -21,8 +21,7 @@ pub struct Room {
 
 impl Room {
     pub fn of(scope: &Scope) -> Self {
-        let mut confines = Confines::default();
-        scope.intervals.iter().for_each(|interval| confines.absorb(&interval.confines));
+        let confines = scope.confines();
         let level = |key, label, value: Option<f64>, format, absent, is_tight| Reading {
             key,
             label,

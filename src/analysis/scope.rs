@@ -1,9 +1,13 @@
 //! The part of a recording that a question is about: a stretch of time and some of the threads.
 
+use std::cell::OnceCell;
+use std::rc::Rc;
 use std::sync::Arc;
 
+use super::stalls::{Estimate, Stalls};
 use crate::model::{
-    Activity, Entry, Id, Interval, Nanos, Pid, Recording, SeriesId, Task, TaskId, TaskKey, Text,
+    Activity, Confines, Entry, Id, Interval, Nanos, Pid, Recording, SeriesId, Task, TaskId, TaskKey, Text,
+    Unit, Usage,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,12 +43,19 @@ impl Group {
     }
 }
 
+/// What is worked out once for a stretch of time, whatever the threads and the series.
+#[derive(Clone, Default)]
+pub struct Memo(Rc<OnceCell<Estimate>>);
+
 #[derive(Clone)]
 pub struct Scope<'a> {
     pub recording: &'a Recording,
     pub intervals: &'a [Arc<Interval>],
     /// By task id. Absent when every thread counts.
     members: Option<Vec<bool>>,
+    /// What stacks weigh.
+    pub series: SeriesId,
+    memo: Memo,
 }
 
 impl<'a> Scope<'a> {
@@ -56,13 +67,55 @@ impl<'a> Scope<'a> {
         };
         let all = &recording.intervals;
         let first = all.partition_point(|interval| interval.start + Nanos(interval.length().0 / 2) < from);
-        Self { recording, intervals: &all[first.min(all.len().saturating_sub(1))..], members: None }
+        Self {
+            recording,
+            intervals: &all[first.min(all.len().saturating_sub(1))..],
+            members: None,
+            series: recording.default_series(),
+            memo: Memo::default(),
+        }
+    }
+
+    pub fn whole(recording: &'a Recording) -> Self {
+        Self::new(recording, Window::Whole)
     }
 
     pub fn only(self, group: Option<&Group>) -> Self {
         let members =
             group.map(|group| self.recording.tasks.rows().map(|task| group.contains(task)).collect());
         Self { members, ..self }
+    }
+
+    pub fn showing(self, series: SeriesId) -> Self {
+        Self { series, ..self }
+    }
+
+    /// `memo` must be new, or from a scope of the same recording and window.
+    pub fn remembering(self, memo: &Memo) -> Self {
+        Self { memo: memo.clone(), ..self }
+    }
+
+    /// Any one interval of the recording, judged by the whole scope's estimate.
+    pub fn during(&self, interval: &'a Arc<Interval>) -> Self {
+        self.estimate();
+        Self { intervals: std::slice::from_ref(interval), ..self.clone() }
+    }
+
+    pub(super) fn estimate(&self) -> &Estimate {
+        self.memo.0.get_or_init(|| Estimate::of(self))
+    }
+
+    pub fn is_time(&self) -> bool {
+        self.recording.series.get(self.series.index()).is_none_or(|series| series.unit == Unit::Nanoseconds)
+    }
+
+    /// What stacks weigh, as in `CPU time` or `page-faults`.
+    pub fn measure(&self) -> &'a str {
+        self.recording
+            .series
+            .get(self.series.index())
+            .filter(|_| self.series != SeriesId::PRIMARY)
+            .map_or("CPU time", |series| &series.name)
     }
 
     pub fn includes(&self, task: TaskId) -> bool {
@@ -96,6 +149,30 @@ impl<'a> Scope<'a> {
         })
     }
 
+    /// The entries of the scope's series, with their weights and, if that is CPU time, their stalls.
+    pub fn weighed(&self) -> impl Iterator<Item = (&'a Entry, f64, Stalls)> {
+        let estimate = (self.series == SeriesId::PRIMARY).then(|| self.estimate());
+        self.entries(self.series).map(move |(entry, weight)| {
+            (
+                entry,
+                weight,
+                estimate.map(|estimate| estimate.weigh(self.recording, entry, weight)).unwrap_or_default(),
+            )
+        })
+    }
+
+    pub fn usage(&self) -> Usage {
+        let mut usage = Usage::default();
+        self.activity().for_each(|(_, activity)| usage += &activity.usage);
+        usage
+    }
+
+    pub fn confines(&self) -> Confines {
+        let mut confines = Confines::default();
+        self.intervals.iter().for_each(|interval| confines.absorb(&interval.confines));
+        confines
+    }
+
     pub fn activity_in(&self, interval: &'a Interval) -> impl Iterator<Item = &'a (TaskId, Activity)> {
         interval.activity.iter().filter(|row| self.includes(row.0))
     }
@@ -123,6 +200,6 @@ mod tests {
     fn an_interval_that_lost_samples_weighs_what_it_would_have() {
         let mut recording = Fixture::of(&[("main", 100)]);
         Arc::make_mut(&mut recording.intervals[0]).tracks[0].observed = Nanos::millis(125);
-        assert_eq!(Scope::new(&recording, Window::Whole).entries(SeriesId::PRIMARY).next().unwrap().1, 400e6);
+        assert_eq!(Scope::whole(&recording).entries(SeriesId::PRIMARY).next().unwrap().1, 400e6);
     }
 }

@@ -105,9 +105,9 @@ pub fn sources(tree: &CallTree) -> Vec<Source> {
         let name =
             if function.origin == Origin::Interpreter { "interpreter and stubs" } else { &function.module };
         *weights.entry((Class::Code(function.origin), name)).or_default() +=
-            node.own - node.own_chores.iter().sum::<f64>();
+            node.own - node.own_mix.chores.iter().sum::<f64>();
         for (chore, name) in Chore::ALL.into_iter().zip(["GC threads", "compiler threads"]) {
-            *weights.entry((Class::Chore(chore), name)).or_default() += node.own_chores[chore as usize];
+            *weights.entry((Class::Chore(chore), name)).or_default() += node.own_mix.chores[chore as usize];
         }
     }
     // What is left of a subtraction may be a rounding error.
@@ -122,7 +122,7 @@ pub fn sources(tree: &CallTree) -> Vec<Source> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::analysis::{Scope, Window};
+    use crate::analysis::Scope;
     use crate::model::fixture::Fixture;
 
     #[test]
@@ -132,7 +132,7 @@ mod tests {
         run.spend(main, "start;work;libc`memcpy", 40).spend(main, "start;runtime.gcBgMarkWorker;scan", 25);
         run.spend(collector, "start;copy;libc`memcpy", 30).spend(main, "start;kernel`read", 5);
         let recording = run.tick().finish();
-        let tree = CallTree::of(&Scope::new(&recording, Window::Whole));
+        let tree = CallTree::of(&Scope::whole(&recording));
         let found: Vec<_> =
             sources(&tree).iter().map(|source| format!("{} {:.0}", source.name, source.own)).collect();
         assert_eq!(found, ["GC threads 55", "libc 40", "kernel 5"]);

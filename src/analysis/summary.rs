@@ -1,7 +1,7 @@
 //! Figures for a scope as a whole, and how far they can be trusted.
 
 use super::{Rates, Scope};
-use crate::model::{Ability, Figure, Histogram, Interval, Labels, Nanos, Requests, SeriesId, Text, Usage};
+use crate::model::{Ability, Figure, Histogram, Interval, Labels, Requests, Text};
 
 pub struct Quality {
     pub samples: u64,
@@ -21,7 +21,7 @@ impl Quality {
     pub fn of(scope: &Scope) -> Self {
         let recording = scope.recording;
         let (mut samples, mut whole, mut stitched, mut named) = (0, 0, 0, 0);
-        for (entry, _) in scope.entries(SeriesId::PRIMARY) {
+        for (entry, _) in scope.entries(scope.series) {
             let count = u64::from(entry.count);
             let is_named = recording
                 .functions_of(entry.stack)
@@ -64,8 +64,6 @@ const NO_LOAD: &str = "no load is running; add --load URL";
 
 impl Summary {
     pub fn of(scope: &Scope) -> Self {
-        let mut usage = Usage::default();
-        scope.activity().for_each(|(_, activity)| usage += &activity.usage);
         let mut requests: Option<Requests> = None;
         for some in scope.intervals.iter().filter_map(|interval| interval.requests.as_ref()) {
             requests.get_or_insert_default().merge(some);
@@ -74,7 +72,7 @@ impl Summary {
             Figure::ratio(requests.latency.count() as f64, scope.length().seconds(), 1.0, NO_LOAD)
         };
         Self {
-            rates: Rates::new(&usage, scope.length(), Nanos::ZERO, &scope.recording.meta.access),
+            rates: Rates::of(scope),
             requests_per_second: requests.as_ref().map_or_else(|| Figure::absent(NO_LOAD), rate),
             requests,
         }

@@ -1,9 +1,11 @@
 //! The call tree of a scope, by function. Flames, hot lists and comparisons are all read from it.
 
+use std::ops::AddAssign;
+
 use rustc_hash::FxHashMap;
 
-use super::{Chore, Class, Scope};
-use crate::model::{Function, FunctionId, Origin, SeriesId, StackId, Table};
+use super::{Chore, Class, Scope, Stalls};
+use crate::model::{Function, FunctionId, Look, Origin, StackId, Table};
 
 pub type NodeId = usize;
 
@@ -17,9 +19,26 @@ pub struct Node {
     pub children: Vec<NodeId>,
     pub own: f64,
     pub total: f64,
-    /// How much of each of those two is a runtime's chores, by [`Chore`].
-    pub own_chores: [f64; 2],
+    /// What each of those two is made of.
+    pub own_mix: Mix,
+    pub mix: Mix,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Mix {
+    /// A runtime's chores, by [`Chore`].
     pub chores: [f64; 2],
+    pub stalls: Stalls,
+    /// Code that looks like SipHash, whatever it was inlined into.
+    pub hashing: f64,
+}
+
+impl AddAssign for Mix {
+    fn add_assign(&mut self, other: Self) {
+        self.chores = [0, 1].map(|at| self.chores[at] + other.chores[at]);
+        self.stalls += other.stalls;
+        self.hashing += other.hashing;
+    }
 }
 
 #[derive(Clone)]
@@ -31,10 +50,6 @@ pub struct CallTree {
 struct Builder {
     tree: CallTree,
     edges: FxHashMap<(NodeId, FunctionId), NodeId>,
-}
-
-fn plus(a: [f64; 2], b: [f64; 2]) -> [f64; 2] {
-    [a[0] + b[0], a[1] + b[1]]
 }
 
 impl Builder {
@@ -66,10 +81,10 @@ impl Builder {
                 .sort_unstable_by_key(|&child| nodes[child].function.map(|function| &functions[function]));
             let node = &mut nodes[id];
             (node.children, node.total) = (children, node.total + node.own);
-            node.chores = plus(node.chores, node.own_chores);
-            if let (Some(parent), total, chores) = (node.parent, node.total, node.chores) {
+            node.mix += node.own_mix;
+            if let (Some(parent), total, mix) = (node.parent, node.total, node.mix) {
                 nodes[parent].total += total;
-                nodes[parent].chores = plus(nodes[parent].chores, chores);
+                nodes[parent].mix += mix;
                 nodes[parent].children.push(id);
             }
         }
@@ -85,7 +100,7 @@ impl CallTree {
         let mut builder = Builder::new(&recording.functions);
         let mut placed = FxHashMap::<StackId, NodeId>::default();
         let (mut unplaced, mut threads) = (Vec::new(), FxHashMap::default());
-        for (entry, weight) in scope.entries(SeriesId::PRIMARY) {
+        for (entry, weight, stalls) in scope.weighed() {
             let known = recording.callers(entry.stack).find_map(|stack| {
                 let node = placed.get(&stack).copied();
                 unplaced.extend(node.is_none().then_some(stack));
@@ -97,11 +112,14 @@ impl CallTree {
                 placed.insert(stack, node);
             }
             builder.tree.nodes[node].own += weight;
+            let is_hashing = recording.leaf(entry.stack).site.is_some_and(|site| site.look == Look::SipHash);
+            builder.tree.nodes[node].own_mix +=
+                Mix { stalls, hashing: if is_hashing { weight } else { 0.0 }, ..Mix::default() };
             if let Some(chore) = *threads
                 .entry(entry.task)
                 .or_insert_with(|| Chore::of_thread(&recording.tasks[entry.task].name))
             {
-                builder.tree.nodes[node].own_chores[chore as usize] += weight;
+                builder.tree.nodes[node].own_mix.chores[chore as usize] += weight;
             }
         }
         // All that is below a chore's function is that chore. A node's parent comes before it.
@@ -112,7 +130,7 @@ impl CallTree {
             };
             let chore = node.parent.and_then(|parent| below[parent]).or_else(|| node.function.and_then(own));
             if let Some(chore) = chore {
-                node.own_chores = Chore::ALL.map(|each| if each == chore { node.own } else { 0.0 });
+                node.own_mix.chores = Chore::ALL.map(|each| if each == chore { node.own } else { 0.0 });
             }
             below.push(chore);
         }
@@ -126,7 +144,8 @@ impl CallTree {
             let end =
                 builder.descend(Self::ROOT, self.lineage(id).filter_map(|step| self.nodes[step].function));
             let end = &mut builder.tree.nodes[end];
-            (end.own, end.own_chores) = (end.own + node.own, plus(end.own_chores, node.own_chores));
+            end.own += node.own;
+            end.own_mix += node.own_mix;
         }
         builder.finish()
     }
@@ -141,7 +160,7 @@ impl CallTree {
 
     /// A frame that is nearly all one chore counts as that, whoever's code it is.
     pub fn class(&self, node: NodeId) -> Class {
-        let Node { chores, total, .. } = self.nodes[node];
+        let Node { mix: Mix { chores, .. }, total, .. } = self.nodes[node];
         let chore = Chore::ALL.into_iter().find(|&chore| chores[chore as usize] > total * 0.95);
         chore.map_or(
             Class::Code(self.function(node).map_or(Origin::Marker, |function| function.origin)),
@@ -180,7 +199,7 @@ impl CallTree {
 #[cfg(test)]
 impl CallTree {
     pub fn from_stacks(stacks: &[(&str, u32)]) -> Self {
-        Self::of(&Scope::new(&crate::model::fixture::Fixture::of(stacks), super::Window::Whole))
+        Self::of(&Scope::whole(&crate::model::fixture::Fixture::of(stacks)))
     }
 }
 

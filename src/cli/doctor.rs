@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::options::under_sudo;
 use crate::code::kernel_addresses_are_visible;
 use crate::formats::json;
-use crate::model::{Ability, Access, Gap, Sampler, Text};
+use crate::model::{Ability, Access, Gap, Sampler, StallUnit, Text};
 use crate::source::{self, Survey, sysctl};
 use crate::sys::users;
 use crate::target::Launch;
@@ -31,6 +31,8 @@ struct Check {
 struct Diagnosis {
     access: Access,
     checks: Vec<Check>,
+    /// The family whose events count stalls, and their unit.
+    stalls: Option<(&'static str, StallUnit)>,
     /// Commands that raise the level, each with what it does.
     remedies: Vec<(Text, &'static str)>,
 }
@@ -45,7 +47,7 @@ fn ptrace_gap() -> Option<Gap> {
 
 fn diagnose() -> Diagnosis {
     let sudo = under_sudo(&["-p".into(), "PID".into()]);
-    let Survey { perf, mut gaps, .. } = Survey::take(&sudo);
+    let Survey { perf, mut gaps, counters, .. } = Survey::take(&sudo);
     let launched = ptrace_gap();
     let scope = sysctl("yama/ptrace_scope").filter(|&scope| scope > 0 && !users::is_root());
     let attached =
@@ -86,7 +88,7 @@ fn diagnose() -> Diagnosis {
             remedies.push((format!("sudo sysctl kernel.perf_event_paranoid={level}").into(), effect));
         }
     }
-    Diagnosis { access, checks, remedies }
+    Diagnosis { access, checks, stalls: counters.and_then(|set| set.stalls.ok()), remedies }
 }
 
 fn write_text(diagnosis: &Diagnosis, out: &mut dyn Write) -> io::Result<()> {
@@ -98,7 +100,12 @@ fn write_text(diagnosis: &Diagnosis, out: &mut dyn Write) -> io::Result<()> {
         _ => "perf events and ptrace are refused; threads are shown from /proc, without stacks",
     };
     writeln!(out, "Linux {} on {} x {}\n", machine.kernel, machine.cpus, machine.cpu)?;
-    writeln!(out, "level: {} ({meaning})\nsampler: {}\n", access.level(), access.sampler.name())?;
+    writeln!(out, "level: {} ({meaning})\nsampler: {}", access.level(), access.sampler.name())?;
+    match diagnosis.stalls {
+        Some((family, unit)) => writeln!(out, "stalls: counted, in {} ({family})\n", unit.name())?,
+        None if access.sampler == Sampler::None => writeln!(out, "stalls: not known without samples\n")?,
+        None => writeln!(out, "stalls: estimated from where samples land\n")?,
+    }
     for check in &diagnosis.checks {
         writeln!(
             out,
@@ -124,6 +131,7 @@ fn to_json(diagnosis: &Diagnosis) -> Value {
         "schema": 1,
         "level": diagnosis.access.level(),
         "sampler": diagnosis.access.sampler.name(),
+        "stall_counters": diagnosis.stalls.map(|(family, unit)| json!({"family": family, "unit": unit.name()})),
         "machine": json::machine(&source::machine()),
         "perf_event_paranoid": sysctl("perf_event_paranoid"),
         "abilities": diagnosis.checks.iter().map(check).collect::<Value>(),

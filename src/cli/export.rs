@@ -4,14 +4,17 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 
-use crate::analysis::{CallTree, Scope, Window};
+use super::options::scope_of;
+use crate::analysis::CallTree;
 use crate::formats::{self, Destination, Export, report, shown};
+use crate::model::{Series, SeriesId};
 
-#[derive(Clone, Copy, Default, clap::ValueEnum)]
+#[derive(Clone, Copy, clap::ValueEnum)]
 enum Mode {
     /// Time on a CPU
-    #[default]
     Cpu,
+    /// Page faults, if they were sampled
+    Faults,
 }
 
 #[derive(clap::Args)]
@@ -22,19 +25,26 @@ pub struct Args {
     /// What to write
     #[arg(long, value_enum)]
     format: Export,
-    /// What the stacks weigh
-    #[arg(long, value_enum, default_value_t)]
-    mode: Mode,
+    /// What the stacks weigh [default: the event that was recorded with -e, or cpu]
+    #[arg(long, value_enum)]
+    mode: Option<Mode>,
+    /// The same by the name of an event
+    #[arg(short, long, value_name = "NAME", conflicts_with = "mode")]
+    event: Option<String>,
     /// Write to this file instead of standard output
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let Mode::Cpu = args.mode;
     let recording = formats::open(&args.file)?;
-    if CallTree::of(&Scope::new(&recording, Window::Whole)).total() == 0.0 {
-        let message = format!("{} has {}", shown(&args.file), report::sampling(&recording));
+    let scope = match args.mode {
+        Some(Mode::Cpu) => scope_of(&recording, None)?.showing(SeriesId::PRIMARY),
+        Some(Mode::Faults) => scope_of(&recording, Some(Series::PAGE_FAULTS))?,
+        None => scope_of(&recording, args.event.as_deref())?,
+    };
+    if CallTree::of(&scope).total() == 0.0 {
+        let message = format!("{} has {}", shown(&args.file), report::sampling(&scope));
         match args.format {
             Export::Folded => super::tell(&message),
             Export::Svg => bail!("{message}; record a busier target to get a flame"),
@@ -48,7 +58,7 @@ pub fn run(args: &Args) -> Result<()> {
         {
             bail!("cannot write {}: it is the snapshot being read; choose another path with -o", shown(path))
         }
-        Some(path) => Destination::check(path)?.write(&|out| args.format.write(&recording, out)),
-        None => super::print(|out| args.format.write(&recording, out)),
+        Some(path) => Destination::check(path)?.write(&|out| args.format.write(&scope, out)),
+        None => super::print(|out| args.format.write(&scope, out)),
     }
 }

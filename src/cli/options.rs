@@ -8,10 +8,11 @@ use anyhow::{Result, bail};
 use clap::builder::BoolishValueParser;
 use clap::value_parser;
 
+use crate::analysis::Scope;
 use crate::engine::{Settings, Target};
 use crate::http::{Endpoint, LoadPlan};
-use crate::model::{Pid, Text};
-use crate::source::SamplerChoice;
+use crate::model::{Pid, Recording, Text};
+use crate::source::{EventChoice, SamplerChoice};
 use crate::target::cgroup::Cgroup;
 use crate::target::{self, Jit, Launch, redact};
 
@@ -47,6 +48,9 @@ pub struct SamplingOptions {
     /// Stop recording after this long, such as 10s, 2m or 1.5
     #[arg(short, long, value_name = "TIME", env = "STALLTOP_DURATION", value_parser = parse_duration)]
     duration: Option<Duration>,
+    /// Sample this as well, and show its flame: page-faults, cache-misses, branch-misses, r01a4 and more
+    #[arg(short, long, value_name = "NAME", env = "STALLTOP_EVENT")]
+    event: Option<EventChoice>,
     /// How stacks are taken
     #[arg(long, value_enum, default_value_t, env = "STALLTOP_SAMPLER")]
     sampler: SamplerChoice,
@@ -142,13 +146,14 @@ impl TargetOptions {
 
 impl SamplingOptions {
     pub fn settings(self, load: Option<LoadPlan>) -> Settings {
-        let Self { frequency, duration, sampler, jit, debug_dir } = self;
+        let Self { frequency, duration, event, sampler, jit, debug_dir } = self;
         let arguments: Vec<String> =
             std::env::args_os().skip(1).map(|word| word.display().to_string()).collect();
         let sudo = under_sudo(&redact::command(&arguments));
         Settings {
             sampler,
             frequency,
+            event,
             duration: duration.map(Into::into),
             load,
             jit,
@@ -170,6 +175,20 @@ impl LoadOptions {
             await_server: false,
         };
         Ok(Some(plan).filter(|plan| !plan.endpoints.is_empty()))
+    }
+}
+
+/// All of a recording, weighed by the event of that name or else by its default.
+pub fn scope_of<'a>(recording: &'a Recording, event: Option<&str>) -> Result<Scope<'a>> {
+    let scope = Scope::whole(recording);
+    let Some(event) = event else { return Ok(scope) };
+    match recording.flames().find(|(_, series)| series.name.eq_ignore_ascii_case(event)) {
+        Some((series, _)) => Ok(scope.showing(series)),
+        None => {
+            let names: Vec<_> = recording.flames().map(|(_, series)| &*series.name).collect();
+            let has = if names.is_empty() { "none".into() } else { names.join(", ") };
+            bail!("the file has no stacks of {event} (it has {has}); record again with -e {event}")
+        }
     }
 }
 

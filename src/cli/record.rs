@@ -10,7 +10,7 @@ use std::time::Duration;
 use anyhow::Result;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 
-use super::options::{LoadOptions, SamplingOptions, TargetOptions};
+use super::options::{LoadOptions, SamplingOptions, TargetOptions, scope_of};
 use super::tell;
 use crate::engine::{End, Session, Status};
 use crate::formats::{Destination, report, shown, snapshot};
@@ -69,7 +69,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
             }
         },
     };
-    tell(&format!("saved {}: {}", shown(&path), report::sampling(&recording)));
+    tell(&format!("saved {}: {}", shown(&path), report::sampling(&scope_of(&recording, None)?)));
     Ok(if let End::Exited(status) = end { ExitCode::from(status as u8) } else { ExitCode::SUCCESS })
 }
 

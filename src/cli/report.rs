@@ -14,9 +14,13 @@ pub struct Args {
     /// Print JSON, with every thread and function
     #[arg(long)]
     json: bool,
+    /// The event to report on, in a file that has several
+    #[arg(short, long, value_name = "NAME")]
+    event: Option<String>,
 }
 
 pub fn run(args: &Args) -> Result<()> {
     let recording = formats::open(&args.file)?;
-    super::print(|out| if args.json { json::write(&recording, out) } else { report::write(&recording, out) })
+    let scope = super::options::scope_of(&recording, args.event.as_deref())?;
+    super::print(|out| if args.json { json::write(&scope, out) } else { report::write(&scope, out) })
 }

@@ -1,8 +1,9 @@
 //! A program or library that a target has mapped. Its tables are read on first use.
 
 use std::fs::File;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use super::cfi::{Cfi, Section};
@@ -85,6 +86,29 @@ impl Binary {
             symbols.finish()
         });
         self.symbol_in(symbols, address)
+    }
+
+    /// The bounds of the function around `address`, which takes no symbols.
+    pub fn function_range(&self, address: u64) -> Option<Range<u64>> {
+        let go = self.go().and_then(|go| go.function(address)).map(|function| function.range);
+        go.or_else(|| self.cfi()?.function_range(address))
+    }
+
+    pub fn segment_start(&self, address: u64) -> Option<u64> {
+        self.elf.segment(address).map(|segment| segment.address)
+    }
+
+    /// As much of `range` as is in one segment.
+    pub fn code(&self, range: Range<u64>) -> Option<Vec<u8>> {
+        self.elf.code(range.start, range.end.checked_sub(range.start)?)
+    }
+
+    /// A source file that its debug data names, and whether that was changed after the binary.
+    pub fn open_source(&self, path: &Path) -> Option<(File, bool)> {
+        let file = self.home.as_ref().filter(|_| path.is_absolute())?.opener.open(path).ok()?;
+        let changed = |file: &File| file.metadata().and_then(|about| about.modified()).ok();
+        let is_newer = changed(&file) > changed(&self.elf.file);
+        Some((file, is_newer))
     }
 
     pub(super) fn symbol_in(&self, symbols: &SymbolTable, address: u64) -> Symbol {

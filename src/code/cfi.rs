@@ -122,6 +122,10 @@ impl Cfi {
         (address - span.start < u64::from(span.length)).then_some(span)
     }
 
+    pub fn function_range(&self, address: u64) -> Option<std::ops::Range<u64>> {
+        self.span(address).map(|span| span.start..span.start.saturating_add(span.length.into()))
+    }
+
     pub fn function_start(&self, address: u64) -> Option<u64> {
         self.span(address).map(|span| span.start)
     }

@@ -33,7 +33,7 @@ struct Section {
 }
 
 pub struct Elf {
-    file: File,
+    pub file: File,
     pub build_id: Option<Vec<u8>>,
     /// Where the note with the build id is loaded.
     pub build_id_note: Option<Extent>,
@@ -136,10 +136,14 @@ impl Elf {
         Some(bytes)
     }
 
+    /// The executable segment that holds `address`.
+    pub fn segment(&self, address: u64) -> Option<&Extent> {
+        self.code.iter().find(|segment| address.wrapping_sub(segment.address) < segment.size)
+    }
+
     /// Up to `length` bytes of instructions.
     pub fn code(&self, address: u64, length: u64) -> Option<Vec<u8>> {
-        let segment =
-            self.code.iter().find(|segment| address.wrapping_sub(segment.address) < segment.size)?;
+        let segment = self.segment(address)?;
         let skipped = address.wrapping_sub(segment.address);
         self.read(Extent {
             offset: segment.offset.checked_add(skipped)?,

@@ -36,6 +36,7 @@ pub struct GoFunction<'a> {
     record: &'a [u8],
     /// Of that address within the function.
     offset: u64,
+    pub range: std::ops::Range<u64>,
 }
 
 fn u32_at(bytes: &[u8], at: usize) -> Option<u32> {
@@ -78,10 +79,16 @@ impl GoTable {
             (self.part(Part::Functions)?, u32::try_from(address.checked_sub(self.text)?).ok()?);
         // Each entry is a start and the place of a record. After the last comes the end of the code.
         let (entries, _) = functions.get(..self.count * 8)?.as_chunks::<8>();
-        let entry = entries[..entries.partition_point(|entry| u32_at(entry, 0) <= Some(offset))].last()?;
-        u32_at(functions, self.count * 8).filter(|&end| offset < end)?;
+        let next = entries.partition_point(|entry| u32_at(entry, 0) <= Some(offset));
+        let entry = entries[..next].last()?;
+        let (start, end) = (u32_at(entry, 0)?, u32_at(functions, next * 8).filter(|&end| offset < end)?);
         let record = functions.get(u32_at(entry, 4)? as usize..)?;
-        Some(GoFunction { table: self, record, offset: offset.checked_sub(u32_at(entry, 0)?)?.into() })
+        Some(GoFunction {
+            table: self,
+            record,
+            offset: offset.checked_sub(start)?.into(),
+            range: self.text.checked_add(start.into())?..self.text.checked_add(end.into())?,
+        })
     }
 }
 

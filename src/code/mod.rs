@@ -1,4 +1,4 @@
-//! Machine code: ELF files, unwinding, and names from symbols, debug data and JIT maps.
+//! Machine code: ELF files, unwinding, instructions, and names from symbols, debug data and JIT maps.
 //!
 //! May import `target`, `model` and `sys`.
 
@@ -8,6 +8,7 @@ mod debug;
 mod demangle;
 mod elf;
 mod go;
+pub mod instructions;
 pub mod jit;
 mod kernel;
 mod space;

@@ -43,7 +43,7 @@ pub struct Generated {
 }
 
 fn address(location: Location) -> u64 {
-    if let Location::Jit { address, .. } = location { address } else { 0 }
+    location.address().unwrap_or_default()
 }
 
 fn leave_unnamed(recorder: &mut Recorder, location: Location, why: Unnamed) {
@@ -61,6 +61,11 @@ impl Generated {
 
     pub fn follow_dump(&mut self, file: File) {
         self.file = Some(JitFile::new(file));
+    }
+
+    /// Of the newest code at `address`.
+    pub fn bounds(&self, address: u64) -> Option<std::ops::Range<u64>> {
+        self.loads.current(address).map(|code| code.range.clone())
     }
 
     pub fn has_names(&self) -> bool {

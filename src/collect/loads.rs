@@ -19,7 +19,7 @@ pub fn generation() -> u32 {
 
 #[derive(Clone, Debug)]
 pub struct Code {
-    range: Range<u64>,
+    pub range: Range<u64>,
     pub name: Text,
     pub generation: u32,
     /// Before this time, other code may have been at some of its addresses.

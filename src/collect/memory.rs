@@ -170,6 +170,10 @@ impl Memory {
         }
     }
 
+    pub fn binary(&self, module: ModuleId) -> Option<&Binary> {
+        self.binaries.get(&module).map(|binary| &**binary)
+    }
+
     /// Closes binaries that are no longer mapped, once there are too many.
     pub fn release_unused(&mut self) {
         let is_idle = |binary: &Arc<Binary>| Arc::strong_count(binary) == 1;

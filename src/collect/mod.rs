@@ -2,11 +2,14 @@
 //!
 //! May import `code`, `target`, `model` and `sys`.
 
+mod framer;
 mod generated;
+mod listings;
 mod loads;
 mod memory;
 mod names;
 mod pace;
+mod sites;
 mod stacks;
 mod stitch;
 mod threads;
@@ -14,6 +17,7 @@ mod threads;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use self::listings::Keeper;
 use self::memory::{Memory, Process};
 use self::names::Namer;
 use self::pace::Pace;
@@ -21,8 +25,9 @@ use self::stacks::Stacks;
 use self::stitch::Ticket;
 use self::threads::Threads;
 use crate::model::{
-    Ability, Access, Entry, Event, EventKind, Interval, Labels, Marker, Meta, Nanos, Pid, Provenance,
-    Recorder, Recording, Sample, Sampler, Series, SeriesId, Stat, TaskId, Text, Unit, Usage, Weight, Wishes,
+    Ability, Access, Counted, Entry, Event, EventKind, Id, Interval, Labels, Marker, Meta, Nanos, Pid,
+    Provenance, Recorder, Recording, Sample, Sampler, Series, SeriesId, Stat, TaskId, Text, Unit, Usage,
+    Weight, Wishes,
 };
 use crate::target::Runtime;
 
@@ -42,6 +47,7 @@ pub struct Collector {
     threads: Threads,
     memory: Memory,
     stacks: Stacks,
+    keeper: Keeper,
     wishes: Wishes,
     pace: Pace,
     open: Interval,
@@ -84,8 +90,8 @@ impl Collector {
         let mut recorder = Recorder::new(meta);
         let (memory, stacks) =
             (Memory::new(&mut recorder), Stacks::new(Namer::start(debug_folders)?, wishes.clone()));
-        let (threads, pace, open) = Default::default();
-        Ok(Self { recorder, start, threads, memory, stacks, wishes, pace, open, samples: 0 })
+        let (threads, keeper, pace, open) = Default::default();
+        Ok(Self { recorder, start, threads, memory, stacks, keeper, wishes, pace, open, samples: 0 })
     }
 
     /// Up to the last tick.
@@ -102,6 +108,8 @@ impl Collector {
                 "some debug data was still being read or downloaded at the end".into(),
             );
         }
+        let all = 0..self.recording().intervals.len();
+        self.keeper.keep(&mut self.recorder, all, &self.stacks.sites, &self.memory);
         self.recording().clone()
     }
 
@@ -140,6 +148,8 @@ impl Collector {
                     self.account_for(task, &usage, time);
                 }
             }
+            EventKind::Allowed(cpus) if cpus == recorder.recording().meta.allowed_cpus => {}
+            EventKind::Allowed(cpus) => recorder.meta_mut().allowed_cpus = cpus,
             EventKind::LostSamples(count) => self.open.lost_samples += count,
             EventKind::LostSwitches(count) => {
                 self.open.lost_switches += count;
@@ -153,7 +163,8 @@ impl Collector {
     }
 
     fn adopt(&mut self, access: Access) {
-        let series = |name: &str, unit, provenance| Series { name: name.into(), unit, provenance };
+        let series =
+            |name: &str, unit, provenance| Series { name: name.into(), unit, provenance, has_stacks: true };
         let estimate = series("cpu-time", Unit::Nanoseconds, Provenance::Estimated);
         *self.recorder.series_mut() = match access.sampler {
             Sampler::None => Vec::new(),
@@ -161,23 +172,52 @@ impl Collector {
             Sampler::Ptrace => vec![estimate],
             Sampler::Cycles { per_second } => {
                 self.pace = Pace::new(per_second);
-                vec![estimate, series("cycles", Unit::Cycles, Provenance::Measured)]
+                vec![estimate, series(Series::CYCLES, Unit::Count, Provenance::Measured)]
             }
         };
+        if let Some(event) = &access.event {
+            self.counting(event, true);
+        }
         if access.sampler.is_perf() && access.gap(Ability::KernelStacks).is_none() {
             self.stacks.namer.prepare_kernel();
         }
         self.recorder.meta_mut().access = access;
     }
 
+    /// The series of an event, which begins now if there is none.
+    fn counting(&mut self, name: &str, has_stacks: bool) -> SeriesId {
+        self.recording().series_named(name).unwrap_or_else(|| {
+            let series = self.recorder.series_mut();
+            series.push(Series {
+                name: name.into(),
+                unit: Unit::Count,
+                provenance: Provenance::Measured,
+                has_stacks,
+            });
+            SeriesId::from_index(series.len() - 1)
+        })
+    }
+
     fn sample(&mut self, sample: &Sample, at: Nanos) {
-        let nanos = match sample.weight {
-            Weight::Time(nanos) => nanos,
-            Weight::Cycles(cycles) => self.pace.time_of(cycles),
+        let chosen = self.recording().default_series();
+        let (nanos, count) = match sample.weight {
+            Weight::Time(nanos) => (nanos, None),
+            Weight::Cycles(cycles) => {
+                (self.pace.time_of(cycles), Some((self.counting(Series::CYCLES, true), cycles)))
+            }
+            Weight::Count(Counted::Cycles, count) => {
+                (Nanos::ZERO, Some((self.counting(Series::CYCLES, false), count)))
+            }
+            Weight::Count(Counted::Instructions, count) => {
+                (Nanos::ZERO, Some((self.counting(Series::INSTRUCTIONS, false), count)))
+            }
+            Weight::Count(Counted::Chosen, count) => (Nanos::ZERO, Some((chosen, count))),
         };
+        let is_trap = count
+            .is_some_and(|(series, _)| self.recording().series[series.index()].name.ends_with("-faults"));
         let time = at - self.start;
         let task = self.threads.sampled(&mut self.recorder, sample.pid, sample.tid, nanos, time);
-        let ticket = Ticket { task, time, nanos, weight: sample.weight };
+        let ticket = Ticket { task, time, nanos, count, is_trap };
         self.stacks.sample(&mut self.recorder, &mut self.memory, sample, ticket, at);
         self.samples += 1;
     }
@@ -216,6 +256,9 @@ impl Collector {
         }
         self.recorder.seal(interval, if lost > 0.0 { kept / (kept + lost) } else { 1.0 });
         self.stacks.namer.settle(&mut self.recorder, NAMING_PATIENCE, false);
+        let sealed = self.recording().intervals.len();
+        self.keeper.keep(&mut self.recorder, sealed - 1..sealed, &self.stacks.sites, &self.memory);
+        self.stacks.sites.tick();
         self.memory.release_unused();
         if let Some(tasks) = self.recorder.compact() {
             self.threads.renumber(&tasks);
@@ -229,4 +272,4 @@ impl Collector {
 }
 
 #[cfg(test)]
-mod tests;
+pub mod tests;

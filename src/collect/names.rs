@@ -125,10 +125,14 @@ impl Namer {
         self.ask(Stage::Kernel as usize, vec![(Location::Marker(crate::model::Marker::Kernel), 0, None)]);
     }
 
-    /// Without a binary, the frame is the kernel's.
-    pub fn request(&mut self, location: Location, binary: Option<&Arc<Binary>>) {
+    /// The frame is named for `culprit`, if it has one. Without a binary, it is the kernel's.
+    pub fn request(&mut self, location: Location, culprit: Option<u64>, binary: Option<&Arc<Binary>>) {
         if let Location::Native { address, .. } = location {
-            self.unsent[usize::from(binary.is_some())].push((location, address, binary.cloned()));
+            self.unsent[usize::from(binary.is_some())].push((
+                location,
+                culprit.unwrap_or(address),
+                binary.cloned(),
+            ));
         }
     }
 

@@ -2,18 +2,19 @@
 
 use rustc_hash::FxHashMap;
 
+use super::framer::{Framer, Stop};
 use super::generated::Owner;
 use super::memory::{Memory, Process};
 use super::names::Namer;
+use super::sites::Sites;
 use super::stitch::{Deep, Stitcher, Ticket};
-use crate::code::{Backing, Position, Reach, Region, Stack, Unwinder};
+use crate::code::{Position, Reach, Stack, Unwinder};
 use crate::model::{
-    Entry, FrameId, Function, Labels, Location, Marker, Nanos, Peek, Pid, Recorder, Sample, SeriesId,
-    StackId, Tid, Weight, Wishes,
+    Entry, FrameId, Id, Labels, Location, Marker, Nanos, Peek, Pid, Recorder, Registers, Sample, SeriesId,
+    StackId, Tid, Wishes,
 };
 use crate::target::Runtime;
 
-const CYCLES: SeriesId = SeriesId(1);
 /// Peeks begin this far inside the sample, since the next one may not be quite as deep.
 const PEEK_OVERLAP: u64 = 16 << 10;
 const FIRST_PEEK_BYTES: u64 = 192 << 10;
@@ -22,6 +23,7 @@ const MAX_DEEP_THREADS: usize = 256;
 
 pub struct Stacks {
     pub namer: Namer,
+    pub sites: Sites,
     unwinder: Unwinder,
     wishes: Wishes,
     deep: FxHashMap<Tid, (Pid, Stitcher)>,
@@ -41,9 +43,11 @@ fn intern(recorder: &mut Recorder, outer: Option<StackId>, frames: &[FrameId]) -
 fn log(recorder: &mut Recorder, ticket: Ticket, stack: Option<StackId>, labels: Labels) {
     let Some(stack) = stack else { return };
     let entry = Entry { task: ticket.task, stack, labels, count: 1, weight: ticket.nanos.0 };
-    recorder.log(ticket.time, SeriesId::PRIMARY, entry);
-    if let Weight::Cycles(weight) = ticket.weight {
-        recorder.log(ticket.time, CYCLES, Entry { weight, ..entry });
+    if ticket.nanos > Nanos::ZERO {
+        recorder.log(ticket.time, SeriesId::PRIMARY, entry);
+    }
+    if let Some((series, weight)) = ticket.count {
+        recorder.log(ticket.time, series, Entry { weight, ..entry });
     }
 }
 
@@ -55,30 +59,6 @@ fn log_joined(recorder: &mut Recorder, ticket: Ticket, outer: Option<StackId>, f
     let join = recorder.stack(outer, join);
     let stack = intern(recorder, Some(join), frames);
     log(recorder, ticket, stack, labels);
-}
-
-/// Interns the frames of one process at one time.
-fn framer<'a>(
-    namer: &'a mut Namer,
-    generated: &'a mut super::generated::Generated,
-    owner: Owner<'a>,
-    time: Nanos,
-) -> impl FnMut(&mut Recorder, &Region, Location) -> FrameId + 'a {
-    move |recorder, region, location| {
-        let Backing::File { binary, .. } = &region.backing else {
-            return generated.frame(recorder, owner, location, time);
-        };
-        let (frame, new) = recorder.frame(location);
-        match binary {
-            _ if !new => {}
-            Ok(binary) => namer.request(location, Some(binary)),
-            Err(why) => recorder.name(
-                location,
-                [(Function::unnamed(&recorder.recording().modules[region.module], None, *why), None)],
-            ),
-        }
-        frame
-    }
 }
 
 pub fn owner(
@@ -101,7 +81,14 @@ fn wish(wishes: &Wishes, tid: Tid, from: u64, end: u64, time: Nanos) {
 
 impl Stacks {
     pub fn new(namer: Namer, wishes: Wishes) -> Self {
-        Self { namer, unwinder: Unwinder::default(), wishes, deep: FxHashMap::default(), needed: (0, 0) }
+        Self {
+            namer,
+            sites: Sites::default(),
+            unwinder: Unwinder::default(),
+            wishes,
+            deep: FxHashMap::default(),
+            needed: (0, 0),
+        }
     }
 
     /// `time` is the sample's, on the monotonic clock.
@@ -122,7 +109,7 @@ impl Stacks {
             let (frame, new) = recorder.frame(location);
             frames.push(frame);
             if new {
-                self.namer.request(location, None);
+                self.namer.request(location, None, None);
             }
         }
         if sample.in_kernel && frames.is_empty() {
@@ -133,11 +120,22 @@ impl Stacks {
             return log_joined(recorder, ticket, None, &frames);
         };
         let Process { space, generated, opener, runtime, samples, .. } = process;
-        let mut frame = framer(&mut self.namer, generated, owner(sample.pid, opener, *runtime), time);
+        let owner = owner(sample.pid, opener, *runtime);
+        let mut framer = Framer { namer: &mut self.namer, sites: &mut self.sites, generated, owner, time };
+        let stop = if sample.in_kernel || ticket.is_trap { Stop::Trap } else { Stop::Interrupt };
+        if ticket.count.is_some_and(|(series, _)| !recorder.recording().series[series.index()].has_stacks) {
+            let place = registers.get(Registers::PC).and_then(|pc| space.locate(pc, true));
+            let user = || place.map(|(region, location)| framer.innermost(recorder, region, location, stop));
+            let stack = frames.first().copied().or_else(user).map(|frame| recorder.stack(None, frame));
+            return log(recorder, ticket, stack, Labels::NONE);
+        }
         let (start, mut locations) = (Position { registers, interrupted: true }, Vec::with_capacity(64));
         let stack = Stack { address: start.sp(), bytes: &sample.stack };
         let reach = self.unwinder.unwind(space, start, stack, |region, location| {
-            frames.push(frame(recorder, region, location));
+            frames.push(match locations.is_empty() {
+                true => framer.innermost(recorder, region, location, stop),
+                false => framer.caller(recorder, region, location),
+            });
             locations.push(location);
         });
         // Nothing is copied while the stack pointer is in a page that has not been touched yet.
@@ -156,13 +154,17 @@ impl Stacks {
         }
         match (self.unwinder.rest_of_chain(space, &locations, &sample.callers), reach) {
             (Some(rest), _) => {
-                let rest: Vec<_> =
-                    rest.into_iter().map(|(region, location)| frame(recorder, region, location)).collect();
+                let rest: Vec<_> = rest
+                    .into_iter()
+                    .map(|(region, location)| framer.caller(recorder, region, location))
+                    .collect();
                 let outer = intern(recorder, None, &rest);
                 log_joined(recorder, ticket, outer, &frames);
             }
+            // Stitching goes by how long a thread ran, which only samples of time tell.
             (None, Reach::Short(last))
-                if self.deep.len() < MAX_DEEP_THREADS || self.deep.contains_key(&sample.tid) =>
+                if ticket.nanos > Nanos::ZERO
+                    && (self.deep.len() < MAX_DEEP_THREADS || self.deep.contains_key(&sample.tid)) =>
             {
                 // After a signal, the last frame may be on another stack than the sample.
                 let overlap = last
@@ -207,7 +209,8 @@ impl Stacks {
         let Some(Process { space, generated, opener, runtime, .. }) = memory.processes.get_mut(pid) else {
             return;
         };
-        let mut frame = framer(&mut self.namer, generated, owner(*pid, opener, *runtime), time);
+        let owner = owner(*pid, opener, *runtime);
+        let mut framer = Framer { namer: &mut self.namer, sites: &mut self.sites, generated, owner, time };
         let settled = stitcher.peeked(peek, time, |from, stack| {
             // The frame must still be there: on x86-64, its return address lies just below it.
             let is_return = cfg!(target_arch = "x86_64") && !from.interrupted;
@@ -223,7 +226,7 @@ impl Stacks {
                     let frames: Vec<_> = outer
                         .into_iter()
                         .skip(1)
-                        .map(|(region, location)| frame(recorder, region, location))
+                        .map(|(region, location)| framer.caller(recorder, region, location))
                         .collect();
                     return intern(recorder, None, &frames);
                 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use crate::code::{Position, Stack};
-use crate::model::{FrameId, Nanos, Peek, StackId, TaskId, Weight};
+use crate::model::{FrameId, Nanos, Peek, SeriesId, StackId, TaskId};
 
 /// The outer stack must have been lasting this many times as long as the peeks are apart.
 const MARGIN: f64 = 5.0;
@@ -23,8 +23,12 @@ const HALF_LIFE: f64 = 1000.0;
 pub struct Ticket {
     pub task: TaskId,
     pub time: Nanos,
+    /// The CPU time that it stands for, if any.
     pub nanos: Nanos,
-    pub weight: Weight,
+    /// Its weight in another series.
+    pub count: Option<(SeriesId, u64)>,
+    /// Its event is one that an instruction raises itself.
+    pub is_trap: bool,
 }
 
 /// A sample whose walk ran off the end of its copy.
@@ -158,7 +162,7 @@ mod tests {
             while sampled <= ended {
                 let time = Nanos(sampled * 1000);
                 let ticket =
-                    Ticket { task: TaskId(0), time, nanos: Nanos::millis(1), weight: Weight::Cycles(0) };
+                    Ticket { task: TaskId(0), time, nanos: Nanos::millis(1), count: None, is_trap: false };
                 let last = Position { registers: [].into_iter().collect(), interrupted: false };
                 stitcher.hold(Deep { ticket, time, frames: Vec::new(), last });
                 sampled += 1001;

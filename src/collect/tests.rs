@@ -3,11 +3,11 @@
 use super::*;
 use crate::model::{FileId, FileOffset, Gap, Mapping, Registers, Switch, Tid};
 
-const PID: Pid = Pid(i32::MAX);
+pub const PID: Pid = Pid(i32::MAX);
 const TID: Tid = Tid(i32::MAX);
 
 /// Feeds one thread's `events`, timed in milliseconds, and ticks at 100.
-fn collect(access: Access, events: Vec<(u64, EventKind)>) -> Recording {
+pub fn collect(access: Access, events: Vec<(u64, EventKind)>) -> Recording {
     let mut collector =
         Collector::new(Meta::default(), Nanos::SECOND, Vec::new(), Wishes::default()).unwrap();
     let first =
@@ -19,11 +19,11 @@ fn collect(access: Access, events: Vec<(u64, EventKind)>) -> Recording {
     collector.finish()
 }
 
-fn with(sampler: Sampler) -> Access {
+pub fn with(sampler: Sampler) -> Access {
     Access { sampler, ..Access::default() }
 }
 
-fn sample(pid: Pid, weight: Weight) -> EventKind {
+pub fn sample(pid: Pid, weight: Weight) -> EventKind {
     let registers = Some([(Registers::PC, 0x1010), (Registers::SP, 0x8000)].into_iter().collect());
     let sample = Sample {
         pid,
@@ -46,7 +46,7 @@ fn switch(switch: Switch) -> EventKind {
     EventKind::Switch { tid: TID, switch }
 }
 
-fn used(stats: &[(Stat, u64)]) -> EventKind {
+pub fn used(stats: &[(Stat, u64)]) -> EventKind {
     let mut usage = Usage::default();
     stats.iter().for_each(|&(stat, value)| usage[stat] = value);
     EventKind::Used { tid: TID, usage: usage.into(), cpu: Some(0) }

@@ -118,8 +118,9 @@ impl Threads {
         // System time may be in the flame without samples.
         thread.total.0 += Nanos(usage.cpu().saturating_sub(usage[Stat::System]));
         // Without a CPU, the thread was gone from /proc and these are only its counters.
-        if cpu.is_some() {
-            recorder.task_mut(thread.task).last_cpu = cpu;
+        if let Some(cpu) = cpu {
+            recorder.task_mut(thread.task).last_cpu = Some(cpu);
+            recorder.activity(thread.task).place(cpu, Nanos(usage.cpu()));
             (thread.ran, thread.sampled) = (Nanos::ZERO, Nanos::ZERO);
             if let Some((Switch::In, since)) = &mut thread.last_switch {
                 *since = time;

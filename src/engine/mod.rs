@@ -21,7 +21,7 @@ use self::pump::{Pump, Remote};
 use crate::collect::Collector;
 use crate::http::{Load, LoadPlan};
 use crate::model::{Ability, Event, EventKind, Meta, Nanos, Pid, Recording, Text, Wishes};
-use crate::source::{self, Request, SamplerChoice, Watch};
+use crate::source::{self, EventChoice, Request, SamplerChoice, Watch};
 use crate::target::cgroup::Cgroup;
 use crate::target::{Jit, Launch, Output, OutputLines, process, redact};
 
@@ -39,6 +39,7 @@ pub enum Target {
 pub struct Settings {
     pub sampler: SamplerChoice,
     pub frequency: Option<u32>,
+    pub event: Option<EventChoice>,
     pub duration: Option<Nanos>,
     pub load: Option<LoadPlan>,
     pub jit: Jit,
@@ -109,7 +110,7 @@ impl Session {
         };
         meta.pids.clone_from(&roots);
         let output = prepared.as_mut().and_then(|prepared| prepared.output.take());
-        let Settings { sampler, frequency, duration, load, sudo, jit, debug_folders, .. } = settings;
+        let Settings { sampler, frequency, event, duration, load, sudo, jit, debug_folders, .. } = settings;
         let wishes = Wishes::default();
         let mut first = Vec::new();
         let request = Request {
@@ -118,6 +119,7 @@ impl Session {
             launched: prepared.is_some(),
             sampler,
             frequency,
+            event,
             sudo,
             wishes: wishes.clone(),
         };
@@ -255,6 +257,7 @@ fn describe(target: &Target, settings: &Settings) -> Meta {
             "cgroup",
             if let Target::Group(group) = target { Some(group.folder.display().to_string()) } else { None },
         ),
+        ("event", settings.event.as_ref().map(|event| event.name.to_string())),
         ("frequency", settings.frequency.map(|hertz| hertz.to_string())),
         (
             "duration",
@@ -278,3 +281,6 @@ fn describe(target: &Target, settings: &Settings) -> Meta {
         ..Meta::default()
     }
 }
+
+#[cfg(test)]
+mod tests;

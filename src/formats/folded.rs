@@ -1,16 +1,17 @@
-//! Folded stacks: `thread;outer;inner microseconds`, one line for each distinct stack.
+//! Folded stacks: `thread;outer;inner weight`, one line for each distinct stack. Time is in microseconds.
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use rustc_hash::FxHashMap;
 
-use crate::analysis::{Scope, Window};
-use crate::model::{Recording, SeriesId};
+use crate::analysis::Scope;
 
-pub fn lines(recording: &Recording) -> Vec<String> {
+pub fn lines(scope: &Scope) -> Vec<String> {
+    let recording = scope.recording;
+    let unit = if scope.is_time() { 1000.0 } else { 1.0 };
     let mut stacks = FxHashMap::<_, f64>::default();
-    for (entry, weight) in Scope::new(recording, Window::Whole).entries(SeriesId::PRIMARY) {
+    for (entry, weight) in scope.entries(scope.series) {
         *stacks.entry((entry.task, entry.stack)).or_default() += weight;
     }
     let mut folded = BTreeMap::<String, f64>::new();
@@ -26,11 +27,11 @@ pub fn lines(recording: &Recording) -> Vec<String> {
         }
         *folded.entry(frames.join(";")).or_default() += weight;
     }
-    folded.into_iter().map(|(stack, nanos)| format!("{stack} {:.0}", (nanos / 1000.0).max(1.0))).collect()
+    folded.into_iter().map(|(stack, weight)| format!("{stack} {:.0}", (weight / unit).max(1.0))).collect()
 }
 
-pub fn write(recording: &Recording, out: &mut dyn Write) -> io::Result<()> {
-    lines(recording).iter().try_for_each(|line| writeln!(out, "{line}"))
+pub fn write(scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
+    lines(scope).iter().try_for_each(|line| writeln!(out, "{line}"))
 }
 
 #[cfg(test)]
@@ -43,6 +44,9 @@ mod tests {
         let mut run = Fixture::new();
         let threads = [run.thread(1, 1, "w;\n"), run.thread(1, 2, "w;\n"), run.thread(1, 3, "# x")];
         threads.into_iter().for_each(|thread| _ = run.spend(thread, "main;work", 2));
-        assert_eq!(lines(&run.tick().finish()), ["_# x;main;work 2000", "w:\\x0a;main;work 4000"]);
+        assert_eq!(
+            lines(&Scope::whole(&run.tick().finish())),
+            ["_# x;main;work 2000", "w:\\x0a;main;work 4000"]
+        );
     }
 }

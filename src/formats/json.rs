@@ -5,10 +5,12 @@ use std::io::{self, Write};
 use serde_json::{Value, json};
 
 use crate::analysis::{
-    CallTree, Group, Grouping, Hot, Latency, Quality, Room, Row, Scope, Source, Summary, Window,
-    busiest_lines, rows, sources,
+    CallTree, Cost, Costs, Finding, Group, Grouping, Hot, Latency, Quality, Rates, Region, Room, Row, Scope,
+    Source, Stalls, Summary, busiest_lines, findings, regions, rows, sources,
 };
-use crate::model::{Access, Figure, Histogram, Id, Machine, Recording, SeriesId};
+use crate::model::{Access, Cause, Figure, Histogram, Id, Machine, Provenance, SeriesId};
+
+const REGIONS: usize = 20;
 
 fn round(value: f64) -> f64 {
     (value * 1000.0).round() / 1000.0
@@ -39,10 +41,59 @@ pub fn missing(access: &Access) -> Value {
     .collect()
 }
 
-fn thread(row: &Row) -> Value {
+fn causes(stalls: &Stalls) -> Option<Value> {
+    stalls.percent().value()?;
+    Some(Cause::ALL.into_iter().map(|cause| (cause.name(), round(stalls.percent_of(cause)))).collect())
+}
+
+/// `null` with too few samples.
+fn estimate(stalls: &Stalls) -> Option<Value> {
+    let causes = causes(stalls)?;
+    Some(json!({
+        "pct": number(&stalls.percent()), "source": "estimate", "unit": "user_time",
+        "frontend_pct": null, "backend_pct": null, "causes": causes,
+    }))
+}
+
+fn stall(rates: &Rates, access: &Access) -> Option<Value> {
+    let is_counted = matches!(rates.stalled, Figure::Measured(_));
+    let has_part = rates.frontend.value().or(rates.backend.value()).is_some();
+    (has_part || rates.stalled.value().is_some()).then(|| {
+        json!({
+            "pct": number(&rates.stalled),
+            "source": if is_counted { "counters" } else { "estimate" },
+            "unit": rates.stall_unit,
+            "frontend_pct": number(&rates.frontend), "backend_pct": number(&rates.backend),
+            "counter_unit": (has_part || is_counted).then_some(access.stall_unit.name()),
+            "estimate_pct": number(&rates.estimate.percent()),
+            "causes": causes(&rates.estimate),
+        })
+    })
+}
+
+fn with_cost(mut object: Value, cost: Cost) -> Value {
+    object["cycles"] = json!(cost.cycles().value().map(f64::round));
+    object["instructions"] = json!(cost.instructions().value().map(f64::round));
+    object["ipc"] = json!(number(&cost.ipc()));
+    object["stall"] = json!(estimate(&cost.stalls));
+    object
+}
+
+fn region(region: &Region) -> Value {
+    json!({
+        "function": *region.function.name, "module": *region.function.module,
+        "file": region.line.as_ref().map(|line| &*line.file), "line": region.line.as_ref().map(|line| line.line),
+        "from": format!("{:#x}", region.addresses.start()), "to": format!("{:#x}", region.addresses.end()),
+        "self_pct": round(region.share), "stall": estimate(&region.stalls),
+    })
+}
+
+fn finding(finding: &Finding) -> Value {
+    json!({"id": finding.id, "function": finding.function.as_ref().map(|function| &*function.name), "message": finding.message()})
+}
+
+fn thread(row: &Row, access: &Access) -> Value {
     let rates = &row.rates;
-    let counted = rates.frontend.value().or(rates.backend.value()).is_some();
-    let on_cpu = rates.cpu.value().filter(|&cpu| cpu > 0.0);
     json!({
         "pid": row.pid.0,
         "tid": if let Group::Thread(key) = &row.group { Some(key.tid.0) } else { None },
@@ -55,37 +106,42 @@ fn thread(row: &Row) -> Value {
         "last_cpu": row.last_cpu,
         "cycles_per_s": number(&rates.cycles), "instructions_per_s": number(&rates.instructions),
         "ipc": number(&rates.ipc),
-        "ghz": rates.cycles.value().zip(on_cpu).map(|(cycles, cpu)| round(cycles / cpu / 1e7)),
-        "branch_miss_pct": null, "cache_miss_pct": null,
-        "stall": counted.then(|| json!({
-            "pct": number(&rates.stalled), "source": "counters", "unit": "cycles",
-            "frontend_pct": number(&rates.frontend), "backend_pct": number(&rates.backend), "causes": null,
-        })),
+        "ghz": number(&rates.ghz),
+        "branch_miss_pct": number(&rates.branch_misses),
+        "cache_miss_pct": number(&rates.cache_misses),
+        "counted_pct": number(&rates.counted),
+        "stall": stall(rates, access),
     })
 }
 
-fn report(recording: &Recording) -> Value {
-    let (meta, scope) = (&recording.meta, Scope::new(recording, Window::Whole));
-    let (quality, summary, tree) = (Quality::of(&scope), Summary::of(&scope), CallTree::of(&scope));
+fn report(scope: &Scope) -> Value {
+    let (recording, meta, costs) = (scope.recording, &scope.recording.meta, Costs::of(scope));
+    let (quality, summary, tree) = (Quality::of(scope), Summary::of(scope), CallTree::of(scope));
     let hot = Hot::of(&tree);
     let source = |source: &Source| json!({"name": *source.name, "class": source.class.label().to_lowercase(), "self_pct": round(source.own)});
-    let latency = |kind: Latency| kind.histogram(&scope).ok().as_ref().map(histogram);
-    // The event that was sampled comes first; CPU time derived from it follows.
-    let events = recording.series.iter().enumerate().rev().map(|(index, series)| {
+    let latency = |kind: Latency| kind.histogram(scope).ok().as_ref().map(histogram);
+    // The one that is shown comes first, unless it is only derived from another.
+    let mut events: Vec<_> = recording.series.iter().enumerate().collect();
+    events.sort_by_key(|(index, series)| {
+        (series.provenance == Provenance::Estimated, *index != scope.series.index())
+    });
+    let events = events.into_iter().map(|(index, series)| {
         let entries = scope.entries(SeriesId::from_index(index));
         let (samples, total) =
             entries.fold((0, 0.0), |sum, (entry, weight)| (sum.0 + u64::from(entry.count), sum.1 + weight));
         json!({"name": *series.name, "samples": samples, "total": total as u64})
     });
-    let lines = busiest_lines(&scope);
+    let lines = busiest_lines(scope);
     let functions = hot.functions.iter().map(|hot| {
         let line = lines.get(&hot.function);
-        json!({
-            "name": *hot.function.name, "module": *hot.function.module,
+        let function = json!({ "name": *hot.function.name, "module": *hot.function.module,
             "file": line.map(|line| &*line.file), "line": line.map(|line| line.line),
             "unnamed": hot.function.unnamed.map(|why| why.reason()),
-            "self_pct": round(hot.own), "total_pct": round(hot.total), "ipc": null, "stall": null,
-        })
+            "self_pct": round(hot.own), "total_pct": round(hot.total), });
+        with_cost(function, costs.function(&hot.function))
+    });
+    let modules = hot.modules.iter().map(|module| {
+        with_cost(json!({"name": *module.name, "self_pct": round(module.own)}), costs.module(&module.name))
     });
     let load = summary.requests.as_ref().map(|requests| {
         json!({
@@ -116,17 +172,20 @@ fn report(recording: &Recording) -> Value {
         },
         "events": events.collect::<Value>(),
         "ipc": number(&summary.rates.ipc),
-        "threads": rows(&scope, Grouping::Thread).iter().map(thread).collect::<Value>(),
+        "stall": stall(&summary.rates, &meta.access),
+        "threads": rows(scope, Grouping::Thread).iter().map(|row| thread(row, &meta.access)).collect::<Value>(),
+        "processes": rows(scope, Grouping::Process).iter().map(|row| thread(row, &meta.access)).collect::<Value>(),
         "functions": functions.collect::<Value>(),
-        "modules": hot.modules.iter().map(|module| json!({"name": *module.name, "self_pct": round(module.own)})).collect::<Value>(),
+        "modules": modules.collect::<Value>(),
+        "regions": regions(scope, REGIONS).iter().map(region).collect::<Value>(),
         "sources": sources(&tree).iter().map(source).collect::<Value>(),
-        "cgroup": Room::of(&scope).readings.iter().map(|reading| (reading.key, number(&reading.figure))).collect::<Value>(),
+        "cgroup": Room::of(scope).readings.iter().map(|reading| (reading.key, number(&reading.figure))).collect::<Value>(),
         "latency": {
             "runqueue": latency(Latency::Runqueue), "blocked": latency(Latency::Blocked), "request": latency(Latency::Requests),
             "functions": {}, "syscalls": {},
         },
         "load": load,
-        "findings": [],
+        "findings": findings(scope, &tree, &lines).iter().map(finding).collect::<Value>(),
     })
 }
 
@@ -134,6 +193,6 @@ pub fn print(value: &Value, out: &mut dyn Write) -> io::Result<()> {
     writeln!(out, "{value:#}")
 }
 
-pub fn write(recording: &Recording, out: &mut dyn Write) -> io::Result<()> {
-    print(&report(recording), out)
+pub fn write(scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
+    print(&report(scope), out)
 }

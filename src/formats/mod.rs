@@ -15,6 +15,7 @@ use std::path::Path;
 use anyhow::{Result, anyhow};
 
 pub use self::destination::Destination;
+use crate::analysis::Scope;
 use crate::model::{Recording, Text};
 use crate::sys;
 
@@ -27,10 +28,10 @@ pub enum Export {
 }
 
 impl Export {
-    pub fn write(self, recording: &Recording, out: &mut dyn Write) -> io::Result<()> {
+    pub fn write(self, scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
         match self {
-            Self::Folded => folded::write(recording, out),
-            Self::Svg => svg::write(recording, out),
+            Self::Folded => folded::write(scope, out),
+            Self::Svg => svg::write(scope, out),
         }
     }
 }

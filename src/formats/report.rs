@@ -4,13 +4,16 @@ use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::time::{Duration, SystemTime};
 
+use rustc_hash::FxHashMap;
+
 use crate::analysis::{
-    CallTree, Group, Grouping, Hot, Latency, Quality, Room, Scope, Summary, Window, busiest_lines, rows,
-    sources,
+    CallTree, Cost, Costs, Group, Grouping, Hot, Latency, Quality, Rates, Room, Scope, Stalls, Summary,
+    busiest_lines, findings, regions, rows, sources,
 };
-use crate::model::{Ability, Format, Machine, Meta, Recording, Unnamed};
+use crate::model::{Ability, Figure, Format, Function, Machine, Meta, SourceLine, Unnamed};
 
 const ROWS: usize = 15;
+const REGIONS: usize = 5;
 /// The last second of the year 9999, after which a date cannot be written.
 const LAST_DATE: u64 = 253_402_300_799;
 
@@ -31,18 +34,19 @@ pub fn machine(machine: &Machine) -> String {
 }
 
 /// One line on how much was sampled and how well, or why nothing was.
-pub fn sampling(recording: &Recording) -> String {
-    let quality = Quality::of(&Scope::new(recording, Window::Whole));
+pub fn sampling(scope: &Scope) -> String {
+    let (recording, quality) = (scope.recording, Quality::of(scope));
     let (access, length) = (&recording.meta.access, Format::Time.show(recording.duration().0 as f64));
     match quality.samples {
         0 if access.gap(Ability::Stacks).is_some() => {
             format!("no samples in {length}: stacks were not available")
         }
+        0 if !scope.is_time() => format!("no samples in {length}: there were hardly any {}", scope.measure()),
         0 => format!("no samples in {length}: the target hardly ran"),
         samples => format!(
             "{samples} sample{} in {length} ({}, {} Hz), {} whole{}, {} named, {} lost",
             if samples == 1 { "" } else { "s" },
-            access.sampler.name(),
+            if scope.is_time() { access.sampler.name() } else { scope.measure() },
             access.frequency,
             quality.whole.show(Format::Percent),
             if quality.stitched.value() > Some(0.0) {
@@ -60,21 +64,39 @@ fn more(out: &mut dyn Write, count: usize) -> io::Result<()> {
     if count > ROWS { writeln!(out, "  and {} more", count - ROWS) } else { Ok(()) }
 }
 
-pub fn write(recording: &Recording, out: &mut dyn Write) -> io::Result<()> {
-    let (meta, scope) = (&recording.meta, Scope::new(recording, Window::Whole));
-    let summary = Summary::of(&scope);
+/// As in `~74.0% (memory)`.
+pub fn stalled(figure: &Figure, stalls: &Stalls, format: Format) -> String {
+    let cause = stalls.main_cause().filter(|_| stalls.percent().value().is_some());
+    figure.show(format) + &cause.map(|cause| format!(" ({})", cause.name())).unwrap_or_default()
+}
+
+pub fn write(scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
+    let (meta, tree, lines) = (&scope.recording.meta, CallTree::of(scope), busiest_lines(scope));
+    let summary = Summary::of(scope);
     writeln!(out, "{}, recorded {}", meta.name, started(meta))?;
     writeln!(out, "  command   {}", command(meta))?;
     writeln!(out, "  machine   {}", machine(&meta.machine))?;
-    writeln!(out, "  samples   {}", sampling(recording))?;
+    writeln!(out, "  samples   {}", sampling(scope))?;
     let (cpu, ipc) = (summary.rates.cpu.show(Format::Percent), summary.rates.ipc.show(Format::Ratio));
     writeln!(
         out,
         "  usage     CPU {cpu} of a core, IPC {ipc}, stalled {}",
-        summary.rates.stalled.show(Format::Percent)
+        stalled(&summary.rates.stalled, &summary.rates.estimate, Format::Percent)
     )?;
-    writeln!(out, "  cost      {} of a core for stalltop", Quality::of(&scope).cost.show(Format::Percent))?;
-    let room = Room::of(&scope);
+    if summary.rates.ipc.value().is_some() {
+        let Rates { frontend, backend, branch_misses, cache_misses, counted, ghz, .. } = &summary.rates;
+        let [frontend, backend, branches, cache, counted] =
+            [frontend, backend, branch_misses, cache_misses, counted]
+                .map(|figure| figure.show(Format::Percent));
+        let (ghz, unit) = (ghz.show(Format::Ratio), meta.access.stall_unit.name());
+        writeln!(out, "  stalls    front end {frontend}, back end {backend} of {unit}")?;
+        writeln!(
+            out,
+            "  counters  {ghz} GHz, branch misses {branches}, cache misses {cache}, counted {counted} of the time"
+        )?;
+    }
+    writeln!(out, "  cost      {} of a core for stalltop", Quality::of(scope).cost.show(Format::Percent))?;
+    let room = Room::of(scope);
     if room.matters {
         let known = room.readings.iter().filter(|reading| reading.figure.value().is_some());
         let known: Vec<_> = known
@@ -96,9 +118,20 @@ pub fn write(recording: &Recording, out: &mut dyn Write) -> io::Result<()> {
     for note in meta.notices.iter().map(ToString::to_string).chain(meta.access.explanations()) {
         writeln!(out, "  note      {note}")?;
     }
-    write_threads(&scope, out)?;
-    write_hot(&scope, out)?;
-    write_latency(&scope, &summary, out)
+    for (rank, finding) in (1..).zip(findings(scope, &tree, &lines)) {
+        writeln!(
+            out,
+            "{}{rank:>3}. {}: {}\n     {}",
+            if rank == 1 { "\n" } else { "" },
+            finding.id,
+            finding.evidence,
+            finding.advice
+        )?;
+    }
+    write_threads(scope, out)?;
+    write_hot(scope, &tree, &lines, out)?;
+    write_regions(scope, out)?;
+    write_latency(scope, &summary, out)
 }
 
 fn columns<const N: usize>(cells: [impl AsRef<str>; N], width: usize) -> String {
@@ -122,18 +155,38 @@ fn write_threads(scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
     more(out, threads.len())
 }
 
-fn write_hot(scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
-    let (tree, lines) = (CallTree::of(scope), busiest_lines(scope));
-    let (hot, sources) = (Hot::of(&tree), sources(&tree));
+fn write_hot(
+    scope: &Scope,
+    tree: &CallTree,
+    lines: &FxHashMap<Function, SourceLine>,
+    out: &mut dyn Write,
+) -> io::Result<()> {
+    let (hot, sources, costs) = (Hot::of(tree), sources(tree), Costs::of(scope));
+    let counts = |cells: [String; 3]| if costs.has_counts { columns(cells, 8) } else { String::new() };
+    let titles = counts(["CYCLES", "INSTR", "IPC"].map(String::from));
+    let cost = |cost: Cost| {
+        let counts = counts([
+            cost.cycles().show(Format::Count),
+            cost.instructions().show(Format::Count),
+            cost.ipc().show(Format::Ratio),
+        ]);
+        format!("{:>8}{counts}", cost.stalls.percent().show(Format::Share))
+    };
     if hot.functions.is_empty() {
         return Ok(());
     }
-    writeln!(out, "\n{}  FUNCTION", columns(["SELF%", "TOTAL%"], 9))?;
+    writeln!(out, "\n{}  STALL%{titles}  FUNCTION", columns(["SELF%", "TOTAL%"], 9))?;
     let running: Vec<_> = hot.functions.iter().filter(|hot| hot.own > 0.0).collect();
     for hot in running.iter().take(ROWS) {
         let shares = columns([hot.own, hot.total].map(|share| Format::Share.show(share)), 9);
         let line = lines.get(&hot.function).map(|line| format!(", {line}")).unwrap_or_default();
-        writeln!(out, "{shares}  {}  ({}{line})", hot.function.name, hot.function.module)?;
+        writeln!(
+            out,
+            "{shares}{}  {}  ({}{line})",
+            cost(costs.function(&hot.function)),
+            hot.function.name,
+            hot.function.module
+        )?;
     }
     more(out, running.len())?;
     let mut unnamed = BTreeMap::<_, f64>::new();
@@ -149,7 +202,40 @@ fn write_hot(scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
     for source in sources.iter().take(ROWS) {
         writeln!(out, "{:>9}  {:<13}{}", Format::Share.show(source.own), source.class.label(), source.name)?;
     }
-    more(out, sources.len())
+    more(out, sources.len())?;
+    if costs.has_counts {
+        writeln!(out, "\n    SELF%  STALL%{titles}  MODULE")?;
+        for module in hot.modules.iter().take(ROWS) {
+            writeln!(
+                out,
+                "{:>9}{}  {}",
+                Format::Share.show(module.own),
+                cost(costs.module(&module.name)),
+                module.name
+            )?;
+        }
+    }
+    Ok(())
+}
+
+fn write_regions(scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
+    for (at, region) in regions(scope, REGIONS).iter().enumerate() {
+        if at == 0 {
+            writeln!(out, "\n    SELF%  {:<16}HOTTEST CODE", "STALL%")?;
+        }
+        let place = region.line.as_ref().map_or_else(
+            || format!("{}+{:#x}", region.function.module, region.addresses.start()),
+            ToString::to_string,
+        );
+        let stalled = stalled(&region.stalls.percent(), &region.stalls, Format::Share);
+        writeln!(
+            out,
+            "{:>9}  {stalled:<16}{}  ({place})",
+            Format::Share.show(region.share),
+            region.function.name
+        )?;
+    }
+    Ok(())
 }
 
 fn write_latency(scope: &Scope, summary: &Summary, out: &mut dyn Write) -> io::Result<()> {
@@ -178,12 +264,12 @@ mod tests {
     #[test]
     fn the_report_of_a_loaded_server() {
         let mut text = Vec::new();
-        write(&Fixture::server(), &mut text).unwrap();
+        write(&Scope::whole(&Fixture::server()), &mut text).unwrap();
         insta::assert_snapshot!(String::from_utf8(text).unwrap());
     }
 
     #[test]
     fn no_samples_is_said_plainly() {
-        assert_eq!(sampling(&Fixture::of(&[])), "no samples in 500 ms: the target hardly ran");
+        assert_eq!(sampling(&Scope::whole(&Fixture::of(&[]))), "no samples in 500 ms: the target hardly ran");
     }
 }

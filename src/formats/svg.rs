@@ -5,14 +5,14 @@ use std::io::{self, Write};
 use inferno::flamegraph::{Options, from_lines};
 
 use super::folded;
-use crate::model::Recording;
+use crate::analysis::Scope;
 
-pub fn write(recording: &Recording, out: &mut dyn Write) -> io::Result<()> {
-    let meta = &recording.meta;
+pub fn write(scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
+    let (recording, meta) = (scope.recording, &scope.recording.meta);
     let mut options = Options::default();
-    options.title = format!("{}: on CPU", meta.name);
+    options.title = format!("{}: {}", meta.name, scope.measure());
     options.subtitle = Some(format!("{:.1} s on {}", recording.duration().seconds(), meta.machine.host));
-    options.count_name = "µs".into();
+    options.count_name = if scope.is_time() { "µs" } else { scope.measure() }.into();
     options.deterministic = true;
     // inferno would read a name that ends in a number as the first count of a differential line.
     let guard = |line: String| match line.rsplit_once(' ') {
@@ -21,7 +21,7 @@ pub fn write(recording: &Recording, out: &mut dyn Write) -> io::Result<()> {
         }
         _ => line,
     };
-    let lines: Vec<String> = folded::lines(recording).into_iter().map(guard).collect();
+    let lines: Vec<String> = folded::lines(scope).into_iter().map(guard).collect();
     from_lines(&mut options, lines.iter().map(String::as_str), out)
 }
 
@@ -35,7 +35,7 @@ mod tests {
         let mut recording = Fixture::of(&[("main;<script>alert(1)</script>", 3), ("main;stage 2", 1)]);
         std::sync::Arc::make_mut(&mut recording.meta).name = "<b>&".into();
         let mut svg = Vec::new();
-        write(&recording, &mut svg).unwrap();
+        write(&Scope::whole(&recording), &mut svg).unwrap();
         let svg = String::from_utf8(svg).unwrap();
         assert!(
             svg.contains("&lt;script&gt;alert(1)&lt;/script&gt; (3,000 µs, 75.00%)")

@@ -4,9 +4,9 @@ use std::cmp::Reverse;
 use std::ops::Range;
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{Id, Interval, Nanos, Pid, Recording, StackId, Table, Task, TaskId, TaskKey, Tid};
+use super::{Id, Interval, Listings, Nanos, Pid, Recording, StackId, Table, Task, TaskId, TaskKey, Tid};
 
 #[derive(Clone, Copy)]
 pub struct Limits {
@@ -98,6 +98,15 @@ pub fn stacks_by_weight(recording: &Recording) -> Vec<StackId> {
     let mut stacks: Vec<StackId> = weights.keys().copied().collect();
     stacks.sort_unstable_by_key(|stack| (Reverse(weights[stack]), *stack));
     stacks
+}
+
+/// Without the machine code that no frame of `recording` is in.
+pub fn listings_in_use(listings: &Listings, recording: &Recording) -> Listings {
+    let used: FxHashSet<_> =
+        recording.frames.rows().filter_map(|frame| Some(frame.location.at(frame.site?.routine))).collect();
+    let mut listings = listings.clone();
+    listings.routines.retain(|start, _| used.contains(start));
+    listings
 }
 
 /// Copies the live tasks and the `keep` busiest dead ones into `fresh`, with one task named

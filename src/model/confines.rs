@@ -13,7 +13,11 @@ pub enum Delay {
     CpuPressure,
     MemoryPressure,
     IoPressure,
+    /// No delay, but the room that is left: the average CPU that the target may use had nothing to do.
+    Idle,
 }
+
+pub type Delays = [Option<Nanos>; Delay::Idle as usize + 1];
 
 /// Whatever the kernel does not report is absent, and so is a limit that is not set.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -26,7 +30,7 @@ pub struct Confines {
     pub memory: Option<u64>,
     pub memory_limit: Option<u64>,
     /// By [`Delay`].
-    pub delays: [Option<Nanos>; Delay::IoPressure as usize + 1],
+    pub delays: Delays,
 }
 
 impl Confines {

@@ -63,6 +63,8 @@ pub enum EventKind {
         usage: Box<Usage>,
         cpu: Option<u32>,
     },
+    /// The CPUs that the threads which ran may run on.
+    Allowed(Vec<u32>),
     LostSamples(u64),
     LostSwitches(u64),
     /// Requests that completed since the last such event.
@@ -122,6 +124,18 @@ pub struct Peek {
 pub enum Weight {
     Time(Nanos),
     Cycles(u64),
+    /// No time at all, but so many of another event.
+    Count(Counted, u64),
+}
+
+/// An event that is sampled beside CPU time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Counted {
+    /// These two have no stacks. They give each function its IPC.
+    Cycles,
+    Instructions,
+    /// The one that [`Access::event`] names.
+    Chosen,
 }
 
 /// A file as the kernel identifies it.

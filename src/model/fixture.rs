@@ -6,6 +6,8 @@ pub struct Fixture {
     pub recorder: Recorder,
     /// Goes into the interval that the next tick seals.
     pub open: Interval,
+    /// Goes into the sites of the blocks that follow.
+    pub look: Look,
 }
 
 impl Fixture {
@@ -13,7 +15,7 @@ impl Fixture {
     pub fn new() -> Self {
         let no_pmu = Gap::new("this machine has no hardware counters");
         let gaps = [(Ability::Counters, no_pmu.clone()), (Ability::StallCounters, no_pmu)].into();
-        let access = Access { sampler: Sampler::CpuClock, frequency: 999, gaps };
+        let access = Access { sampler: Sampler::CpuClock, frequency: 999, gaps, ..Access::default() };
         Self::with(Recorder::new(Meta {
             name: "shop".into(),
             pids: vec![Pid(100)],
@@ -23,10 +25,14 @@ impl Fixture {
     }
 
     pub fn with(mut recorder: Recorder) -> Self {
-        let series =
-            Series { name: "cpu-clock".into(), unit: Unit::Nanoseconds, provenance: Provenance::Measured };
+        let series = Series {
+            name: "cpu-clock".into(),
+            unit: Unit::Nanoseconds,
+            provenance: Provenance::Measured,
+            has_stacks: true,
+        };
         recorder.series_mut().push(series);
-        Self { recorder, open: Interval::default() }
+        Self { recorder, open: Interval::default(), look: Look::Plain }
     }
 
     /// One thread that spends the given milliseconds in each stack.
@@ -73,6 +79,52 @@ impl Fixture {
 
     /// `stack` is root first, as in ``main;libc`write``; the module defaults to `shop`.
     pub fn spend(&mut self, task: TaskId, stack: &str, millis: u32) -> &mut Self {
+        let id = self.stack(stack);
+        self.charge(task, id, millis, stack.contains("kernel`"))
+    }
+
+    /// The same in a new basic block of one-byte instructions, each with its role and its milliseconds.
+    pub fn spend_in_block(&mut self, task: TaskId, stack: &str, block: &[(Role, u32)]) -> &mut Self {
+        let named = self.stack(stack);
+        let recording = self.recorder.recording();
+        let (caller, function) =
+            (recording.stacks[named].caller, recording.functions[recording.chain(named)[0]].clone());
+        let routine = 0x1000 * recording.frames.len() as u64;
+        let module = Module {
+            name: "shop".into(),
+            path: Text::default(),
+            build_id: None,
+            origin: Origin::Application,
+        };
+        let module = self.recorder.add_module(module);
+        let count = |role| block.iter().filter(|instruction| instruction.0 == role).count() as u16;
+        let (ordinary, loads) = (count(Role::Ordinary), count(Role::After(Cause::Memory)));
+        for (culprit, &(role, millis)) in (0..).zip(block).filter(|instruction| instruction.1.1 > 0) {
+            let location = Location::Native { module, address: routine + u64::from(culprit) + 1 };
+            let (frame, _) = self.recorder.frame(location);
+            self.recorder.name(
+                location,
+                [(function.clone(), Some(SourceLine { file: "/src/shop.rs".into(), line: 10 + culprit }))],
+            );
+            self.recorder.set_site(
+                frame,
+                Some(Site { routine, block: 0, culprit, ordinary, loads, role, look: self.look }),
+            );
+            let stack = self.recorder.stack(caller, frame);
+            self.charge(task, stack, millis, false);
+        }
+        // `lodsb` for a load, and otherwise `nop`.
+        let code = block
+            .iter()
+            .map(|instruction| if instruction.0 == Role::After(Cause::Memory) { 0xac } else { 0x90 });
+        self.recorder
+            .listings_mut()
+            .routines
+            .insert(Location::Native { module, address: routine }, code.collect());
+        self
+    }
+
+    fn stack(&mut self, stack: &str) -> StackId {
         let mut id = None;
         for part in stack.split(';') {
             let (module, name) = part.split_once('`').unwrap_or(("shop", part));
@@ -90,12 +142,16 @@ impl Fixture {
             let (frame, _) = self.recorder.frame(Location::Named(function));
             id = Some(self.recorder.stack(id, frame));
         }
+        id.unwrap()
+    }
+
+    fn charge(&mut self, task: TaskId, stack: StackId, millis: u32, in_kernel: bool) -> &mut Self {
         let weight = Nanos::millis(millis.into()).0;
-        let entry = Entry { task, stack: id.unwrap(), labels: Labels::NONE, count: millis, weight };
+        let entry = Entry { task, stack, labels: Labels::NONE, count: millis, weight };
         self.recorder.log(Nanos::ZERO, SeriesId::PRIMARY, entry);
         let usage = &mut self.recorder.activity(task).usage;
         usage[Stat::Cpu] += weight;
-        usage[if stack.contains("kernel`") { Stat::System } else { Stat::User }] += weight;
+        usage[if in_kernel { Stat::System } else { Stat::User }] += weight;
         self
     }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{FunctionId, ModuleId, Text};
+use super::{FunctionId, ModuleId, Site, Text};
 
 /// Whose code it is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -133,6 +133,23 @@ pub enum Location {
     Marker(Marker),
 }
 
+impl Location {
+    pub fn address(self) -> Option<u64> {
+        match self {
+            Self::Native { address, .. } | Self::Jit { address, .. } => Some(address),
+            Self::Named(_) | Self::Marker(_) => None,
+        }
+    }
+
+    /// Another place in the same code.
+    pub fn at(mut self, other: u64) -> Self {
+        if let Self::Native { address, .. } | Self::Jit { address, .. } = &mut self {
+            *address = other;
+        }
+        self
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Frame {
     pub location: Location,
@@ -140,6 +157,9 @@ pub struct Frame {
     pub functions: Arc<[FunctionId]>,
     /// Where in each of those it is. Empty if that is known for none.
     pub lines: Arc<[Option<SourceLine>]>,
+    /// Present where a thread was interrupted in code that could be read. The functions and lines
+    /// are then those of the site's culprit.
+    pub site: Option<Site>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -64,6 +64,8 @@ pub struct Activity {
     pub runqueue: Histogram,
     /// From blocking to running again.
     pub blocked: Histogram,
+    /// CPU time by the CPU that the thread was on whenever that was read.
+    pub placement: Vec<(u32, Nanos)>,
 }
 
 impl Activity {
@@ -71,6 +73,14 @@ impl Activity {
         self.usage += &other.usage;
         self.runqueue.merge(&other.runqueue);
         self.blocked.merge(&other.blocked);
+        other.placement.iter().for_each(|&(cpu, time)| self.place(cpu, time));
+    }
+
+    pub fn place(&mut self, cpu: u32, time: Nanos) {
+        match self.placement.binary_search_by_key(&cpu, |placed| placed.0) {
+            Ok(at) => self.placement[at].1 += time,
+            Err(at) => self.placement.insert(at, (cpu, time)),
+        }
     }
 }
 

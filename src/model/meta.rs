@@ -20,6 +20,8 @@ pub struct Meta {
     /// Options by their long name, with secrets redacted.
     pub settings: BTreeMap<Text, Text>,
     pub access: Access,
+    /// The CPUs that the threads which last ran may run on.
+    pub allowed_cpus: Vec<u32>,
     pub notices: Vec<Text>,
 }
 
@@ -30,6 +32,36 @@ pub struct Machine {
     pub arch: Text,
     pub cpu: Text,
     pub cpus: u32,
+    /// The CPUs that are online. Empty if that is not known.
+    pub topology: Vec<Cpu>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Cpu {
+    pub number: u32,
+    /// The lowest number among the CPUs that share its physical core.
+    pub core: u32,
+    /// Of NUMA.
+    pub node: u32,
+}
+
+/// What stall counters count. Figures in different units cannot be compared.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum StallUnit {
+    /// In which a stage did nothing at all. Those of the front and the back end may overlap.
+    #[default]
+    Cycles,
+    /// Chances to issue an operation, several in a cycle. Each is lost for one reason only.
+    Slots,
+}
+
+impl StallUnit {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Cycles => "cycles",
+            Self::Slots => "slots",
+        }
+    }
 }
 
 /// Where stacks come from.
@@ -79,7 +111,7 @@ impl Ability {
         (Self::KernelStacks, "kernel_stacks", "kernel stacks"),
         (Self::Switches, "switches", "wait histograms"),
         (Self::Counters, "counters", "IPC"),
-        (Self::StallCounters, "stall_counters", "stalled cycles"),
+        (Self::StallCounters, "stall_counters", "counted stalls"),
         (Self::QueueTime, "queue_time", "queued time"),
         (Self::Migrations, "migrations", "migrations"),
     ];
@@ -105,6 +137,13 @@ impl Gap {
     pub fn new(reason: impl Into<Text>) -> Self {
         Self { reason: reason.into(), remedy: None }
     }
+
+    /// For an error: the reason, and what to do.
+    pub fn advice(&self) -> String {
+        let remedy =
+            self.remedy.as_ref().map_or("see: stalltop doctor".into(), |command| format!("run: {command}"));
+        format!("{}; {remedy}", self.reason)
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -112,6 +151,10 @@ pub struct Access {
     pub sampler: Sampler,
     /// Samples a second of CPU time.
     pub frequency: u32,
+    /// Sampled beside CPU time, because the user asked for it.
+    pub event: Option<Text>,
+    pub stall_unit: StallUnit,
+
     pub gaps: BTreeMap<Ability, Gap>,
 }
 
@@ -169,7 +212,7 @@ mod tests {
         ];
         assert_eq!(
             Access { gaps: gaps.into(), ..Access::default() }.explanations(),
-            ["no kernel stacks: needs root; run: sudo x", "no IPC or stalled cycles: no PMU"]
+            ["no kernel stacks: needs root; run: sudo x", "no IPC or counted stalls: no PMU"]
         );
     }
 }

@@ -6,9 +6,9 @@ use rustc_hash::FxHashMap;
 
 use super::bounds::{self, Blocks, Limits};
 use super::{
-    Activity, Entry, Frame, FrameId, Function, FunctionId, Id, Interval, Location, Marker, Meta, Module,
-    ModuleId, Nanos, Recording, Series, SeriesId, SourceLine, StackId, StackNode, Task, TaskId, Track,
-    Unnamed,
+    Activity, Entry, Frame, FrameId, Function, FunctionId, Id, Interval, Listings, Location, Marker, Meta,
+    Module, ModuleId, Nanos, Recording, Series, SeriesId, Site, SourceLine, StackId, StackNode, Task, TaskId,
+    Track, Unnamed,
 };
 
 #[derive(Default)]
@@ -78,6 +78,7 @@ impl Recorder {
             location,
             functions: Arc::new([function]),
             lines: Arc::default(),
+            site: None,
         });
         self.frames.insert(location, frame);
         (frame, true)
@@ -94,8 +95,17 @@ impl Recorder {
             chain.into_iter().map(|(function, line)| (self.function(function), line)).unzip();
         if !functions.is_empty() {
             let lines = if lines.iter().any(Option::is_some) { lines.into() } else { Arc::default() };
-            self.recording.frames[frame] = Frame { location, functions: functions.into(), lines };
+            let frame = &mut self.recording.frames[frame];
+            (frame.functions, frame.lines) = (functions.into(), lines);
         }
+    }
+
+    pub fn set_site(&mut self, frame: FrameId, site: Option<Site>) {
+        self.recording.frames[frame].site = site;
+    }
+
+    pub fn listings_mut(&mut self) -> &mut Listings {
+        Arc::make_mut(&mut self.recording.listings)
     }
 
     pub fn stack(&mut self, caller: Option<StackId>, frame: FrameId) -> StackId {
@@ -167,6 +177,7 @@ impl Recorder {
             interval.fold();
             fresh.recording.intervals.push(Arc::new(interval));
         }
+        fresh.recording.listings = bounds::listings_in_use(&self.recording.listings, &fresh.recording).into();
         *self = fresh;
         Some(tasks)
     }
@@ -182,6 +193,7 @@ impl Recorder {
             };
             let (frame, new) = self.frame(location);
             if new {
+                self.set_site(frame, old.site);
                 let lines = old.lines.iter().cloned().chain(std::iter::repeat(None));
                 self.name(location, old.functions.iter().map(|&id| from.functions[id].clone()).zip(lines));
             }

@@ -3,14 +3,15 @@
 use std::sync::Arc;
 
 use super::{
-    Frame, FrameId, Function, FunctionId, Interval, Meta, Module, ModuleId, Nanos, Pid, StackId, Table,
-    TaskId, Text, Tid,
+    Frame, FrameId, Function, FunctionId, Id, Interval, Listings, Meta, Module, ModuleId, Nanos, Pid,
+    SeriesId, StackId, Table, TaskId, Text, Tid,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Unit {
     Nanoseconds,
-    Cycles,
+    /// Of the event that the series is named for.
+    Count,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,6 +26,14 @@ pub struct Series {
     pub name: Text,
     pub unit: Unit,
     pub provenance: Provenance,
+    /// Otherwise each entry has only the running function, which makes no flame.
+    pub has_stacks: bool,
+}
+
+impl Series {
+    pub const CYCLES: &str = "cycles";
+    pub const INSTRUCTIONS: &str = "instructions";
+    pub const PAGE_FAULTS: &str = "page-faults";
 }
 
 /// Identifies a thread for good: the kernel reuses ids, and compaction renumbers [`TaskId`]s.
@@ -62,6 +71,7 @@ pub struct Recording {
     pub frames: Table<FrameId, Frame>,
     pub stacks: Table<StackId, StackNode>,
     pub tasks: Table<TaskId, Task>,
+    pub listings: Arc<Listings>,
     /// In order and without gaps.
     pub intervals: Vec<Arc<Interval>>,
 }
@@ -71,6 +81,25 @@ impl Recording {
         self.intervals.last().map_or(Nanos::ZERO, |last| last.end)
     }
 
+    pub fn series_named(&self, name: &str) -> Option<SeriesId> {
+        self.series.iter().position(|series| *series.name == *name).map(SeriesId::from_index)
+    }
+
+    /// The series that can be shown as a flame.
+    pub fn flames(&self) -> impl Iterator<Item = (SeriesId, &Series)> {
+        (0..).map(SeriesId).zip(&self.series).filter(|(_, series)| series.has_stacks)
+    }
+
+    /// What views and exports show unless asked for another: the event chosen with `-e`, or CPU time.
+    pub fn default_series(&self) -> SeriesId {
+        let chosen = self.meta.access.event.as_ref();
+        chosen.and_then(|name| self.series_named(name)).unwrap_or(SeriesId::PRIMARY)
+    }
+
+    pub fn leaf(&self, stack: StackId) -> &Frame {
+        &self.frames[self.stacks[stack].frame]
+    }
+
     /// `stack` and the stack of each of its callers, innermost first.
     pub fn callers(&self, stack: StackId) -> impl Iterator<Item = StackId> {
         std::iter::successors(Some(stack), |&stack| self.stacks[stack].caller)
@@ -78,7 +107,7 @@ impl Recording {
 
     /// The inline chain of the innermost frame of `stack`, outermost first.
     pub fn chain(&self, stack: StackId) -> &[FunctionId] {
-        &self.frames[self.stacks[stack].frame].functions
+        &self.leaf(stack).functions
     }
 
     /// Every function in `stack`, innermost first.

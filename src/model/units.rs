@@ -105,6 +105,6 @@ macro_rules! ids {
 ids!(ModuleId, FunctionId, FrameId, StackId, TaskId, SeriesId);
 
 impl SeriesId {
-    /// The series that views show unless asked for another: CPU time, in a recording.
+    /// CPU time, in a recording.
     pub const PRIMARY: Self = Self(0);
 }

@@ -22,11 +22,28 @@ pub enum Stat {
     MajorFaults,
     Cycles,
     Instructions,
+    /// Each stall count is followed by the cycles or slots that it is a part of. Groups of counters take
+    /// turns, so only two that were counted together make an exact ratio.
     FrontendStalls,
+    FrontendBase,
     BackendStalls,
+    BackendBase,
+    /// In which nothing executed, for whichever reason.
+    TotalStalls,
+    TotalBase,
+    BranchMisses,
+    Branches,
+    CacheMisses,
+    CacheReferences,
+    /// Nanoseconds in which cycles and instructions were counted, and in which they should have been.
+    Counted,
+    Countable,
+    /// System calls that write, and the bytes that they wrote.
+    Writes,
+    WrittenBytes,
 }
 
-const STATS: usize = Stat::BackendStalls as usize + 1;
+const STATS: usize = Stat::WrittenBytes as usize + 1;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Usage(pub [u64; STATS]);

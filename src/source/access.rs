@@ -6,7 +6,7 @@ use std::{fs, io};
 use perf_event::Builder;
 use perf_event::events::Software;
 
-use super::counters::{self, CounterSet};
+use super::pmu::{Choice, CounterSet, Cpu};
 use super::{machine, perf};
 use crate::model::{Ability, Gap, Sampler, Text};
 use crate::sys::{self, users};
@@ -26,6 +26,7 @@ pub enum SamplerChoice {
 pub struct Survey {
     /// The event to sample on, or why there is none.
     pub perf: Result<Sampler, Gap>,
+    pub cpu: Cpu,
     pub counters: Option<CounterSet>,
     /// As they are with the perf sampler, if that is allowed.
     pub gaps: BTreeMap<Ability, Gap>,
@@ -78,7 +79,7 @@ impl Survey {
             seccomp: machine::field(&status, "Seccomp") == Some("2"),
             sudo: sudo.clone(),
         };
-        let mut gaps = proc_gaps();
+        let (mut gaps, cpu) = (proc_gaps(), Cpu::read("/".as_ref()));
         let try_clock =
             |kernel: bool| Builder::new(Software::CPU_CLOCK).exclude_kernel(!kernel).build().map(drop);
         if let Err(error) = try_clock(false) {
@@ -86,7 +87,7 @@ impl Survey {
             let needs_perf =
                 [Ability::KernelStacks, Ability::Switches, Ability::Counters, Ability::StallCounters];
             gaps.extend(needs_perf.map(|ability| (ability, gap.clone())));
-            return Self { perf: Err(gap), counters: None, gaps };
+            return Self { perf: Err(gap), cpu, counters: None, gaps };
         }
         let kernel = try_clock(true)
             .map_err(|error| gaps.insert(Ability::KernelStacks, circumstances.explain(&error)))
@@ -94,23 +95,31 @@ impl Survey {
         if perf::switch_event().build().is_err() {
             gaps.insert(Ability::Switches, Gap::new("this kernel does not record context switches"));
         }
-        let trial = counters::trial(kernel);
-        match &trial {
-            Err(reason) => {
-                gaps.extend([Ability::Counters, Ability::StallCounters].map(|a| (a, Gap::new(*reason))))
-            }
-            Ok((set, _)) if !set.counts_stalls() => {
-                gaps.insert(Ability::StallCounters, Gap::new("this CPU has no generic stalled-cycles event"));
-            }
-            Ok(_) => {}
-        }
-        let cycles = trial
-            .as_ref()
-            .ok()
-            .map(|&(_, per_second)| per_second)
-            .filter(|&rate| perf::cycles_sample(rate, kernel));
+        let counters = CounterSet::find(&cpu, kernel);
+        let stalls = counters.as_ref().map_err(|reason| *reason).and_then(|set| set.stalls);
+        gaps.extend(counters.as_ref().err().map(|reason| (Ability::Counters, Gap::new(*reason))));
+        gaps.extend(stalls.err().map(|reason| (Ability::StallCounters, Gap::new(reason))));
+        let counters = counters.ok();
+        let rate = counters.as_ref().map(|set| set.cycles_per_second);
+        let cycles = rate.filter(|&rate| perf::cycles_sample(rate, kernel));
         let sampler = cycles.map_or(Sampler::CpuClock, |per_second| Sampler::Cycles { per_second });
-        Self { perf: Ok(sampler), counters: trial.ok().map(|(set, _)| set), gaps }
+        Self { perf: Ok(sampler), cpu, counters, gaps }
+    }
+
+    /// Why `event` cannot be sampled, if it cannot.
+    pub fn refusal(&self, event: &Choice) -> Option<Gap> {
+        let blind = self.gaps.get(&Ability::KernelStacks);
+        let anywhere = |reason: &str| Gap::new(format!("{reason}; page-faults needs no counter"));
+        let cpu =
+            machine::online_cpus().into_iter().find_map(|cpu| Some((cpu, self.cpu.on(cpu, event.code)?)));
+        let opens =
+            cpu.is_some_and(|(cpu, code)| code.builder().one_cpu(cpu).sample_frequency(99).build().is_ok());
+        match (&self.perf, self.gaps.get(&Ability::Counters)) {
+            (Err(gap), _) => Some(gap.clone()),
+            _ if event.needs_kernel() => blind.cloned(),
+            (_, Some(gap)) if !event.code.is_software() => Some(anywhere(&gap.reason)),
+            _ => (!opens).then(|| anywhere("this CPU does not have it, or cannot sample it")),
+        }
     }
 }
 

@@ -3,8 +3,9 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use crate::model::{Confines, Delay, Nanos, Pid};
+use crate::model::{Confines, Delay, Delays, Nanos, Pid};
 use crate::target::cgroup::{self, Cgroup, Hierarchy};
+use crate::target::process;
 
 /// Version 1 has no word for "no limit", only a huge number.
 const NO_LIMIT: u64 = 1 << 60;
@@ -14,7 +15,9 @@ pub struct ConfinesReader {
     groups: Vec<Vec<PathBuf>>,
     proc: PathBuf,
     contained: bool,
-    totals: [Option<Nanos>; 5],
+    totals: Delays,
+    /// /proc/stat at the last read.
+    stat: String,
 }
 
 fn read(folder: &Path, file: &str) -> String {
@@ -51,10 +54,18 @@ fn memory_limit(folder: &Path) -> Option<u64> {
         .filter(|&limit| limit < NO_LIMIT)
 }
 
-fn steal(stat: &str) -> Option<Nanos> {
-    let ticks: u64 = stat.strip_prefix("cpu ")?.split_whitespace().nth(7)?.parse().ok()?;
-    let cpus = stat.lines().filter(|line| line.starts_with("cpu")).count() as u64 - 1;
-    (ticks * (Nanos::SECOND.0 / procfs::ticks_per_second())).checked_div(cpus).map(Nanos)
+const IDLE_COLUMNS: [usize; 2] = [3, 4];
+const STEAL_COLUMN: usize = 7;
+
+/// The sum of these columns of /proc/stat, for the average of the CPUs that are `wanted`.
+fn mean_time(stat: &str, columns: &[usize], wanted: impl Fn(u32) -> bool) -> Option<Nanos> {
+    let of_cpu = |line: &str| {
+        let (cpu, fields) = line.strip_prefix("cpu")?.split_once(' ')?;
+        cpu.parse().ok().filter(|&cpu| wanted(cpu))?;
+        columns.iter().map(|&at| fields.split_whitespace().nth(at)?.parse::<u64>().ok()).sum::<Option<u64>>()
+    };
+    let ticks: Vec<u64> = stat.lines().filter_map(of_cpu).collect();
+    process::ticks(ticks.iter().sum()).0.checked_div(ticks.len() as u64).map(Nanos)
 }
 
 impl ConfinesReader {
@@ -79,13 +90,14 @@ impl ConfinesReader {
             groups: hierarchies.iter().filter_map(lineage).collect(),
             proc: "/proc".into(),
             contained,
-            totals: [None; 5],
+            totals: Delays::default(),
+            stat: String::new(),
         };
         // Most of version 1's hierarchies have none of the files.
         reader
             .groups
             .retain(|lineage| ["cpu.stat", "memory.stat"].iter().any(|file| lineage[0].join(file).exists()));
-        reader.read();
+        reader.read(&[]);
         reader
     }
 
@@ -99,7 +111,7 @@ impl ConfinesReader {
     }
 
     /// Delays are those since the last read.
-    pub fn read(&mut self) -> Confines {
+    pub fn read(&mut self, allowed: &[u32]) -> Confines {
         let own = || self.groups.iter().map(|lineage| lineage[0].as_path());
         let (quota, limit) = (self.tightest(quota), self.tightest(memory_limit));
         let usage =
@@ -110,24 +122,29 @@ impl ConfinesReader {
                 files.chain(std::iter::once_with(|| read(&self.proc, &format!("pressure/{resource}"))));
             files.find_map(|text| after(&text, "total=")).map(|micros| Nanos(micros * 1000))
         };
-        let mut totals = [None; 5];
+        let (stat, mut totals) = (read(&self.proc, "stat"), Delays::default());
+        let idle = |stat| mean_time(stat, &IDLE_COLUMNS, |cpu| allowed.contains(&cpu));
         for (delay, total) in [
             (Delay::Throttled, quota.and_then(|(_, folder)| throttled(folder))),
-            (Delay::Steal, steal(&read(&self.proc, "stat"))),
+            (Delay::Steal, mean_time(&stat, &[STEAL_COLUMN], |_| true)),
+            (Delay::Idle, idle(&stat)),
             (Delay::CpuPressure, pressure("cpu")),
             (Delay::MemoryPressure, pressure("memory")),
             (Delay::IoPressure, pressure("io")),
         ] {
             totals[delay as usize] = total;
         }
+        // The allowed CPUs may have been others then.
+        let mut before = self.totals;
+        before[Delay::Idle as usize] = idle(&self.stat);
         let confines = Confines {
             contained: self.contained,
             quota: quota.map(|found| found.0),
             memory: limit.map(|found| found.1).into_iter().chain(own()).find_map(usage),
             memory_limit: limit.map(|found| found.0),
-            delays: std::array::from_fn(|at| Some(totals[at]? - self.totals[at]?)),
+            delays: std::array::from_fn(|at| Some(totals[at]? - before[at]?)),
         };
-        self.totals = totals;
+        (self.totals, self.stat) = (totals, stat);
         confines
     }
 }
@@ -140,14 +157,19 @@ mod tests {
     fn confines(files: &[(&str, &str)]) -> Confines {
         let root = tempfile::tempdir().unwrap();
         let groups = vec![["pod/app", "pod"].map(|group| root.path().join(group)).into()];
-        let mut reader =
-            ConfinesReader { groups, proc: root.path().into(), contained: true, totals: [None; 5] };
+        let mut reader = ConfinesReader {
+            groups,
+            proc: root.path().into(),
+            contained: true,
+            totals: Delays::default(),
+            stat: String::new(),
+        };
         ["0", "1"].map(|round| {
             for (name, text) in files {
                 fs::create_dir_all(root.path().join(name).parent().unwrap()).unwrap();
                 fs::write(root.path().join(name), text.replace('N', round)).unwrap();
             }
-            reader.read()
+            reader.read(&[0])
         })[1]
     }
 
@@ -163,7 +185,7 @@ mod tests {
             ("pod/app/cpu.pressure", "some avg10=0.00 total=7N00\nfull avg10=0.00 total=0\n"),
         ]);
         assert_eq!((found.quota, found.memory, found.memory_limit), (Some(500), Some(1024), Some(4096)));
-        assert_eq!(found.delays, [Some(Nanos::millis(1)), None, Some(Nanos(100_000)), None, None]);
+        assert_eq!(found.delays, [Some(Nanos::millis(1)), None, Some(Nanos(100_000)), None, None, None]);
     }
 
     #[test]
@@ -176,9 +198,12 @@ mod tests {
             ("pod/app/memory.limit_in_bytes", "9223372036854771712\n"),
             ("pod/app/memory.usage_in_bytes", "77\n"),
             ("pressure/io", "some total=N\n"),
-            ("stat", "cpu  1 2 3 4 5 6 7 N0 0 0\ncpu0 1\ncpu1 1\nintr 5\n"),
+            ("stat", "cpu  9 9 9 9 9 9 9 9\ncpu0 1 2 3 N N 6 7 N0\ncpu1 1 2 3 N0 5 6 7 0\nintr 5\n"),
         ]);
         assert_eq!((found.quota, found.memory, found.memory_limit), (Some(2000), Some(77), None));
-        assert_eq!(found.delays, [Some(Nanos(1)), Some(Nanos::millis(50)), None, None, Some(Nanos(1000))]);
+        assert_eq!(
+            found.delays,
+            [Some(Nanos(1)), Some(Nanos::millis(50)), None, None, Some(Nanos(1000)), Some(Nanos::millis(20))]
+        );
     }
 }

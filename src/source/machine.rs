@@ -1,8 +1,9 @@
 //! Describes the machine.
 
 use std::fs;
+use std::path::Path;
 
-use crate::model::{Machine, Text};
+use crate::model::{Cpu, Machine, Text};
 
 /// The CPUs that are online. Their numbers may have gaps.
 pub fn online_cpus() -> Vec<usize> {
@@ -11,7 +12,7 @@ pub fn online_cpus() -> Vec<usize> {
     listed.unwrap_or_else(|| (0..std::thread::available_parallelism().map_or(1, usize::from)).collect())
 }
 
-fn parse_cpu_list(list: &str) -> Option<Vec<usize>> {
+pub fn parse_cpu_list(list: &str) -> Option<Vec<usize>> {
     let mut cpus = Vec::new();
     for range in list.trim().split(',') {
         let (first, last) = range.split_once('-').unwrap_or((range, range));
@@ -25,12 +26,32 @@ pub fn field<'a>(text: &'a str, key: &str) -> Option<&'a str> {
     text.lines().find_map(|line| line.strip_prefix(key)?.trim_start().strip_prefix(':')).map(str::trim)
 }
 
+/// `system` is /sys/devices/system.
+fn topology(system: &Path, online: &[usize]) -> Vec<Cpu> {
+    let list = |path: &Path| {
+        fs::read_to_string(path).ok().and_then(|list| parse_cpu_list(&list)).unwrap_or_default()
+    };
+    let members = |node: usize| (node, list(&system.join(format!("node/node{node}/cpulist"))));
+    let nodes: Vec<_> = list(&system.join("node/online")).into_iter().map(members).collect();
+    let cpu = |&number: &usize| {
+        let siblings = list(&system.join(format!("cpu/cpu{number}/topology/thread_siblings_list")));
+        let node = nodes.iter().find(|node| node.1.contains(&number)).map_or(0, |node| node.0);
+        Cpu {
+            number: number as u32,
+            core: siblings.first().copied().unwrap_or(number) as u32,
+            node: node as u32,
+        }
+    };
+    online.iter().map(cpu).collect()
+}
+
 pub fn machine() -> Machine {
     let system = rustix::system::uname();
     let info = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
     let arm = || {
         Some(format!("implementer {} part {}", field(&info, "CPU implementer")?, field(&info, "CPU part")?))
     };
+    let online = online_cpus();
     Machine {
         host: Text::from_bytes(system.nodename().to_bytes()),
         kernel: Text::from_bytes(system.release().to_bytes()),
@@ -40,13 +61,31 @@ pub fn machine() -> Machine {
             .or_else(arm)
             .unwrap_or_else(|| "unknown CPU".into())
             .into(),
-        cpus: online_cpus().len() as u32,
+        cpus: online.len() as u32,
+        topology: topology("/sys/devices/system".as_ref(), &online),
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn each_cpu_has_its_core_and_its_node() {
+        let system = tempfile::tempdir().unwrap();
+        for (file, list) in [
+            ("node/online", "0,2"),
+            ("node/node0/cpulist", "0,4"),
+            ("node/node2/cpulist", "1"),
+            ("cpu/cpu4/topology/thread_siblings_list", "0,4"),
+        ] {
+            let path = system.path().join(file);
+            fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(&path, list)).unwrap();
+        }
+        let found: Vec<_> =
+            topology(system.path(), &[0, 1, 4]).iter().map(|cpu| (cpu.core, cpu.node)).collect();
+        assert_eq!(found, [(0, 0), (1, 2), (0, 0)]);
+    }
 
     #[test]
     fn cpu_lists_may_have_gaps() {

@@ -5,22 +5,32 @@
 
 mod access;
 mod confines;
-mod counters;
+
 mod family;
 mod java;
 mod machine;
 mod peek;
 mod perf;
+mod pmu;
 mod poller;
 mod ptrace;
 mod watch;
 
+use std::hash::{BuildHasher, RandomState};
+use std::time::Duration;
+
 pub use access::{SamplerChoice, Survey, sysctl};
 pub use machine::machine;
+pub use pmu::Choice as EventChoice;
 pub use ptrace::refusal as ptrace_refusal;
 pub use watch::{Request, Watch};
 
 use crate::model::Nanos;
+
+/// Three to five quarters of `period`. An uneven beat cannot fall in step with a loop in the target.
+fn beat(period: Duration) -> Duration {
+    period.mul_f64(0.75 + (RandomState::new().hash_one(0) % 512) as f64 / 1024.0)
+}
 
 pub fn now() -> Nanos {
     crate::sys::clock::monotonic().into()

@@ -1,6 +1,5 @@
 //! Reads the outer part of stacks that are too deep for a sample, without stopping their threads.
 
-use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, SyncSender, TrySendError, sync_channel};
@@ -53,8 +52,8 @@ impl Peeker {
 }
 
 fn run(wishes: &Wishes, out: &SyncSender<Event>) {
-    let (random, mut buffer, mut last) = (RandomState::new(), Vec::new(), FxHashMap::<Tid, Peek>::default());
-    for round in 0_u64.. {
+    let (mut buffer, mut last) = (Vec::new(), FxHashMap::<Tid, Peek>::default());
+    loop {
         let cpu = clock::thread_cpu();
         let wanted = {
             let stacks = &mut wishes.lock().stacks;
@@ -92,8 +91,6 @@ fn run(wishes: &Wishes, out: &SyncSender<Event>) {
                 return;
             }
         }
-        // An uneven beat cannot fall in step with a loop in the target.
-        let beat = PERIOD.mul_f64(0.75 + (random.hash_one(round) % 512) as f64 / 1024.0);
-        thread::sleep(beat.max((clock::thread_cpu() - cpu) * REST));
+        thread::sleep(super::beat(PERIOD).max((clock::thread_cpu() - cpu) * REST));
     }
 }

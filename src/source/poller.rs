@@ -5,9 +5,10 @@ use std::os::unix::fs::FileExt;
 
 use procfs::process::Stat as ProcStat;
 use rustc_hash::FxHashMap;
+use rustix::thread::{CpuSet, sched_getaffinity};
 
-use super::counters::{CounterGroup, CounterSet};
 use super::machine::field;
+use super::pmu::{CounterSet, ThreadCounters};
 use crate::model::{Event, EventKind, Nanos, Pid, Stat, Text, Tid, Usage};
 use crate::target::process;
 
@@ -40,12 +41,12 @@ impl Schedstat {
 
 /// User and system time by the clock tick, in nanoseconds.
 pub fn tick_times(stat: &ProcStat) -> [u64; 2] {
-    [stat.utime, stat.stime].map(|ticks| ticks * (Nanos::SECOND.0 / procfs::ticks_per_second()))
+    [stat.utime, stat.stime].map(|ticks| process::ticks(ticks).0)
 }
 
 fn reaped(stat: &ProcStat) -> u64 {
     let ticks = if stat.exit_signal == Some(-1) { 0 } else { stat.cutime + stat.cstime };
-    ticks.max(0) as u64 * (Nanos::SECOND.0 / procfs::ticks_per_second())
+    process::ticks(ticks.max(0) as u64).0
 }
 
 struct Thread {
@@ -53,7 +54,7 @@ struct Thread {
     name: Text,
     /// Absent on a kernel that keeps none.
     schedstat: Option<Schedstat>,
-    counters: Option<CounterGroup>,
+    counters: Option<ThreadCounters>,
     descriptors: usize,
     totals: Usage,
     last_schedstat: Option<[u64; 3]>,
@@ -61,6 +62,8 @@ struct Thread {
     reaped: u64,
     /// When it was first missed. Its exit is reported a poll later, after any samples in flight.
     gone: Option<Nanos>,
+    /// Between the last two polls.
+    ran: bool,
 }
 
 pub struct Poller {
@@ -97,12 +100,13 @@ impl Poller {
             pid,
             name,
             schedstat: self.has_schedstat.then(|| Schedstat::new(pid, tid, affordable)),
-            counters: self.counters.as_ref().filter(|_| affordable).and_then(|set| set.open(tid).ok()),
+            counters: self.counters.as_ref().filter(|_| affordable).map(|set| set.open(tid)),
             descriptors: if affordable { wanted } else { 0 },
             totals: Usage::default(),
             last_schedstat: None,
             reaped: 0,
             gone: None,
+            ran: false,
         };
         if !newborn {
             thread.last_schedstat = thread.schedstat.as_ref().and_then(Schedstat::read);
@@ -111,6 +115,19 @@ impl Poller {
         }
         self.spare_descriptors -= thread.descriptors;
         self.spare_descriptors += self.threads.insert(tid, thread).map_or(0, |old| old.descriptors);
+    }
+
+    /// The CPUs that any of the threads which ran before the last poll may use.
+    pub fn allowed_cpus(&self) -> Vec<u32> {
+        let ran = self.threads.iter().filter(|(_, thread)| thread.ran && thread.gone.is_none());
+        let mut sets: Vec<CpuSet> = ran
+            .filter_map(|(tid, _)| sched_getaffinity(rustix::process::Pid::from_raw(tid.0)).ok())
+            .collect();
+        sets.dedup();
+        (0..CpuSet::MAX_CPU)
+            .filter(|&cpu| sets.iter().any(|set| set.is_set(cpu)))
+            .map(|cpu| cpu as u32)
+            .collect()
     }
 
     pub fn has_missed_children(&self) -> bool {
@@ -148,11 +165,12 @@ impl Poller {
 impl Thread {
     fn poll(&mut self, tid: Tid, time: Nanos, out: &mut Vec<Event>) {
         let schedstat = self.schedstat.as_ref().map(Schedstat::read);
-        if schedstat.is_some_and(|now| now.is_some() && now == self.last_schedstat) {
+        self.ran = schedstat.is_none_or(|now| now.is_none() || now != self.last_schedstat);
+        if !self.ran {
             return;
         }
         self.last_schedstat = schedstat.flatten();
-        let mut usage = self.counters.as_mut().map(CounterGroup::read).unwrap_or_default();
+        let mut usage = self.counters.as_mut().map(ThreadCounters::read).unwrap_or_default();
         let reading = if schedstat == Some(None) { None } else { self.read_totals(tid) };
         let Some((totals, stat)) = reading else {
             // Its counters outlive it.
@@ -190,7 +208,7 @@ impl Thread {
                 number(&status, "voluntary_ctxt_switches") + number(&status, "nonvoluntary_ctxt_switches"),
             ]
         });
-        let mut totals = Usage::default();
+        let (io, mut totals) = (read("io"), Usage::default());
         for (stat, total) in [
             (Stat::Cpu, cpu),
             (Stat::User, user),
@@ -200,6 +218,8 @@ impl Thread {
             (Stat::Migrations, number(&read("sched"), "se.nr_migrations")),
             (Stat::MinorFaults, stat.minflt),
             (Stat::MajorFaults, stat.majflt),
+            (Stat::Writes, number(&io, "syscw")),
+            (Stat::WrittenBytes, number(&io, "wchar")),
         ] {
             totals[stat] = total;
         }

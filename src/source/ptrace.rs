@@ -4,7 +4,7 @@
 //! is caught rarely is still as wide as it should be.
 
 use std::fs::File;
-use std::hash::{BuildHasher, RandomState};
+
 use std::io;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
@@ -152,7 +152,6 @@ struct Tracer {
 
 impl Tracer {
     fn run(mut self, shared: &Weak<Mutex<Mailbox>>, period: Duration) {
-        let random = RandomState::new();
         for round in 0.. {
             let (started, cpu) = (now(), clock::thread_cpu());
             let Some(threads) = shared.upgrade().map(|mailbox| lock(&mailbox).threads.take()) else { return };
@@ -170,10 +169,10 @@ impl Tracer {
                     false => mailbox.lost += 1,
                 }
             }
-            // An uneven beat cannot fall in step with a loop in the target.
-            let beat = period.mul_f64(0.75 + (random.hash_one(round) % 512) as f64 / 1024.0);
             std::thread::sleep(
-                beat.saturating_sub((now() - started).into()).max((clock::thread_cpu() - cpu) * REST),
+                super::beat(period)
+                    .saturating_sub((now() - started).into())
+                    .max((clock::thread_cpu() - cpu) * REST),
             );
         }
     }

@@ -11,7 +11,8 @@ use super::family::Family;
 use super::java::JavaMaps;
 use super::now;
 use super::peek::Peeker;
-use super::perf::PerfSampler;
+use super::perf::{Extras, PerfSampler};
+use super::pmu::{Choice, Code, Cpu};
 use super::poller::Poller;
 use super::ptrace::{self, PtraceSampler};
 use crate::model::{Ability, Access, Event, EventKind, Gap, Nanos, Pid, Sampler, Text, Tid, Wishes};
@@ -40,6 +41,7 @@ pub struct Request {
     pub launched: bool,
     pub sampler: SamplerChoice,
     pub frequency: Option<u32>,
+    pub event: Option<Choice>,
     /// This very command under sudo, to suggest where root would help.
     pub sudo: Text,
     pub wishes: Wishes,
@@ -69,8 +71,23 @@ impl Watch {
     /// which is returned too.
     pub fn start(request: Request, out: &mut Vec<Event>) -> Result<(Self, Nanos)> {
         let descriptors = limits::raise_descriptors();
-        let Survey { perf, counters, gaps } = Survey::take(&request.sudo);
-        let access = Access { gaps, ..Access::default() };
+        let survey = Survey::take(&request.sudo);
+        if let Some(event) = &request.event {
+            let ptrace = (request.sampler == SamplerChoice::Ptrace)
+                .then(|| Gap::new("the ptrace sampler has only CPU time"));
+            if let Some(gap) = ptrace.or_else(|| survey.refusal(event)) {
+                bail!("cannot sample {}: {}", event.name, gap.advice());
+            }
+        }
+        let Survey { mut perf, cpu, counters, gaps } = survey;
+        let stall_unit =
+            counters.as_ref().and_then(|set| set.stalls.ok()).map(|stalls| stalls.1).unwrap_or_default();
+        let access = Access { gaps, stall_unit, ..Access::default() };
+        let mut chosen = request.event.as_ref().map(|event| event.code);
+        if chosen.take_if(|code| *code == Code::CPU_CLOCK).is_some() {
+            perf = perf.map(|_| Sampler::CpuClock);
+        }
+        let extras = Extras { chosen, cycles_per_second: counters.as_ref().map(|set| set.cycles_per_second) };
         let poller = Poller::new(counters, access.gap(Ability::QueueTime).is_none(), descriptors / 5);
         let family = Family::new(
             &request.roots,
@@ -95,7 +112,9 @@ impl Watch {
             SamplerChoice::Ptrace => {
                 Err(perf.err().unwrap_or_else(|| Gap::new("the ptrace sampler was chosen")))
             }
-            _ => perf.and_then(|sampler| watch.open_perf(sampler, &mut threads, descriptors / 5 * 3, out)),
+            _ => perf.and_then(|sampler| {
+                watch.open_perf((sampler, cpu, extras), &mut threads, descriptors / 5 * 3, out)
+            }),
         };
         let start = now();
         watch.follow(&threads, start, false, out);
@@ -108,19 +127,26 @@ impl Watch {
 
     fn open_perf(
         &mut self,
-        sampler: Sampler,
+        (sampler, cpu, extras): (Sampler, Cpu, Extras),
         threads: &mut Vec<(Pid, Tid)>,
         descriptors: usize,
         out: &mut Vec<Event>,
     ) -> Result<(), Gap> {
         let limit = sysctl("perf_event_max_sample_rate").map_or(u32::MAX, |limit| limit.max(1) as u32);
         let frequency = self.clamp_frequency(PERF_FREQUENCY, limit, "kernel.perf_event_max_sample_rate", out);
-        let access = Access { sampler, frequency, ..self.access.clone() };
-        let mut perf = PerfSampler::new(&access, self.request.launched, descriptors).map_err(|error| {
-            let reason =
-                format!("no ring buffer fits in the locked-memory limit ({})", sys::describe(&error));
-            Gap { reason: reason.into(), remedy: Some("ulimit -l 8192".into()) }
-        })?;
+        let access = Access {
+            sampler,
+            frequency,
+            event: self.request.event.as_ref().map(|event| event.name.clone()),
+
+            ..self.access.clone()
+        };
+        let mut perf =
+            PerfSampler::new(&access, cpu, extras, self.request.launched, descriptors).map_err(|error| {
+                let reason =
+                    format!("no ring buffer fits in the locked-memory limit ({})", sys::describe(&error));
+                Gap { reason: reason.into(), remedy: Some("ulimit -l 8192".into()) }
+            })?;
         let (mut covered, mut failures) = (0, Vec::new());
         let mut fresh = threads.clone();
         for _ in 0..ATTACH_PASSES {
@@ -154,11 +180,8 @@ impl Watch {
     }
 
     fn go_without_perf(&mut self, gap: Gap, out: &mut Vec<Event>) -> Result<()> {
-        let remedy = |gap: &Gap| {
-            gap.remedy.as_ref().map_or("see: stalltop doctor".into(), |command| format!("run: {command}"))
-        };
-        if self.request.sampler == SamplerChoice::Perf {
-            bail!("cannot sample with perf: {}; {}", gap.reason, remedy(&gap));
+        if self.request.sampler == SamplerChoice::Perf || self.request.event.is_some() {
+            bail!("cannot sample with perf: {}", gap.advice());
         }
         let refusal = self.ptrace_refusal();
         for ability in [Ability::Stacks, Ability::KernelStacks, Ability::Switches] {
@@ -166,7 +189,10 @@ impl Watch {
         }
         match (refusal, self.request.sampler) {
             (Some(refusal), SamplerChoice::Ptrace) => {
-                bail!("cannot sample with ptrace: {refusal}; {}", remedy(&Gap { remedy: self.sudo(), ..gap }))
+                bail!(
+                    "cannot sample with ptrace: {}",
+                    Gap { reason: refusal.into(), remedy: self.sudo() }.advice()
+                )
             }
             (Some(refusal), _) => {
                 let reason = format!("{}, and {refusal}", gap.reason).into();
@@ -298,7 +324,7 @@ impl Watch {
         self.follow(&threads, time, true, out);
         self.fit_stacks();
         self.java.iter_mut().for_each(|java| java.poll(out));
-        out.push(EventKind::Confines(self.confines.read().into()).at(time));
+
         if let Stacks::Perf(perf) = &mut self.stacks
             && std::mem::take(&mut perf.overflowed)
         {
@@ -306,6 +332,9 @@ impl Watch {
             pids.into_iter().for_each(|pid| self.read_maps(pid, time, out));
         }
         self.poller.poll(time, out);
+        let allowed = self.poller.allowed_cpus();
+        out.push(EventKind::Confines(self.confines.read(&allowed).into()).at(time));
+        out.extend((!allowed.is_empty()).then(|| EventKind::Allowed(allowed).at(time)));
         if self.all_ended() {
             // There will be no later poll to report the exits.
             self.poller.poll(time, out);

@@ -11,7 +11,7 @@ use procfs::process::{Stat, Status};
 use rustix::thread::{Gid, Uid};
 use rustix::time::{ClockId, clock_gettime};
 
-use crate::model::{FileId, FileOffset, Mapping, Pid, Tid};
+use crate::model::{FileId, FileOffset, Mapping, Nanos, Pid, Tid};
 use crate::sys::users::{self, Identity};
 
 fn numbered_entries(folder: &str) -> impl Iterator<Item = i32> + use<> {
@@ -19,6 +19,11 @@ fn numbered_entries(folder: &str) -> impl Iterator<Item = i32> + use<> {
         .into_iter()
         .flatten()
         .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
+}
+
+/// The time that /proc means by so many clock ticks.
+pub fn ticks(count: u64) -> Nanos {
+    Nanos(count.saturating_mul(Nanos::SECOND.0 / procfs::ticks_per_second()))
 }
 
 pub fn own_pid() -> Pid {
@@ -66,7 +71,7 @@ pub fn identity(status: &Status) -> Option<Identity> {
 /// The id that the process has in its own pid namespace, and a time just before it started.
 pub fn self_image(pid: Pid) -> Option<(Pid, SystemTime)> {
     let own_id = status(pid).ok()?.nstgid.and_then(|ids| ids.last().copied()).map_or(pid, Pid);
-    let after_boot = Duration::from_millis(stat(pid).ok()?.starttime * 1000 / procfs::ticks_per_second());
+    let after_boot = ticks(stat(pid).ok()?.starttime).into();
     let uptime = Duration::try_from(clock_gettime(ClockId::Boottime)).ok()?;
     // Files are stamped by a clock that lags a tick behind.
     Some((own_id, SystemTime::now() - uptime.saturating_sub(after_boot) - Duration::from_millis(20)))

@@ -25,6 +25,10 @@ pub enum List {
     Output,
     Help,
     Processes,
+    Findings,
+    Regions,
+    Source,
+    Instructions,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,17 +1,18 @@
 //! The answers that views draw. Each is worked out when it is first needed, and kept until the
 //! recording or the question changes.
 
-use std::cell::OnceCell;
+use std::cell::{OnceCell, RefCell};
 use std::path::PathBuf;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
 use crate::analysis::{
-    CallTree, Comparison, Group, Grouping, Hot, Matches, Quality, Row, Scope, Source, Summary, Window,
-    busiest_lines, rows, sources,
+    CallTree, Comparison, Costs, Finding, Group, Grouping, Hot, Listing, Matches, Memo, Neighbours, Quality,
+    Region, Row, Scope, Source, Summary, Window, busiest_lines, findings, regions, rows, sources,
 };
-use crate::model::{Format, Function, Provenance, Recording, SourceLine};
+use crate::model::{Format, Function, Id, Provenance, Recording, SeriesId, SourceLine};
 
 /// A snapshot that was read from a file.
 pub struct Opened {
@@ -23,13 +24,40 @@ pub struct Opened {
 pub struct Query {
     pub window: Window,
     pub filter: Option<Group>,
+    /// Unless it is the default.
+    pub series: Option<SeriesId>,
     pub inverted: bool,
     pub grouping: Grouping,
     pub search: String,
 }
 
+const REGIONS: usize = 50;
+
+/// The answer for the function that was last asked about.
+struct Latest<T>(RefCell<Option<(Function, Rc<T>)>>);
+
+impl<T> Default for Latest<T> {
+    fn default() -> Self {
+        Self(RefCell::new(None))
+    }
+}
+
+impl<T> Latest<T> {
+    fn get(&self, function: &Function, answer: impl FnOnce() -> T) -> Rc<T> {
+        let mut latest = self.0.borrow_mut();
+        latest.take_if(|(asked, _)| asked != function);
+        latest.get_or_insert_with(|| (function.clone(), Rc::new(answer()))).1.clone()
+    }
+}
+
 #[derive(Default)]
 struct Answers {
+    memo: Memo,
+    costs: OnceCell<Costs>,
+    findings: OnceCell<Vec<Finding>>,
+    regions: OnceCell<Vec<Region>>,
+    listing: Latest<Listing>,
+    neighbours: Latest<Neighbours>,
     tree: OnceCell<CallTree>,
     inverted: OnceCell<CallTree>,
     hot: OnceCell<Hot>,
@@ -54,6 +82,7 @@ impl Data {
         let query = Query {
             window,
             filter: None,
+            series: None,
             inverted: false,
             grouping: Grouping::Thread,
             search: String::new(),
@@ -90,7 +119,8 @@ impl Data {
 
     /// The window, with every thread.
     pub fn window(&self) -> Scope<'_> {
-        Scope::new(&self.recording, self.query.window)
+        let series = self.query.series.unwrap_or(self.recording.default_series());
+        Scope::new(&self.recording, self.query.window).showing(series).remembering(&self.answers.memo)
     }
 
     /// The window, with the threads that pass the filter.
@@ -118,8 +148,32 @@ impl Data {
         self.answers.sources.get_or_init(|| sources(self.tree()))
     }
 
+    fn lines(&self) -> &FxHashMap<Function, SourceLine> {
+        self.answers.lines.get_or_init(|| busiest_lines(&self.scope()))
+    }
+
     pub fn line(&self, function: &Function) -> Option<&SourceLine> {
-        self.answers.lines.get_or_init(|| busiest_lines(&self.scope())).get(function)
+        self.lines().get(function)
+    }
+
+    pub fn costs(&self) -> &Costs {
+        self.answers.costs.get_or_init(|| Costs::of(&self.scope()))
+    }
+
+    pub fn findings(&self) -> &[Finding] {
+        self.answers.findings.get_or_init(|| findings(&self.scope(), self.tree(), self.lines()))
+    }
+
+    pub fn regions(&self) -> &[Region] {
+        self.answers.regions.get_or_init(|| regions(&self.scope(), REGIONS))
+    }
+
+    pub fn listing(&self, function: &Function) -> Rc<Listing> {
+        self.answers.listing.get(function, || Listing::of(&self.scope(), function))
+    }
+
+    pub fn neighbours(&self, function: &Function) -> Rc<Neighbours> {
+        self.answers.neighbours.get(function, || Neighbours::of(self.tree(), function))
     }
 
     pub fn matches(&self) -> Option<&Matches> {
@@ -145,17 +199,20 @@ impl Data {
 
     /// Of all threads, since those of one run are not those of another.
     pub fn comparison(&self) -> Option<&Comparison> {
-        let compare = |baseline: &Opened| {
-            Comparison::of(&Scope::new(&baseline.recording, Window::Whole), &self.window())
-        };
+        let compare = |baseline: &Opened| Comparison::of(&Scope::whole(&baseline.recording), &self.window());
         self.answers.comparison.get_or_init(|| self.baseline.as_ref().map(compare)).as_ref()
     }
 
-    /// Sampled CPU time, marked if it is an estimate.
-    pub fn time(&self, nanos: f64) -> String {
-        let estimated =
-            self.recording.series.first().is_some_and(|series| series.provenance == Provenance::Estimated);
-        format!("{}{}", if estimated { "~" } else { "" }, Format::Time.show(nanos))
+    /// A weight in its unit, marked if it is an estimate.
+    pub fn weight(&self, weight: f64) -> String {
+        let scope = self.window();
+        let series = self.recording.series.get(scope.series.index());
+        let mark =
+            if series.is_some_and(|series| series.provenance == Provenance::Estimated) { "~" } else { "" };
+        format!(
+            "{mark}{}",
+            if scope.is_time() { Format::Time.show(weight) } else { Format::Count.show(weight.round()) }
+        )
     }
 
     /// As in `last 10 s`.
@@ -179,6 +236,9 @@ impl Data {
                 })
             }
         };
-        format!("{}, {who}", self.when())
+        match self.window() {
+            scope if scope.series == SeriesId::PRIMARY => format!("{}, {who}", self.when()),
+            scope => format!("{}, {}, {who}", scope.measure(), self.when()),
+        }
     }
 }

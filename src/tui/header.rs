@@ -1,5 +1,7 @@
 //! The three lines above every view: what is recorded and how well, the tabs, and the main figures.
 
+use std::sync::Arc;
+
 use ratatui::layout::Rect;
 use ratatui::style::Stylize;
 use ratatui::text::{Line, Span};
@@ -10,9 +12,9 @@ use super::state::State;
 use super::theme::Tone;
 use super::views;
 use super::widgets::{chart, names};
-use crate::analysis::{Rates, history};
+use crate::analysis::{Rates, Stalls, history};
 use crate::formats::shown;
-use crate::model::{Figure, Format, Interval, Nanos, Sampler, Usage};
+use crate::model::{Figure, Format, Interval, Nanos, Sampler};
 
 pub const HEIGHT: u16 = 3;
 const MAX_SPARK: usize = 24;
@@ -87,14 +89,22 @@ fn identity(state: &State, canvas: &mut Canvas, area: Rect) {
 }
 
 fn tabs(state: &State, canvas: &mut Canvas, mut area: Rect) {
+    // Where the sampler's name would not fit otherwise, neighbours share their padding.
+    let is_tight =
+        views::available(state).map(|view| view.title.len() + 4).sum::<usize>() + 7 > area.width.into();
+    let mut lead = " ";
     for view in views::available(state) {
-        let mut tab = Line::from(vec![
-            canvas.span(format!(" {} ", view.key), Tone::Accent),
-            format!("{} ", view.title).into(),
-        ]);
-        if view.id == state.view {
-            tab = Line::from(canvas.span(tab.to_string(), Tone::Accent).reversed().bold());
-        }
+        let is_current = view.id == state.view;
+        let tab = match is_current {
+            true => Line::from(
+                canvas.span(format!(" {} {} ", view.key, view.title), Tone::Accent).reversed().bold(),
+            ),
+            false => Line::from(vec![
+                canvas.span(format!("{lead}{} ", view.key), Tone::Accent),
+                format!("{}{}", view.title, if is_tight { "" } else { " " }).into(),
+            ]),
+        };
+        lead = if is_tight && is_current { "" } else { " " };
         area = canvas.button(area, tab, Action::Show(view.id));
     }
     let access = &state.data.recording().meta.access;
@@ -109,16 +119,17 @@ fn tabs(state: &State, canvas: &mut Canvas, mut area: Rect) {
     }
 }
 
-type Reading<'a> = Box<dyn Fn(&Interval) -> Option<f64> + 'a>;
+type Reading<'a> = Box<dyn Fn(&'a Arc<Interval>) -> Option<f64> + 'a>;
 
 fn figures(state: &State, canvas: &mut Canvas, area: Rect) {
     let (scope, summary) = (state.data.scope(), state.data.summary());
     let rate = |name, format, tone, read: fn(&Rates) -> &Figure| {
         let scope = &scope;
         let reading: Reading = Box::new(move |interval| {
-            let mut usage = Usage::default();
-            scope.activity_in(interval).for_each(|(_, activity)| usage += &activity.usage);
-            read(&Rates::new(&usage, interval.length(), Nanos::ZERO, &scope.recording.meta.access)).value()
+            let (one, access) = (scope.during(interval), &scope.recording.meta.access);
+            // Only stalls take a look at the samples.
+            let cheap = || Rates::new(&one.usage(), Stalls::default(), one.length(), Nanos::ZERO, access);
+            read(&if name == "stalled" { Rates::of(&one) } else { cheap() }).value()
         });
         (name, read(&summary.rates).clone(), format, tone, reading)
     };
@@ -143,6 +154,7 @@ fn figures(state: &State, canvas: &mut Canvas, area: Rect) {
         (None, _) => 3,
         (_, Format::Time) => 7,
         (_, Format::Ratio) => 4,
+        _ if matches!(figure, Figure::Estimated(_)) => 6,
         _ => 5,
     };
     let words: usize = items.iter().map(|item| item.0.len() + room(&item.1, item.2) + 3).sum();

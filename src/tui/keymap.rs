@@ -10,6 +10,7 @@ pub enum ViewId {
     Hot,
     Threads,
     Latency,
+    Code,
     Compare,
     Output,
 }
@@ -64,6 +65,9 @@ pub enum Action {
     Compare,
     Window,
     Invert,
+    Mode,
+    Colour,
+    Finding,
     CycleThread(Way),
     Group,
     Sort(Way),
@@ -88,15 +92,15 @@ const CTRL_C: KeyCode = Char('\x03');
 const CTRL_L: KeyCode = Char('\x0c');
 
 use Action::*;
-use ViewId::{Flame, Hot, Latency, Output, Overview, Threads};
+use ViewId::{Code, Flame, Hot, Latency, Output, Overview, Threads};
 use Way::{Backward, Forward};
 
 /// A narrow footer drops hints from the end, except for the last two.
 #[rustfmt::skip]
 pub const BINDINGS: &[Binding] = &[
-    Binding { label: "1-5, 7, o", help: "go to a view; o is a launched command's output", hints: &[], keys: &[
+    Binding { label: "1-7, o", help: "go to a view; o is a launched command's output", hints: &[], keys: &[
         (Char('1'), Show(Overview)), (Char('2'), Show(Flame)), (Char('3'), Show(Hot)), (Char('4'), Show(Threads)),
-        (Char('5'), Show(Latency)), (Char('7'), Show(ViewId::Compare)), (Char('o'), Show(Output)),
+        (Char('5'), Show(Latency)), (Char('6'), Show(Code)), (Char('7'), Show(ViewId::Compare)), (Char('o'), Show(Output)),
     ] },
     Binding { label: "Tab, Shift-Tab", help: "next or previous view", hints: &[], keys: &[
         (KeyCode::Tab, CycleView(Forward)), (KeyCode::BackTab, CycleView(Backward)),
@@ -113,20 +117,26 @@ pub const BINDINGS: &[Binding] = &[
     Binding { label: "Home, End", help: "move to the first or the last", hints: &[], keys: &[
         (KeyCode::Home, Move(Motion::First)), (KeyCode::End, Move(Motion::Last)),
     ] },
-    Binding { label: "Enter", help: "zoom into a frame, narrow to a thread, or follow a function", keys: &[(KeyCode::Enter, Enter)], hints: &[
+    Binding { label: "Enter", help: "zoom into a frame, narrow to a thread, or follow a function or a finding", keys: &[(KeyCode::Enter, Enter)], hints: &[
         (Some(Overview), "narrow"), (Some(Flame), "zoom"), (Some(Hot), "follow"), (Some(Threads), "narrow"),
+        (Some(Code), "follow"),
     ] },
+    Binding { label: "f", help: "select the next finding", keys: &[(Char('f'), Finding)], hints: &[(Some(Overview), "finding")] },
     Binding { label: "Esc", help: "undo the zoom, then the search, then the thread filter", hints: &[(Some(Flame), "out")], keys: &[
         (KeyCode::Esc, Back), (KeyCode::Backspace, Back),
     ] },
     Binding { label: "s", help: "save a snapshot of the whole run", keys: &[(Char('s'), Snapshot)], hints: &[(None, "snapshot")] },
     Binding { label: "g", help: "group threads by pool, by process, or not at all", keys: &[(Char('g'), Group)], hints: &[(Some(Threads), "group")] },
-    Binding { label: "<, >", help: "sort by the previous or next column", hints: &[(Some(Threads), "sort"), (Some(Hot), "sort")], keys: &[
+    Binding { label: "<, >", help: "sort by the previous or next column; in code, go to a hotter or cooler line", hints: &[
+        (Some(Threads), "sort"), (Some(Hot), "sort"), (Some(Code), "hot lines"),
+    ], keys: &[
         (Char('>'), Sort(Forward)), (Char('<'), Sort(Backward)),
     ] },
     Binding { label: "/", help: "search, for text or else a regular expression", keys: &[(Char('/'), Search)], hints: &[(None, "search")] },
     Binding { label: "n, N", help: "next or previous match", hints: &[], keys: &[(Char('n'), Find(Forward)), (Char('N'), Find(Backward))] },
     Binding { label: "i", help: "invert the flame: running functions first", keys: &[(Char('i'), Invert)], hints: &[(Some(Flame), "invert")] },
+    Binding { label: "x", help: "colour the flame by stalls, or by whose code it is", keys: &[(Char('x'), Colour)], hints: &[(Some(Flame), "stalls")] },
+    Binding { label: "m", help: "what the flame weighs: CPU time, or an event", keys: &[(Char('m'), Mode)], hints: &[(Some(Flame), "mode")] },
     Binding { label: "c", help: "compare with the newest snapshot; again for an older one", keys: &[(Char('c'), Compare)], hints: &[(None, "compare")] },
     Binding { label: "w", help: "window: the last 10 s, the whole run, 60 s or 2 s", keys: &[(Char('w'), Window)], hints: &[(None, "window")] },
     Binding { label: "Space", help: "pause the screen; recording goes on", keys: &[(Char(' '), Pause)], hints: &[(None, "pause")] },

@@ -131,10 +131,8 @@ impl Picker {
         let inside =
             canvas.pane(body, Labels { title: "Pick a process", subject: &subject, ..Labels::default() });
         let mut columns = COLUMNS;
-        if self.candidates.iter().all(|candidate| candidate.container.is_none()) {
-            // Too wide for any screen, and the first to go.
-            columns[6] = Column::text("", 2000, 2000, u8::MAX);
-        }
+        columns[6] =
+            columns[6].shown_if(self.candidates.iter().any(|candidate| candidate.container.is_some()));
         let table = Table {
             cursor: Some(self.at(&shown)),
             ..Table::new(List::Processes, &columns, shown.len(), &self.drawn)

@@ -9,7 +9,7 @@ use super::keymap::ViewId;
 use super::theme::Tone;
 use crate::analysis::{Group, Latency, Window};
 use crate::engine::Status;
-use crate::model::{Function, Nanos};
+use crate::model::{Function, Location, Nanos, SourceLine};
 use crate::target::OutputLines;
 
 pub const WINDOWS: [Window; 4] = [
@@ -45,6 +45,20 @@ pub struct ThreadsState {
     pub reversed: bool,
 }
 
+pub struct CodeState {
+    /// Until one is chosen, it is that of the hottest region.
+    pub function: Option<Function>,
+    pub focus: List,
+    pub line: Option<SourceLine>,
+    pub place: Option<Location>,
+}
+
+impl Default for CodeState {
+    fn default() -> Self {
+        Self { function: None, focus: List::Regions, line: None, place: None }
+    }
+}
+
 pub struct State {
     pub data: Data,
     /// The newest, which is ahead of `data` during a pause.
@@ -65,7 +79,11 @@ pub struct State {
     /// The baseline is older than the last snapshot.
     pub stale_baseline: bool,
     pub flame: FlameState,
+    pub colours_stalls: bool,
     pub hot: HotState,
+    pub code: CodeState,
+    /// The id of the one that is selected.
+    pub finding: Option<&'static str>,
     pub threads: ThreadsState,
     /// The histogram in the Overview, once one has been chosen.
     pub latency: Option<Latency>,
@@ -94,6 +112,9 @@ impl State {
             saved: Vec::new(),
             stale_baseline: false,
             flame: FlameState::default(),
+            colours_stalls: false,
+            code: CodeState::default(),
+            finding: None,
             hot: HotState { cursor: None, by_total: false, focus: (List::Functions, 0) },
             threads: ThreadsState::default(),
             latency: None,

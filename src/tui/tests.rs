@@ -16,7 +16,7 @@ use super::theme::{Colors, Theme};
 use super::update::{self, Effect};
 use crate::engine::{Command, End, Status};
 use crate::model::fixture::Fixture;
-use crate::model::{Ability, Gap, Pid, Recording, Sampler};
+use crate::model::{Ability, Cause, Excerpt, Gap, Pid, Recording, Role, Sampler, StallUnit, Stat};
 use crate::target::{Candidate, OutputLines};
 
 const PLAIN: Theme = Theme { colors: Colors::None, ascii: false };
@@ -112,6 +112,90 @@ fn every_view_is_complete_at_80_by_24() {
     let baseline = Fixture::of(&[("run;handle;Index::lookup", 100), ("run;handle;to_json;libc`memcpy", 300)]);
     update::opened(&mut ui.state, Ok(Opened { path: "before.stall".into(), recording: Arc::new(baseline) }));
     insta::assert_snapshot!(["1", "2", "3", "4", "5", "7", "?"].map(|key| ui.press(key)).join("\n"));
+}
+
+/// A loop that waits for memory, and one that does not.
+fn stalling() -> Recording {
+    let mut run = Fixture::new();
+    let worker = run.thread(100, 101, "worker-1");
+    let block =
+        [(Role::Ordinary, 10), (Role::After(Cause::Memory), 250), (Role::Ordinary, 10), (Role::Ordinary, 20)];
+    run.spend_in_block(worker, "run;Index::lookup", &block).spend_in_block(
+        worker,
+        "run;checksum",
+        &[(Role::Ordinary, 60)],
+    );
+    run.spend(worker, "run;libc`memcpy", 140).recorder.meta_mut().machine.arch = "x86_64".into();
+    let lines = [
+        "fn lookup(&self) {",
+        "    for key in keys {",
+        "        node = node.next;",
+        "        sum += 1;",
+        "    }",
+        "}",
+    ];
+    let lines = (9..).zip(lines.map(Into::into)).collect();
+    run.recorder
+        .listings_mut()
+        .sources
+        .insert("/src/shop.rs".into(), Excerpt { lines, is_newer: false }.into());
+    run.tick().finish()
+}
+
+#[test]
+fn stalls_show_in_every_view() {
+    let mut ui = Ui::new(stalling());
+    insta::assert_snapshot!(["1", "2x", "3", "4", "6"].map(|keys| ui.press(keys)).join("\n"));
+}
+
+#[test]
+fn a_finding_leads_to_its_line_and_the_cursors_follow_each_other() {
+    let mut ui = Ui::new(stalling());
+    let pointed =
+        |screen: String| screen.lines().filter(|row| row.contains('▶')).collect::<Vec<_>>().join("\n");
+    has(&pointed(ui.press("f\n")), &["Index::lookup", "node = node.next", "lodsb"]);
+    has(&pointed(ui.press(">")), &["13", "!node.next", "nop"]);
+    has(&pointed(ui.press("lkk")), &["node = node.next", "lodsb"]);
+    has(&ui.press("lj"), &["Source: checksum"]);
+    has(&ui.press("3j6"), &["Instructions: memcpy", "None were kept"]);
+    has(&ui.press("\x1b"), &["Source: Index::lookup"]);
+    has(&pointed(ui.press("1\x1bff")), &["copying"]);
+}
+
+#[test]
+fn counters_bring_their_columns_and_their_unit() {
+    let mut run = Fixture::new();
+    let access = &mut run.recorder.meta_mut().access;
+    (access.gaps, access.stall_unit) = (Default::default(), StallUnit::Slots);
+    let worker = run.thread(100, 101, "worker-1");
+    let usage = &mut run.spend(worker, "run", 400).recorder.activity(worker).usage;
+    for (stat, count) in [
+        (Stat::Cycles, 1200),
+        (Stat::Instructions, 456),
+        (Stat::Countable, 400),
+        (Stat::Counted, 200),
+        (Stat::BackendStalls, 61),
+        (Stat::BackendBase, 100),
+        (Stat::FrontendStalls, 13),
+        (Stat::FrontendBase, 100),
+        (Stat::BranchMisses, 2),
+        (Stat::Branches, 100),
+    ] {
+        usage[stat] = count * 1_000_000;
+    }
+    let mut ui = Ui::new(run.tick().finish());
+    let screen = ui.press("4").split_whitespace().collect::<Vec<_>>().join(" ");
+    let figures = [
+        "stalled 74.0%",
+        "IPC 0.38",
+        "back slots 61.0%",
+        "GHz ~3.00",
+        "branch misses 2.0%",
+        "cache misses n/a",
+        "counted 50.0%",
+    ];
+    has(&screen, &figures);
+    has(&screen, &["stalls in slots", "!$MISS"]);
 }
 
 #[test]
@@ -314,10 +398,10 @@ proptest::proptest! {
     fn any_keys_at_any_size_leave_a_way_out(
         size in (0_u16..170, 0_u16..50),
         presses in proptest::collection::vec(proptest::num::usize::ANY, 0..40),
-        empty: bool,
+        which in 0..3,
     ) {
         let keys: Vec<_> = BINDINGS.iter().flat_map(|binding| binding.keys).map(|bound| bound.0).collect();
-        let mut ui = Ui::new(if empty { Recording::default() } else { Fixture::server() });
+        let mut ui = Ui::new([Recording::default, Fixture::server, stalling][which as usize]());
         update::opened(&mut ui.state, Ok(Opened { path: "a".into(), recording: Arc::new(Fixture::of(&[("run", 1)])) }));
         ui.state.output = Some(OutputLines { dropped: 3, lines: ["漢字".repeat(99).into()].into() });
         ui.area = Rect::new(0, 0, size.0, size.1);

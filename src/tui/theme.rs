@@ -53,6 +53,17 @@ pub enum Tone {
     Found,
 }
 
+impl Tone {
+    /// For a percentage of which more is worse.
+    pub fn of_share(percent: f64) -> Self {
+        match percent {
+            ..10.0 => Self::Faint,
+            ..50.0 => Self::Warning,
+            _ => Self::Bad,
+        }
+    }
+}
+
 /// What the background of a flame's frame means.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fill {
@@ -62,6 +73,8 @@ pub enum Fill {
     Context,
     /// From -1, much smaller than in the baseline, to 1, much larger.
     Change(f64),
+    /// The share of its time that is stalled, from 0 to 1.
+    Stall(f64),
 }
 
 type Rgb = [u8; 3];
@@ -168,6 +181,15 @@ impl Theme {
                 (between([190, 150, 124], [214, 182, 156]), Color::Red, '=')
             }
             Fill::Class(Class::Code(Origin::Marker)) | Fill::Context => ([160, 164, 174], Color::Gray, '░'),
+            Fill::Stall(part @ ..0.25) => {
+                (blend([126, 200, 140], [206, 214, 116], part * 4.0), Color::Green, '·')
+            }
+            Fill::Stall(part @ ..0.5) => {
+                (blend([226, 214, 108], [246, 180, 90], part * 4.0 - 1.0), Color::Yellow, '+')
+            }
+            Fill::Stall(part) => {
+                (blend([246, 150, 88], [240, 84, 84], (part * 2.0 - 1.0).min(1.0)), Color::Red, '#')
+            }
             Fill::Found => ([240, 120, 232], Color::Magenta, '*'),
             Fill::Change(by) if by > 0.1 => (blend(GREY, [246, 92, 84], by.min(1.0)), Color::Red, '+'),
             Fill::Change(by) if by < -0.1 => (blend(GREY, [84, 156, 246], (-by).min(1.0)), Color::Cyan, '-'),

@@ -10,7 +10,7 @@ use super::data::Opened;
 use super::keymap::{self, Action, Motion, ViewId, Way};
 use super::state::{FlameState, State, WINDOWS};
 use super::theme::Tone;
-use super::views::{self, help};
+use super::views::{self, findings, help};
 use crate::analysis::{Grouping, Window};
 use crate::engine::{Command, Status};
 use crate::formats::shown;
@@ -147,6 +147,17 @@ fn act(state: &mut State, action: Action) -> Option<Effect> {
             state.data.ask().inverted ^= true;
             state.flame = FlameState::default();
         }
+        Action::Mode => cycle_series(state),
+        Action::Colour => {
+            state.colours_stalls ^= true;
+            if !matches!(state.view, ViewId::Overview | ViewId::Flame) {
+                return show(state, ViewId::Flame);
+            }
+        }
+        Action::Finding => {
+            findings::next(state);
+            return show(state, ViewId::Overview);
+        }
         Action::Group => {
             state.data.ask().grouping = match state.data.query().grouping {
                 Grouping::Thread => Grouping::Pool,
@@ -169,9 +180,21 @@ fn show(state: &mut State, view: ViewId) -> Option<Effect> {
         state.say(Tone::Faint, "only a command that stalltop launched has its output here");
         return None;
     }
+    if let Some(function) = views::selected_function(state).filter(|_| view == ViewId::Code) {
+        views::code::open(state, function);
+    }
     (state.view, state.help) = (view, None);
     let wants_baseline = view == ViewId::Compare && (state.stale_baseline || state.data.baseline().is_none());
     wants_baseline.then_some(Effect::OpenBaseline { after: None })
+}
+
+fn cycle_series(state: &mut State) {
+    let flames: Vec<_> = state.data.recording().flames().map(|flame| flame.0).collect();
+    let current = flames.iter().position(|&series| series == state.data.window().series);
+    match Way::Forward.step(current, flames.len()).filter(|_| flames.len() > 1) {
+        Some(next) => state.data.ask().series = Some(flames[next]),
+        None => state.say(Tone::Faint, "only CPU time was sampled; -e page-faults, for one, adds a flame"),
+    }
 }
 
 /// Goes through the threads that ran, in an order that does not change, and then back to all.

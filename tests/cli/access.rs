@@ -32,7 +32,7 @@ fn counters_are_measured_or_absent_with_a_reason() {
     let profile = lab.record("-- ./tree 8");
     match profile.report["access"]["missing"]["counters"]["reason"].as_str() {
         Some(reason) => {
-            assert!(profile.report["ipc"].is_null() && profile.report["threads"][0]["stall"].is_null());
+            assert!(profile.report["ipc"].is_null() && profile.report["stall"]["source"] != "counters");
             assert!(lab.output("report out.stall").contains(reason));
             needs(false, "hardware counters to check IPC; it checked their absence");
         }

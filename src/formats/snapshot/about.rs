@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::model::{
-    Ability, Access, Gap, Machine, Meta, Pid, Provenance, Recording, Sampler, Series, Text, Unit,
+    Ability, Access, Cpu, Gap, Machine, Meta, Pid, Provenance, Recording, Sampler, Series, StallUnit, Text,
+    Unit,
 };
 
 #[derive(Serialize, Deserialize)]
@@ -20,9 +21,14 @@ pub struct About {
     arch: String,
     cpu: String,
     cpus: u32,
+    /// Each CPU with its core and its node.
+    topology: Vec<[u32; 3]>,
+    allowed_cpus: Vec<u32>,
     settings: BTreeMap<String, String>,
     sampler: StoredSampler,
     frequency: u32,
+    event: Option<String>,
+    stalls_in_slots: bool,
     /// By ability: the reason, and the remedy.
     missing: BTreeMap<String, (String, Option<String>)>,
     notices: Vec<String>,
@@ -42,7 +48,7 @@ enum StoredSampler {
 #[serde(rename_all = "kebab-case")]
 enum StoredUnit {
     Nanoseconds,
-    Cycles,
+    Count,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -50,6 +56,7 @@ struct StoredSeries {
     name: String,
     unit: StoredUnit,
     estimated: bool,
+    has_stacks: bool,
 }
 
 impl About {
@@ -63,8 +70,9 @@ impl About {
             name: series.name.to_string(),
             unit: match series.unit {
                 Unit::Nanoseconds => StoredUnit::Nanoseconds,
-                Unit::Cycles => StoredUnit::Cycles,
+                Unit::Count => StoredUnit::Count,
             },
+            has_stacks: series.has_stacks,
             estimated: series.provenance == Provenance::Estimated,
         };
         Self {
@@ -78,6 +86,8 @@ impl About {
             arch: meta.machine.arch.to_string(),
             cpu: meta.machine.cpu.to_string(),
             cpus: meta.machine.cpus,
+            topology: meta.machine.topology.iter().map(|cpu| [cpu.number, cpu.core, cpu.node]).collect(),
+            allowed_cpus: meta.allowed_cpus.clone(),
             settings: meta
                 .settings
                 .iter()
@@ -90,6 +100,8 @@ impl About {
                 Sampler::Ptrace => StoredSampler::Ptrace,
             },
             frequency: meta.access.frequency,
+            event: meta.access.event.as_ref().map(Text::to_string),
+            stalls_in_slots: meta.access.stall_unit == StallUnit::Slots,
             missing: meta.access.gaps.iter().map(gap).collect(),
             notices: strings(&meta.notices),
             series: recording.series.iter().map(series).collect(),
@@ -114,20 +126,31 @@ impl About {
             name: stored.name.into(),
             unit: match stored.unit {
                 StoredUnit::Nanoseconds => Unit::Nanoseconds,
-                StoredUnit::Cycles => Unit::Cycles,
+                StoredUnit::Count => Unit::Count,
             },
+            has_stacks: stored.has_stacks,
             provenance: if stored.estimated { Provenance::Estimated } else { Provenance::Measured },
         };
         let [host, kernel, arch, cpu] = [self.host, self.kernel, self.arch, self.cpu].map(Text::from);
+        let topology =
+            self.topology.into_iter().map(|[number, core, node]| Cpu { number, core, node }).collect();
+        let stall_unit = if self.stalls_in_slots { StallUnit::Slots } else { StallUnit::Cycles };
         let meta = Meta {
             name: self.name.into(),
             pids: self.pids.into_iter().map(Pid).collect(),
             command: texts(self.command),
             started: self.started,
             version: self.version.into(),
-            machine: Machine { host, kernel, arch, cpu, cpus: self.cpus },
+            machine: Machine { host, kernel, arch, cpu, cpus: self.cpus, topology },
+            allowed_cpus: self.allowed_cpus,
             settings: self.settings.into_iter().map(|(name, value)| (name.into(), value.into())).collect(),
-            access: Access { sampler, frequency: self.frequency, gaps },
+            access: Access {
+                sampler,
+                frequency: self.frequency,
+                event: self.event.map(Text::from),
+                stall_unit,
+                gaps,
+            },
             notices: texts(self.notices),
         };
         Recording {

@@ -2,6 +2,7 @@
 //! gives the layout.
 
 mod about;
+mod code;
 mod tables;
 mod timeline;
 
@@ -27,6 +28,7 @@ type Tag = [u8; 4];
 const ABOUT: Tag = *b"META";
 const TABLES: Tag = *b"TABL";
 const TIMELINE: Tag = *b"TIME";
+const CODE: Tag = *b"CODE";
 const END: Tag = *b"END.";
 
 #[derive(Debug)]
@@ -85,6 +87,12 @@ pub fn write(recording: &Recording, out: &mut dyn Write) -> io::Result<()> {
         REQUIRED,
         &postcard::to_stdvec(&timeline::Timeline::of(recording)).map_err(io::Error::other)?,
     )?;
+    write_section(
+        out,
+        CODE,
+        REQUIRED,
+        &postcard::to_stdvec(&code::Code::of(recording)).map_err(io::Error::other)?,
+    )?;
     write_section(out, END, REQUIRED, &[])
 }
 
@@ -106,7 +114,7 @@ fn read_sections(input: &mut dyn Read) -> Result<BTreeMap<Tag, Vec<u8>>, Error> 
         if read_array(input)? != checksum(&[&tag[..], &flags, &length].concat(), &body) {
             return Err(Error::Damaged("a checksum does not match"));
         }
-        if [ABOUT, TABLES, TIMELINE, END].contains(&tag) {
+        if [ABOUT, TABLES, TIMELINE, CODE, END].contains(&tag) {
             sections.insert(tag, body);
         } else if u32::from_le_bytes(flags) & REQUIRED != 0 {
             return Err(Error::Newer);
@@ -138,9 +146,11 @@ pub fn read(input: &mut dyn Read) -> Result<Recording, Error> {
     let about: about::About = serde_json::from_slice(&unpack(ABOUT)?).map_err(|_| UNREADABLE)?;
     let tables: tables::Tables = postcard::from_bytes(&unpack(TABLES)?).map_err(|_| UNREADABLE)?;
     let timeline: timeline::Timeline = postcard::from_bytes(&unpack(TIMELINE)?).map_err(|_| UNREADABLE)?;
+    let code: code::Code = postcard::from_bytes(&unpack(CODE)?).map_err(|_| UNREADABLE)?;
     let mut recording = about.restore();
     tables.restore(&mut recording).ok_or(Error::Damaged("its tables contradict each other"))?;
     timeline.restore(&mut recording).ok_or(Error::Damaged("its timeline contradicts its tables"))?;
+    code.restore(&mut recording).ok_or(Error::Damaged("its code contradicts its tables"))?;
     Ok(recording)
 }
 
@@ -232,7 +242,7 @@ mod tests {
             }
             if let Ok(recording) = read(&mut &forged[..]) {
                 let mut report = Vec::new();
-                json::write(&recording, &mut report).unwrap();
+                json::write(&crate::analysis::Scope::whole(&recording), &mut report).unwrap();
                 assert!(serde_json::from_slice::<serde_json::Value>(&report).is_ok());
             }
         }

@@ -7,13 +7,14 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 
 use crate::model::{
-    Frame, Function, Id, Location, Marker, Module, Nanos, Origin, Pid, Recording, SourceLine, StackNode,
-    Table, Task, TaskKey, Text, Tid, Unnamed,
+    Cause, Frame, Function, Id, Location, Look, Marker, Module, Nanos, Origin, Pid, Recording, Role, Site,
+    SourceLine, StackNode, Table, Task, TaskKey, Text, Tid, Unnamed,
 };
 
 /// Stored as the position in these lists.
 const ORIGINS: [Origin; 6] =
     [Origin::Application, Origin::Library, Origin::Kernel, Origin::Jit, Origin::Marker, Origin::Interpreter];
+const LOOKS: [Look; 3] = [Look::Plain, Look::Unoptimised, Look::SipHash];
 const MARKERS: [Marker; 4] = [Marker::Cut, Marker::Kernel, Marker::Other, Marker::Stitched];
 const REASONS: [Option<Unnamed>; 12] = [
     None,
@@ -63,10 +64,53 @@ struct StoredFrame {
     functions: Vec<u32>,
     /// A row of `files`, and the line in it.
     lines: Vec<Option<(u32, u32)>>,
+    site: Option<StoredSite>,
 }
 
+/// The three places are counted back from the frame's address, which keeps them short.
 #[derive(Serialize, Deserialize)]
-enum StoredLocation {
+struct StoredSite {
+    routine: u64,
+    block: i64,
+    culprit: i64,
+    ordinary: u16,
+    loads: u16,
+    role: u8,
+    look: u8,
+}
+
+fn roles() -> Vec<Role> {
+    let waits = Cause::ALL.into_iter().flat_map(|cause| [Role::After(cause), Role::Within(cause)]);
+    [Role::Ordinary, Role::Unclear].into_iter().chain(waits).collect()
+}
+
+impl StoredSite {
+    fn of(frame: &Frame, roles: &[Role]) -> Option<Self> {
+        let Site { routine, block, culprit, ordinary, loads, role, look } = frame.site?;
+        let routine = frame.location.address()?.wrapping_sub(routine);
+        let [block, culprit] =
+            [block, culprit].map(|offset| routine.wrapping_sub(offset.into()).cast_signed());
+        Some(Self {
+            routine,
+            block,
+            culprit,
+            ordinary,
+            loads,
+            role: code(roles, role),
+            look: code(&LOOKS, look),
+        })
+    }
+
+    fn restore(self, location: Location, roles: &[Role]) -> Option<Site> {
+        let Self { routine, block, culprit, ordinary, loads, role, look } = self;
+        let [block, culprit] = [block, culprit].map(|back| routine.wrapping_sub(back.cast_unsigned()) as u32);
+        let (routine, role) = (location.address()?.wrapping_sub(routine), *roles.get(usize::from(role))?);
+        Some(Site { routine, block, culprit, ordinary, loads, role, look: *LOOKS.get(usize::from(look))? })
+    }
+}
+
+#[derive(Serialize, Deserialize, PartialEq, Eq, PartialOrd, Ord)]
+pub enum StoredLocation {
     Native { module: u32, address: u64 },
     Jit { module: u32, address: u64, generation: u32 },
     Named(u32),
@@ -90,6 +134,32 @@ fn code<T: PartialEq>(list: &[T], value: T) -> u8 {
 /// The id of row `index`, if `table` has such a row.
 pub fn row_of<I: Id, T: Clone>(table: &Table<I, T>, index: u32) -> Option<I> {
     ((index as usize) < table.len()).then(|| I::from_index(index as usize))
+}
+
+impl StoredLocation {
+    pub fn of(location: Location) -> Self {
+        match location {
+            Location::Native { module, address } => Self::Native { module: module.0, address },
+            Location::Jit { module, address, generation } => {
+                Self::Jit { module: module.0, address, generation }
+            }
+            Location::Named(function) => Self::Named(function.0),
+            Location::Marker(marker) => Self::Marker(code(&MARKERS, marker)),
+        }
+    }
+
+    pub fn restore(self, Recording { modules, functions, .. }: &Recording) -> Option<Location> {
+        Some(match self {
+            Self::Native { module, address } => {
+                Location::Native { module: row_of(modules, module)?, address }
+            }
+            Self::Jit { module, address, generation } => {
+                Location::Jit { module: row_of(modules, module)?, address, generation }
+            }
+            Self::Named(function) => Location::Named(row_of(functions, function)?),
+            Self::Marker(code) => Location::Marker(*MARKERS.get(usize::from(code))?),
+        })
+    }
 }
 
 impl Tables {
@@ -120,20 +190,13 @@ impl Tables {
             let line = line.as_ref()?;
             Some((files.binary_search(&&line.file).ok()? as u32, line.line))
         };
+        let roles = roles();
         let frame = |frame: &Frame| {
-            let location = match frame.location {
-                Location::Native { module, address } => StoredLocation::Native {
-                    module: module.0,
-                    address: address - in_kernel(frame).map_or(0, |_| kernel_base),
-                },
-                Location::Jit { module, address, generation } => {
-                    StoredLocation::Jit { module: module.0, address, generation }
-                }
-                Location::Named(function) => StoredLocation::Named(function.0),
-                Location::Marker(marker) => StoredLocation::Marker(code(&MARKERS, marker)),
-            };
+            let location =
+                in_kernel(frame).map_or(frame.location, |address| frame.location.at(address - kernel_base));
             StoredFrame {
-                location,
+                location: StoredLocation::of(location),
+                site: StoredSite::of(frame, &roles),
                 functions: frame.functions.iter().map(|function| function.0).collect(),
                 lines: frame.lines.iter().map(line).collect(),
             }
@@ -162,7 +225,7 @@ impl Tables {
 
     /// `None` if any row refers to one that does not exist.
     pub fn restore(self, recording: &mut Recording) -> Option<()> {
-        let Recording { modules, functions, frames, stacks, tasks, .. } = recording;
+        let Recording { modules, functions, .. } = recording;
         let origin = |code: u8| ORIGINS.get(usize::from(code)).copied();
         for StoredModule { name, path, build_id, origin: code } in self.modules {
             modules.push(Module {
@@ -185,24 +248,22 @@ impl Tables {
             Some((file, line)) => Some(Some(SourceLine { file: files.get(file as usize)?.clone(), line })),
             None => Some(None),
         };
-        for StoredFrame { location, functions: chain, lines } in self.frames {
-            let location = match location {
-                StoredLocation::Native { module, address } => {
-                    Location::Native { module: row_of(modules, module)?, address }
-                }
-                StoredLocation::Jit { module, address, generation } => {
-                    Location::Jit { module: row_of(modules, module)?, address, generation }
-                }
-                StoredLocation::Named(function) => Location::Named(row_of(functions, function)?),
-                StoredLocation::Marker(code) => Location::Marker(*MARKERS.get(usize::from(code))?),
-            };
-            chain.first()?;
-            frames.push(Frame {
+        let roles = roles();
+        for StoredFrame { location, functions, lines, site } in self.frames {
+            let location = location.restore(recording)?;
+            functions.first()?;
+            let frame = Frame {
                 location,
                 lines: lines.into_iter().map(line).collect::<Option<_>>()?,
-                functions: chain.into_iter().map(|index| row_of(functions, index)).collect::<Option<_>>()?,
-            });
+                functions: functions
+                    .into_iter()
+                    .map(|index| row_of(&recording.functions, index))
+                    .collect::<Option<_>>()?,
+                site: site.map_or(Some(None), |site| site.restore(location, &roles).map(Some))?,
+            };
+            recording.frames.push(frame);
         }
+        let Recording { frames, stacks, tasks, .. } = recording;
         for (back, frame) in self.stacks {
             let caller = if back == 0 {
                 None

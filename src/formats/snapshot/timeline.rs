@@ -70,6 +70,7 @@ struct StoredActivity {
     usage: Vec<u64>,
     runqueue: StoredHistogram,
     blocked: StoredHistogram,
+    placement: Vec<(u32, u64)>,
 }
 
 /// For each bucket, how far its value is above the previous one's, and its count.
@@ -122,6 +123,7 @@ impl Timeline {
                 usage: activity.usage.0.into(),
                 runqueue: StoredHistogram::of(&activity.runqueue),
                 blocked: StoredHistogram::of(&activity.blocked),
+                placement: activity.placement.iter().map(|&(cpu, time)| (cpu, time.0)).collect(),
             })),
             requests: interval.requests.as_ref().map(requests),
             confines: StoredConfines::of(interval.confines),
@@ -147,12 +149,12 @@ impl Timeline {
                     entries: entries.into_iter().map(entry).collect::<Option<_>>()?,
                 })
             };
-            let activity = |StoredActivity { task, usage, runqueue, blocked }| {
+            let activity = |StoredActivity { task, usage, runqueue, blocked, placement }| {
                 let usage = Usage(std::array::from_fn(|stat| usage.get(stat).copied().unwrap_or(0)));
-                Some((
-                    row_of(&recording.tasks, task)?,
-                    Activity { usage, runqueue: runqueue.restore(), blocked: blocked.restore() },
-                ))
+                let (runqueue, blocked) = (runqueue.restore(), blocked.restore());
+                let mut activity = Activity { usage, runqueue, blocked, ..Activity::default() };
+                placement.into_iter().for_each(|(cpu, time)| activity.place(cpu, Nanos(time)));
+                Some((row_of(&recording.tasks, task)?, activity))
             };
             let start = recording.duration();
             let mut interval = Interval {

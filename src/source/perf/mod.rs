@@ -5,19 +5,22 @@
 //! storm of them then costs no samples, and a loss says which kind was lost.
 
 mod record;
+mod streams;
 
 use std::collections::hash_map::Entry;
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
 use std::time::Duration;
 
-use perf_event::events::{Hardware, Software};
-use perf_event::{Builder, Clock, Counter, SampleFlag};
+use perf_event::{Counter, SampleFlag};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use self::record::{Layout, Origin};
-use super::{counters, machine};
-use crate::model::{Ability, Access, Event, EventKind, Nanos, Sampler, Tid};
+use self::record::Origin;
+pub use self::streams::{Extras, switch_event};
+use self::streams::{Stream, on_our_clock};
+use super::machine;
+use super::pmu::{self, Code, Cpu};
+use crate::model::{Ability, Access, Event, EventKind, Nanos, Tid};
 use crate::sys;
 
 /// The kernel's limit, less room for the rest of the record.
@@ -30,8 +33,6 @@ const SAMPLES_TO_FIT: u64 = 500;
 const MAX_ANCHORS: usize = 128;
 const RESIZE_PASSES: usize = 6;
 const MIN_RING_BYTES: usize = 64 << 10;
-/// Fields that every record ends or begins with.
-const IDENTITY: SampleFlag = SampleFlag::TID.union(SampleFlag::TIME).union(SampleFlag::ID);
 
 struct Ring {
     buffer: perf_event::Sampler,
@@ -41,11 +42,10 @@ struct Ring {
 
 pub struct PerfSampler {
     rings: Vec<Ring>,
-    sample: Builder<'static>,
-    switch: Builder<'static>,
-    layout: Layout,
-    /// Those that sample, and those that record switches.
-    events: [Vec<Counter>; 2],
+    cpu: Cpu,
+    streams: Vec<Stream>,
+    /// By the id of each event that does not sample CPU time or record switches, its stream.
+    extras: FxHashMap<u64, usize>,
     spare_descriptors: usize,
     /// How much stack a sample copies now, and the most that it may.
     stack_bytes: usize,
@@ -53,8 +53,8 @@ pub struct PerfSampler {
     /// The lowest id among the sampling events in use, and when they took over from the ones before.
     handover: (u64, Nanos),
     /// A thread that starts during attach may both inherit events and get its own. For each
-    /// thread and ring, only the event that was heard first is listened to.
-    voices: FxHashMap<(Tid, usize), u64>,
+    /// thread, ring and stream, only the event that was heard first is listened to.
+    voices: FxHashMap<(Tid, usize, usize), u64>,
     /// Read already, but later than the last drain's cut-off.
     held: Vec<Event>,
     anchors: FxHashMap<Tid, Option<Counter>>,
@@ -63,21 +63,14 @@ pub struct PerfSampler {
     pub overflowed: bool,
 }
 
-fn on_our_clock(mut builder: Builder<'static>) -> Builder<'static> {
-    builder.clockid(Clock::MONOTONIC).sample(IDENTITY).sample_id_all(true);
-    builder
-}
-
-pub fn switch_event() -> Builder<'static> {
-    let mut builder = on_our_clock(Builder::new(Software::DUMMY));
-    builder.context_switch(true);
-    builder
-}
-
 /// Whether cycles give samples on every CPU. A guest may count them and still never interrupt.
 pub fn cycles_sample(per_second: u64, kernel: bool) -> bool {
-    let mut builder = Builder::new(Hardware::CPU_CYCLES);
-    builder.exclude_kernel(!kernel).sample(SampleFlag::IP).sample_period((per_second / 1000).max(10_000));
+    let mut builder = Code::CYCLES.builder();
+    builder
+        .pinned(true)
+        .exclude_kernel(!kernel)
+        .sample(SampleFlag::IP)
+        .sample_period((per_second / 1000).max(10_000));
     // On a hybrid CPU the generic event covers only one kind of core.
     if !machine::online_cpus().into_iter().all(|cpu| builder.clone().one_cpu(cpu).build().is_ok()) {
         return false;
@@ -85,7 +78,7 @@ pub fn cycles_sample(per_second: u64, kernel: bool) -> bool {
     let Ok(mut ring) = builder.enabled(true).build().and_then(|event| event.sampled(4096)) else {
         return false;
     };
-    counters::spin(Duration::from_millis(6));
+    pmu::spin(Duration::from_millis(6));
     ring.disable().is_ok() && ring.next_record().is_some_and(|record| record.ty() == record::SAMPLE)
 }
 
@@ -93,7 +86,7 @@ pub fn cycles_sample(per_second: u64, kernel: bool) -> bool {
 fn map_rings(cpus: &[usize], bytes: usize, switches: bool) -> io::Result<Vec<Ring>> {
     let kinds = [(false, bytes), (true, bytes / 8)].into_iter().take(1 + usize::from(switches));
     let ring = |cpu: usize, (switches, bytes): (bool, usize)| {
-        let mut owner = on_our_clock(Builder::new(Software::DUMMY));
+        let mut owner = on_our_clock(Code::NOTHING);
         owner.one_cpu(cpu).wakeup_watermark(bytes / 4);
         Ok(Ring { buffer: owner.build()?.sampled(bytes)?, cpu, switches })
     };
@@ -102,7 +95,7 @@ fn map_rings(cpus: &[usize], bytes: usize, switches: bool) -> io::Result<Vec<Rin
 
 /// Whether a record counts, or is the copy of one from another event on the same thread.
 fn is_heard(
-    voice: Entry<(Tid, usize), u64>,
+    voice: Entry<(Tid, usize, usize), u64>,
     event: u64,
     time: Nanos,
     handover: Option<(u64, Nanos)>,
@@ -120,7 +113,13 @@ fn is_heard(
 
 impl PerfSampler {
     /// With `on_exec`, a thread's events start at its next exec instead of at once.
-    pub fn new(access: &Access, on_exec: bool, spare_descriptors: usize) -> io::Result<Self> {
+    pub fn new(
+        access: &Access,
+        cpu: Cpu,
+        extras: Extras,
+        on_exec: bool,
+        spare_descriptors: usize,
+    ) -> io::Result<Self> {
         let cpus = machine::online_cpus();
         let mut bytes = ((64 << 20) / cpus.len().next_power_of_two()).clamp(1 << 20, 4 << 20);
         let rings = loop {
@@ -130,34 +129,16 @@ impl PerfSampler {
                 Err(error) => return Err(error),
             }
         };
-        // A fixed period, unlike a frequency, does not over-sample a thread that has just woken.
-        let frequency = u64::from(access.frequency);
-        let (mut sample, layout) = match access.sampler {
-            Sampler::Cycles { per_second } => {
-                (Builder::new(Hardware::CPU_CYCLES), Layout::cycles((per_second / frequency).max(10_000)))
-            }
-            _ => (Builder::new(Software::CPU_CLOCK), Layout::clock(Nanos::SECOND.0 / frequency)),
-        };
-        let kernel = access.gap(Ability::KernelStacks).is_none();
         // At a high rate a short stack keeps the ring from filling between two drains.
-        let stack = (bytes / SAMPLES_IN_A_RING / (frequency as usize / 2000 + 1))
+        let stack = (bytes / SAMPLES_IN_A_RING / (access.frequency as usize / 2000 + 1))
             .clamp(MIN_STACK_BYTES, MAX_STACK_BYTES);
-        sample.sample_period(layout.period()).exclude_kernel(!kernel);
-        sample.sample(SampleFlag::CALLCHAIN).exclude_callchain_kernel(!kernel);
-        sample.sample(SampleFlag::REGS_USER).sample_regs_user(record::REGISTER_MASK);
-        sample.sample(SampleFlag::STACK_USER).sample_stack_user(stack as u32 & !7);
-        sample.mmap(true).mmap2(true).comm(true).comm_exec(true).task(true);
-        let [sample, switch] = [on_our_clock(sample), switch_event()].map(|mut builder| {
-            builder.inherit(true).enable_on_exec(on_exec).enabled(!on_exec);
-            builder
-        });
-        let (events, voices, held, anchors, scratch) = Default::default();
-        Ok(Self {
+        let streams = streams::streams(access, extras, on_exec);
+        let (extras, voices, held, anchors, scratch) = Default::default();
+        let mut sampler = Self {
             rings,
-            sample,
-            switch,
-            layout,
-            events,
+            cpu,
+            streams,
+            extras,
             spare_descriptors,
             stack_bytes: stack,
             max_stack_bytes: stack,
@@ -167,27 +148,45 @@ impl PerfSampler {
             anchors,
             scratch,
             overflowed: false,
-        })
+        };
+        sampler.copy_from_now_on(stack);
+        Ok(sampler)
     }
 
-    fn open(&mut self, tid: Tid, switches: bool) -> io::Result<Vec<Counter>> {
-        if self.events.iter().map(Vec::len).sum::<usize>() + self.rings.len() > self.spare_descriptors {
+    fn copy_from_now_on(&mut self, bytes: usize) {
+        for stream in self.streams.iter_mut().filter(|stream| stream.copies_stacks) {
+            stream.builder.sample_stack_user(bytes as u32 & !7);
+        }
+    }
+
+    /// Opens a stream on each CPU.
+    fn open(&mut self, tid: Tid, index: usize) -> io::Result<()> {
+        let open: usize = self.streams.iter().map(|stream| stream.events.len()).sum();
+        let Stream { code, builder, layout, events, .. } = &mut self.streams[index];
+        if open + self.rings.len() > self.spare_descriptors {
             return Err(io::Error::from_raw_os_error(libc::EMFILE));
         }
-        let builder = if switches { &mut self.switch } else { &mut self.sample };
-        let open = |ring: &Ring| {
+        for ring in self.rings.iter().filter(|ring| ring.switches == layout.is_none()) {
+            let Some(code) = self.cpu.on(ring.cpu, *code) else { continue };
+            code.set(builder);
             // Opened running: a child forked before a later enable could inherit it switched off.
             let event = builder.observe_pid(tid.0).one_cpu(ring.cpu).build()?;
-            sys::perf::redirect(&event, &ring.buffer).map(|()| event)
-        };
-        self.rings.iter().filter(|ring| ring.switches == switches).map(open).collect()
+            sys::perf::redirect(&event, &ring.buffer)?;
+            self.extras.extend((index > 0 && layout.is_some()).then(|| (event.id(), index)));
+            events.push(event);
+        }
+        Ok(())
     }
 
     /// Samples `tid` and every thread and process that it starts.
     pub fn cover(&mut self, tid: Tid) -> io::Result<()> {
-        for switches in [false, true] {
-            let events = self.open(tid, switches)?;
-            self.events[usize::from(switches)].extend(events);
+        for index in 0..self.streams.len() {
+            let Stream { copies_stacks, layout, ref events, .. } = self.streams[index];
+            if copies_stacks || layout.is_none() {
+                self.open(tid, index)?;
+            } else if events.len() < self.spare_descriptors / 8 {
+                let _ = self.open(tid, index);
+            }
         }
         Ok(())
     }
@@ -199,13 +198,17 @@ impl PerfSampler {
         if self.anchors.len() < MAX_ANCHORS {
             self.anchors
                 .entry(parent)
-                .or_insert_with(|| Builder::new(Software::DUMMY).observe_pid(parent.0).build().ok());
+                .or_insert_with(|| Code::NOTHING.builder().observe_pid(parent.0).build().ok());
         }
     }
 
     /// Closes the events whose thread has ended with all that inherited from it.
     pub fn release_ended(&mut self) {
-        self.events.iter_mut().for_each(|events| events.retain(|event| !sys::perf::has_hung_up(event)));
+        for stream in &mut self.streams {
+            for ended in stream.events.extract_if(.., |event| sys::perf::has_hung_up(event)) {
+                self.extras.remove(&ended.id());
+            }
+        }
     }
 
     /// The size that samples should copy from now on, if it is worth changing to. Copying is most
@@ -227,31 +230,35 @@ impl PerfSampler {
     /// An event's size is fixed, so this replaces them all. `threads` is asked until it has nothing
     /// new. If any thread refuses, all stays as it was, for good.
     pub fn resize(&mut self, size: usize, mut threads: impl FnMut() -> Vec<Tid>) {
-        self.sample.sample_stack_user(size as u32 & !7).enable_on_exec(false).enabled(true);
-        let (old, mut covered) = (self.events[0].len(), FxHashSet::default());
+        self.copy_from_now_on(size);
+        let mut old = Vec::new();
+        for (index, stream) in self.streams.iter_mut().enumerate().filter(|(_, stream)| stream.copies_stacks)
+        {
+            stream.builder.enable_on_exec(false).enabled(true);
+            old.push((index, stream.events.len()));
+        }
+        let mut covered = FxHashSet::default();
         let mut replace = || {
             for _ in 0..RESIZE_PASSES {
                 let fresh: Vec<_> = threads().into_iter().filter(|&tid| covered.insert(tid)).collect();
                 if fresh.is_empty() {
-                    return self.events[0].get(old).map(Counter::id);
+                    return self.streams[0].events.get(old[0].1).map(Counter::id);
                 }
-                for tid in fresh {
-                    let events = self.open(tid, false);
-                    let events = events.or_else(|error| {
-                        if error.raw_os_error() == Some(libc::ESRCH) { Ok(Vec::new()) } else { Err(error) }
-                    });
-                    self.events[0].extend(events.ok()?);
+                for (tid, &(index, _)) in fresh.into_iter().flat_map(|tid| std::iter::repeat(tid).zip(&old)) {
+                    if self.open(tid, index).is_err_and(|error| error.raw_os_error() != Some(libc::ESRCH)) {
+                        return None;
+                    }
                 }
             }
             None
         };
         if let Some(first) = replace() {
             (self.handover, self.stack_bytes) = ((first, super::now()), size);
-            self.events[0].drain(..old);
+            old.into_iter().for_each(|(index, count)| _ = self.streams[index].events.drain(..count));
         } else {
-            self.events[0].truncate(old);
+            old.into_iter().for_each(|(index, count)| self.streams[index].events.truncate(count));
             self.max_stack_bytes = self.stack_bytes;
-            self.sample.sample_stack_user(self.stack_bytes as u32 & !7);
+            self.copy_from_now_on(self.stack_bytes);
         }
     }
 
@@ -275,18 +282,20 @@ impl PerfSampler {
                     }
                 };
                 let Some(Origin { tid, time, event }) = record::origin(record.ty(), bytes) else { continue };
+                let stream = self.extras.get(&event).copied().unwrap_or(0);
+                let Stream { layout, copies_stacks, .. } = self.streams[stream];
                 if let Some(count) = record::lost(record.ty(), bytes) {
                     self.overflowed |= !ring.switches;
                     let lost = if ring.switches { EventKind::LostSwitches } else { EventKind::LostSamples };
                     self.held.push(lost(count).at(time));
                 } else if is_heard(
-                    self.voices.entry((tid, index)),
+                    self.voices.entry((tid, index, stream)),
                     event,
                     time,
-                    (!ring.switches).then_some(self.handover),
-                ) {
-                    self.layout
-                        .parse(record.ty(), record.misc(), bytes, |kind| self.held.push(kind.at(time)));
+                    (copies_stacks && !ring.switches).then_some(self.handover),
+                ) && let Some(layout) = layout
+                {
+                    layout.parse(record.ty(), record.misc(), bytes, |kind| self.held.push(kind.at(time)));
                 }
                 // A target that writes faster than we read must not keep us here.
                 if time > cut_off {
@@ -304,7 +313,7 @@ impl PerfSampler {
             if let EventKind::Exit { tid } = event.kind {
                 self.anchors.remove(&tid);
                 for index in 0..self.rings.len() {
-                    self.voices.remove(&(tid, index));
+                    (0..self.streams.len()).for_each(|stream| _ = self.voices.remove(&(tid, index, stream)));
                 }
             }
         }

@@ -3,7 +3,9 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
-use crate::model::{EventKind, FileId, FileOffset, Mapping, Nanos, Pid, Sample, Switch, Text, Tid, Weight};
+use crate::model::{
+    Counted, EventKind, FileId, FileOffset, Mapping, Nanos, Pid, Sample, Switch, Text, Tid, Weight,
+};
 
 const LOST: u32 = 2;
 const COMM: u32 = 3;
@@ -85,23 +87,15 @@ pub fn lost(kind: u32, bytes: &[u8]) -> Option<u64> {
     Fields(bytes.get(8..).filter(|_| kind == LOST)?).u64()
 }
 
-/// What every sample weighs, since the period is fixed.
-pub struct Layout(Weight);
+/// What a sample weighs.
+#[derive(Clone, Copy)]
+pub enum Layout {
+    Fixed(Weight),
+    /// It is of the chosen event, and says itself how many it stands for.
+    Varying,
+}
 
 impl Layout {
-    pub fn clock(nanos: u64) -> Self {
-        Self(Weight::Time(Nanos(nanos)))
-    }
-
-    pub fn cycles(cycles: u64) -> Self {
-        Self(Weight::Cycles(cycles))
-    }
-
-    pub fn period(&self) -> u64 {
-        let (Weight::Time(Nanos(period)) | Weight::Cycles(period)) = self.0;
-        period
-    }
-
     /// Emits nothing for a record of another kind, or one that is cut short.
     pub fn parse(&self, kind: u32, misc: u16, bytes: &[u8], mut emit: impl FnMut(EventKind)) -> Option<()> {
         let mut fields = Fields(bytes);
@@ -145,6 +139,10 @@ impl Layout {
     }
 
     fn sample(&self, pid: Pid, tid: Tid, misc: u16, mut fields: Fields) -> Option<Sample> {
+        let weight = match *self {
+            Self::Fixed(weight) => weight,
+            Self::Varying => Weight::Count(Counted::Chosen, fields.u64()?),
+        };
         let depth = fields.u64()?;
         let mut chain = Fields(fields.bytes(depth.checked_mul(8)?)?);
         let mut addresses = std::iter::from_fn(|| chain.u64());
@@ -169,7 +167,7 @@ impl Layout {
         Some(Sample {
             pid,
             tid,
-            weight: self.0,
+            weight,
             registers,
             stack,
             callers,
@@ -186,7 +184,7 @@ mod tests {
 
     fn parse(kind: u32, misc: u16, bytes: &[u8]) -> Vec<EventKind> {
         let mut events = Vec::new();
-        Layout::clock(1000).parse(kind, misc, bytes, |event| events.push(event));
+        Layout::Fixed(Weight::Time(Nanos(1000))).parse(kind, misc, bytes, |event| events.push(event));
         events
     }
 

@@ -7,6 +7,7 @@ use ratatui::style::Stylize;
 use ratatui::text::{Line, Span};
 
 use crate::analysis::{CallTree, Class, NodeId, share};
+use crate::formats::report;
 use crate::model::{Ability, Format, Function, Origin, Text};
 use crate::tui::canvas::{Canvas, Labels, Spot, row, wrap};
 use crate::tui::keymap::{Action, Motion, Way};
@@ -42,6 +43,9 @@ pub fn emptiness(state: &State) -> Vec<String> {
         }
         None if recording.intervals.is_empty() && state.is_live() => {
             vec!["Waiting for the first samples.".into()]
+        }
+        None if !state.data.window().is_time() => {
+            vec![format!("No samples ({}); m shows CPU time.", state.data.subject())]
         }
         None => vec![format!("No samples ({}): it hardly ran.", state.data.subject())],
     }
@@ -112,11 +116,21 @@ fn detail(state: &State, canvas: &Canvas, node: NodeId, width: usize) -> Line<'s
     let mut figures = vec![
         canvas.span("  total ", Tone::Faint),
         percent(total),
-        format!(" {}", state.data.time(total)).into(),
+        format!(" {}", state.data.weight(total)).into(),
     ];
     if function.is_some() && !state.data.query().inverted {
         figures.splice(0..0, [canvas.span("  self ", Tone::Faint), percent(tree.nodes[node].own)]);
     }
+    let stalls = &tree.nodes[node].mix.stalls;
+    let stalled = [
+        canvas.span("  stalled ", Tone::Faint),
+        report::stalled(&stalls.percent(), stalls, Format::Percent).bold(),
+    ];
+    // The name and the line come first.
+    let fits = figures.iter().chain(&stalled).map(Span::width).sum::<usize>()
+        + if function.is_some() { 36 } else { 3 }
+        <= width;
+    figures.extend(stalled.into_iter().filter(|_| fits && stalls.percent().value().is_some()));
     let mut room = width.saturating_sub(figures.iter().map(Span::width).sum());
     let module = function.map(|function| {
         canvas.span(format!("  {}", names::cut(&whereabouts(state, function), room * 2 / 5)), Tone::Faint)
@@ -157,7 +171,13 @@ pub fn draw(state: &State, canvas: &mut Canvas, area: Rect) {
     let labels = Labels {
         title,
         subject: &names::cut(&subject, room),
-        top_right: top_right.unwrap_or_else(|| classes(tree, canvas, room.saturating_sub(subject.len() + 2))),
+        top_right: top_right.unwrap_or_else(|| match state.colours_stalls {
+            true => legend(
+                canvas,
+                [(Fill::Stall(0.0), "running"), (Fill::Stall(1.0), "~stalled"), (Fill::Context, "n/a")],
+            ),
+            false => classes(tree, canvas, room.saturating_sub(subject.len() + 2)),
+        }),
         bottom: detail(
             state,
             canvas,
@@ -168,8 +188,10 @@ pub fn draw(state: &State, canvas: &mut Canvas, area: Rect) {
     };
     let border = labels.bottom.to_string();
     let inside = canvas.pane(area, labels);
-    flame.draw(canvas, inside, top, cursor, |node| {
-        if is_found(state, node) { Fill::Found } else { Fill::Class(tree.class(node)) }
+    flame.draw(canvas, inside, top, cursor, |node| match tree.nodes[node].mix.stalls.percent().value() {
+        _ if is_found(state, node) => Fill::Found,
+        _ if !state.colours_stalls => Fill::Class(tree.class(node)),
+        stalled => stalled.map_or(Fill::Context, |percent| Fill::Stall(percent / 100.0)),
     });
     footnote(canvas, inside, cursor.and_then(|node| tree.function(node)), &border);
 }

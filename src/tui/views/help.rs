@@ -4,6 +4,7 @@ use ratatui::layout::{Constraint, Layout, Margin, Rect};
 use ratatui::style::Stylize;
 use ratatui::text::Line;
 
+use crate::analysis::Scope;
 use crate::formats::report;
 use crate::tui::canvas::{Canvas, Labels, List, Spot, row, wrap};
 use crate::tui::keymap::BINDINGS;
@@ -15,7 +16,7 @@ use crate::tui::widgets::table::scrollbar;
 pub const MAX_LINES: usize = 10_000;
 const TERM_WIDTH: u16 = 17;
 
-const FIGURES: [(&str, &str); 20] = [
+const FIGURES: [(&str, &str); 24] = [
     ("CPU", "Time on a CPU, in percent of one core. A thread at 100 can go no faster without doing less."),
     (
         "user, system",
@@ -26,7 +27,17 @@ const FIGURES: [(&str, &str); 20] = [
     ("IPC", "Instructions a cycle. Below 1 the code mostly waits for memory; above 2 it mostly computes."),
     (
         "stalled",
-        "Cycles in which the CPU got nothing done. Above 50%, better data layout beats fewer instructions.",
+        "Time in which the CPU waited: counted in cycles or slots or, with ~, estimated in user time. Above 50%, better data layout beats fewer instructions.",
+    ),
+    (
+        "FRONT, BACK",
+        "Counted stalls for want of instructions, and for want of data or a free unit. Only slots add up.",
+    ),
+    ("causes", "What the slow instructions were: memory, atomic, spin, divide or clock. Always an estimate."),
+    ("misses", "Branches that were mispredicted, and cache references that missed. Mind branches above 5%."),
+    (
+        "counted",
+        "The share of the time in which the counters had their turn. Below 100, counts are scaled up.",
     ),
     ("CS/s", "Context switches a second. Above 10k in a thread, it does too little between waits."),
     ("MIG/s", "Moves to another CPU a second. Each leaves warm caches behind; hundreds are worth pinning."),
@@ -87,7 +98,7 @@ fn about(state: &State) -> Vec<(&'static str, String)> {
         ("started", report::started(meta)),
         ("machine", report::machine(&meta.machine)),
         ("access", meta.access.level().into()),
-        ("samples", report::sampling(recording)),
+        ("samples", report::sampling(&Scope::whole(recording))),
     ];
     facts.into_iter().chain(notes.map(|note| ("note", note))).collect()
 }

@@ -6,24 +6,36 @@ use ratatui::text::{Line, Span};
 
 use super::flame;
 use crate::analysis::{Class, HotFunction, Neighbours};
+use crate::formats::report;
 use crate::model::{Format, Function, Origin};
 use crate::tui::canvas::{Canvas, Labels, List, Spot};
 use crate::tui::keymap::{Action, Motion, ViewId, Way};
 use crate::tui::state::State;
 use crate::tui::theme::Tone;
-use crate::tui::widgets::table::{Column, Table};
+use crate::tui::widgets::table::{self, Column, Table};
 use crate::tui::widgets::{chart, names};
 
-const COLUMNS: [Column; 6] = [
+const COLUMNS: [Column; 10] = [
     Column::number("SELF%", 6, 0),
     Column::number("TOTAL%", 7, 0),
-    Column::number("TIME", 8, 3),
-    Column::graphic("", 10, 20, 2),
-    Column::text("FUNCTION", 34, 400, 0),
-    Column::text("MODULE", 12, 20, 1),
+    Column::number("TIME", 8, 6),
+    Column::graphic("", 10, 20, 3),
+    Column::text("STALL%", 14, 14, 1),
+    Column::number("IPC", 5, 1),
+    Column::number("CYCLES", 6, 4),
+    Column::number("INSTR", 6, 4),
+    Column::text("FUNCTION", 28, 400, 0),
+    Column::text("MODULE", 12, 20, 2),
 ];
-const SHARES: [Column; 3] =
-    [Column::number("", 5, 0), Column::graphic("", 8, 10, 1), Column::text("", 16, 400, 0)];
+/// The last three are for sources, where there are counters.
+const SHARES: [Column; 6] = [
+    Column::number("", 5, 0),
+    Column::graphic("", 8, 10, 3),
+    Column::text("", 10, 400, 0),
+    Column::number("IPC", 5, 1),
+    Column::number("CYCLES", 6, 2),
+    Column::number("INSTR", 6, 2),
+];
 const PANES: [List; 4] = [List::Functions, List::Callers, List::Callees, List::Sources];
 
 fn functions(state: &State) -> Vec<&HotFunction> {
@@ -76,10 +88,13 @@ pub fn draw(state: &State, canvas: &mut Canvas, area: Rect) {
     labels.bottom = vec![name.clone().bold(), place].into();
     let inside = canvas.pane(main, labels);
     let inside = flame::footnote(canvas, inside, Some(&selected.function), &name);
+    let (mut columns, costs) = (COLUMNS, state.data.costs());
+    columns[2].title = if state.data.window().is_time() { "TIME" } else { "COUNT" };
+    columns[5..8].iter_mut().for_each(|column| *column = column.shown_if(costs.has_counts));
     let table = Table {
         cursor: Some(at),
         sorted: Some((state.hot.by_total.into(), false)),
-        ..Table::new(List::Functions, &COLUMNS, functions.len(), &state.drawn)
+        ..Table::new(List::Functions, &columns, functions.len(), &state.drawn)
     };
     table.draw(canvas, inside, |canvas, row, column, width| {
         let (hot, function) = (functions[row], &functions[row].function);
@@ -88,7 +103,7 @@ pub fn draw(state: &State, canvas: &mut Canvas, area: Rect) {
             1 => Format::Share.show(hot.total).into(),
             2 => {
                 let share = if state.hot.by_total { hot.total } else { hot.own };
-                canvas.span(state.data.time(share / 100.0 * state.data.tree().total()), Tone::Faint).into()
+                canvas.span(state.data.weight(share / 100.0 * state.data.tree().total()), Tone::Faint).into()
             }
             3 => {
                 let below = ((hot.total - hot.own) / 100.0, "░", Tone::Border);
@@ -98,16 +113,24 @@ pub fn draw(state: &State, canvas: &mut Canvas, area: Rect) {
                     width,
                 )
             }
-            4 if is_found(state, hot) => {
+            4 => {
+                let stalls = costs.function(function).stalls;
+                let text = report::stalled(&stalls.percent(), &stalls, Format::Share);
+                canvas.span(text, Tone::of_share(stalls.percent().value().unwrap_or(0.0))).into()
+            }
+            5 => table::figure(canvas, &costs.function(function).ipc(), Format::Ratio).into(),
+            6 => table::figure(canvas, &costs.function(function).cycles(), Format::Count).into(),
+            7 => table::figure(canvas, &costs.function(function).instructions(), Format::Count).into(),
+            8 if is_found(state, hot) => {
                 canvas.span(names::shorten(&function.name, width), Tone::Found).into()
             }
-            4 => names::shorten(&function.name, width).into(),
+            8 => names::shorten(&function.name, width).into(),
             _ => canvas.span(names::cut(&function.module, width), tone(Class::Code(function.origin))).into(),
         }
     });
 
-    let Neighbours { callers, callees } = Neighbours::of(state.data.tree(), &selected.function);
-    let [callers, callees] = [&callers, &callees].map(|list| {
+    let neighbours = state.data.neighbours(&selected.function);
+    let [callers, callees] = [&neighbours.callers, &neighbours.callees].map(|list| {
         list.iter().map(|(function, share)| (&*function.name, Class::Code(function.origin), *share)).collect()
     });
     let sources =
@@ -122,17 +145,27 @@ pub fn draw(state: &State, canvas: &mut Canvas, area: Rect) {
 fn shares(state: &State, canvas: &mut Canvas, area: Rect, list: List, rows: &[(&str, Class, f64)]) {
     let Some(last) = rows.len().checked_sub(1) else { return canvas.explain(area, &["none"]) };
     let cursor = (state.hot.focus.0 == list).then_some(state.hot.focus.1.min(last));
+    let columns = &SHARES[..if list == List::Sources && state.data.costs().has_counts { 6 } else { 3 }];
     let table = Table {
         cursor,
         top: cursor.map_or(0, |_| state.drawn.rows(list).start),
-        ..Table::new(list, &SHARES, rows.len(), &state.drawn)
+        ..Table::new(list, columns, rows.len(), &state.drawn)
     };
     table.draw(canvas, area, |canvas, row, column, width| {
         let (name, class, share) = rows[row];
         match column {
             0 => Format::Percent.show(share).into(),
             1 => chart::bar(canvas, &[(share / 100.0, "█", tone(class))], width),
-            _ => Line::from(Span::from(names::shorten(name, width))),
+            2 => Line::from(Span::from(names::shorten(name, width))),
+            _ => {
+                let cost = state.data.costs().module(&name.into());
+                let figures = [
+                    (cost.ipc(), Format::Ratio),
+                    (cost.cycles(), Format::Count),
+                    (cost.instructions(), Format::Count),
+                ];
+                table::figure(canvas, &figures[column - 3].0, figures[column - 3].1).into()
+            }
         }
     });
 }
@@ -141,8 +174,11 @@ fn shares(state: &State, canvas: &mut Canvas, area: Rect, list: List, rows: &[(&
 fn neighbours(state: &State, list: List) -> Vec<Function> {
     let functions = functions(state);
     let Some(selected) = functions.get(cursor(state, &functions)) else { return Vec::new() };
-    let Neighbours { callers, callees } = Neighbours::of(state.data.tree(), &selected.function);
-    (if list == List::Callers { callers } else { callees }).into_iter().map(|neighbour| neighbour.0).collect()
+    let Neighbours { callers, callees } = &*state.data.neighbours(&selected.function);
+    (if list == List::Callers { callers } else { callees })
+        .iter()
+        .map(|neighbour| neighbour.0.clone())
+        .collect()
 }
 
 fn length(state: &State, list: List) -> usize {

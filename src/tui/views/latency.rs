@@ -1,9 +1,11 @@
 //! Histograms of requests, of waits for a CPU and of blocked time.
 
+use std::sync::Arc;
+
 use ratatui::layout::{Constraint, Layout, Margin, Rect};
 
 use crate::analysis::{Latency, history};
-use crate::model::{Format, Histogram, Text};
+use crate::model::{Format, Histogram, Interval, Text};
 use crate::tui::canvas::{Canvas, Labels};
 use crate::tui::state::State;
 use crate::tui::theme::Tone;
@@ -78,7 +80,8 @@ pub fn draw(state: &State, canvas: &mut Canvas, area: Rect) {
         let [main, side] = columns.areas(inside);
         body(state, canvas, main, kind, found, axis);
         if !side.is_empty() {
-            let tail = |interval: &_| Some(kind.within(&scope, interval).percentile(99.0)?.0 as f64);
+            let tail =
+                |interval: &Arc<Interval>| Some(kind.within(&scope, interval).percentile(99.0)?.0 as f64);
             let (values, span) = history(&scope, side.width.into(), tail);
             let peak = Format::Time.show(chart::peak(&values, 0.0));
             if values.iter().any(Option::is_some) {

@@ -1,12 +1,15 @@
 //! The views, a file each, and the table that registers them.
 
+pub mod code;
 mod compare;
+pub mod findings;
 mod flame;
 pub mod help;
 mod hot;
 mod latency;
 mod output;
 mod overview;
+mod thread_detail;
 mod threads;
 
 use ratatui::layout::Rect;
@@ -14,6 +17,7 @@ use ratatui::layout::Rect;
 use super::canvas::{Canvas, Spot};
 use super::keymap::{Action, ViewId};
 use super::state::State;
+use crate::model::Function;
 
 pub struct View {
     pub id: ViewId,
@@ -32,18 +36,28 @@ fn no_keys(_: &mut State, _: Action) -> bool {
 fn no_clicks(_: &mut State, _: Spot) {}
 
 #[rustfmt::skip]
-static VIEWS: [View; 7] = [
+static VIEWS: [View; 8] = [
     View { id: ViewId::Overview, key: '1', title: "Overview", draw: overview::draw, act: overview::act, click: overview::click },
     View { id: ViewId::Flame, key: '2', title: "Flame", draw: flame::draw, act: flame::act, click: flame::click },
     View { id: ViewId::Hot, key: '3', title: "Hot", draw: hot::draw, act: hot::act, click: hot::click },
     View { id: ViewId::Threads, key: '4', title: "Threads", draw: threads::draw, act: threads::act, click: threads::click },
     View { id: ViewId::Latency, key: '5', title: "Latency", draw: latency::draw, act: no_keys, click: no_clicks },
+    View { id: ViewId::Code, key: '6', title: "Code", draw: code::draw, act: code::act, click: code::click },
     View { id: ViewId::Compare, key: '7', title: "Compare", draw: compare::draw, act: compare::act, click: no_clicks },
     View { id: ViewId::Output, key: 'o', title: "Output", draw: output::draw, act: output::act, click: no_clicks },
 ];
 
 pub fn of(id: ViewId) -> &'static View {
     VIEWS.iter().find(|view| view.id == id).unwrap_or(&VIEWS[0])
+}
+
+/// The function under the current view's cursor, if that has been put on one.
+pub fn selected_function(state: &State) -> Option<Function> {
+    match state.view {
+        ViewId::Flame => state.flame.cursor.as_ref()?.last().cloned(),
+        ViewId::Hot => state.hot.cursor.clone(),
+        _ => None,
+    }
 }
 
 pub fn available(state: &State) -> impl Iterator<Item = &'static View> {

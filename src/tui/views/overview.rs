@@ -4,7 +4,7 @@ use ratatui::layout::{Constraint, Layout, Rect};
 use ratatui::style::Stylize;
 use ratatui::text::{Line, Span};
 
-use super::{flame, latency, threads};
+use super::{findings, flame, latency, threads};
 use crate::analysis::{Latency, Room};
 use crate::tui::canvas::{Canvas, Spot};
 use crate::tui::keymap::{Action, Motion, Way};
@@ -51,9 +51,10 @@ fn room(state: &State, canvas: &mut Canvas, area: Rect) -> Rect {
 
 pub fn draw(state: &State, canvas: &mut Canvas, area: Rect) {
     let area = room(state, canvas, area);
+    let rest = findings::draw(state, canvas, area);
     let most = area.height * 2 / 5 + 1;
     let upper = (state.data.rows().len().min(99) as u16 + 3).max(area.height / 4).max(7).min(most);
-    let [upper, lower] = Layout::vertical([Constraint::Length(upper), Constraint::Fill(1)]).areas(area);
+    let [upper, lower] = Layout::vertical([Constraint::Length(upper), Constraint::Fill(1)]).areas(rest);
     let side = if area.width < 70 { 0 } else { area.width * 3 / 8 };
     let [left, right] = Layout::horizontal([Constraint::Fill(1), Constraint::Length(side)]).areas(upper);
     threads::list(state, canvas, left);
@@ -63,6 +64,7 @@ pub fn draw(state: &State, canvas: &mut Canvas, area: Rect) {
 
 pub fn act(state: &mut State, action: Action) -> bool {
     match action {
+        _ if findings::act(state, action) => true,
         Action::Move(side @ (Motion::Left | Motion::Right)) => {
             let way = if side == Motion::Left { Way::Backward } else { Way::Forward };
             let current = Latency::ALL.iter().position(|&kind| kind == histogram(state));
@@ -75,6 +77,7 @@ pub fn act(state: &mut State, action: Action) -> bool {
 }
 
 pub fn click(state: &mut State, spot: Spot) {
+    findings::click(state, spot);
     threads::click(state, spot);
     flame::click(state, spot);
 }

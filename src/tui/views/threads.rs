@@ -1,16 +1,17 @@
-//! Threads, pools or processes in a table, and the history of one.
+//! Threads, pools or processes in a table.
 
-use ratatui::layout::{Constraint, Layout, Margin, Rect};
+use ratatui::layout::{Constraint, Layout, Rect};
 use ratatui::style::Stylize;
 use ratatui::text::{Line, Span};
 
-use crate::analysis::{Group, Grouping, Rates, Row, history};
-use crate::model::{Figure, Format, Nanos, Stat, Usage};
-use crate::tui::canvas::{Canvas, Labels, List, Spot, row};
+use super::thread_detail::{self, usage_history};
+use crate::analysis::{Group, Grouping, Rates, Row};
+use crate::model::{Cause, Figure, Format, Usage};
+use crate::tui::canvas::{Canvas, Labels, List, Spot};
 use crate::tui::keymap::{Action, ViewId};
 use crate::tui::state::State;
 use crate::tui::theme::Tone;
-use crate::tui::widgets::table::{Column, Content, Table};
+use crate::tui::widgets::table::{Column, Content, Table, figure};
 use crate::tui::widgets::{chart, names};
 
 #[derive(Clone, Copy)]
@@ -20,11 +21,14 @@ enum Field {
     Bar,
     History,
     LastCpu,
+    Cause,
     Rate(Format, fn(&Rates) -> &Figure),
+    /// Left out where there is no such counter.
+    Counted(Format, fn(&Rates) -> &Figure),
 }
 
 const CPU: usize = 2;
-const FIELDS: [(Column, Field); 17] = [
+const FIELDS: [(Column, Field); 24] = [
     (Column::number("TID", 7, 2), Field::Id),
     (Column::text("NAME", 10, 16, 0), Field::Name),
     (Column::number("CPU%", 5, 0), Field::Rate(Format::Share, |rates| &rates.cpu)),
@@ -34,12 +38,19 @@ const FIELDS: [(Column, Field); 17] = [
     (Column::number("QUEUE", 5, 5), Field::Rate(Format::Share, |rates| &rates.queued)),
     (Column::number("IPC", 4, 3), Field::Rate(Format::Ratio, |rates| &rates.ipc)),
     (Column::number("STALL", 5, 3), Field::Rate(Format::Share, |rates| &rates.stalled)),
+    (Column::graphic("CAUSE", 6, 6, 7), Field::Cause),
+    (Column::number("FRONT", 5, 7), Field::Counted(Format::Share, |rates| &rates.frontend)),
+    (Column::number("BACK", 5, 7), Field::Counted(Format::Share, |rates| &rates.backend)),
+    (Column::number("GHz", 5, 10), Field::Counted(Format::Ratio, |rates| &rates.ghz)),
+    (Column::number("BRMIS", 5, 9), Field::Counted(Format::Share, |rates| &rates.branch_misses)),
+    (Column::number("$MISS", 5, 9), Field::Counted(Format::Share, |rates| &rates.cache_misses)),
+    (Column::number("CNTD%", 5, 13), Field::Counted(Format::Share, |rates| &rates.counted)),
     (Column::number("CS/s", 5, 4), Field::Rate(Format::Count, |rates| &rates.switches)),
     (Column::number("MIG/s", 5, 11), Field::Rate(Format::Count, |rates| &rates.migrations)),
     (Column::number("FLT/s", 5, 9), Field::Rate(Format::Count, |rates| &rates.faults)),
     (Column::number("MAJ/s", 5, 13), Field::Rate(Format::Count, |rates| &rates.major_faults)),
-    (Column::number("CYC/s", 5, 14), Field::Rate(Format::Count, |rates| &rates.cycles)),
-    (Column::number("INS/s", 5, 14), Field::Rate(Format::Count, |rates| &rates.instructions)),
+    (Column::number("CYC/s", 5, 14), Field::Counted(Format::Count, |rates| &rates.cycles)),
+    (Column::number("INS/s", 5, 14), Field::Counted(Format::Count, |rates| &rates.instructions)),
     (Column::number("ON", 3, 12), Field::LastCpu),
     (Column::graphic("HISTORY", 8, 30, 10), Field::History),
 ];
@@ -65,7 +76,7 @@ fn rows(state: &State) -> Vec<&Row> {
         let order = match FIELDS[column].1 {
             Field::Name => a.name.cmp(&b.name),
             Field::LastCpu => a.last_cpu.cmp(&b.last_cpu),
-            Field::Rate(_, read) => {
+            Field::Rate(_, read) | Field::Counted(_, read) => {
                 read(&a.rates).value().unwrap_or(-1.0).total_cmp(&read(&b.rates).value().unwrap_or(-1.0))
             }
             _ => id(a).cmp(&id(b)),
@@ -81,21 +92,6 @@ fn cursor(state: &State, rows: &[&Row]) -> usize {
 
 fn is_found(state: &State, row: &Row) -> bool {
     state.data.matches().is_some_and(|search| search.finds(&row.name) || search.finds(&id(row).to_string()))
-}
-
-/// Percent of a core that the row's threads spent on `read`, over time.
-fn usage_history(
-    state: &State,
-    row: &Row,
-    steps: usize,
-    read: fn(&Usage) -> u64,
-) -> (Vec<Option<f64>>, Nanos) {
-    history(&state.data.window(), steps, |interval| {
-        let find = |task| interval.activity.binary_search_by_key(task, |entry| entry.0).ok();
-        let spent: f64 =
-            row.members.iter().filter_map(find).map(|at| read(&interval.activity[at].1.usage) as f64).sum();
-        Some(spent / interval.length().0.max(1) as f64 * 100.0)
-    })
 }
 
 /// `full` is the percentage that fills it.
@@ -116,13 +112,6 @@ const PARTS: [(&str, &str, Tone); 4] = [
     ("░", "queued", Tone::Warning),
 ];
 
-fn figure(canvas: &Canvas, figure: &Figure, format: Format) -> Span<'static> {
-    match figure.value() {
-        Some(value) if value > 0.0 => figure.show(format).into(),
-        _ => canvas.span(figure.show(format), Tone::Faint),
-    }
-}
-
 pub fn list(state: &State, canvas: &mut Canvas, area: Rect) {
     let (rows, has_stalls) = (rows(state), state.data.summary().rates.stalled.value().is_some());
     let (title, id_title) = match state.data.query().grouping {
@@ -138,8 +127,21 @@ pub fn list(state: &State, canvas: &mut Canvas, area: Rect) {
             canvas.span(format!(" {meaning}"), Tone::Faint),
         ]);
     }
+    let unit = match state.data.summary().rates.stall_unit {
+        "user_time" => String::new(),
+        unit => format!("stalls in {unit}"),
+    };
     let subject = format!("{}, {}", rows.len(), state.data.when());
-    let inside = canvas.pane(area, Labels { title, subject: &subject, bottom: legend, ..Labels::default() });
+    let inside = canvas.pane(
+        area,
+        Labels {
+            title,
+            subject: &subject,
+            bottom: legend,
+            bottom_right: canvas.span(unit, Tone::Faint).into(),
+            ..Labels::default()
+        },
+    );
 
     // A column of n/a is the first to make room: the header says the same.
     let sorted = order(state);
@@ -147,7 +149,7 @@ pub fn list(state: &State, canvas: &mut Canvas, area: Rect) {
         Field::Rate(_, read) if read(&state.data.summary().rates).value().is_none() => {
             Column { rank: column.rank + 9, ..column }
         }
-        _ => column,
+        _ => column.shown_if(exists(state, field)),
     });
     columns[0].title = id_title;
     columns[sorted.0].rank = 0;
@@ -168,7 +170,17 @@ pub fn list(state: &State, canvas: &mut Canvas, area: Rect) {
                 .span(chart::spark(&usage_history(state, row, width, Usage::cpu).0, full), Tone::Good)
                 .into(),
             Field::LastCpu => row.last_cpu.map_or("-".into(), |cpu| cpu.to_string()).into(),
-            Field::Rate(format, read) => figure(canvas, read(&row.rates), format).into(),
+            Field::Cause => {
+                let cause = row
+                    .rates
+                    .estimate
+                    .main_cause()
+                    .filter(|_| row.rates.estimate.percent().value().is_some());
+                canvas.span(cause.map_or("", Cause::name), Tone::Faint).into()
+            }
+            Field::Rate(format, read) | Field::Counted(format, read) => {
+                figure(canvas, read(&row.rates), format).into()
+            }
         }
     });
 }
@@ -190,66 +202,6 @@ fn name(state: &State, canvas: &Canvas, row: &Row, width: usize) -> Span<'static
     }
 }
 
-/// Every figure of `row`, whatever the table had to leave out, and its history.
-fn detail(state: &State, canvas: &mut Canvas, area: Rect, selected: &Row) {
-    let subject = match &selected.group {
-        Group::Thread(key) => format!("thread {} of process {}", key.tid, selected.pid),
-        _ => {
-            format!("{} thread{}", selected.members.len(), if selected.members.len() == 1 { "" } else { "s" })
-        }
-    };
-    let inside = canvas.pane(area, Labels { title: &selected.name, subject: &subject, ..Labels::default() });
-    let [words, charts] = Layout::horizontal([Constraint::Length(44), Constraint::Fill(1)])
-        .areas(inside.inner(Margin::new(1, 0)));
-    let rates = &selected.rates;
-    let last_cpu = selected
-        .last_cpu
-        .map_or(Figure::absent("there are several threads"), |cpu| Figure::Measured(cpu.into()));
-    let facts = [
-        ("user", &rates.user, Format::Percent),
-        ("system", &rates.system, Format::Percent),
-        ("queued", &rates.queued, Format::Percent),
-        ("blocked", &rates.blocked, Format::Percent),
-        ("mean wait", &rates.mean_wait, Format::Time),
-        ("last CPU", &last_cpu, Format::Count),
-        ("IPC", &rates.ipc, Format::Ratio),
-        ("switches/s", &rates.switches, Format::Count),
-        ("migrations/s", &rates.migrations, Format::Count),
-        ("faults/s", &rates.faults, Format::Count),
-        ("major faults/s", &rates.major_faults, Format::Count),
-        ("cycles/s", &rates.cycles, Format::Count),
-        ("instructions/s", &rates.instructions, Format::Count),
-        ("stalled", &rates.stalled, Format::Percent),
-    ];
-    let halves: [Rect; 2] =
-        Layout::horizontal([Constraint::Length(17), Constraint::Length(21)]).spacing(3).areas(words);
-    for (facts, half) in facts.chunks(facts.len() / 2).zip(halves) {
-        for (at, &(name, value, format)) in facts.iter().enumerate() {
-            canvas.line(row(half, at), canvas.span(name, Tone::Faint));
-            canvas.line(row(half, at), Line::from(figure(canvas, value, format)).right_aligned());
-        }
-    }
-
-    let cpu: (_, _, fn(&Usage) -> u64) = ("CPU", Tone::Good, Usage::cpu);
-    let mut kinds = vec![cpu];
-    if charts.width >= 70 && rates.queued.value().is_some() {
-        kinds.push(("queued", Tone::Warning, |usage| usage[Stat::Queued]));
-    }
-    let areas = Layout::horizontal(vec![Constraint::Fill(1); kinds.len()]).spacing(3).split(charts);
-    for ((name, tone, read), &area) in kinds.into_iter().zip(areas.iter()) {
-        let (values, span) = usage_history(state, selected, area.width.into(), read);
-        let peak = Format::Percent.show(chart::peak(&values, 0.0));
-        chart::titled(
-            canvas,
-            area,
-            &format!("{name} over {:.0} s, peak {peak}", span.seconds()),
-            &values,
-            100.0,
-            tone,
-        );
-    }
-}
-
 pub fn draw(state: &State, canvas: &mut Canvas, area: Rect) {
     let rows = rows(state);
     let selected = rows.get(cursor(state, &rows)).filter(|_| area.height >= 16);
@@ -258,7 +210,7 @@ pub fn draw(state: &State, canvas: &mut Canvas, area: Rect) {
     let [upper, lower] = Layout::vertical([Constraint::Fill(1), Constraint::Length(height)]).areas(area);
     list(state, canvas, upper);
     if let Some(selected) = selected {
-        detail(state, canvas, lower, selected);
+        thread_detail::draw(state, canvas, lower, selected);
     }
 }
 
@@ -283,8 +235,12 @@ fn sort(state: &mut State, column: usize) {
     state.threads.sort = Some(column);
 }
 
-fn is_sortable(column: usize) -> bool {
-    FIELDS[column].0.content != Content::Graphic
+fn exists(state: &State, field: Field) -> bool {
+    !matches!(field, Field::Counted(_, read) if read(&state.data.summary().rates).value().is_none())
+}
+
+fn is_sortable(state: &State, column: usize) -> bool {
+    FIELDS[column].0.content != Content::Graphic && exists(state, FIELDS[column].1)
 }
 
 pub fn act(state: &mut State, action: Action) -> bool {
@@ -293,9 +249,10 @@ pub fn act(state: &mut State, action: Action) -> bool {
     match action {
         Action::Move(motion) => select(state, state.drawn.moved(List::Threads, at, length, motion)),
         Action::Enter => narrow(state, at),
-        Action::Sort(way) => {
-            sort(state, way.find(Some(order(state).0), FIELDS.len(), is_sortable).unwrap_or(CPU))
-        }
+        Action::Sort(way) => sort(
+            state,
+            way.find(Some(order(state).0), FIELDS.len(), |column| is_sortable(state, column)).unwrap_or(CPU),
+        ),
         Action::Reverse => state.threads.reversed ^= true,
         Action::Find(way) => match way
             .find(state.threads.cursor.as_ref().map(|_| at), length, |at| is_found(state, rows[at]))
@@ -316,7 +273,7 @@ pub fn click(state: &mut State, spot: Spot) {
             narrow(state, at)
         }
         Spot::Row(List::Threads, at) => select(state, at),
-        Spot::Heading(List::Threads, column) if is_sortable(column) => sort(state, column),
+        Spot::Heading(List::Threads, column) if is_sortable(state, column) => sort(state, column),
         _ => {}
     }
 }

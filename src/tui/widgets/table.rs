@@ -2,8 +2,9 @@
 
 use ratatui::layout::Rect;
 use ratatui::style::Stylize;
-use ratatui::text::Line;
+use ratatui::text::{Line, Span};
 
+use crate::model::{Figure, Format};
 use crate::tui::canvas::{Canvas, List, Spot, Spots, row};
 use crate::tui::theme::Tone;
 
@@ -30,6 +31,10 @@ impl Column {
         Self { title, content: Content::Number, width: (width, width), rank }
     }
 
+    pub fn shown_if(self, shown: bool) -> Self {
+        if shown { self } else { Self { width: (0, 0), ..self } }
+    }
+
     pub const fn text(title: &'static str, least: u16, most: u16, rank: u8) -> Self {
         Self { title, content: Content::Text, width: (least, most), rank }
     }
@@ -41,7 +46,8 @@ impl Column {
 
 /// The index and width of each column that fits.
 fn arrange(columns: &[Column], room: u16) -> Vec<(usize, u16)> {
-    let mut kept: Vec<(usize, u16)> = columns.iter().map(|column| column.width.0).enumerate().collect();
+    let mut kept: Vec<(usize, u16)> =
+        columns.iter().map(|column| column.width.0).enumerate().filter(|column| column.1 > 0).collect();
     let used = |kept: &[(usize, u16)]| kept.iter().map(|column| column.1 + 1).sum::<u16>();
     while used(&kept) > room + 1
         && let Some(least) = (0..kept.len()).max_by_key(|&at| columns[kept[at].0].rank)
@@ -66,6 +72,8 @@ pub struct Table<'a> {
     /// The first row to show, unless that would hide the cursor.
     pub top: usize,
     pub cursor: Option<usize>,
+    /// Otherwise the cursor is only pointed at.
+    pub has_focus: bool,
     /// The column, and whether its values rise.
     pub sorted: Option<(usize, bool)>,
 }
@@ -73,7 +81,15 @@ pub struct Table<'a> {
 impl<'a> Table<'a> {
     /// Scrolled as it was when `drawn`.
     pub fn new(list: List, columns: &'a [Column], length: usize, drawn: &Spots) -> Self {
-        Self { list, columns, length, top: drawn.rows(list).start, cursor: None, sorted: None }
+        Self {
+            list,
+            columns,
+            length,
+            top: drawn.rows(list).start,
+            cursor: None,
+            has_focus: true,
+            sorted: None,
+        }
     }
 
     /// `cell` is given the row, the column and its width. A table whose columns have no titles has no heading.
@@ -119,7 +135,7 @@ impl<'a> Table<'a> {
             for (index, place) in places(line) {
                 let column = &self.columns[index];
                 canvas.line(place, align(cell(canvas, at, index, place.width.into()), column));
-                if self.cursor == Some(at) && column.content != Content::Graphic {
+                if self.cursor == Some(at) && self.has_focus && column.content != Content::Graphic {
                     canvas
                         .buffer
                         .set_style(Rect { width: place.width + 1, ..place }, canvas.theme.selected());
@@ -135,6 +151,14 @@ impl<'a> Table<'a> {
             top,
             self.length,
         );
+    }
+}
+
+/// Faint if it is absent or zero.
+pub fn figure(canvas: &Canvas, figure: &Figure, format: Format) -> Span<'static> {
+    match figure.value() {
+        Some(value) if value > 0.0 => figure.show(format).into(),
+        _ => canvas.span(figure.show(format), Tone::Faint),
     }
 }
 

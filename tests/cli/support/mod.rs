@@ -135,6 +135,11 @@ impl Lab {
         ));
     }
 
+    /// Builds one of the `examples` that need only the standard library, as `./NAME`.
+    pub fn build_example(&self, name: &str, flags: &str) {
+        self.shell(&format!("rustc --edition 2024 {flags} $SOURCES/../../examples/{name}.rs"));
+    }
+
     /// Builds `./inlined` with 200 MB of debug data, nearly all of it padding.
     pub fn build_with_huge_debug_data(&self) {
         self.build("inlined", &["-g"]);
@@ -237,6 +242,20 @@ impl Lab {
             self.spawn(self.stalltop(&format!("record -o out.stall -p {} {options}", target.id())));
         recorder.await_error("recording");
         recorder
+    }
+
+    /// Starts a program and, once it has printed a line, records `seconds` of its CPU time.
+    pub fn observe(&self, program: &str, options: &str, seconds: f64) -> Profile {
+        let target = self.start(program);
+        let recorder = self.attach(&target, options);
+        let cpu = || {
+            let stat = procfs::process::Process::new(target.id() as i32).unwrap().stat().unwrap();
+            (stat.utime + stat.stime) as f64 / procfs::ticks_per_second() as f64
+        };
+        let end = cpu() + seconds;
+        until(|| if cpu() >= end { Ok(()) } else { Err(format!("{seconds} s of {program}")) });
+        recorder.signal(rustix::process::Signal::INT);
+        self.conclude(recorder)
     }
 
     pub fn conclude(&self, recorder: Process) -> Profile {

@@ -60,6 +60,17 @@ impl Profile {
         found.unwrap_or_else(|| panic!("no {name} in {self}"))
     }
 
+    /// Each one's id and function, but for those that other tests cause by taking the CPUs.
+    pub fn findings(&self) -> Vec<(&str, &str)> {
+        let all = self.report["findings"].as_array().unwrap().iter();
+        let all = all.map(|finding| {
+            (finding["id"].as_str().unwrap(), finding["function"].as_str().unwrap_or_default())
+        });
+        let of_the_machine =
+            ["runqueue-delay", "cpu-saturated", "cpu-throttled", "numa-remote", "smt-shared"];
+        all.filter(|finding| !of_the_machine.contains(&finding.0)).collect()
+    }
+
     /// Percent of the time whose running function has a name, leaving out code that was stripped of
     /// its name and kernel code that may not be seen.
     pub fn named_where_names_exist(&self) -> f64 {
@@ -84,6 +95,12 @@ impl std::fmt::Display for Profile {
         let mut stacks: Vec<_> = self.stacks.iter().collect();
         stacks.sort_by(|a, b| b.1.total_cmp(&a.1));
         writeln!(f, "{} {}", self.report["samples"], self.report["notices"])?;
-        stacks.iter().take(12).try_for_each(|(stack, seconds)| writeln!(f, "{seconds:.3} {stack}"))
+        stacks.iter().take(12).try_for_each(|(stack, seconds)| {
+            writeln!(
+                f,
+                "{seconds:.3} {}",
+                &stack[stack.floor_char_boundary(stack.len().saturating_sub(400))..]
+            )
+        })
     }
 }

@@ -1,0 +1,133 @@
+//! The facts that the rules go by, gathered in one walk of the call tree.
+
+use rustc_hash::FxHashMap;
+
+use super::habits::Habit;
+use crate::analysis::authorship::{is_managed, is_own};
+use crate::analysis::{CallTree, Chore, Grouping, Rates, Row, Scope, Summary, busiest_lines, rows, share};
+use crate::model::{Cause, Function, FunctionId, Origin, SourceLine, Usage};
+
+/// Percent of a core. Below it, nothing is worth saying about the use of the CPU.
+const BUSY: f64 = 5.0;
+/// Nanoseconds of CPU time, or of waiting for it.
+const ENOUGH: u64 = 200_000_000;
+/// A frame with less of the tree is not looked into.
+const NEGLIGIBLE: f64 = 0.0005;
+
+/// What time can be spent on.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Topic {
+    Anything,
+    Kernel,
+    Habit(Habit),
+    /// Outside of the habits that explain it.
+    Stall(Cause),
+}
+
+pub struct Case<'a> {
+    pub scope: &'a Scope<'a>,
+    pub tree: &'a CallTree,
+    pub usage: Usage,
+    pub rates: Rates,
+    pub pools: Vec<Row>,
+    /// Those that are busy.
+    pub threads: Vec<Row>,
+    /// By the function that is responsible, if any is.
+    spent: Spent,
+}
+
+type Spent = FxHashMap<(Topic, Option<FunctionId>), f64>;
+
+fn walk(tree: &CallTree, lines: &FxHashMap<Function, SourceLine>) -> Spent {
+    let (mut spent, mut known) = (Spent::default(), FxHashMap::default());
+    let mut work = vec![(CallTree::ROOT, None::<FunctionId>, None::<Habit>)];
+    while let Some((id, mut author, mut habit)) = work.pop() {
+        let node = &tree.nodes[id];
+        if let Some((id, function)) = node.function.zip(tree.function(id)) {
+            let line = lines.get(function);
+            let (found, own) =
+                *known.entry(id).or_insert_with(|| (Habit::of(function, line), is_own(function, line)));
+            habit = found.filter(|found| found.prevails()).or(habit).or(found);
+            let is_under_managed = author.is_some_and(|author| is_managed(&tree.functions[author]));
+            if own && habit.is_none() && (is_managed(function) || !is_under_managed) {
+                author = Some(id);
+            }
+        }
+        let is_kernel = tree.function(id).is_some_and(|function| function.origin == Origin::Kernel);
+        let is_leaf = node.total < tree.total() * NEGLIGIBLE;
+        let (weight, mix) = if is_leaf { (node.total, &node.mix) } else { (node.own, &node.own_mix) };
+        let whole = [Some(Topic::Anything), is_kernel.then_some(Topic::Kernel), habit.map(Topic::Habit)];
+        let is_explained = habit.is_some_and(Habit::explains_stalls);
+        let stalls = Cause::ALL
+            .map(|cause| (Topic::Stall(cause), if is_explained { 0.0 } else { mix.stalls.time_of(cause) }));
+        let hashing = (Topic::Habit(Habit::Hash), if habit.is_none() { mix.hashing } else { 0.0 });
+        let parts = whole.into_iter().flatten().map(|topic| (topic, weight)).chain(stalls).chain([hashing]);
+        for (topic, weight) in parts.filter(|part| part.1 > 0.0) {
+            *spent.entry((topic, author)).or_default() += weight;
+        }
+        work.extend(node.children.iter().filter(|_| !is_leaf).map(|&child| (child, author, habit)));
+    }
+    spent
+}
+
+/// The function with the most of `topic`, if that is a good part of it.
+fn responsible(spent: &Spent, tree: &CallTree, topic: Topic) -> Option<Function> {
+    let parts = || spent.iter().filter(|(key, _)| key.0 == topic);
+    let named = parts().filter_map(|(key, &weight)| Some((key.1?, weight)));
+    let (function, weight) = named.max_by(|a, b| a.1.total_cmp(&b.1).then(b.0.cmp(&a.0)))?;
+    (weight * 10.0 >= parts().map(|part| part.1).sum()).then(|| tree.functions[function].clone())
+}
+
+impl<'a> Case<'a> {
+    /// `None` for a target that hardly ran.
+    pub fn of(
+        scope: &'a Scope<'a>,
+        tree: &'a CallTree,
+        lines: &FxHashMap<Function, SourceLine>,
+    ) -> Option<Self> {
+        let (usage, rates) = (scope.usage(), Summary::of(scope).rates);
+        let demand = rates.cpu.value()? + rates.queued.value().unwrap_or(0.0);
+        (demand >= BUSY && usage.cpu() >= ENOUGH).then(|| Self {
+            scope,
+            tree,
+            usage,
+            rates,
+            pools: rows(scope, Grouping::Pool),
+            threads: rows(scope, Grouping::Thread)
+                .into_iter()
+                .filter(|row| row.rates.cpu.value() >= Some(BUSY))
+                .collect(),
+            spent: walk(tree, lines),
+        })
+    }
+
+    /// In percent of the sampled CPU time.
+    pub fn share(&self, topic: Topic) -> f64 {
+        share(self.spent.iter().filter(|(key, _)| key.0 == topic).map(|part| part.1).sum(), self.tree.total())
+    }
+
+    pub fn chore(&self, chore: Chore) -> f64 {
+        share(self.tree.nodes[CallTree::ROOT].mix.chores[chore as usize], self.tree.total())
+    }
+
+    pub fn responsible(&self, topic: Topic) -> Option<Function> {
+        responsible(&self.spent, self.tree, topic)
+    }
+
+    /// The function with the most of an event, if that was sampled.
+    pub fn source_of(&self, event: &str) -> Option<Function> {
+        let scope = self.scope.clone().showing(self.scope.recording.series_named(event)?);
+        let tree = CallTree::of(&scope);
+        responsible(&walk(&tree, &busiest_lines(&scope)), &tree, Topic::Anything)
+    }
+
+    /// Of one core.
+    pub fn cpu(&self) -> f64 {
+        self.rates.cpu.value().unwrap_or(0.0)
+    }
+
+    /// In percent of the CPU time.
+    pub fn system(&self) -> f64 {
+        share(self.rates.system.value().unwrap_or(0.0), self.cpu())
+    }
+}

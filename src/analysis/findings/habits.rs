@@ -1,0 +1,94 @@
+//! Recognises, by their names, the functions that common wastes of time end up in.
+
+use crate::model::{Function, Origin, SourceLine};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Habit {
+    Lock,
+    Write,
+    Fault,
+    Collect,
+    Clock,
+    Hash,
+    Grow,
+    Format,
+    Copy,
+    Allocate,
+}
+
+/// `*` at either end stands for anything. A pattern with a `/` is for the function's file.
+#[rustfmt::skip]
+const PATTERNS: [(Habit, &[&str]); 10] = [
+    (Habit::Lock, &[
+        "*lock_contended", "*::read_contended", "*::write_contended", "*futex::Mutex::wake", "*futex::Mutex>::wake",
+        "*::lock_slow", "*::unlock_slow", "*::lock_exclusive_slow", "*::lock_shared_slow", "*lll_lock_wait*", "*lll_lock_wake*",
+        "*pthread_spin_lock", "*sync.(*Mutex).lockSlow", "*sync.(*Mutex).unlockSlow", "ObjectMonitor::enter*",
+        "ObjectMonitor::exit*", "take_gil",
+    ]),
+    (Habit::Write, &["write", "writev", "pwrite64", "pwritev*", "*libc_write", "*libc_pwrite*", "__GI___writev", "syscall.write"]),
+    (Habit::Fault, &["asm_exc_page_fault", "exc_page_fault", "do_mem_abort", "do_user_addr_fault"]),
+    (Habit::Collect, &[
+        "gc_collect_main", "gc_collect_region", "garbage_collect*", "gc_sweep_continue", "gc_marks_continue", "gc_start",
+        "v8::internal::Heap::CollectGarbage*", "runtime.gcAssistAlloc",
+    ]),
+    (Habit::Clock, &[
+        "*clock_gettime", "*gettimeofday", "*time::Instant::now", "*time::Instant>::now", "*time::Instant::elapsed",
+        "*time::Instant>::elapsed", "*time::SystemTime::now", "*time::SystemTime>::now", "*_clock::now*", "time.Now", "time.Since",
+        "runtime.nanotime*", "os::javaTimeNanos*", "os::javaTimeMillis*",
+    ]),
+    (Habit::Hash, &["*hash::sip::*", "*DefaultHasher*", "hash_one<std::hash::random::RandomState*", "*RandomState as core::hash::BuildHasher*", "*/hash/sip.rs", "siphash*"]),
+    (Habit::Grow, &[
+        "*grow_one*", "*grow_amortized*", "*finish_grow*", "*do_reserve_and_handle*", "*::reserve_rehash*", "*::_M_realloc_insert*",
+        "*::_M_realloc_append*", "runtime.growslice", "java.util.ArrayList.grow",
+    ]),
+    (Habit::Format, &[
+        "alloc::fmt::format*", "core::fmt::*", "<core::fmt::*", "* as core::fmt::*", "* as alloc::string::ToString>*", "*printf", "*printf_chk",
+        "*printf_internal", "fmt.Sprint*", "fmt.Errorf", "java.lang.String.format",
+    ]),
+    (Habit::Copy, &[
+        "memcpy*", "memmove*", "__memcpy*", "__memmove*", "* as core::clone::Clone>::clone*", "*::to_vec", "*::to_owned", "runtime.memmove",
+        "runtime.duffcopy", "*_arraycopy*",
+    ]),
+    (Habit::Allocate, &[
+        "malloc", "free", "cfree", "calloc", "realloc", "*libc_malloc", "*libc_free", "*libc_calloc", "*libc_realloc", "_int_malloc", "_int_free",
+        "posix_memalign", "aligned_alloc", "operator new*", "operator delete*", "*__rust_alloc*", "*__rust_dealloc", "*__rust_realloc", "*__rdl_*",
+        "je_*", "_rjem_*", "mi_malloc*", "mi_free*", "tcmalloc::*", "runtime.mallocgc",
+    ]),
+];
+
+fn matches(pattern: &str, text: &str) -> bool {
+    let (core, open_end) = pattern.strip_suffix('*').map_or((pattern, false), |core| (core, true));
+    match (core.strip_prefix('*'), open_end) {
+        (Some(core), true) => text.contains(core),
+        (Some(core), false) => text.ends_with(core),
+        (None, true) => text.starts_with(core),
+        (None, false) => text == core,
+    }
+}
+
+impl Habit {
+    pub fn of(function: &Function, line: Option<&SourceLine>) -> Option<Self> {
+        // A static binary has the C library in it, but a program may have a `write` of its own too.
+        let has_own_line = function.origin == Origin::Application && line.is_some();
+        let fits = |pattern: &&str| match pattern.contains('/') {
+            true => line.is_some_and(|line| matches(pattern, &line.file)),
+            false => {
+                matches(pattern, &function.name) && !(has_own_line && ["write", "free"].contains(pattern))
+            }
+        };
+        let candidates =
+            PATTERNS.iter().filter(|row| (row.0 == Self::Fault) == (function.origin == Origin::Kernel));
+        candidates.into_iter().find(|row| row.1.iter().any(fits)).map(|row| row.0)
+    }
+
+    /// Stalls are what it consists of, and its own finding says more about them.
+    pub fn explains_stalls(self) -> bool {
+        matches!(self, Self::Lock | Self::Collect | Self::Clock | Self::Copy | Self::Allocate | Self::Grow)
+    }
+
+    /// It counts as itself even inside another habit, as a flush does inside `println!`. Other
+    /// time goes to the outermost habit: an allocation for a string is part of formatting it.
+    pub fn prevails(self) -> bool {
+        matches!(self, Self::Lock | Self::Write | Self::Fault | Self::Collect)
+    }
+}

@@ -1,0 +1,223 @@
+//! Findings about the kernel, and about the CPUs that the target gets.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::case::{Case, Topic};
+use super::habits::Habit;
+use super::{Verdict, percent};
+use crate::analysis::share;
+use crate::model::{Cpu, Delay, Format, Pid, Series, Stat};
+
+fn rate(case: &Case, count: u64) -> f64 {
+    count as f64 / case.scope.length().seconds()
+}
+
+fn count(value: f64) -> String {
+    Format::Count.show(value.round())
+}
+
+pub fn small_writes(case: &Case) -> Option<Verdict> {
+    let writes = rate(case, case.usage[Stat::Writes]);
+    let size = case.usage[Stat::WrittenBytes].checked_div(case.usage[Stat::Writes])?;
+    // Where kernel frames cannot be seen, system time stands in for them.
+    let is_seen = case.scope.recording.meta.access.level() == "full";
+    let stake = if is_seen { case.share(Topic::Habit(Habit::Write)) } else { case.system() };
+    (writes >= 5000.0 && size < 256 && stake >= 20.0).then(|| Verdict {
+        stake,
+        function: case.responsible(Topic::Habit(Habit::Write)),
+        evidence: format!("It makes {} writes a second of only {size} bytes each", count(writes)),
+        advice: "Try buffering them and flushing less often, or sending several messages at once.".into(),
+    })
+}
+
+pub fn page_faults(case: &Case) -> Option<Verdict> {
+    let [minor, major] = [Stat::MinorFaults, Stat::MajorFaults].map(|stat| rate(case, case.usage[stat]));
+    let function =
+        case.source_of(Series::PAGE_FAULTS).or_else(|| case.responsible(Topic::Habit(Habit::Fault)));
+    let hint = if function.is_none() { "; -e page-faults shows where" } else { "" };
+    let (evidence, advice) = match () {
+        _ if major >= 100.0 => (
+            format!("{} page faults a second have to read the disk", count(major)),
+            "Try more memory, or touching less of it",
+        ),
+        _ if minor >= 200.0 * case.cpu() && case.system() >= 20.0 => (
+            format!(
+                "It takes {} page faults a second, and {} of its CPU time is in the kernel",
+                count(minor),
+                percent(case.system())
+            ),
+            "Try keeping memory instead of giving it back, or huge pages",
+        ),
+        _ => return None,
+    };
+    Some(Verdict { stake: case.system().max(20.0), function, evidence, advice: format!("{advice}{hint}.") })
+}
+
+pub fn switches(case: &Case) -> Option<Verdict> {
+    let switches = case.rates.switches.value().filter(|&switches| switches > 10_000.0)?;
+    let turn = Format::Time.show(case.usage.cpu() as f64 / case.usage[Stat::Switches] as f64);
+    Some(Verdict {
+        stake: case.system(),
+        function: case.responsible(Topic::Kernel).or_else(|| case.responsible(Topic::Anything)),
+        evidence: format!("Its threads switch {} times a second, after {turn} of work each", count(switches)),
+        advice: "Try handing over work in batches, or fewer threads.".into(),
+    })
+}
+
+pub fn kernel(case: &Case) -> Option<Verdict> {
+    let function = case.responsible(Topic::Kernel);
+    let hint = if case.scope.recording.meta.access.level() == "full" {
+        "the flame shows which"
+    } else {
+        "as root, the flame shows which"
+    };
+    (case.system() >= 50.0).then(|| Verdict {
+        stake: case.system(),
+        function,
+        evidence: format!("{} of the CPU time is in the kernel", percent(case.system())),
+        advice: format!("Try fewer and larger system calls; {hint}."),
+    })
+}
+
+/// In percent of the scope's length.
+fn delay(case: &Case, delay: Delay) -> Option<f64> {
+    Some(share(case.scope.confines().delays[delay as usize]?.0 as f64, case.scope.length().0 as f64))
+}
+
+/// The share of the time that threads wanted a CPU in which they had none.
+fn waiting(case: &Case) -> f64 {
+    let queued = case.rates.queued.value().unwrap_or(0.0);
+    share(queued, queued + case.cpu())
+}
+
+pub fn saturation(case: &Case) -> Option<Verdict> {
+    let (cores, idle) = (case.scope.recording.meta.allowed_cpus.len(), delay(case, Delay::Idle)?);
+    // One thread cannot use a second core, so for it a single one is no limit.
+    let least = if cores == 1 { 130.0 } else { 90.0 * cores as f64 };
+    let wants_all = case.cpu() + case.rates.queued.value().unwrap_or(0.0) >= least;
+    (cores > 0 && idle <= 10.0 && wants_all).then(|| Verdict {
+        stake: waiting(case).max(10.0),
+        function: case.responsible(Topic::Anything),
+        evidence: format!(
+            "{} busy {} of the time, and it takes {} of a core",
+            if cores == 1 {
+                "The one CPU that it may use is".into()
+            } else {
+                format!("All {cores} CPUs that it may use are")
+            },
+            percent(100.0 - idle),
+            percent(case.cpu()),
+        ),
+        advice: "More threads will not help: try doing less, or more cores.".into(),
+    })
+}
+
+pub fn throttling(case: &Case) -> Option<Verdict> {
+    let (throttled, quota) = (delay(case, Delay::Throttled)?, case.scope.confines().quota?);
+    (throttled >= 5.0).then(|| Verdict {
+        stake: throttled.min(100.0),
+        function: None,
+        evidence: format!(
+            "Its cgroup's quota of {} of a core holds it back for {} of a core's time",
+            percent(quota as f64 / 10.0),
+            percent(throttled)
+        ),
+        advice: "Try raising the CPU limit, or no more busy threads than it allows.".into(),
+    })
+}
+
+pub fn queueing(case: &Case) -> Option<Verdict> {
+    let wait = case.rates.mean_wait.value().filter(|&nanos| nanos >= 500_000.0)?;
+    (waiting(case) >= 25.0).then(|| Verdict {
+        stake: waiting(case),
+        function: None,
+        evidence: format!(
+            "Its threads wait for a CPU {} of the time that they could run, {} at a time",
+            percent(waiting(case)),
+            Format::Time.show(wait)
+        ),
+        advice: "Other threads have the CPUs: try moving those, or giving it cores of its own.".into(),
+    })
+}
+
+/// As in `0-3,8`.
+fn cpu_list(cpus: impl IntoIterator<Item = u32>) -> String {
+    let cpus = Vec::from_iter(cpus.into_iter().collect::<BTreeSet<_>>());
+    let range = |run: &[u32]| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    };
+    cpus.chunk_by(|a, b| a + 1 == *b).map(range).collect::<Vec<_>>().join(",")
+}
+
+fn allowed<'a>(case: &Case<'a>) -> impl Iterator<Item = &'a Cpu> {
+    let meta = &case.scope.recording.meta;
+    meta.machine.topology.iter().filter(|cpu| meta.allowed_cpus.contains(&cpu.number))
+}
+
+/// The machine's CPUs by number.
+fn topology<'a>(case: &Case<'a>) -> BTreeMap<u32, &'a Cpu> {
+    case.scope.recording.meta.machine.topology.iter().map(|cpu| (cpu.number, cpu)).collect()
+}
+
+pub fn nodes(case: &Case) -> Option<Verdict> {
+    let (cpus, mut processes) = (topology(case), BTreeMap::<Pid, BTreeMap<u32, f64>>::new());
+    for (task, activity) in case.scope.activity() {
+        let nodes = processes.entry(case.scope.recording.tasks[*task].pid).or_default();
+        for (cpu, time) in activity.placement.iter().filter_map(|(cpu, time)| Some((cpus.get(cpu)?, time))) {
+            *nodes.entry(cpu.node).or_default() += time.0 as f64;
+        }
+    }
+    let total = |nodes: &BTreeMap<u32, f64>| nodes.values().sum::<f64>();
+    let (pid, nodes) = processes.iter().max_by(|a, b| total(a.1).total_cmp(&total(b.1)))?;
+    let (&home, &there) = nodes.iter().max_by(|a, b| a.1.total_cmp(b.1))?;
+    let (away, room) =
+        (100.0 - share(there, total(nodes)), Vec::from_iter(allowed(case).filter(|cpu| cpu.node == home)));
+    let fits = total(nodes) <= 0.9 * room.len() as f64 * case.scope.length().0 as f64;
+    (away >= 20.0 && fits).then(|| Verdict {
+        stake: away / 2.0,
+        function: None,
+        evidence: format!("Process {pid} would fit on NUMA node {home}, but runs {} of the time on others, where memory may be remote", percent(away)),
+        advice: format!("Try: taskset -acp {} {pid}", cpu_list(room.iter().map(|cpu| cpu.number))),
+    })
+}
+
+pub fn siblings(case: &Case) -> Option<Verdict> {
+    let (cpus, mut shared) = (topology(case), 0.0);
+    let mut cores = BTreeMap::new();
+    allowed(case).for_each(|cpu| _ = cores.entry(cpu.core).or_insert(cpu.number));
+    let mut processes = BTreeMap::<Pid, u64>::new();
+    for interval in case.scope.intervals {
+        let mut loads = BTreeMap::<u32, BTreeMap<u32, f64>>::new();
+        for (task, activity) in case.scope.activity_in(interval) {
+            *processes.entry(case.scope.recording.tasks[*task].pid).or_default() += activity.usage.cpu();
+            for (cpu, time) in
+                activity.placement.iter().filter_map(|(cpu, time)| Some((cpus.get(cpu)?, time)))
+            {
+                *loads.entry(cpu.core).or_default().entry(cpu.number).or_default() += time.0 as f64;
+            }
+        }
+        // Whatever two CPUs did beyond the length of the interval, they did at the same time.
+        let length = interval.length().0 as f64;
+        let overlap = |core: &BTreeMap<u32, f64>| {
+            (core.values().map(|load| load.min(length)).sum::<f64>() - length).max(0.0)
+        };
+        shared += loads.values().map(|core| 2.0 * overlap(core)).sum::<f64>();
+    }
+    let (part, pid) =
+        (share(shared, case.usage.cpu() as f64), processes.iter().max_by_key(|process| process.1)?.0);
+    let machine = Vec::from_iter(cpus.values().filter(|cpu| cpu.core == cpu.number).map(|cpu| cpu.number));
+    // The allowed CPUs may be the very cause, if they are the two threads of one core.
+    let choice = [cores.into_values().collect(), machine]
+        .into_iter()
+        .find(|cpus: &Vec<u32>| case.cpu() <= 100.0 * cpus.len() as f64)?;
+    (part >= 25.0).then(|| Verdict {
+        stake: part / 3.0,
+        function: None,
+        evidence: format!(
+            "For {} of the CPU time two busy threads share one physical core, though there are enough cores",
+            percent(part)
+        ),
+        advice: format!("Try: taskset -acp {} {pid}", cpu_list(choice)),
+    })
+}

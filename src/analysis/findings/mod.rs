@@ -1,0 +1,100 @@
+//! A few sentences on what is slow, why, and what to try.
+
+mod case;
+mod code;
+mod habits;
+mod machine;
+mod stalls;
+
+use rustc_hash::FxHashMap;
+
+use self::case::Case;
+use super::{CallTree, Scope, busiest_lines};
+use crate::model::{Format, Function, SeriesId, SourceLine};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Finding {
+    pub id: &'static str,
+    /// The nearest to the evidence that the program's authors wrote, if it is down to any.
+    pub function: Option<Function>,
+    /// What was seen, as a sentence.
+    pub evidence: String,
+    pub advice: String,
+}
+
+impl Finding {
+    pub fn message(&self) -> String {
+        format!("{} {}", self.evidence, self.advice)
+    }
+}
+
+/// What a rule has to say.
+struct Verdict {
+    /// About how much of the time is at stake, in percent. It ranks the findings.
+    stake: f64,
+    function: Option<Function>,
+    /// Without the function or a full stop.
+    evidence: String,
+    advice: String,
+}
+
+type Rule = fn(&Case) -> Option<Verdict>;
+
+/// Each with the findings that explain it, and so take its place if they are at least half as large.
+#[rustfmt::skip]
+const RULES: [(&str, Rule, &[&str]); 23] = [
+    ("memory-bound", stalls::memory, &["gc-heavy"]),
+    ("atomic-contention", stalls::atomics, &["lock-contention"]),
+    ("spinning", stalls::spinning, &[]),
+    ("clock-reads", stalls::clock_reads, &[]),
+    ("branch-misses", stalls::branch_misses, &[]),
+    ("lock-contention", code::locks, &[]),
+    ("allocator-heavy", code::allocator, &[]),
+    ("copy-heavy", code::copies, &[]),
+    ("slow-hasher", code::hasher, &[]),
+    ("vec-growth", code::growth, &[]),
+    ("formatting", code::formatting, &[]),
+    ("debug-build", code::debug_build, &[]),
+    ("gc-heavy", code::collection, &[]),
+    ("jit-warming", code::compilation, &[]),
+    ("small-writes", machine::small_writes, &[]),
+    ("page-faults", machine::page_faults, &[]),
+    ("switch-storm", machine::switches, &["lock-contention"]),
+    ("kernel-heavy", machine::kernel, &["small-writes", "page-faults", "switch-storm", "lock-contention", "clock-reads"]),
+    ("cpu-saturated", machine::saturation, &["cpu-throttled"]),
+    ("cpu-throttled", machine::throttling, &[]),
+    ("runqueue-delay", machine::queueing, &["cpu-saturated", "cpu-throttled", "switch-storm", "lock-contention"]),
+    ("numa-remote", machine::nodes, &[]),
+    ("smt-shared", machine::siblings, &[]),
+];
+
+fn percent(value: f64) -> String {
+    if value < 9.5 { Format::Percent.show(value) } else { format!("{value:.0}%") }
+}
+
+/// The most important first. `tree` and `lines` are the scope's.
+pub fn findings(scope: &Scope, tree: &CallTree, lines: &FxHashMap<Function, SourceLine>) -> Vec<Finding> {
+    if scope.series != SeriesId::PRIMARY {
+        let scope = scope.clone().showing(SeriesId::PRIMARY);
+        return findings(&scope, &CallTree::of(&scope), &busiest_lines(&scope));
+    }
+    let Some(case) = Case::of(scope, tree, lines) else { return Vec::new() };
+    let mut verdicts: Vec<_> =
+        RULES.iter().filter_map(|&(id, rule, causes)| Some((id, rule(&case)?, causes))).collect();
+    let stakes: Vec<_> = verdicts.iter().map(|(id, verdict, _)| (*id, verdict.stake)).collect();
+    verdicts.retain(|(_, verdict, causes)| {
+        !stakes.iter().any(|(id, stake)| causes.contains(id) && *stake >= verdict.stake / 2.0)
+    });
+    verdicts.sort_by(|a, b| b.1.stake.total_cmp(&a.1.stake));
+    let finding = |(id, Verdict { function, evidence, advice, .. }, _)| {
+        let place = function.as_ref().map(|function| {
+            let line = lines.get(function).map(|line| format!(" ({line})")).unwrap_or_default();
+            format!(", above all in {}{line}", function.name)
+        });
+        Finding { id, evidence: format!("{evidence}{}.", place.unwrap_or_default()), advice, function }
+    };
+    verdicts.into_iter().map(finding).collect()
+}
+
+#[cfg(test)]
+mod tests;

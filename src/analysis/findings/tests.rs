@@ -1,0 +1,210 @@
+//! For each rule, a recording that triggers it and a healthy one that is much like it.
+
+use super::*;
+use crate::model::fixture::Fixture;
+use crate::model::{Cause, Cpu, Delay, Look, Nanos, Role, Stat, TaskId};
+
+/// Records a second of two threads of `shop`, of which `half` gives each half.
+fn found(half: impl Fn(&mut Fixture, [TaskId; 2])) -> Vec<Finding> {
+    let mut run = Fixture::new();
+    let meta = run.recorder.meta_mut();
+    // Two nodes of two cores, and CPU 4 is the second thread of CPU 0's core.
+    meta.machine.topology =
+        (0..8).map(|number| Cpu { number, core: number % 4, node: number % 4 / 2 }).collect();
+    meta.allowed_cpus = (0..8).collect();
+    let threads = [run.thread(100, 101, "worker-1"), run.thread(100, 102, "worker-2")];
+    for _ in 0..2 {
+        half(&mut run, threads);
+        run.tick();
+    }
+    let recording = run.finish();
+    let scope = Scope::whole(&recording);
+    findings(&scope, &CallTree::of(&scope), &busiest_lines(&scope))
+}
+
+/// `record` is told whether to be ill. Returns the message.
+#[track_caller]
+fn check(id: &str, function: Option<&str>, record: impl Fn(&mut Fixture, [TaskId; 2], bool)) -> String {
+    let [ill, healthy] = [true, false].map(|ill| found(|run, threads| record(run, threads, ill)));
+    assert_eq!(healthy, [], "{id}");
+    let named =
+        |finding: &Finding| (finding.id, finding.function.as_ref().map(|function| function.name.to_string()));
+    assert_eq!(ill.iter().map(named).collect::<Vec<_>>(), [(id, function.map(String::from))]);
+    ill[0].message()
+}
+
+fn add(run: &mut Fixture, thread: TaskId, stats: &[(Stat, u64)]) {
+    stats.iter().for_each(|&(stat, value)| run.recorder.activity(thread).usage[stat] += value);
+}
+
+#[test]
+fn a_habit_is_blamed_on_the_nearest_function_of_the_programs_own() {
+    for (id, below) in [
+        ("lock-contention", "std::sync::Mutex::lock;std::sys::Mutex::lock_contended;libc`syscall"),
+        ("allocator-heavy", "alloc::alloc::alloc;libc`malloc;libc`_int_malloc"),
+        ("copy-heavy", "<shop::Cart as core::clone::Clone>::clone;libc`malloc"),
+        ("copy-heavy", "libc`__memmove_avx_unaligned_erms"),
+        (
+            "slow-hasher",
+            "std::collections::HashMap::get;<core::hash::sip::Hasher<S> as core::hash::Hasher>::write",
+        ),
+        ("vec-growth", "alloc::raw_vec::RawVec<T,A>::grow_one;libc`realloc;libc`memcpy"),
+        (
+            "formatting",
+            "alloc::fmt::format::format_inner;<shop::Cart as core::fmt::Display>::fmt;libc`malloc",
+        ),
+        ("clock-reads", "std::time::Instant::elapsed;libc`clock_gettime"),
+        ("gc-heavy", "libpython`gc_collect_main"),
+    ] {
+        check(id, Some("checkout"), |run, [thread, _], ill| {
+            run.spend(thread, "main;checkout", 250).spend(thread, "main;gossip::write", 50);
+            run.spend(thread, &format!("main;checkout;{below}"), if ill { 150 } else { 15 });
+        });
+    }
+}
+
+#[test]
+fn a_stall_is_found_by_its_cause() {
+    for (id, role) in [
+        ("memory-bound", Role::After(Cause::Memory)),
+        ("atomic-contention", Role::After(Cause::Atomic)),
+        ("spinning", Role::Within(Cause::Spin)),
+        ("clock-reads", Role::After(Cause::Clock)),
+    ] {
+        let message = check(id, Some("lookup"), |run, threads, ill| {
+            let block = [(role, if ill { 310 } else { 10 }), (Role::Ordinary, 10), (Role::Unclear, 80)];
+            threads
+                .iter()
+                .for_each(|&thread| _ = run.spend_in_block(thread, "main;lookup;core::ptr::read", &block));
+        });
+        assert!(message.contains("~7"), "{message}");
+    }
+}
+
+#[test]
+fn counters_give_the_figure_and_can_overrule_the_estimate() {
+    let message = check("memory-bound", Some("lookup"), |run, [thread, _], ill| {
+        run.recorder.meta_mut().access.gaps.clear();
+        run.spend_in_block(thread, "lookup", &[(Role::After(Cause::Memory), 400), (Role::Ordinary, 10)]);
+        add(run, thread, &[(Stat::BackendBase, 100), (Stat::BackendStalls, if ill { 83 } else { 12 })]);
+    });
+    assert!(
+        message.starts_with("worker-1 looks busy but 83% of its cycles are stalled: it waits for memory"),
+        "{message}"
+    );
+}
+
+#[test]
+fn a_runtimes_own_threads_are_found_by_their_share() {
+    for (id, name) in [("gc-heavy", "GC Thread#0"), ("jit-warming", "C2 CompilerThre")] {
+        check(id, None, |run, [worker, chore], ill| {
+            run.recorder.task_mut(chore).name = name.into();
+            run.spend(worker, "serve", 400).spend(chore, "libjvm`run", if ill { 200 } else { 20 });
+        });
+    }
+}
+
+#[test]
+fn an_unoptimised_build_is_found_by_its_code() {
+    check("debug-build", Some("parse"), |run, [thread, _], ill| {
+        run.look = if ill { Look::Unoptimised } else { Look::Plain };
+        run.spend_in_block(thread, "main;parse", &[(Role::Ordinary, 300)]);
+    });
+}
+
+#[test]
+fn counts_are_judged_by_their_rate_and_explain_the_kernel_time() {
+    type Stats<'a> = &'a [(Stat, u64)];
+    let write = "serve;libc`write;kernel`vfs_write";
+    let cases: [(_, _, Stats, Stats); 4] = [
+        (
+            "small-writes",
+            write,
+            &[(Stat::Writes, 9000), (Stat::WrittenBytes, 90_000)],
+            &[(Stat::Writes, 9000), (Stat::WrittenBytes, 9 << 20)],
+        ),
+        (
+            "page-faults",
+            "serve;kernel`exc_page_fault",
+            &[(Stat::MinorFaults, 50_000)],
+            &[(Stat::MinorFaults, 500)],
+        ),
+        (
+            "page-faults",
+            "serve;kernel`exc_page_fault",
+            &[(Stat::MajorFaults, 200)],
+            &[(Stat::MajorFaults, 2)],
+        ),
+        ("switch-storm", "serve;kernel`schedule", &[(Stat::Switches, 5100)], &[(Stat::Switches, 4900)]),
+    ];
+    for (id, stack, many, few) in cases {
+        check(id, Some("serve"), |run, [thread, _], ill| {
+            run.spend(thread, "serve", 200).spend(thread, stack, if ill { 300 } else { 150 });
+            add(run, thread, if ill { many } else { few });
+        });
+    }
+    check("kernel-heavy", Some("serve"), |run, [thread, _], ill| {
+        run.spend(thread, "serve", 200).spend(thread, write, if ill { 300 } else { 150 });
+    });
+    check("branch-misses", None, |run, [thread, _], ill| {
+        run.recorder.meta_mut().access.gaps.clear();
+        add(
+            run.spend(thread, "serve", 400),
+            thread,
+            &[(Stat::Branches, 1000), (Stat::BranchMisses, if ill { 51 } else { 49 })],
+        );
+    });
+}
+
+#[test]
+fn a_want_of_cpus_is_put_down_to_the_cores_the_quota_or_the_neighbours() {
+    check("cpu-saturated", Some("serve"), |run, threads, ill| {
+        run.recorder.meta_mut().allowed_cpus = (0..if ill { 2 } else { 4 }).collect();
+        run.open.confines.delays[Delay::Idle as usize] = Some(Nanos::millis(if ill { 10 } else { 250 }));
+        threads.iter().for_each(|&thread| _ = run.spend(thread, "serve", 480));
+    });
+    for (id, quota) in [("cpu-throttled", Some(500)), ("runqueue-delay", None)] {
+        check(id, None, |run, [thread, _], ill| {
+            let lost = Nanos::millis(if ill { 240 } else { 10 });
+            run.open.confines.quota = quota;
+            run.open.confines.delays[Delay::Throttled as usize] = quota.map(|_| lost);
+            add(run.spend(thread, "serve", 250), thread, &[(Stat::Queued, lost.0), (Stat::Switches, 10)]);
+        });
+    }
+}
+
+#[test]
+fn bad_placement_comes_with_the_line_to_try() {
+    for (id, second, line) in
+        [("numa-remote", 2, "taskset -acp 0-1,4-5 100"), ("smt-shared", 4, "taskset -acp 0-3 100")]
+    {
+        let message = check(id, None, |run, threads, ill| {
+            for (thread, (cpu, millis)) in
+                threads.into_iter().zip([(0, 490), (if ill { second } else { 1 }, 480)])
+            {
+                run.spend(thread, "serve", millis)
+                    .recorder
+                    .activity(thread)
+                    .place(cpu, Nanos::millis(millis.into()));
+            }
+        });
+        assert!(message.ends_with(line), "{message}");
+    }
+}
+
+#[test]
+fn findings_are_ranked_and_an_idle_target_has_none() {
+    let ids = |scale: u32| {
+        let found = found(|run, [thread, _]| {
+            _ = run.spend(thread, "a;libc`malloc", 2 * scale).spend(thread, "b;libc`memcpy", 3 * scale)
+        });
+        found.iter().map(|finding| finding.id).collect::<Vec<_>>()
+    };
+    assert_eq!((ids(90), ids(1)), (vec!["copy-heavy", "allocator-heavy"], vec![]));
+}
+
+#[test]
+fn the_manual_has_every_rule() {
+    let manual = include_str!("../../../docs/findings.md");
+    assert!(RULES.iter().all(|rule| manual.contains(&format!("| `{}` |", rule.0))));
+}

@@ -1,0 +1,192 @@
+//! What threads did, as rates and shares.
+
+use super::{Scope, Stalls};
+use crate::model::{Ability, Access, Figure, Nanos, SeriesId, StallUnit, Stat, Usage};
+
+/// Times are percentages of one core over the whole scope; counts are per second.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rates {
+    pub cpu: Figure,
+    pub user: Figure,
+    pub system: Figure,
+    pub queued: Figure,
+    pub blocked: Figure,
+    pub switches: Figure,
+    pub migrations: Figure,
+    pub faults: Figure,
+    pub major_faults: Figure,
+    /// Nanoseconds queued for each turn on a CPU.
+    pub mean_wait: Figure,
+    pub cycles: Figure,
+    pub instructions: Figure,
+    pub ipc: Figure,
+    pub ghz: Figure,
+    /// In percent of branches, and of the references that reach the cache which the CPU reports on.
+    pub branch_misses: Figure,
+    pub cache_misses: Figure,
+    /// The share of the time in which the counters had their turn.
+    pub counted: Figure,
+    /// By the counters if they tell, and otherwise the estimate.
+    pub stalled: Figure,
+    /// What `stalled` is a percentage of: `cycles`, `slots` or `user_time`.
+    pub stall_unit: &'static str,
+    /// In percent of the recording's [`StallUnit`].
+    pub frontend: Figure,
+    pub backend: Figure,
+    pub estimate: Stalls,
+}
+
+impl Rates {
+    /// Of all the scope's threads together.
+    pub fn of(scope: &Scope) -> Self {
+        let mut estimate = Stalls::default();
+        scope.clone().showing(SeriesId::PRIMARY).weighed().for_each(|(.., stalls)| estimate += stalls);
+        Self::new(&scope.usage(), estimate, scope.length(), Nanos::ZERO, &scope.recording.meta.access)
+    }
+
+    /// `lived` is the time that the threads existed within `length`, summed.
+    pub fn new(usage: &Usage, estimate: Stalls, length: Nanos, lived: Nanos, access: &Access) -> Self {
+        let stat = |stat: Stat| usage[stat] as f64;
+        let per_second = |count: f64| Figure::ratio(count, length.seconds(), 1.0, "nothing is recorded yet");
+        let percent = |nanos: f64| per_second(nanos / 1e7);
+        let needing = |ability, figure: Figure| {
+            access.gap(ability).map_or(figure, |gap| Figure::Absent(gap.reason.clone()))
+        };
+
+        let cpu = usage.cpu() as f64;
+        // Ticks give only the proportion. The total is known far better.
+        let ticks = stat(Stat::User) + stat(Stat::System);
+        let part = |mode: Stat| match ticks {
+            0.0 if cpu > 0.0 => Figure::absent("it ran for less than a clock tick that was read"),
+            _ => percent(cpu * stat(mode) / ticks.max(1.0)),
+        };
+        let inferred = stat(Stat::CpuInferred) > cpu / 100.0;
+        let counted = |count: Stat, figure: Figure| match usage[count] {
+            0 if cpu > 0.0 => needing(Ability::Counters, Figure::absent("the counter did not count")),
+            _ => needing(Ability::Counters, figure),
+        };
+        let ratio = |part: Stat, whole: Stat, scale| {
+            counted(part, Figure::ratio(stat(part), stat(whole), scale, "it did not run"))
+        };
+        // Two events that overlap may add up to more than the whole.
+        let stalls = |part, whole| match needing(Ability::StallCounters, ratio(part, whole, 100.0)) {
+            Figure::Measured(percent) => Figure::Measured(percent.min(100.0)),
+            other => other,
+        };
+        let (frontend, backend) = (
+            stalls(Stat::FrontendStalls, Stat::FrontendBase),
+            stalls(Stat::BackendStalls, Stat::BackendBase),
+        );
+        // The front end alone would make a thread that waits for memory look healthy.
+        let both =
+            backend.value().map(|backend| match (access.stall_unit, frontend.value().unwrap_or(0.0)) {
+                (StallUnit::Cycles, frontend) => backend.max(frontend),
+                (StallUnit::Slots, frontend) => (backend + frontend).min(100.0),
+            });
+        let (stalled, stall_unit) = match stalls(Stat::TotalStalls, Stat::TotalBase).value().or(both) {
+            Some(percent) => (Figure::Measured(percent), access.stall_unit.name()),
+            None => (estimate.percent(), "user_time"),
+        };
+        let scaled = stat(Stat::Counted) < stat(Stat::Countable) * 0.99;
+        // Without access to the kernel, cycles are counted in user mode only.
+        let visible = if access.gap(Ability::KernelStacks).is_some() && ticks > 0.0 {
+            stat(Stat::User) / ticks
+        } else {
+            1.0
+        };
+        let ghz = Figure::ratio(stat(Stat::Cycles), stat(Stat::Countable) * visible, 1.0, "it did not run");
+        Self {
+            cpu: percent(cpu).estimated_if(inferred),
+            user: part(Stat::User).estimated_if(inferred),
+            system: part(Stat::System).estimated_if(inferred),
+            queued: needing(Ability::QueueTime, percent(stat(Stat::Queued))),
+            blocked: needing(
+                Ability::QueueTime,
+                percent((lived.0 as f64 - cpu - stat(Stat::Queued)).max(0.0)),
+            ),
+            switches: per_second(stat(Stat::Switches)),
+            migrations: needing(Ability::Migrations, per_second(stat(Stat::Migrations))),
+            faults: per_second(stat(Stat::MinorFaults) + stat(Stat::MajorFaults)),
+            major_faults: per_second(stat(Stat::MajorFaults)),
+            mean_wait: needing(
+                Ability::QueueTime,
+                Figure::ratio(stat(Stat::Queued), stat(Stat::Switches), 1.0, "no thread woke"),
+            ),
+            cycles: counted(Stat::Cycles, per_second(stat(Stat::Cycles))).estimated_if(scaled),
+            instructions: counted(Stat::Instructions, per_second(stat(Stat::Instructions)))
+                .estimated_if(scaled),
+            ipc: ratio(Stat::Instructions, Stat::Cycles, 1.0),
+            ghz: counted(Stat::Cycles, ghz).estimated_if(scaled || visible < 0.99),
+            branch_misses: ratio(Stat::BranchMisses, Stat::Branches, 100.0),
+            cache_misses: ratio(Stat::CacheMisses, Stat::CacheReferences, 100.0),
+            counted: ratio(Stat::Counted, Stat::Countable, 100.0),
+            stalled,
+            stall_unit,
+            estimate,
+            frontend,
+            backend,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn rates(stall_unit: StallUnit, stats: &[(Stat, u64)]) -> Rates {
+        let mut usage = Usage::default();
+        let always = [(Stat::Cpu, 500_000_000), (Stat::FrontendBase, 1000), (Stat::BackendBase, 1000)];
+        always.iter().chain(stats).for_each(|&(stat, value)| usage[stat] = value);
+        Rates::new(
+            &usage,
+            Stalls::default(),
+            Nanos::SECOND,
+            Nanos::SECOND,
+            &Access { stall_unit, ..Access::default() },
+        )
+    }
+
+    #[test]
+    fn a_counter_that_stays_at_zero_is_absent() {
+        let partial = rates(
+            StallUnit::Cycles,
+            &[(Stat::Cycles, 1000), (Stat::Instructions, 400), (Stat::FrontendStalls, 50)],
+        );
+        assert_eq!(
+            [&partial.ipc, &partial.frontend, &partial.blocked].map(Figure::value),
+            [0.4, 5.0, 50.0].map(Some)
+        );
+        assert_eq!(partial.backend, Figure::absent("the counter did not count"));
+        assert_eq!((partial.stalled.value(), partial.stall_unit), (None, "user_time"));
+    }
+
+    #[test]
+    fn stalled_slots_add_up_and_stalled_cycles_do_not() {
+        let both = [(Stat::FrontendStalls, 200), (Stat::BackendStalls, 700)];
+        let stalled = |unit, stats: &[_]| rates(unit, stats).stalled;
+        assert_eq!(
+            [StallUnit::Cycles, StallUnit::Slots].map(|unit| stalled(unit, &both)),
+            [70.0, 90.0].map(Figure::Measured)
+        );
+        assert_eq!(stalled(StallUnit::Cycles, &[(Stat::BackendStalls, 1200)]), Figure::Measured(100.0));
+        assert_eq!(
+            stalled(StallUnit::Cycles, &[both[0], (Stat::TotalStalls, 4), (Stat::TotalBase, 10)]),
+            Figure::Measured(40.0)
+        );
+    }
+
+    #[test]
+    fn counts_that_were_scaled_up_are_estimates() {
+        let counted = |nanos| {
+            rates(
+                StallUnit::Cycles,
+                &[(Stat::Cycles, 1_000_000_000), (Stat::Countable, 400_000_000), (Stat::Counted, nanos)],
+            )
+        };
+        let (whole, part) = (counted(400_000_000), counted(100_000_000));
+        assert_eq!(
+            [whole.ghz, part.ghz, part.counted],
+            [Figure::Measured(2.5), Figure::Estimated(2.5), Figure::Measured(25.0)]
+        );
+    }
+}

@@ -1,0 +1,104 @@
+//! Decodes machine code. Both architectures are always built, so that a snapshot opens on either.
+
+mod arm;
+mod routine;
+mod x86;
+
+pub use self::routine::Routine;
+use crate::model::Cause;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Arch {
+    X86,
+    Arm,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Flow {
+    #[default]
+    Next,
+    /// To this address or to the next.
+    Branch(u64),
+    /// For good, and to where if the instruction says so.
+    Jump(Option<u64>),
+    /// To the next, after other code or the kernel has run.
+    Call,
+}
+
+/// What an instruction does apart from waiting, as far as that matters here.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Kind {
+    #[default]
+    Other,
+    /// Only sets flags.
+    Compare,
+    /// May retire as one with a branch that follows, so that no interrupt comes between them.
+    Fusible,
+    /// Copies between a register and the stack frame.
+    Spill,
+    /// Copies from memory to a register that is no part of the address, and so can poll.
+    Poll,
+    /// Is interrupted in its middle, as `rep movs` is.
+    Repeat,
+    /// Makes the next instruction wait for all earlier ones.
+    Fence,
+    /// Aligns what follows.
+    Padding,
+    /// Rotates 64 bits to the left by so many.
+    Rotate(u8),
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Op {
+    /// From the start of the code.
+    offset: u32,
+    cause: Option<Cause>,
+    flow: Flow,
+    kind: Kind,
+    /// It names a register that functions must preserve, as only a register allocator has use for.
+    keeps_values: bool,
+}
+
+/// One line of a disassembly.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Instruction {
+    pub address: u64,
+    pub text: String,
+    pub flow: Flow,
+}
+
+impl Arch {
+    pub const NATIVE: Self = if cfg!(target_arch = "x86_64") { Self::X86 } else { Self::Arm };
+
+    /// By the name that `uname -m` gives.
+    pub fn named(name: &str) -> Option<Self> {
+        match name {
+            "x86_64" => Some(Self::X86),
+            "aarch64" => Some(Self::Arm),
+            _ => None,
+        }
+    }
+
+    fn ops(self, start: u64, code: &[u8]) -> Vec<Op> {
+        match self {
+            Self::X86 => x86::ops(start, code),
+            Self::Arm => arm::ops(start, code),
+        }
+    }
+
+    pub fn disassemble(self, start: u64, code: &[u8]) -> Vec<Instruction> {
+        let texts = match self {
+            Self::X86 => x86::texts(start, code),
+            Self::Arm => arm::texts(start, code),
+        };
+        let line = |(op, text): (Op, String)| Instruction {
+            address: start.wrapping_add(op.offset.into()),
+            text,
+            flow: op.flow,
+        };
+        self.ops(start, code).into_iter().zip(texts).map(line).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,126 @@
+//! Copies the machine code and the source lines of hot functions into the recording, while they can be had.
+
+use std::io::Read;
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::memory::Memory;
+use super::sites::Sites;
+use crate::model::{Excerpt, FrameId, Location, Recorder, Recording, SourceLine, Text};
+
+/// Code is hot with this part of the samples.
+const HOT: f64 = 0.005;
+/// Once half of a budget is spent, only this is.
+const HOTTER: f64 = 0.05;
+const MIN_SAMPLES: u64 = 2;
+const MAX_CODE_BYTES: usize = 4 << 20;
+const MAX_SOURCE_LINES: usize = 20_000;
+const MAX_SOURCE_BYTES: u64 = 4 << 20;
+const MAX_LINE_BYTES: usize = 200;
+/// Lines kept on either side of one that has samples.
+const CONTEXT: u32 = 4;
+
+#[derive(Default)]
+pub struct Keeper {
+    /// Whether or not their file could be read.
+    tried: FxHashSet<SourceLine>,
+}
+
+/// The samples that have each frame, and the number of samples.
+fn heat(recording: &Recording, intervals: Range<usize>) -> (FxHashMap<FrameId, u64>, u64) {
+    let (mut frames, mut total) = (FxHashMap::<_, u64>::default(), 0);
+    let tracks = recording.intervals[intervals]
+        .iter()
+        .flat_map(|at| recording.flames().filter_map(|(series, _)| at.track(series)));
+    for entry in tracks.flat_map(|track| &track.entries) {
+        total += u64::from(entry.count);
+        for stack in recording.callers(entry.stack) {
+            *frames.entry(recording.stacks[stack].frame).or_default() += u64::from(entry.count);
+        }
+    }
+    (frames, total)
+}
+
+/// The samples that make code hot, out of `total`.
+fn threshold(total: u64, spent: usize, budget: usize) -> u64 {
+    match spent {
+        _ if spent >= budget => u64::MAX,
+        _ if spent >= budget / 2 => (total as f64 * HOTTER) as u64,
+        _ => (total as f64 * HOT) as u64,
+    }
+    .max(MIN_SAMPLES)
+}
+
+fn read_source(memory: &Memory, location: Location, file: &Text) -> Option<(Vec<u8>, bool)> {
+    let Location::Native { module, .. } = location else { return None };
+    let (file, is_newer) = memory.binary(module)?.open_source(Path::new(&**file))?;
+    let mut bytes = Vec::new();
+    file.take(MAX_SOURCE_BYTES).read_to_end(&mut bytes).ok()?;
+    (!bytes.contains(&0)).then_some((bytes, is_newer))
+}
+
+fn copy_lines(excerpt: &mut Excerpt, source: &[u8], wanted: &[u32]) {
+    let lines: Vec<_> = source.strip_suffix(b"\n").unwrap_or(source).split(|&byte| byte == b'\n').collect();
+    for number in
+        wanted.iter().flat_map(|line| line.saturating_sub(CONTEXT).max(1)..=line.saturating_add(CONTEXT))
+    {
+        let Some(line) = lines.get(number as usize - 1) else { continue };
+        let text = String::from_utf8_lossy(&line[..line.len().min(MAX_LINE_BYTES)]);
+        excerpt.lines.insert(number, text.trim_end().replace('\t', "    ").into());
+    }
+}
+
+impl Keeper {
+    /// Keeps what is hot in these intervals.
+    pub fn keep(&mut self, recorder: &mut Recorder, intervals: Range<usize>, sites: &Sites, memory: &Memory) {
+        let recording = recorder.recording();
+        let (heat, total) = heat(recording, intervals);
+        let (mut routines, mut functions) = (FxHashMap::<_, u64>::default(), FxHashMap::<_, u64>::default());
+        for (&frame, &samples) in &heat {
+            let frame = &recording.frames[frame];
+            if let Some(site) = frame.site {
+                *routines.entry(frame.location.at(site.routine)).or_default() += samples;
+            }
+            frame.functions.iter().for_each(|&function| *functions.entry(function).or_default() += samples);
+        }
+
+        let spent = recording.listings.routines.values().map(|code| code.len()).sum();
+        let least = threshold(total, spent, MAX_CODE_BYTES);
+        let is_wanted = |(start, samples): &(Location, u64)| {
+            *samples >= least && !recording.listings.routines.contains_key(start)
+        };
+        let code: Vec<_> = routines
+            .into_iter()
+            .filter(is_wanted)
+            .filter_map(|(start, _)| Some((start, sites.code(start)?.clone())))
+            .collect();
+
+        let least = threshold(total, self.tried.len(), MAX_SOURCE_LINES);
+        let mut files = FxHashMap::<Text, (Location, Vec<u32>)>::default();
+        for frame in heat.keys().map(|&frame| &recording.frames[frame]) {
+            let lines = frame
+                .functions
+                .iter()
+                .zip(frame.lines.iter())
+                .filter(|(function, _)| functions[function] >= least);
+            for line in
+                lines.filter_map(|(_, line)| line.as_ref()).filter(|line| self.tried.insert((*line).clone()))
+            {
+                files.entry(line.file.clone()).or_insert((frame.location, Vec::new())).1.push(line.line);
+            }
+        }
+
+        if !code.is_empty() {
+            recorder.listings_mut().routines.extend(code);
+        }
+        for (file, (location, lines)) in files {
+            let Some((source, is_newer)) = read_source(memory, location, &file) else { continue };
+            let excerpt = Arc::make_mut(recorder.listings_mut().sources.entry(file).or_default());
+            excerpt.is_newer |= is_newer;
+            copy_lines(excerpt, &source, &lines);
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! What the instructions around a sample say about it, and the code that a recording keeps.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::{Location, Text};
+
+/// What an instruction can wait for. Snapshots store these by number: add to the end only.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Cause {
+    Memory,
+    Atomic,
+    Spin,
+    Divide,
+    Clock,
+}
+
+impl Cause {
+    pub const ALL: [Self; 5] = [Self::Memory, Self::Atomic, Self::Spin, Self::Divide, Self::Clock];
+
+    pub fn name(self) -> &'static str {
+        ["memory", "atomic", "spin", "divide", "clock"][self as usize]
+    }
+}
+
+/// What samples at an address are evidence of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// How many samples an instruction of this block gets when it waits for nothing.
+    Ordinary,
+    /// A wait, as far as they exceed the ordinary.
+    After(Cause),
+    /// A wait, all of them.
+    Within(Cause),
+    /// Nothing: what ran before is not known, or ran in the kernel.
+    Unclear,
+}
+
+/// What code can be told to be without its name. Snapshots store these by number: add to the end only.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Look {
+    #[default]
+    Plain,
+    /// The routine keeps nearly every value on the stack, as compilers do without optimisation.
+    Unoptimised,
+    /// The block has the rotations of a round of SipHash.
+    SipHash,
+}
+
+/// An address at which a thread was interrupted. The two offsets are from `routine`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Site {
+    /// The start of the code that was decoded together: a function or, if that has no bounds, a page.
+    pub routine: u64,
+    /// The start of its basic block.
+    pub block: u32,
+    /// The instruction that the time went to. An interrupt waits for it, and so lands after it.
+    pub culprit: u32,
+    /// How many addresses of the block are [`Role::Ordinary`], and how many come after a memory access.
+    pub ordinary: u16,
+    pub loads: u16,
+    pub role: Role,
+    pub look: Look,
+}
+
+impl Site {
+    pub fn culprit_address(&self) -> u64 {
+        self.routine.wrapping_add(self.culprit.into())
+    }
+}
+
+/// Lines of one source file, by number.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Excerpt {
+    pub lines: BTreeMap<u32, Text>,
+    /// The file was changed after the program was built, so its lines may have moved.
+    pub is_newer: bool,
+}
+
+/// The hot code of a recording.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Listings {
+    /// Machine code, by where it starts.
+    pub routines: FxHashMap<Location, Arc<[u8]>>,
+    /// By path.
+    pub sources: BTreeMap<Text, Arc<Excerpt>>,
+}

@@ -1,0 +1,115 @@
+//! The events that are opened on each thread: what they sample, how often, and what they copy.
+
+use perf_event::{Builder, Clock, Counter, SampleFlag};
+
+use super::record::{self, Layout};
+use crate::model::{Ability, Access, Counted, Nanos, Sampler, Weight};
+use crate::source::pmu::Code;
+
+/// Fields that every record ends or begins with.
+const IDENTITY: SampleFlag = SampleFlag::TID.union(SampleFlag::TIME).union(SampleFlag::ID);
+const MIN_PERIOD: u64 = 10_000;
+
+/// What to sample beside CPU time.
+#[derive(Clone, Copy, Default)]
+pub struct Extras {
+    pub chosen: Option<Code>,
+    /// Present if there are counters, to give each function its IPC.
+    pub cycles_per_second: Option<u64>,
+}
+
+pub struct Stream {
+    pub code: Code,
+    pub builder: Builder<'static>,
+    /// Absent for switch records.
+    pub layout: Option<Layout>,
+    /// Otherwise it is worth having, but not worth failing for.
+    pub copies_stacks: bool,
+    pub events: Vec<Counter>,
+}
+
+pub fn on_our_clock(code: Code) -> Builder<'static> {
+    let mut builder = code.builder();
+    builder.clockid(Clock::MONOTONIC).sample(IDENTITY).sample_id_all(true);
+    builder
+}
+
+pub fn switch_event() -> Builder<'static> {
+    let mut builder = on_our_clock(Code::NOTHING);
+    builder.context_switch(true);
+    builder
+}
+
+impl Extras {
+    fn kinds(&self, sampler: Sampler) -> impl Iterator<Item = (Counted, Code)> {
+        let samples_cycles = matches!(sampler, Sampler::Cycles { .. });
+        let chosen = self.chosen.filter(|&code| !(samples_cycles && code == Code::CYCLES));
+        let is_wanted = move |code| self.cycles_per_second.is_some() && self.chosen != Some(code);
+        [
+            (!samples_cycles && is_wanted(Code::CYCLES)).then_some((Counted::Cycles, Code::CYCLES)),
+            is_wanted(Code::INSTRUCTIONS).then_some((Counted::Instructions, Code::INSTRUCTIONS)),
+            chosen.map(|code| (Counted::Chosen, code)),
+        ]
+        .into_iter()
+        .flatten()
+    }
+}
+
+/// CPU time's comes first. With `on_exec`, a thread's events start at its next exec instead of at once.
+pub fn streams(access: &Access, extras: Extras, on_exec: bool) -> Vec<Stream> {
+    let (frequency, kernel) = (u64::from(access.frequency), access.gap(Ability::KernelStacks).is_none());
+    let cycles = |per_second: u64| (per_second / frequency).max(MIN_PERIOD);
+    let sampling = |code, layout, copies_stacks: bool| {
+        let mut builder = on_our_clock(code);
+        builder.exclude_kernel(!kernel).sample(SampleFlag::CALLCHAIN).exclude_callchain_kernel(!kernel);
+        builder
+            .sample(SampleFlag::REGS_USER | SampleFlag::STACK_USER)
+            .sample_regs_user(record::REGISTER_MASK);
+        match layout {
+            // A fixed period, unlike a frequency, does not over-sample a thread that has just woken.
+            Layout::Fixed(
+                Weight::Time(Nanos(period)) | Weight::Cycles(period) | Weight::Count(_, period),
+            ) => builder.sample_period(period),
+            // But another event may come once a second or ten million times.
+            Layout::Varying => builder.sample(SampleFlag::PERIOD).sample_frequency(frequency),
+        };
+        if !copies_stacks {
+            builder.sample_max_stack(1);
+        }
+        Stream { code, builder, layout: Some(layout), copies_stacks, events: Vec::new() }
+    };
+    let mut time = match access.sampler {
+        Sampler::Cycles { per_second } => {
+            sampling(Code::CYCLES, Layout::Fixed(Weight::Cycles(cycles(per_second))), true)
+        }
+        _ => sampling(Code::CPU_CLOCK, Layout::Fixed(Weight::Time(Nanos(Nanos::SECOND.0 / frequency))), true),
+    };
+    // Pinned, so that it never has to take turns with the counting groups.
+    time.builder
+        .pinned(!time.code.is_software())
+        .mmap(true)
+        .mmap2(true)
+        .comm(true)
+        .comm_exec(true)
+        .task(true);
+
+    let mut streams = vec![time];
+    if access.gap(Ability::Switches).is_none() {
+        let (code, builder) = (Code::NOTHING, switch_event());
+        streams.push(Stream { code, builder, layout: None, copies_stacks: false, events: Vec::new() });
+    }
+    for (counted, code) in extras.kinds(access.sampler) {
+        // At an IPC of 2, as many samples as CPU time has. The odd part keeps them out of step with those.
+        let period = cycles(extras.cycles_per_second.unwrap_or_default()) * 2 + 7919;
+        let mut stream = match counted {
+            Counted::Chosen => sampling(code, Layout::Varying, true),
+            _ => sampling(code, Layout::Fixed(Weight::Count(counted, period)), false),
+        };
+        stream.builder.pinned(counted == Counted::Chosen && !code.is_software());
+        streams.push(stream);
+    }
+    for stream in &mut streams {
+        stream.builder.inherit(true).enable_on_exec(on_exec).enabled(!on_exec);
+    }
+    streams
+}

@@ -1,0 +1,98 @@
+//! Events by their codes, and by the names that `-e` takes.
+
+use std::str::FromStr;
+
+use perf_event::Builder;
+use perf_event::events::Software;
+
+use crate::model::{Series, Text};
+
+pub const HARDWARE: u32 = 0;
+const SOFTWARE: u32 = 1;
+const CACHE: u32 = 3;
+pub const RAW: u32 = 4;
+
+/// The type and the config of `perf_event_attr`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Code(pub u32, pub u64);
+
+impl Code {
+    pub const CYCLES: Self = Self(HARDWARE, 0);
+    pub const INSTRUCTIONS: Self = Self(HARDWARE, 1);
+    pub const CACHE_REFERENCES: Self = Self(HARDWARE, 2);
+    pub const CACHE_MISSES: Self = Self(HARDWARE, 3);
+    pub const BRANCHES: Self = Self(HARDWARE, 4);
+    pub const BRANCH_MISSES: Self = Self(HARDWARE, 5);
+    pub const STALLED_FRONTEND: Self = Self(HARDWARE, 7);
+    pub const STALLED_BACKEND: Self = Self(HARDWARE, 8);
+    pub const CPU_CLOCK: Self = Self(SOFTWARE, 0);
+    pub const NOTHING: Self = Self(SOFTWARE, 9);
+
+    pub fn is_software(self) -> bool {
+        self.0 == SOFTWARE
+    }
+
+    pub fn set(self, builder: &mut Builder) {
+        let attributes = builder.attrs_mut();
+        (attributes.type_, attributes.config) = (self.0, self.1);
+    }
+
+    pub fn builder(self) -> Builder<'static> {
+        let mut builder = Builder::new(Software::DUMMY);
+        self.set(&mut builder);
+        builder
+    }
+}
+
+/// Of a cache event: the access is a read, and the result a miss.
+const READ_MISS: u64 = 1 << 16;
+const NAMES: [(&str, Code); 18] = [
+    (Series::PAGE_FAULTS, Code(SOFTWARE, 2)),
+    ("cache-misses", Code::CACHE_MISSES),
+    ("branch-misses", Code::BRANCH_MISSES),
+    (Series::CYCLES, Code::CYCLES),
+    (Series::INSTRUCTIONS, Code::INSTRUCTIONS),
+    ("cache-references", Code::CACHE_REFERENCES),
+    ("branches", Code::BRANCHES),
+    ("stalled-cycles-frontend", Code::STALLED_FRONTEND),
+    ("stalled-cycles-backend", Code::STALLED_BACKEND),
+    ("L1-dcache-load-misses", Code(CACHE, READ_MISS)),
+    ("L1-icache-load-misses", Code(CACHE, READ_MISS | 1)),
+    ("LLC-load-misses", Code(CACHE, READ_MISS | 2)),
+    ("dTLB-load-misses", Code(CACHE, READ_MISS | 3)),
+    ("cpu-clock", Code::CPU_CLOCK),
+    ("context-switches", Code(SOFTWARE, 3)),
+    ("cpu-migrations", Code(SOFTWARE, 4)),
+    ("minor-faults", Code(SOFTWARE, 5)),
+    ("major-faults", Code(SOFTWARE, 6)),
+];
+
+/// An event that the user named.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Choice {
+    pub name: Text,
+    pub code: Code,
+}
+
+impl Choice {
+    /// The scheduler's events never happen in user mode.
+    pub fn needs_kernel(&self) -> bool {
+        matches!(self.code, Code(SOFTWARE, 3 | 4))
+    }
+}
+
+impl FromStr for Choice {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let named = NAMES.into_iter().find(|(name, _)| name.eq_ignore_ascii_case(text));
+        let raw = || {
+            let digits = text.strip_prefix('r')?.trim_start_matches("0x");
+            Some((text, Code(RAW, u64::from_str_radix(digits, 16).ok()?)))
+        };
+        let (name, code) = named.or_else(raw).ok_or_else(|| {
+            format!("give a raw code such as r01a4, or one of {}", NAMES.map(|named| named.0).join(", "))
+        })?;
+        Ok(Self { name: name.into(), code })
+    }
+}

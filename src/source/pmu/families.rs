@@ -1,0 +1,183 @@
+//! The stall events of each family of CPUs. A raw code opens on any CPU and then counts something
+//! else, so one is used only on a model that is known to have it.
+//!
+//! The codes and formulas are those of perf's event tables in Linux 6.12.
+
+use super::cpu::{Cpu, Model, Pmu};
+use super::event::Code;
+use super::recipe::Recipe;
+
+/// Gives the recipe for a kind of core, if it is of this family.
+type Family = fn(&Cpu, &Pmu) -> Option<Recipe>;
+
+/// The best first. A core may be of several, and then gets the first that works.
+const FAMILIES: [(&str, Family); 9] = [
+    ("AMD Zen", zen),
+    ("Intel top-down", top_down),
+    ("Intel top-down on general counters", top_down_on_general_counters),
+    ("Intel Atom", atom),
+    ("Intel issue slots", issue_slots),
+    ("Intel stalled cycles", intel_cycles),
+    ("Arm slots", arm_slots),
+    ("Arm stalled cycles", arm_cycles),
+    ("generic", generic),
+];
+
+pub fn recipes<'a>(cpu: &'a Cpu, pmu: &'a Pmu) -> impl Iterator<Item = (&'static str, Recipe)> + 'a {
+    FAMILIES.into_iter().filter_map(|(name, family)| Some((name, family(cpu, pmu)?)))
+}
+
+fn one(code: Code) -> [(Code, f64); 1] {
+    [(code, 1.0)]
+}
+
+fn cycles(pmu: &Pmu) -> [(Code, f64); 1] {
+    one(pmu.generic(Code::CYCLES))
+}
+
+fn in_cycles(pmu: &Pmu, backend: Code, frontend: Code) -> Recipe {
+    Recipe::default().backend(&one(backend), &cycles(pmu)).frontend(&one(frontend), &cycles(pmu))
+}
+
+/// For a core with `width` slots in a cycle.
+fn in_slots(pmu: &Pmu, width: f64, backend: u64, frontend: u64) -> Recipe {
+    let slots = [(pmu.generic(Code::CYCLES), width)];
+    Recipe::in_slots().backend(&one(pmu.raw(backend)), &slots).frontend(&one(pmu.raw(frontend)), &slots)
+}
+
+fn zen(cpu: &Cpu, pmu: &Pmu) -> Option<Recipe> {
+    let Model::Amd { family, model } = cpu.model else { return None };
+    let empty_queue = |recipe: Recipe| recipe.frontend(&one(pmu.raw(0xa9)), &cycles(pmu));
+    let slots = |width| in_slots(pmu, width, 0x1_0000_1ea0, 0x1_0000_01a0);
+    Some(match (family, model) {
+        (0x17, 0x00..=0x2f | 0x50..=0x5f) => in_cycles(pmu, pmu.raw(0x0187), pmu.raw(0x0287)),
+        // Zen 2 has no event for the back end.
+        (0x17, _) => empty_queue(Recipe::default()),
+        // Zen 3 has two for a lack of dispatch tokens, which may overlap.
+        (0x19, 0x00..=0x0f | 0x20..=0x5f) => empty_queue(
+            Recipe::default().backend(&[(pmu.raw(0xf7ae), 1.0), (pmu.raw(0x27af), 1.0)], &cycles(pmu)),
+        ),
+        (0x19, 0x10..=0x1f | 0x60..=0xaf) => slots(6.0),
+        (0x1a, 0x00..=0x2f | 0x40..=0x4f | 0x60..=0x7f | 0xd0..=0xd7) => slots(8.0),
+        _ => return None,
+    })
+}
+
+/// The four parts of all slots. On big cores since Ice Lake they take no counter, but `slots` must lead.
+fn top_down(cpu: &Cpu, pmu: &Pmu) -> Option<Recipe> {
+    let [backend, frontend, retiring, wasted] =
+        ["be-bound", "fe-bound", "retiring", "bad-spec"].map(|part| pmu.listed(&format!("topdown-{part}")));
+    let leader = pmu.listed("slots").map(|slots| (slots, 0.0));
+    // Atoms have no leader and need four counters, so a known width is better.
+    (leader.is_some() || atom(cpu, pmu).is_none()).then_some(())?;
+    let parts = [backend?, frontend?, retiring?, wasted?].map(|part| (part, 1.0));
+    let slots: Vec<_> = leader.into_iter().chain(parts).collect();
+    Some(Recipe::in_slots().backend(&one(backend?), &slots).frontend(&one(frontend?), &slots))
+}
+
+const ICE_LAKE: [u64; 8] = [0x6a, 0x6c, 0x7d, 0x7e, 0x8c, 0x8d, 0x9d, 0xa7];
+const ALDER_LAKE: [u64; 5] = [0x97, 0x9a, 0xb7, 0xba, 0xbf];
+const METEOR_LAKE: [u64; 3] = [0xaa, 0xac, 0xb5];
+const LUNAR_LAKE: [u64; 3] = [0xbd, 0xc5, 0xc6];
+const SAPPHIRE_RAPIDS: [u64; 4] = [0x8f, 0xcf, 0xad, 0xae];
+
+/// The model, if this is a big core of Intel's.
+fn big_core(cpu: &Cpu, pmu: &Pmu) -> Option<u64> {
+    let Model::Intel { model } = cpu.model else { return None };
+    (!pmu.is_atom()).then_some(model)
+}
+
+fn is_since_golden_cove(model: u64) -> bool {
+    [&ALDER_LAKE[..], &METEOR_LAKE, &LUNAR_LAKE, &SAPPHIRE_RAPIDS].concat().contains(&model)
+}
+
+/// Most guests are not given the top-down register.
+fn top_down_on_general_counters(cpu: &Cpu, pmu: &Pmu) -> Option<Recipe> {
+    big_core(cpu, pmu).filter(|&model| ICE_LAKE.contains(&model) || is_since_golden_cove(model))?;
+    let slots = one(pmu.raw(0x01a4));
+    Some(Recipe::in_slots().backend(&one(pmu.raw(0x02a4)), &slots).frontend(&one(pmu.raw(0x019c)), &slots))
+}
+
+fn atom(cpu: &Cpu, pmu: &Pmu) -> Option<Recipe> {
+    let Model::Intel { model } = cpu.model else { return None };
+    let is_part_of = |models: &[u64]| pmu.is_small_core() && models.contains(&model);
+    match model {
+        // Gracemont, Crestmont and Skymont.
+        _ if model == 0xbe || is_part_of(&ALDER_LAKE) => Some(in_slots(pmu, 5.0, 0x74, 0x71)),
+        _ if [0xaf, 0xb6].contains(&model) || is_part_of(&METEOR_LAKE) => {
+            Some(in_slots(pmu, 6.0, 0x74, 0x71))
+        }
+        _ if is_part_of(&LUNAR_LAKE) => Some(in_slots(pmu, 8.0, 0x02a4, 0x019c)),
+        _ => None,
+    }
+}
+
+/// Before Ice Lake, the back end has the slots that nothing else accounts for. That holds only for a
+/// core with one thread, and a guest cannot tell whether it has one.
+fn issue_slots(cpu: &Cpu, pmu: &Pmu) -> Option<Recipe> {
+    let term = |name: &str, sign: f64| Some((pmu.listed(name)?, sign * pmu.scale(name)));
+    let slots = term("topdown-total-slots", 1.0).filter(|_| !cpu.is_guest)?;
+    let others = ["fetch-bubbles", "slots-issued", "recovery-bubbles"]
+        .map(|name| term(&format!("topdown-{name}"), -1.0));
+    let backend = [slots, others[0]?, others[1]?, others[2]?];
+    Some(
+        Recipe::in_slots()
+            .backend(&backend, &[slots])
+            .frontend(&[term("topdown-fetch-bubbles", 1.0)?], &[slots]),
+    )
+}
+
+/// Cycles in which nothing executed, and in which the front end delivered nothing.
+fn intel_cycles(cpu: &Cpu, pmu: &Pmu) -> Option<Recipe> {
+    const SANDY_BRIDGE_TO_COMET_LAKE: [u64; 20] = [
+        0x2a, 0x2d, 0x3a, 0x3e, 0x3c, 0x3f, 0x45, 0x46, 0x3d, 0x47, 0x4f, 0x56, 0x4e, 0x5e, 0x55, 0x8e, 0x9e,
+        0xa5, 0xa6, 0x66,
+    ];
+    let model = big_core(cpu, pmu)?;
+    let total = Recipe::default().total(&one(pmu.raw(0x0400_04a3)), &cycles(pmu));
+    let width = match model {
+        _ if SANDY_BRIDGE_TO_COMET_LAKE.contains(&model) => 4,
+        _ if ICE_LAKE.contains(&model) => 5,
+        _ if LUNAR_LAKE.contains(&model) => return Some(total),
+        _ if is_since_golden_cove(model) => 6,
+        _ => return None,
+    };
+    Some(total.frontend(&one(pmu.raw(width << 24 | 0x019c)), &cycles(pmu)))
+}
+
+fn arm_slots(cpu: &Cpu, pmu: &Pmu) -> Option<Recipe> {
+    // cpuinfo's first core says nothing about the others of a mixed machine.
+    let (Model::Arm { part, revision }, None) = (cpu.model, &pmu.cpus) else { return None };
+    let (backend, frontend) = (pmu.listed("stall_slot_backend")?, pmu.listed("stall_slot_frontend")?);
+    // The width, and the cycles that each wrong prediction adds to the back and the front end's counts.
+    let (width, recovery) = match part {
+        0xd40 => (8.0, [0.0, 4.0]),
+        0xd49 | 0xd4f => (pmu.slots_per_cycle()?, [3.0, 1.0]),
+        0xd8e => (5.0, [0.0; 2]),
+        0xd84 => (10.0, [0.0; 2]),
+        _ => (pmu.slots_per_cycle()?, [0.0; 2]),
+    };
+    let cycles = pmu.generic(Code::CYCLES);
+    let [backend, mut frontend] = [(backend, recovery[0]), (frontend, recovery[1])].map(|(stalls, lost)| {
+        [(stalls, 1.0)]
+            .into_iter()
+            .chain((lost > 0.0).then(|| (pmu.raw(0x10), -lost * width)))
+            .collect::<Vec<_>>()
+    });
+    // An erratum of the first N2s counts one slot too many in each cycle.
+    frontend.extend((part == 0xd49 && revision < 3).then_some((cycles, -1.0)));
+    frontend.extend(
+        pmu.listed("stall_frontend_flush").filter(|_| recovery[1] == 0.0).map(|flush| (flush, -width)),
+    );
+    Some(Recipe::in_slots().backend(&backend, &[(cycles, width)]).frontend(&frontend, &[(cycles, width)]))
+}
+
+fn arm_cycles(_: &Cpu, pmu: &Pmu) -> Option<Recipe> {
+    Some(in_cycles(pmu, pmu.listed("stall_backend")?, pmu.listed("stall_frontend")?))
+}
+
+fn generic(cpu: &Cpu, pmu: &Pmu) -> Option<Recipe> {
+    // Kernels before 6.9 give every Zen the codes of the first.
+    let is_zen = matches!(cpu.model, Model::Amd { family: 0x17.., .. });
+    (!is_zen).then(|| in_cycles(pmu, pmu.generic(Code::STALLED_BACKEND), pmu.generic(Code::STALLED_FRONTEND)))
+}

@@ -1,0 +1,16 @@
+//! Hardware counters: which events this CPU has, which of them really count, and reading them.
+
+mod cpu;
+mod event;
+mod families;
+mod group;
+mod recipe;
+mod trial;
+
+pub use self::cpu::Cpu;
+pub use self::event::{Choice, Code};
+pub use self::group::ThreadCounters;
+pub use self::trial::{CounterSet, spin};
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,229 @@
+//! Draws the Code view's three panes.
+
+use ratatui::layout::{Constraint, Layout, Rect};
+use ratatui::style::Stylize;
+use ratatui::text::{Line, Span};
+
+use super::{Selection, selection};
+use crate::analysis::{Heat, ListingRow, share};
+use crate::formats::report;
+use crate::model::{Format, Origin};
+use crate::tui::canvas::{Canvas, Labels, List};
+use crate::tui::state::State;
+use crate::tui::theme::Tone;
+use crate::tui::views::flame;
+use crate::tui::widgets::table::{Column, Table};
+use crate::tui::widgets::{chart, names};
+
+const REGIONS: [Column; 6] = [
+    Column::number("SELF%", 5, 0),
+    Column::graphic("", 8, 20, 3),
+    Column::text("STALL%", 14, 14, 1),
+    Column::text("FUNCTION", 20, 400, 0),
+    Column::text("AT", 16, 36, 2),
+    Column::text("ADDRESSES", 21, 29, 4),
+];
+const ROWS: [Column; 6] = [
+    Column::number("SELF%", 5, 0),
+    Column::number("CALLS", 5, 2),
+    Column::text("STALL", 6, 6, 1),
+    Column::number("LINE", 5, 3),
+    Column::number("ADDRESS", 7, 4),
+    Column::text("", 24, 400, 0),
+];
+/// From this width on, source and instructions are side by side.
+const WIDE: u16 = 130;
+
+fn regions(state: &State, canvas: &mut Canvas, area: Rect, cursor: Option<usize>) {
+    let (regions, subject) = (state.data.regions(), state.data.subject());
+    let inside = canvas.pane(area, Labels { title: "Hottest code", subject: &subject, ..Labels::default() });
+    if regions.is_empty() {
+        return canvas.explain(inside, &["No sample is in user code whose instructions could be read."]);
+    }
+    let mut columns = REGIONS;
+    columns[2] = columns[2].shown_if(state.data.scope().is_time());
+    let table = Table {
+        cursor,
+        has_focus: state.code.focus == List::Regions,
+        ..Table::new(List::Regions, &columns, regions.len(), &state.drawn)
+    };
+    table.draw(canvas, inside, |canvas, at, column, width| {
+        let region = &regions[at];
+        let stalled = region.stalls.percent().value().unwrap_or(0.0) / 100.0;
+        match column {
+            0 => Format::Share.show(region.share).into(),
+            1 => {
+                let parts = [(1.0 - stalled, "█", Tone::Good), (stalled, "▓", Tone::Bad)];
+                chart::bar(
+                    canvas,
+                    &parts.map(|(part, symbol, tone)| (part * region.share / 100.0, symbol, tone)),
+                    width,
+                )
+            }
+            2 => canvas
+                .span(
+                    report::stalled(&region.stalls.percent(), &region.stalls, Format::Share),
+                    Tone::of_share(stalled * 100.0),
+                )
+                .into(),
+            3 => names::shorten(&region.function.name, width).into(),
+            4 => {
+                let place =
+                    region.line.as_ref().map_or(region.function.module.to_string(), ToString::to_string);
+                canvas.span(names::cut(&place, width), Tone::Faint).into()
+            }
+            _ => canvas
+                .span(
+                    names::cut(
+                        &format!("{:x}-{:x}", region.addresses.start(), region.addresses.end()),
+                        width,
+                    ),
+                    Tone::Faint,
+                )
+                .into(),
+        }
+    });
+}
+
+/// What a row mostly waits for, if it has samples enough to tell.
+fn cause(canvas: &Canvas, heat: &Heat) -> Span<'static> {
+    let cause = heat.stalls.main_cause().filter(|_| heat.stalls.is_telling());
+    cause.map_or(Span::raw(""), |cause| {
+        canvas.span(cause.name(), Tone::of_share(heat.stalls.percent_of(cause)))
+    })
+}
+
+/// The selected row in words.
+fn detail(canvas: &Canvas, row: &ListingRow) -> Line<'static> {
+    let mut line = Line::from_iter(row.line.iter().map(|line| line.to_string().bold()));
+    let stalled = row.heat.stalls.percent();
+    if stalled.value().is_some() {
+        line.push_span(canvas.span(if row.line.is_some() { "  stalled " } else { "stalled " }, Tone::Faint));
+        line.push_span(report::stalled(&stalled, &row.heat.stalls, Format::Percent).bold());
+    }
+    line
+}
+
+/// What a row's text begins with: the ends of the selected jump, or a break before the row.
+fn margin(rows: &[ListingRow], at: usize, cursor: usize) -> &'static str {
+    let address = |at: usize| rows[at].place.and_then(|place| place.address());
+    match (rows[at].target, address(at)) {
+        (_, Some(here)) if rows[cursor].target == Some(here) => "→",
+        (Some(target), Some(here)) if target <= here => "↑",
+        (Some(_), _) => "↓",
+        _ if rows[at].is_apart => "…",
+        _ => " ",
+    }
+}
+
+fn listing(state: &State, canvas: &mut Canvas, area: Rect, shown: &Selection, list: List) {
+    let (rows, is_source) = (shown.rows(list), list == List::Source);
+    let cursor = if is_source { shown.line } else { shown.instruction };
+    let remark = match () {
+        _ if is_source && shown.listing.is_stale => {
+            canvas.span("the file is newer than the build", Tone::Warning)
+        }
+        _ if is_source && rows.iter().all(|row| row.text.is_none()) => {
+            canvas.span("the file was not at hand", Tone::Faint)
+        }
+        _ => "".into(),
+    };
+    let subject = names::shorten(&shown.function.name, usize::from(area.width).saturating_sub(20));
+    let labels = Labels {
+        title: if is_source { "Source" } else { "Instructions" },
+        subject: &subject,
+        bottom: rows.get(cursor).map(|row| detail(canvas, row)).unwrap_or_default(),
+        bottom_right: remark.into(),
+        ..Labels::default()
+    };
+    let inside = canvas.pane(area, labels);
+    if rows.is_empty() {
+        let reason = match shown.function.origin {
+            Origin::Kernel => "The kernel's instructions are not read.",
+            _ => "None were kept: it ran too little itself, or its code could not be read.",
+        };
+        return canvas.explain(inside, &[reason]);
+    }
+
+    let mut columns = ROWS;
+    columns[1] = columns[1].shown_if(rows.iter().any(|row| row.heat.calls > 0.0));
+    columns[2] = columns[2].shown_if(state.data.scope().is_time());
+    columns[3] = columns[3].shown_if(!shown.listing.source.is_empty());
+    columns[4] = columns[4].shown_if(!is_source);
+    let most = rows.iter().map(|row| row.heat.total()).fold(0.0, f64::max);
+    let texts = rows.iter().filter_map(|row| row.text.as_deref()).filter(|text| !text.is_empty());
+    let indent = texts.map(|text| text.len() - text.trim_start_matches(' ').len()).min().unwrap_or(0);
+    // What comes before a hot line matters as much as what follows it.
+    let (height, before) = (usize::from(inside.height.saturating_sub(1)), state.drawn.rows(list));
+    let is_inside = (before.start + 1..before.end.saturating_sub(1)).contains(&cursor);
+    let step = match cursor {
+        _ if is_inside => before.start,
+        _ if cursor == before.start && !before.is_empty() => cursor.saturating_sub(1),
+        _ if cursor + 1 == before.end => before.start + 1,
+        _ => cursor.saturating_sub(height / 2),
+    };
+    let table = Table {
+        top: step,
+        cursor: Some(cursor),
+        has_focus: state.code.focus == list,
+        ..Table::new(list, &columns, rows.len(), &state.drawn)
+    };
+    table.draw(canvas, inside, |canvas, at, column, width| {
+        let row = &rows[at];
+        let percent = |value: f64| match value {
+            0.0 => Span::raw(""),
+            _ => canvas.span(Format::Share.show(value), Tone::of_share(share(value, most))),
+        };
+        match column {
+            0 => percent(row.heat.own).into(),
+            1 => percent(row.heat.calls).into(),
+            2 => cause(canvas, &row.heat).into(),
+            3 => canvas
+                .span(row.line.as_ref().map(|line| line.line.to_string()).unwrap_or_default(), Tone::Faint)
+                .into(),
+            4 => {
+                let address =
+                    format!("{:x}", row.place.and_then(|place| place.address()).unwrap_or_default());
+                canvas.span(address[address.len().saturating_sub(width)..].to_owned(), Tone::Faint).into()
+            }
+            _ => {
+                let fallback = row.line.as_ref().map_or("", |line| line.file_name());
+                let text =
+                    row.text.as_deref().map_or(fallback, |text| text.get(indent..).unwrap_or_default());
+                let is_found = state.data.matches().is_some_and(|search| search.finds(text));
+                let text = names::cut(text, width.saturating_sub(2));
+                let text = match () {
+                    _ if is_found => canvas.span(text, Tone::Found),
+                    _ if row.heat.total() > 0.0 => text.into(),
+                    _ => canvas.span(text, Tone::Faint),
+                };
+                vec![canvas.span(format!("{} ", margin(rows, at, cursor)), Tone::Accent), text].into()
+            }
+        }
+    });
+}
+
+pub fn draw(state: &State, canvas: &mut Canvas, area: Rect) {
+    let Some(shown) = selection(state) else {
+        let inside =
+            canvas.pane(area, Labels { title: "Code", subject: &state.data.subject(), ..Labels::default() });
+        return canvas.explain(inside, &flame::emptiness(state));
+    };
+    let focus = state.code.focus;
+    let most = if focus == List::Regions { area.height / 3 } else { area.height / 5 };
+    let height = (state.data.regions().len() as u16 + 3).min(most).max(4);
+    let [upper, lower] = Layout::vertical([Constraint::Length(height), Constraint::Fill(1)]).areas(area);
+    regions(state, canvas, upper, shown.region);
+
+    let size = |list| Constraint::Fill(if focus == list && area.width < WIDE { 3 } else { 2 });
+    let sizes = [List::Source, List::Instructions].map(size);
+    match (shown.listing.source.is_empty(), area.width >= WIDE) {
+        (true, _) => listing(state, canvas, lower, &shown, List::Instructions),
+        (false, is_wide) => {
+            let [first, second] =
+                if is_wide { Layout::horizontal(sizes) } else { Layout::vertical(sizes) }.areas(lower);
+            listing(state, canvas, first, &shown, List::Source);
+            listing(state, canvas, second, &shown, List::Instructions);
+        }
+    }
+}

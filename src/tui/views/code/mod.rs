@@ -1,0 +1,143 @@
+//! The hottest regions, and one function's source and instructions. Their cursors follow each other.
+
+mod draw;
+
+use std::rc::Rc;
+
+pub use self::draw::draw;
+use super::flame;
+use crate::analysis::{Listing, ListingRow};
+use crate::model::Function;
+use crate::tui::canvas::{List, Spot};
+use crate::tui::keymap::{Action, Motion, ViewId, Way};
+use crate::tui::state::{CodeState, State};
+
+const PANES: [List; 3] = [List::Regions, List::Source, List::Instructions];
+
+/// What is on show, and the cursor in each list.
+struct Selection {
+    function: Function,
+    listing: Rc<Listing>,
+    region: Option<usize>,
+    line: usize,
+    instruction: usize,
+}
+
+fn hottest(rows: &[ListingRow], wanted: impl Fn(&ListingRow) -> bool) -> Option<usize> {
+    let candidates = (0..rows.len()).filter(|&at| wanted(&rows[at]));
+    candidates.min_by(|&a, &b| rows[b].heat.total().total_cmp(&rows[a].heat.total()))
+}
+
+fn selection(state: &State) -> Option<Selection> {
+    let (regions, code) = (state.data.regions(), &state.code);
+    let hottest_function = || state.data.hot().functions.first().map(|hot| &hot.function);
+    let function = code
+        .function
+        .as_ref()
+        .or(regions.first().map(|region| &region.function))
+        .or_else(hottest_function)?;
+    let listing = state.data.listing(function);
+    let is_chosen = |row: &ListingRow| code.line.is_some() && row.line == code.line;
+    let line =
+        hottest(&listing.source, is_chosen).or_else(|| hottest(&listing.source, |_| true)).unwrap_or(0);
+    let place = code.place.or_else(|| listing.source.get(line)?.place);
+    let instruction = hottest(&listing.instructions, |row| row.place == place)
+        .or_else(|| {
+            hottest(&listing.instructions, |row| {
+                row.line.is_some() && Some(&row.line) == listing.source.get(line).map(|row| &row.line)
+            })
+        })
+        .or_else(|| hottest(&listing.instructions, |_| true))
+        .unwrap_or(0);
+    let place = code.place.or_else(|| listing.instructions.get(instruction)?.place);
+    let region = regions.iter().position(|region| place.is_some_and(|place| region.contains(place)));
+    Some(Selection { function: function.clone(), listing, region, line, instruction })
+}
+
+/// Shows `function`, with the cursor on its hottest line.
+pub fn open(state: &mut State, function: Function) {
+    let has_source = !state.data.listing(&function).source.is_empty();
+    let focus = if has_source { List::Source } else { List::Instructions };
+    state.code = CodeState { function: Some(function), focus, ..CodeState::default() };
+    state.view = ViewId::Code;
+}
+
+impl Selection {
+    fn rows(&self, list: List) -> &[ListingRow] {
+        if list == List::Source { &self.listing.source } else { &self.listing.instructions }
+    }
+
+    /// The cursor and the length.
+    fn extent(&self, state: &State, list: List) -> (Option<usize>, usize) {
+        match list {
+            List::Regions => (self.region, state.data.regions().len()),
+            List::Source => (Some(self.line), self.listing.source.len()),
+            _ => (Some(self.instruction), self.listing.instructions.len()),
+        }
+    }
+
+    fn select(&self, state: &mut State, focus: List, at: usize) {
+        let shown = |list, at| self.rows(list).get(at);
+        let (function, line, place) = match (focus, state.data.regions().get(at), shown(focus, at)) {
+            (List::Regions, Some(region), _) => {
+                (region.function.clone(), region.line.clone(), Some(region.peak))
+            }
+            (List::Regions, None, _) | (_, _, None) => return,
+            (_, _, Some(row)) => (
+                self.function.clone(),
+                row.line.clone().or_else(|| shown(List::Source, self.line)?.line.clone()),
+                row.place.or_else(|| shown(List::Instructions, self.instruction)?.place),
+            ),
+        };
+        state.code = CodeState { function: Some(function), focus, line, place };
+    }
+}
+
+pub fn act(state: &mut State, action: Action) -> bool {
+    let Some(shown) = selection(state) else { return false };
+    let focus = state.code.focus;
+    let (cursor, length) = shown.extent(state, focus);
+    let change_pane = |state: &mut State, way: Way| {
+        let is_filled = |next: usize| shown.extent(state, PANES[next]).1 > 0;
+        let next = way.find(PANES.iter().position(|&pane| pane == focus), PANES.len(), is_filled);
+        (state.code.focus, state.code.function) = (PANES[next.unwrap_or(0)], Some(shown.function.clone()));
+    };
+    match action {
+        Action::Move(Motion::Left) => change_pane(state, Way::Backward),
+        Action::Move(Motion::Right) => change_pane(state, Way::Forward),
+        Action::Move(motion) => {
+            shown.select(state, focus, cursor.map_or(0, |at| state.drawn.moved(focus, at, length, motion)))
+        }
+        Action::Enter if focus == List::Regions => change_pane(state, Way::Forward),
+        Action::Enter => {
+            flame::go_to(state, &shown.function);
+            state.view = ViewId::Flame;
+        }
+        Action::Back if state.code.function.is_some() => state.code = CodeState::default(),
+        Action::Sort(way) if focus != List::Regions => {
+            let rows = shown.rows(focus);
+            let mut hot: Vec<_> = (0..rows.len()).filter(|&at| rows[at].heat.total() > 0.0).collect();
+            hot.sort_by(|&a, &b| rows[b].heat.total().total_cmp(&rows[a].heat.total()));
+            let next = way.step(hot.iter().position(|&at| Some(at) == cursor), hot.len());
+            next.into_iter().for_each(|next| shown.select(state, focus, hot[next]));
+        }
+        Action::Find(way) => {
+            let text = |at: usize| match focus {
+                List::Regions => Some(&state.data.regions()[at].function.name),
+                _ => shown.rows(focus)[at].text.as_ref(),
+            };
+            let is_found =
+                |at| state.data.matches().zip(text(at)).is_some_and(|(search, text)| search.finds(text));
+            let Some(at) = way.find(cursor, length, is_found) else { return false };
+            shown.select(state, focus, at);
+        }
+        _ => return false,
+    }
+    true
+}
+
+pub fn click(state: &mut State, spot: Spot) {
+    if let (Spot::Row(list, at), Some(shown)) = (spot, selection(state)) {
+        shown.select(state, list, at);
+    }
+}

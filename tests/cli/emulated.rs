@@ -1,0 +1,109 @@
+//! stalltop on aarch64, on a real kernel under QEMU. With `-icount shift=N`, each instruction takes
+//! 2^N cycles of the emulated counters, so the true IPC is known. `.ci/arm` gathers the parts.
+
+use std::path::PathBuf;
+
+use serde_json::Value;
+
+use crate::support::{Lab, Level, Profile, Terminal, needs, text};
+
+const WHOLE: [&str; 3] = ["_start", "main", "sixty"];
+
+struct Guest {
+    lab: Lab,
+    console: String,
+}
+
+impl Guest {
+    /// Runs `script` as root in /tmp. `show NAME COMMAND…` passes a command's output out.
+    fn run(shift: u32, script: &str) -> Option<Self> {
+        let parts = std::env::var_os("ARM_MACHINE").map(PathBuf::from);
+        assert!(parts.is_some() || std::env::var_os("REQUIRE_TEST_TOOLS").is_none(), "ARM_MACHINE is not set");
+        needs(parts.is_some(), "ARM_MACHINE, a folder that .ci/arm has filled");
+        let (parts, lab) = (parts?.canonicalize().unwrap().display().to_string(), Lab::new(Level::Own));
+        let init = format!(
+            "#!/bin/busybox sh
+            /bin/busybox --install -s /bin
+            mount -t proc proc /proc; mount -t sysfs sys /sys; mount -t devtmpfs dev /dev
+            echo user:x:1000:1000::/tmp:/bin/sh >/etc/passwd; chmod 777 /tmp; cd /tmp
+            show() {{ echo \"<$1>\"; shift; \"$@\"; echo '</>'; }}
+            profile() {{ show report stalltop report --json $1; show folded stalltop export --format folded $1; }}
+            {script}
+            poweroff -f"
+        );
+        std::fs::write(lab.path("init"), init).unwrap();
+        lab.shell(&format!(
+            "mkdir -p root/bin root/proc root/sys root/dev root/tmp root/etc; install init root
+            cp -L '{parts}/busybox' '{parts}/stalltop' root/bin
+            aarch64-linux-gnu-gcc -O2 -g -static -fomit-frame-pointer -pthread $SOURCES/tree.c -o root/bin/shares
+            cd root; find . | cpio --quiet -o -H newc -R 0:0 >../initrd"
+        ));
+        let options = format!(
+            "900 '{parts}/qemu/usr/bin/qemu-system-aarch64' -accel tcg -M virt -cpu neoverse-n1 -icount shift={shift},sleep=off \
+             -m 512 -smp 1 -nic none -nodefaults -display none -serial stdio -no-reboot -kernel '{parts}/kernel' \
+             -initrd initrd -append 'console=ttyAMA0 quiet panic=-1'"
+        );
+        let host = std::env::consts::ARCH;
+        let libraries = format!("{parts}/qemu/usr/lib/{host}-linux-gnu:{parts}/qemu/lib/{host}-linux-gnu");
+        let output = lab.command("timeout", &options).env("LD_LIBRARY_PATH", libraries).output().unwrap();
+        assert!(output.status.success(), "{}{}", text(&output.stdout), text(&output.stderr));
+        Some(Self { lab, console: text(&output.stdout).replace('\r', "") })
+    }
+
+    #[track_caller]
+    fn shown(&self, name: &str) -> &str {
+        let rest = self.console.split_once(&format!("<{name}>\n")).and_then(|split| split.1.split_once("</>"));
+        rest.unwrap_or_else(|| panic!("no {name} in {}", self.console)).0
+    }
+
+    fn json(&self, name: &str) -> Value {
+        serde_json::from_str(self.shown(name)).unwrap_or_else(|_| panic!("{}", self.console))
+    }
+
+    fn profile(&self) -> Profile {
+        Profile::new(self.json("report"), self.shown("folded"))
+    }
+}
+
+#[test]
+fn ipc_is_the_true_one_and_stall_counters_at_zero_are_not_believed() {
+    for (shift, ipc) in [(0, 1.0), (1, 0.5), (2, 0.25)] {
+        let script = "stalltop record -o a.stall -- shares 4; profile a.stall; show text stalltop report a.stall";
+        let Some(guest) = Guest::run(shift, script) else { return };
+        let profile = guest.profile();
+        for pointer in ["/ipc", "/threads/0/ipc", "/processes/0/ipc"] {
+            assert!((profile.number(pointer) / ipc - 1.0).abs() <= 0.02, "{pointer}: {}", profile.number(pointer));
+        }
+        assert!((profile.number("/threads/0/ghz") - 1.0).abs() <= 0.02, "{}", profile.report["threads"]);
+        assert!(profile.number("/samples/whole_pct") >= 98.0 && profile.percent(&WHOLE) > 50.0, "{profile}");
+        assert_eq!(profile.report["access"]["sampler"], "cycles");
+        let stall = &profile.report["threads"][0]["stall"];
+        assert!(stall["source"] == "estimate" && stall["frontend_pct"].is_null() && stall["backend_pct"].is_null(), "{stall}");
+        for words in ["front end n/a, back end n/a", "stall counters stay at zero"] {
+            assert!(guest.shown("text").contains(words), "{}", guest.shown("text"));
+        }
+    }
+}
+
+#[test]
+fn a_user_at_paranoid_3_gets_a_flame_from_ptrace() {
+    let script = "show doctor su user -c 'stalltop doctor --json'; su user -c 'stalltop record -o a.stall -- shares 20'; profile a.stall";
+    let Some(guest) = Guest::run(2, script) else { return };
+    let (doctor, profile) = (guest.json("doctor"), guest.profile());
+    assert_eq!((&doctor["perf_event_paranoid"], &profile.report["access"]["sampler"]), (&3.into(), &"ptrace".into()));
+    assert!(profile.number("/samples/whole_pct") >= 95.0 && profile.percent(&WHOLE) > 40.0, "{profile}");
+}
+
+#[test]
+fn a_counters_flame_and_its_instructions_open_on_another_architecture() {
+    let script = "stalltop record -e instructions -o a.stall -- shares 10; show file base64 a.stall; show refusal sh -c 'stalltop record -e cache-misses -- true 2>&1'";
+    let Some(guest) = Guest::run(2, script) else { return };
+    assert!(guest.shown("refusal").contains("cannot sample cache-misses: this CPU does not have it"), "{}", guest.console);
+    std::fs::write(guest.lab.path("encoded"), guest.shown("file")).unwrap();
+    guest.lab.shell("base64 -d encoded >a.stall");
+    let profile = guest.lab.profile("a.stall");
+    assert!(profile.report["events"][0]["name"] == "instructions" && profile.percent(&WHOLE) > 40.0, "{profile}");
+    let ipc = profile.function("sixty")["ipc"].as_f64();
+    assert!(ipc.is_some_and(|ipc| (0.2..0.3).contains(&ipc)), "{}", profile.function("sixty"));
+    Terminal::open(&guest.lab, "view a.stall").press("6").shows(&["Instructions", "ldr w"]);
+}
