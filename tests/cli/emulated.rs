@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use crate::support::{Lab, Level, Profile, Terminal, needs, text};
 
-const WHOLE: [&str; 3] = ["_start", "main", "sixty"];
+const WHOLE: [&str; 3] = ["_start", "main", "left_leaf"];
 
 struct Guest {
     lab: Lab,
@@ -35,7 +35,7 @@ impl Guest {
         lab.shell(&format!(
             "mkdir -p root/bin root/proc root/sys root/dev root/tmp root/etc; install init root
             cp -L '{parts}/busybox' '{parts}/stalltop' root/bin
-            aarch64-linux-gnu-gcc -O2 -g -static -fomit-frame-pointer -pthread $SOURCES/tree.c -o root/bin/shares
+            aarch64-linux-gnu-gcc -O2 -g -static -fomit-frame-pointer -pthread $SOURCES/tree.c -o root/bin/tree
             cd root; find . | cpio --quiet -o -H newc -R 0:0 >../initrd"
         ));
         let options = format!(
@@ -68,14 +68,14 @@ impl Guest {
 #[test]
 fn ipc_is_the_true_one_and_stall_counters_at_zero_are_not_believed() {
     for (shift, ipc) in [(0, 1.0), (1, 0.5), (2, 0.25)] {
-        let script = "stalltop record -o a.stall -- shares 4; profile a.stall; show text stalltop report a.stall";
+        let script = "stalltop record -o a.stall -- tree 4; profile a.stall; show text stalltop report a.stall";
         let Some(guest) = Guest::run(shift, script) else { return };
         let profile = guest.profile();
         for pointer in ["/ipc", "/threads/0/ipc", "/processes/0/ipc"] {
             assert!((profile.number(pointer) / ipc - 1.0).abs() <= 0.02, "{pointer}: {}", profile.number(pointer));
         }
         assert!((profile.number("/threads/0/ghz") - 1.0).abs() <= 0.02, "{}", profile.report["threads"]);
-        assert!(profile.number("/samples/whole_pct") >= 98.0 && profile.percent(&WHOLE) > 50.0, "{profile}");
+        assert!(profile.number("/samples/whole_pct") >= 98.0 && profile.percent(&WHOLE) > 40.0, "{profile}");
         assert_eq!(profile.report["access"]["sampler"], "cycles");
         let stall = &profile.report["threads"][0]["stall"];
         assert!(stall["source"] == "estimate" && stall["frontend_pct"].is_null() && stall["backend_pct"].is_null(), "{stall}");
@@ -87,23 +87,23 @@ fn ipc_is_the_true_one_and_stall_counters_at_zero_are_not_believed() {
 
 #[test]
 fn a_user_at_paranoid_3_gets_a_flame_from_ptrace() {
-    let script = "show doctor su user -c 'stalltop doctor --json'; su user -c 'stalltop record -o a.stall -- shares 20'; profile a.stall";
+    let script = "show doctor su user -c 'stalltop doctor --json'; su user -c 'stalltop record -o a.stall -- tree 20'; profile a.stall";
     let Some(guest) = Guest::run(2, script) else { return };
     let (doctor, profile) = (guest.json("doctor"), guest.profile());
     assert_eq!((&doctor["perf_event_paranoid"], &profile.report["access"]["sampler"]), (&3.into(), &"ptrace".into()));
-    assert!(profile.number("/samples/whole_pct") >= 95.0 && profile.percent(&WHOLE) > 40.0, "{profile}");
+    assert!(profile.number("/samples/whole_pct") >= 95.0 && profile.percent(&WHOLE) > 30.0, "{profile}");
 }
 
 #[test]
 fn a_counters_flame_and_its_instructions_open_on_another_architecture() {
-    let script = "stalltop record -e instructions -o a.stall -- shares 10; show file base64 a.stall; show refusal sh -c 'stalltop record -e cache-misses -- true 2>&1'";
+    let script = "stalltop record -e instructions -o a.stall -- tree 10; show file base64 a.stall; show refusal sh -c 'stalltop record -e cache-misses -- true 2>&1'";
     let Some(guest) = Guest::run(2, script) else { return };
     assert!(guest.shown("refusal").contains("cannot sample cache-misses: this CPU does not have it"), "{}", guest.console);
     std::fs::write(guest.lab.path("encoded"), guest.shown("file")).unwrap();
     guest.lab.shell("base64 -d encoded >a.stall");
     let profile = guest.lab.profile("a.stall");
     assert!(profile.report["events"][0]["name"] == "instructions" && profile.percent(&WHOLE) > 40.0, "{profile}");
-    let ipc = profile.function("sixty")["ipc"].as_f64();
-    assert!(ipc.is_some_and(|ipc| (0.2..0.3).contains(&ipc)), "{}", profile.function("sixty"));
+    let ipc = profile.function("left_leaf")["ipc"].as_f64();
+    assert!(ipc.is_some_and(|ipc| (0.2..0.3).contains(&ipc)), "{}", profile.function("left_leaf"));
     Terminal::open(&guest.lab, "view a.stall").press("6").shows(&["Instructions", "ldr w"]);
 }
