@@ -16,13 +16,18 @@ const REDIS_RUNS: usize = 5;
 fn row(name: &str, profile: &Profile) {
     let stall = &profile.report["stall"];
     let cell = |value: &Value, digits| value.as_f64().map_or("-".into(), |value| format!("{value:.digits$}"));
-    let causes = ["memory", "atomic", "spin", "divide", "clock"].map(|cause| cell(&stall["causes"][cause], 0));
+    let causes =
+        ["memory", "atomic", "spin", "divide", "clock"].map(|cause| cell(&stall["causes"][cause], 0));
     let counted = match stall["source"] == "counters" {
         true => format!("{} of {}", cell(&stall["pct"], 0), stall["unit"].as_str().unwrap()),
         false => "-".into(),
     };
     let (estimate, ipc) = (cell(&stall["estimate_pct"], 1), cell(&profile.report["ipc"], 2));
-    println!("| {name} | {estimate} | {} | {counted} | {} | {ipc} |", causes.join(" | "), cell(&stall["backend_pct"], 0));
+    println!(
+        "| {name} | {estimate} | {} | {counted} | {} | {ipc} |",
+        causes.join(" | "),
+        cell(&stall["backend_pct"], 0)
+    );
 }
 
 fn main() {
@@ -37,7 +42,10 @@ fn main() {
     }
     lab.shell("head -c 48M /dev/urandom | base64 >text");
     for program in ["md5sum", "sha512sum", "gzip"].into_iter().filter(|program| tool(program).is_some()) {
-        row(program, &lab.record(&format!("{options} -d 3 -- sh -c 'while :; do {program} <text >/dev/null; done'")));
+        row(
+            program,
+            &lab.record(&format!("{options} -d 3 -- sh -c 'while :; do {program} <text >/dev/null; done'")),
+        );
     }
     let Some(redis) = Server::redis(&lab) else { return };
     for run in 1..=REDIS_RUNS {

@@ -14,5 +14,5 @@ mod target;
 mod tui;
 
 fn main() -> std::process::ExitCode {
-    cli::main()
+    if source::trace::serve_as_janitor() { std::process::ExitCode::SUCCESS } else { cli::main() }
 }

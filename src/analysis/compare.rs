@@ -27,7 +27,7 @@ pub struct Comparison {
     pub functions: Vec<Change>,
     /// Of B.
     pub tree: CallTree,
-    /// For each of its nodes, by how many points its share is above that of the same stack in A.
+    /// Of each of its nodes, against A.
     pub growth: Vec<f64>,
 }
 
@@ -79,7 +79,8 @@ impl Comparison {
     }
 }
 
-fn growth(baseline: &CallTree, tree: &CallTree) -> Vec<f64> {
+/// For each node of `tree`, by how many points its share is above that of the same stack in `baseline`.
+pub fn growth(baseline: &CallTree, tree: &CallTree) -> Vec<f64> {
     let mut twins = vec![Some(CallTree::ROOT)];
     for (id, node) in tree.nodes.iter().enumerate().skip(1) {
         twins.push(node.parent.and_then(|parent| baseline.child(twins[parent]?, tree.function(id)?)));

@@ -3,39 +3,54 @@
 //! May import `code` and `model`.
 
 mod authorship;
+mod blame;
 mod compare;
+mod contrast;
 mod costs;
+mod duty;
 mod findings;
 mod history;
 mod hot;
+mod idleness;
+mod latency;
 mod lines;
 mod listing;
+mod locks;
 mod rates;
 mod regions;
 mod room;
 mod scope;
 mod search;
 mod sources;
+mod spikes;
 mod stalls;
+mod states;
 mod summary;
 mod threads;
 mod tree;
 
-pub use compare::Comparison;
+pub use blame::{Allocator, Blame, Culprit, allocators};
+pub use compare::{Comparison, growth};
+pub use contrast::Contrast;
 pub use costs::{Cost, Costs};
 pub use findings::{Finding, findings};
 pub use history::history;
 pub use hot::{Hot, HotFunction, Neighbours};
+pub use idleness::Purpose;
+pub use latency::{Durations, Latency, latencies, spans};
 pub use lines::busiest_lines;
 pub use listing::{Heat, Listing, Row as ListingRow};
+pub use locks::{Contention, locks, spinners};
 pub use rates::Rates;
 pub use regions::{Region, regions};
 pub use room::Room;
 pub use scope::{Group, Memo, Scope, Window};
 pub use search::Matches;
 pub use sources::{Chore, Class, Source, sources};
+pub use spikes::{Spike, Subject as SpikeSubject, spikes};
 pub use stalls::Stalls;
-pub use summary::{Latency, Quality, Summary};
+pub use states::States;
+pub use summary::{Quality, Summary};
 pub use threads::{Grouping, Row, rows};
 pub use tree::{CallTree, NodeId};
 
@@ -43,3 +58,6 @@ pub use tree::{CallTree, NodeId};
 pub fn share(part: f64, whole: f64) -> f64 {
     if whole > 0.0 { part / whole * 100.0 } else { 0.0 }
 }
+
+#[cfg(test)]
+mod tests;

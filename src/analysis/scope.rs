@@ -1,18 +1,24 @@
 //! The part of a recording that a question is about: a stretch of time and some of the threads.
 
-use std::cell::OnceCell;
+use std::cell::{OnceCell, RefCell};
+use std::ops::RangeInclusive;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use rustc_hash::FxHashMap;
+
+use super::duty::Duty;
+use super::idleness::Purpose;
 use super::stalls::{Estimate, Stalls};
 use crate::model::{
-    Activity, Confines, Entry, Id, Interval, Nanos, Pid, Recording, SeriesId, Task, TaskId, TaskKey, Text,
-    Unit, Usage,
+    Activity, Basis, Confines, Entry, Format, Id, Interval, Nanos, Pid, Provenance, Recording, Series,
+    SeriesId, StackId, Task, TaskId, TaskKey, Tempo, Text, Tracer, Unit, Usage,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Window {
     Last(Nanos),
+    Range(Nanos, Nanos),
     Whole,
 }
 
@@ -45,7 +51,10 @@ impl Group {
 
 /// What is worked out once for a stretch of time, whatever the threads and the series.
 #[derive(Clone, Default)]
-pub struct Memo(Rc<OnceCell<Estimate>>);
+pub struct Memo {
+    estimate: Rc<OnceCell<Estimate>>,
+    purposes: Rc<RefCell<FxHashMap<StackId, Purpose>>>,
+}
 
 #[derive(Clone)]
 pub struct Scope<'a> {
@@ -55,23 +64,37 @@ pub struct Scope<'a> {
     members: Option<Vec<bool>>,
     /// What stacks weigh.
     pub series: SeriesId,
+    /// Of the entries of that series that count: one lock, or calls of some lengths.
+    tags: Option<RangeInclusive<u16>>,
+    hides_idle: bool,
     memo: Memo,
 }
 
 impl<'a> Scope<'a> {
-    /// A window takes each interval that is mostly inside it, and always the last.
+    /// A window takes each interval that is mostly inside it, and at least one.
     pub fn new(recording: &'a Recording, window: Window) -> Self {
-        let from = match window {
-            Window::Last(length) => recording.duration() - length,
-            Window::Whole => Nanos::ZERO,
+        let (from, to) = match window {
+            Window::Last(length) => (recording.duration() - length, recording.duration()),
+            Window::Range(from, to) => (from, to),
+            Window::Whole => (Nanos::ZERO, recording.duration()),
         };
         let all = &recording.intervals;
-        let first = all.partition_point(|interval| interval.start + Nanos(interval.length().0 / 2) < from);
+        let middle = |interval: &Interval| interval.start + Nanos(interval.length().0 / 2);
+        let mut inside =
+            all.partition_point(|at| middle(at) < from)..all.partition_point(|at| middle(at) <= to);
+        if inside.is_empty() {
+            let around = all
+                .partition_point(|at| at.end <= Nanos(from.0.midpoint(to.0)))
+                .min(all.len().saturating_sub(1));
+            inside = around..all.len().min(around + 1);
+        }
         Self {
             recording,
-            intervals: &all[first.min(all.len().saturating_sub(1))..],
+            intervals: &all[inside],
             members: None,
             series: recording.default_series(),
+            tags: None,
+            hides_idle: false,
             memo: Memo::default(),
         }
     }
@@ -87,7 +110,43 @@ impl<'a> Scope<'a> {
     }
 
     pub fn showing(self, series: SeriesId) -> Self {
-        Self { series, ..self }
+        Self { series, tags: None, ..self }
+    }
+
+    pub fn tagged(self, tags: Option<RangeInclusive<u16>>) -> Self {
+        Self { tags, ..self }
+    }
+
+    pub fn hiding_idle(self, hides_idle: bool) -> Self {
+        Self { hides_idle, ..self }
+    }
+
+    /// The same threads and series at another time.
+    pub fn within(&self, window: Window) -> Self {
+        let Self { intervals, memo, .. } = Self::new(self.recording, window);
+        Self { intervals, memo: Memo { purposes: self.memo.purposes.clone(), ..memo }, ..self.clone() }
+    }
+
+    /// The time off the CPU, if the recording has that.
+    pub fn waiting(&self) -> Option<Self> {
+        Some(self.clone().showing(self.recording.waits()?))
+    }
+
+    /// Of a stack that is off the CPU.
+    pub fn purpose(&self, stack: StackId) -> Purpose {
+        *self.memo.purposes.borrow_mut().entry(stack).or_insert_with(|| Purpose::of(self.recording, stack))
+    }
+
+    pub fn duty(&self, tracer: Tracer) -> Duty {
+        Duty::of(tracer, self.intervals)
+    }
+
+    fn about(&self, series: SeriesId) -> Option<&'a Series> {
+        self.recording.series.get(series.index())
+    }
+
+    pub fn basis(&self) -> Basis {
+        self.about(self.series).map_or(Basis::Samples, |series| series.basis)
     }
 
     /// `memo` must be new, or from a scope of the same recording and window.
@@ -102,20 +161,52 @@ impl<'a> Scope<'a> {
     }
 
     pub(super) fn estimate(&self) -> &Estimate {
-        self.memo.0.get_or_init(|| Estimate::of(self))
+        self.memo.estimate.get_or_init(|| Estimate::of(self))
+    }
+
+    pub fn unit(&self) -> Unit {
+        self.about(self.series).map_or(Unit::Nanoseconds, |series| series.unit)
     }
 
     pub fn is_time(&self) -> bool {
-        self.recording.series.get(self.series.index()).is_none_or(|series| series.unit == Unit::Nanoseconds)
+        self.unit() == Unit::Nanoseconds
+    }
+
+    /// A weight in its unit, marked if it is an estimate.
+    pub fn show(&self, weight: f64) -> String {
+        let is_scaled =
+            |series: &Series| series.tracer().is_some_and(|tracer| self.duty(tracer).is_estimated());
+        let is_estimate = self
+            .about(self.series)
+            .is_some_and(|series| series.provenance == Provenance::Estimated || is_scaled(series));
+        let format = match self.unit() {
+            Unit::Nanoseconds => Format::Time,
+            Unit::Count => Format::Count,
+            Unit::Bytes => Format::Bytes,
+        };
+        format!("{}{}", if is_estimate { "~" } else { "" }, format.show(weight.round()))
     }
 
     /// What stacks weigh, as in `CPU time` or `page-faults`.
-    pub fn measure(&self) -> &'a str {
-        self.recording
-            .series
-            .get(self.series.index())
-            .filter(|_| self.series != SeriesId::PRIMARY)
-            .map_or("CPU time", |series| &series.name)
+    pub fn measure(&self) -> String {
+        let Some(series) = self.about(self.series).filter(|_| self.series != SeriesId::PRIMARY) else {
+            return "CPU time".into();
+        };
+        let idle = if self.hides_idle { " less idle" } else { "" };
+        match (series.basis, self.tags.as_ref().map(|tags| *tags.start())) {
+            (Basis::Calls, Some(tag)) => {
+                format!("{} from {}", series.name, Format::Time.show(Tempo(tag).least().0 as f64))
+            }
+            (Basis::Calls, None) => format!("calls of {}", series.name),
+            (Basis::Waits, Some(tag)) => format!(
+                "waits for {}",
+                self.recording.lock(tag).map_or("other locks".into(), ToString::to_string)
+            ),
+            (Basis::Waits | Basis::Wall, _) => format!("{}{idle}", series.name),
+            (Basis::Allocations, _) if series.unit == Unit::Bytes => "native bytes allocated".into(),
+            (Basis::Allocations, _) => "native allocations".into(),
+            (Basis::Samples, _) => series.name.to_string(),
+        }
     }
 
     pub fn includes(&self, task: TaskId) -> bool {
@@ -134,19 +225,41 @@ impl<'a> Scope<'a> {
         self.end() - self.start()
     }
 
-    /// Each entry with its weight, scaled up to make good the samples that its interval lost.
+    /// Each entry with its weight, scaled up to make good what was lost or not traced.
     pub fn entries(&self, series: SeriesId) -> impl Iterator<Item = (&'a Entry, f64)> {
-        let tracks = self
-            .intervals
-            .iter()
-            .filter_map(move |interval| Some((interval.length(), interval.track(series)?)));
-        tracks.flat_map(move |(length, track)| {
-            let scale =
-                if track.observed > Nanos::ZERO { length.0 as f64 / track.observed.0 as f64 } else { 1.0 };
-            let included = track.entries.iter().filter(|entry| self.includes(entry.task));
-            included
+        let is_wall = self.about(series).is_some_and(|series| series.basis == Basis::Wall);
+        let parts =
+            if is_wall { [Some(SeriesId::PRIMARY), self.recording.waits()] } else { [Some(series), None] };
+        let tags = self.tags.as_ref().filter(|_| series == self.series);
+        let is_wanted = move |(entry, _): &(&Entry, f64)| tags.is_none_or(|tags| tags.contains(&entry.tag));
+        parts.into_iter().flatten().flat_map(|series| self.own_entries(series)).filter(is_wanted)
+    }
+
+    fn own_entries(&self, series: SeriesId) -> impl Iterator<Item = (&'a Entry, f64)> {
+        let duty = self.about(series).and_then(Series::tracer).map(|tracer| self.duty(tracer));
+        let hides_idle = self.hides_idle && Some(series) == self.recording.waits();
+        let tracks =
+            self.intervals.iter().filter_map(move |interval| Some((interval, interval.track(series)?)));
+        tracks.flat_map(move |(interval, track)| {
+            let sampled = if track.observed > Nanos::ZERO {
+                interval.length().0 as f64 / track.observed.0 as f64
+            } else {
+                1.0
+            };
+            let scale = duty.as_ref().map_or(sampled, |duty| duty.scale(interval));
+            let is_included = move |entry: &&Entry| {
+                self.includes(entry.task) && !(hides_idle && self.purpose(entry.stack) == Purpose::Idle)
+            };
+            track
+                .entries
+                .iter()
+                .filter(is_included)
                 .map(move |entry| (entry, entry.weight as f64 * if entry.count > 0 { scale } else { 1.0 }))
         })
+    }
+
+    pub fn total(&self) -> f64 {
+        self.entries(self.series).map(|entry| entry.1).sum()
     }
 
     /// The entries of the scope's series, with their weights and, if that is CPU time, their stalls.

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use super::{CallTree, share};
-use crate::model::{Origin, Text};
+use crate::model::{Function, Origin, Text};
 
 /// Work that a managed runtime does on threads of its own, whichever module that runs in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -72,9 +72,14 @@ impl Chore {
 pub enum Class {
     Code(Origin),
     Chore(Chore),
+    Wait,
 }
 
 impl Class {
+    pub fn of(function: &Function) -> Self {
+        function.wait_reason().map_or(Self::Code(function.origin), |_| Self::Wait)
+    }
+
     pub fn label(self) -> &'static str {
         match self {
             Self::Code(Origin::Application) => "application",
@@ -85,6 +90,7 @@ impl Class {
             Self::Code(Origin::Marker) => "unknown",
             Self::Chore(Chore::Gc) => "GC",
             Self::Chore(Chore::Compiler) => "compiler",
+            Self::Wait => "wait",
         }
     }
 }
@@ -102,9 +108,12 @@ pub fn sources(tree: &CallTree) -> Vec<Source> {
     let mut weights = BTreeMap::<(Class, &str), f64>::new();
     for (id, node) in tree.nodes.iter().enumerate().filter(|(_, node)| node.own > 0.0) {
         let Some(function) = tree.function(id) else { continue };
-        let name =
-            if function.origin == Origin::Interpreter { "interpreter and stubs" } else { &function.module };
-        *weights.entry((Class::Code(function.origin), name)).or_default() +=
+        let name = if function.origin == Origin::Interpreter {
+            "interpreter and stubs"
+        } else {
+            function.wait_reason().map_or(&*function.module, |reason| reason.name())
+        };
+        *weights.entry((Class::of(function), name)).or_default() +=
             node.own - node.own_mix.chores.iter().sum::<f64>();
         for (chore, name) in Chore::ALL.into_iter().zip(["GC threads", "compiler threads"]) {
             *weights.entry((Class::Chore(chore), name)).or_default() += node.own_mix.chores[chore as usize];

@@ -1,7 +1,8 @@
 //! Figures for a scope as a whole, and how far they can be trusted.
 
+use super::latency::NO_LOAD;
 use super::{Rates, Scope};
-use crate::model::{Ability, Figure, Histogram, Interval, Labels, Requests, Text};
+use crate::model::{Basis, Figure, Interval, Labels, Requests, SeriesId};
 
 pub struct Quality {
     pub samples: u64,
@@ -21,7 +22,13 @@ impl Quality {
     pub fn of(scope: &Scope) -> Self {
         let recording = scope.recording;
         let (mut samples, mut whole, mut stitched, mut named) = (0, 0, 0, 0);
-        for (entry, _) in scope.entries(scope.series) {
+        // Looks at blocked threads are no samples.
+        let series = if matches!(scope.basis(), Basis::Samples | Basis::Allocations) {
+            scope.series
+        } else {
+            SeriesId::PRIMARY
+        };
+        for (entry, _) in scope.entries(series) {
             let count = u64::from(entry.count);
             let is_named = recording
                 .functions_of(entry.stack)
@@ -60,8 +67,6 @@ pub struct Summary {
     pub requests_per_second: Figure,
 }
 
-const NO_LOAD: &str = "no load is running; add --load URL";
-
 impl Summary {
     pub fn of(scope: &Scope) -> Self {
         let mut requests: Option<Requests> = None;
@@ -85,52 +90,5 @@ impl Summary {
             Some(None) => Figure::absent("no request has been answered"),
             None => Figure::absent(NO_LOAD),
         }
-    }
-}
-
-/// The kinds of duration that have a histogram.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Latency {
-    Requests,
-    Runqueue,
-    Blocked,
-}
-
-impl Latency {
-    pub const ALL: [Self; 3] = [Self::Requests, Self::Runqueue, Self::Blocked];
-
-    pub fn label(self) -> &'static str {
-        match self {
-            Self::Requests => "requests",
-            Self::Runqueue => "run-queue waits",
-            Self::Blocked => "blocked time",
-        }
-    }
-
-    fn add(self, total: &mut Histogram, scope: &Scope, interval: &Interval) {
-        match self {
-            Self::Requests => interval.requests.iter().for_each(|requests| total.merge(&requests.latency)),
-            Self::Runqueue => scope.activity_in(interval).for_each(|row| total.merge(&row.1.runqueue)),
-            Self::Blocked => scope.activity_in(interval).for_each(|row| total.merge(&row.1.blocked)),
-        }
-    }
-
-    /// Of the threads in `scope`, during any one interval.
-    pub fn within(self, scope: &Scope, interval: &Interval) -> Histogram {
-        let mut total = Histogram::default();
-        self.add(&mut total, scope, interval);
-        total
-    }
-
-    /// The histogram, or why there is none.
-    pub fn histogram(self, scope: &Scope) -> Result<Histogram, Text> {
-        if self == Self::Requests {
-            scope.intervals.iter().find(|interval| interval.requests.is_some()).ok_or(NO_LOAD)?;
-        } else if let Some(gap) = scope.recording.meta.access.gap(Ability::Switches) {
-            return Err(format!("no switch records: {}", gap.reason).into());
-        }
-        let mut total = Histogram::default();
-        scope.intervals.iter().for_each(|interval| self.add(&mut total, scope, interval));
-        Ok(total)
     }
 }

@@ -162,10 +162,7 @@ impl CallTree {
     pub fn class(&self, node: NodeId) -> Class {
         let Node { mix: Mix { chores, .. }, total, .. } = self.nodes[node];
         let chore = Chore::ALL.into_iter().find(|&chore| chores[chore as usize] > total * 0.95);
-        chore.map_or(
-            Class::Code(self.function(node).map_or(Origin::Marker, |function| function.origin)),
-            Class::Chore,
-        )
+        chore.map_or(self.function(node).map_or(Class::Code(Origin::Marker), Class::of), Class::Chore)
     }
 
     /// `node` and its ancestors, up to and including the root.

@@ -9,6 +9,7 @@ mod live;
 mod options;
 mod record;
 mod report;
+mod selection;
 mod view;
 
 use std::io::{self, Write};

@@ -1,5 +1,6 @@
 //! The options that every kind of recording shares.
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -8,10 +9,9 @@ use anyhow::{Result, bail};
 use clap::builder::BoolishValueParser;
 use clap::value_parser;
 
-use crate::analysis::Scope;
 use crate::engine::{Settings, Target};
 use crate::http::{Endpoint, LoadPlan};
-use crate::model::{Pid, Recording, Text};
+use crate::model::{Pid, Text, Tracer};
 use crate::source::{EventChoice, SamplerChoice};
 use crate::target::cgroup::Cgroup;
 use crate::target::{self, Jit, Launch, redact};
@@ -51,6 +51,18 @@ pub struct SamplingOptions {
     /// Sample this as well, and show its flame: page-faults, cache-misses, branch-misses, r01a4 and more
     #[arg(short, long, value_name = "NAME", env = "STALLTOP_EVENT")]
     event: Option<EventChoice>,
+    /// Time each call of this function, and keep the stacks of the slow ones (repeatable; needs root)
+    #[arg(long, value_name = "FUNCTION", env = "STALLTOP_TIME", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    time: Vec<String>,
+    /// Count and time system calls, and estimate a server's service time from them (needs root)
+    #[arg(long, env = "STALLTOP_SYSCALLS", value_parser = BoolishValueParser::new())]
+    syscalls: bool,
+    /// Count native allocations and their bytes by stack (needs root)
+    #[arg(long, env = "STALLTOP_ALLOC", value_parser = BoolishValueParser::new())]
+    alloc: bool,
+    /// Pause tracing when it costs the target more than this percentage of a core; 100 never pauses
+    #[arg(long, value_name = "PCT", default_value_t = 2.0, env = "STALLTOP_MAX_OVERHEAD", value_parser = parse_overhead)]
+    max_overhead: f64,
     /// How stacks are taken
     #[arg(long, value_enum, default_value_t, env = "STALLTOP_SAMPLER")]
     sampler: SamplerChoice,
@@ -76,12 +88,17 @@ pub struct LoadOptions {
     timeout: Duration,
 }
 
+fn parse_overhead(text: &str) -> Result<f64, &'static str> {
+    let percent = text.strip_suffix('%').unwrap_or(text).parse().ok();
+    percent.filter(|percent| (0.01..=100.0).contains(percent)).ok_or("give a percentage from 0.01 to 100")
+}
+
 fn parse_folder(text: &str) -> Result<PathBuf, &'static str> {
     Path::new(text).canonicalize().ok().filter(|path| path.is_dir()).ok_or("give a folder that exists")
 }
 
 /// A bare number is in seconds.
-fn parse_duration(text: &str) -> Result<Duration, &'static str> {
+pub fn parse_duration(text: &str) -> Result<Duration, &'static str> {
     let duration = match text.parse::<f64>() {
         Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
         Err(_) => humantime::parse_duration(text).ok(),
@@ -146,7 +163,13 @@ impl TargetOptions {
 
 impl SamplingOptions {
     pub fn settings(self, load: Option<LoadPlan>) -> Settings {
-        let Self { frequency, duration, event, sampler, jit, debug_dir } = self;
+        let Self { frequency, duration, event, time, syscalls, alloc, max_overhead, sampler, jit, debug_dir } =
+            self;
+        let mut tracers: BTreeSet<_> =
+            time.into_iter().map(|function| Tracer::Calls(function.into())).collect();
+        tracers.extend(
+            syscalls.then_some(Tracer::Syscalls).into_iter().chain(alloc.then_some(Tracer::Allocations)),
+        );
         let arguments: Vec<String> =
             std::env::args_os().skip(1).map(|word| word.display().to_string()).collect();
         let sudo = under_sudo(&redact::command(&arguments));
@@ -154,6 +177,8 @@ impl SamplingOptions {
             sampler,
             frequency,
             event,
+            tracers: tracers.into_iter().collect(),
+            max_overhead,
             duration: duration.map(Into::into),
             load,
             jit,
@@ -175,20 +200,6 @@ impl LoadOptions {
             await_server: false,
         };
         Ok(Some(plan).filter(|plan| !plan.endpoints.is_empty()))
-    }
-}
-
-/// All of a recording, weighed by the event of that name or else by its default.
-pub fn scope_of<'a>(recording: &'a Recording, event: Option<&str>) -> Result<Scope<'a>> {
-    let scope = Scope::whole(recording);
-    let Some(event) = event else { return Ok(scope) };
-    match recording.flames().find(|(_, series)| series.name.eq_ignore_ascii_case(event)) {
-        Some((series, _)) => Ok(scope.showing(series)),
-        None => {
-            let names: Vec<_> = recording.flames().map(|(_, series)| &*series.name).collect();
-            let has = if names.is_empty() { "none".into() } else { names.join(", ") };
-            bail!("the file has no stacks of {event} (it has {has}); record again with -e {event}")
-        }
     }
 }
 

@@ -10,8 +10,9 @@ use std::time::Duration;
 use anyhow::Result;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 
-use super::options::{LoadOptions, SamplingOptions, TargetOptions, scope_of};
+use super::options::{LoadOptions, SamplingOptions, TargetOptions};
 use super::tell;
+use crate::analysis::Scope;
 use crate::engine::{End, Session, Status};
 use crate::formats::{Destination, report, shown, snapshot};
 use crate::model::Ability;
@@ -69,7 +70,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
             }
         },
     };
-    tell(&format!("saved {}: {}", shown(&path), report::sampling(&scope_of(&recording, None)?)));
+    tell(&format!("saved {}: {}", shown(&path), report::sampling(&Scope::whole(&recording))));
     Ok(if let End::Exited(status) = end { ExitCode::from(status as u8) } else { ExitCode::SUCCESS })
 }
 
@@ -78,7 +79,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
 struct Narrator {
     begun: bool,
     offered: bool,
-    notices: usize,
+    told: Vec<String>,
 }
 
 impl Narrator {
@@ -99,7 +100,8 @@ impl Narrator {
         if status.offers_java_maps && !std::mem::replace(&mut self.offered, true) {
             tell("some Java methods have no names; --jit on would fetch them with jcmd");
         }
-        meta.notices.iter().skip(self.notices).for_each(|notice| tell(notice));
-        self.notices = meta.notices.len();
+        let warnings = meta.warnings();
+        warnings.iter().filter(|warning| !self.told.contains(warning)).for_each(|warning| tell(warning));
+        self.told = warnings;
     }
 }

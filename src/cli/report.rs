@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
+use super::selection::Selection;
 use crate::formats::{self, json, report};
 
 #[derive(clap::Args)]
@@ -14,13 +15,12 @@ pub struct Args {
     /// Print JSON, with every thread and function
     #[arg(long)]
     json: bool,
-    /// The event to report on, in a file that has several
-    #[arg(short, long, value_name = "NAME")]
-    event: Option<String>,
+    #[command(flatten)]
+    selection: Selection,
 }
 
 pub fn run(args: &Args) -> Result<()> {
     let recording = formats::open(&args.file)?;
-    let scope = super::options::scope_of(&recording, args.event.as_deref())?;
+    let scope = args.selection.of(&recording)?;
     super::print(|out| if args.json { json::write(&scope, out) } else { report::write(&scope, out) })
 }

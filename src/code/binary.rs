@@ -8,7 +8,7 @@ use std::sync::{Arc, OnceLock};
 
 use super::cfi::{Cfi, Section};
 use super::demangle::demangle;
-use super::elf::{Elf, hex};
+use super::elf::{Defined, Elf, hex};
 use super::go::GoTable;
 use super::stubs;
 use super::symbols::{SymbolTable, Symbols};
@@ -88,10 +88,43 @@ impl Binary {
         self.symbol_in(symbols, address)
     }
 
+    /// The global variable around `address`, as in `table` or `table+0x28`.
+    pub fn variable(&self, address: u64) -> Option<Text> {
+        let mut found = None;
+        self.elf.each_symbol(|name, kind, range| {
+            if kind == Defined::Variable && range.contains(&address) {
+                found = Some((demangle(&String::from_utf8_lossy(name)), address - range.start));
+            }
+        });
+        found.map(|(name, offset)| if offset == 0 { name } else { format!("{name}+{offset:#x}") }.into())
+    }
+
+    pub fn has_data_at(&self, address: u64) -> bool {
+        self.elf.data.contains(&address)
+    }
+
+    pub fn is_go(&self) -> bool {
+        self.go().is_some()
+    }
+
+    pub fn file(&self) -> &File {
+        &self.elf.file
+    }
+
+    pub fn needed(&self) -> Vec<PathBuf> {
+        self.elf.needed()
+    }
+
     /// The bounds of the function around `address`, which takes no symbols.
     pub fn function_range(&self, address: u64) -> Option<Range<u64>> {
         let go = self.go().and_then(|go| go.function(address)).map(|function| function.range);
         go.or_else(|| self.cfi()?.function_range(address))
+    }
+
+    /// Whether a function starts at `address` with nothing but a return address on the stack.
+    pub(super) fn is_entry(&self, address: u64) -> bool {
+        self.cfi()
+            .is_some_and(|cfi| cfi.function_start(address) == Some(address) && cfi.has_no_frame(address))
     }
 
     pub fn segment_start(&self, address: u64) -> Option<u64> {

@@ -162,6 +162,12 @@ impl Cfi {
         }
     }
 
+    pub fn has_no_frame(&self, address: u64) -> bool {
+        let offset = if cfg!(target_arch = "x86_64") { 8 } else { 0 };
+        let empty = CfaRule::RegisterAndOffset { register: Register(Registers::SP), offset };
+        self.row(address, &mut Context::new()).is_some_and(|(_, row)| *row.cfa() == empty)
+    }
+
     /// The registers of the caller of the frame at `address`, by the table alone.
     pub fn evaluate(
         &self,

@@ -2,16 +2,20 @@
 //!
 //! The file is read, never mapped: truncating a mapped file would kill us with SIGBUS.
 
+use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
 
 use object::elf::{self, FileHeader64};
 use object::read::elf::{FileHeader, ProgramHeader, SectionHeader, Sym};
 use object::{LittleEndian as LE, ReadCache};
 use rustix::fs::{MemfdFlags, memfd_create};
 
-use super::symbols::{RawSymbol, Symbols};
+use super::symbols::{RawSymbol, Symbols, name_at};
 use crate::model::FileOffset;
 
 /// Of a section, both as stored and unpacked.
@@ -38,9 +42,19 @@ pub struct Elf {
     /// Where the note with the build id is loaded.
     pub build_id_note: Option<Extent>,
     pub entry: u64,
+    /// The addresses of its variables.
+    pub data: Range<u64>,
     code: Vec<Extent>,
     /// Those that have bytes in the file.
     sections: Vec<Section>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Defined {
+    Function,
+    /// A function that only picks the real one for this CPU, when the program is loaded.
+    Chooser,
+    Variable,
 }
 
 pub fn hex(bytes: &[u8]) -> String {
@@ -88,6 +102,14 @@ impl Elf {
             size: segment.p_filesz(LE),
             address: segment.p_vaddr(LE),
         });
+        let writable =
+            header.program_headers(LE, data).ok()?.iter().filter(|segment| {
+                segment.p_type(LE) == elf::PT_LOAD && segment.p_flags(LE).contains(elf::PF_W)
+            });
+        let variables = writable
+            .map(|segment| segment.p_vaddr(LE)..segment.p_vaddr(LE).saturating_add(segment.p_memsz(LE)))
+            .reduce(|low, high| low.start..high.end)
+            .unwrap_or_default();
         // Sections are optional: without them the addresses are still right.
         let table = header.sections(LE, data).unwrap_or_default();
         let sections = table.iter().filter_map(|section| {
@@ -109,7 +131,7 @@ impl Elf {
                 .then(|| (note.desc().to_vec(), Extent { offset, size, address: section.sh_addr(LE) }))
         });
         let (build_id, build_id_note) = note.unzip();
-        Some(Self { file, build_id, build_id_note, entry, code, sections })
+        Some(Self { file, build_id, build_id_note, entry, data: variables, code, sections })
     }
 
     pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
@@ -190,28 +212,67 @@ impl Elf {
         }
     }
 
+    /// Calls `visit` with each symbol table and its names.
+    fn symbol_tables(&self, mut visit: impl FnMut(&[elf::Sym64<LE>], &[u8])) {
+        for (table, names) in [(".symtab", ".strtab"), (".dynsym", ".dynstr")] {
+            if let Some((table, names)) =
+                self.section(table).and_then(|table| Some((table, self.section(names)?)))
+            {
+                visit(object::pod::slice_from_all_bytes(&table).unwrap_or_default(), &names);
+            }
+        }
+    }
+
     /// Adds the functions of both symbol tables.
     pub fn add_symbols(&self, symbols: &mut Symbols) {
-        for (table, names) in [(".symtab", ".strtab"), (".dynsym", ".dynstr")] {
-            let Some((table, names)) =
-                self.section(table).and_then(|table| Some((table, self.section(names)?)))
-            else {
-                continue;
-            };
-            let entries = object::pod::slice_from_all_bytes::<elf::Sym64<LE>>(&table).unwrap_or_default();
-            // Assembly often leaves the type out. Without a size, that is only a label.
-            let is_function = |entry: &&elf::Sym64<LE>| match entry.st_type() {
-                _ if entry.is_undefined(LE) => false,
-                elf::STT_FUNC | elf::STT_GNU_IFUNC => true,
-                kind => kind == elf::STT_NOTYPE && entry.st_size(LE) > 0,
-            };
+        // Assembly often leaves the type out. Without a size, that is only a label.
+        let is_function = |entry: &&elf::Sym64<LE>| match entry.st_type() {
+            _ if entry.is_undefined(LE) => false,
+            elf::STT_FUNC | elf::STT_GNU_IFUNC => true,
+            kind => kind == elf::STT_NOTYPE && entry.st_size(LE) > 0,
+        };
+        self.symbol_tables(|entries, names| {
             let functions = entries.iter().filter(is_function).map(|entry| RawSymbol {
                 address: entry.st_value(LE),
                 size: u32::try_from(entry.st_size(LE)).unwrap_or(0),
                 name: entry.st_name(LE),
             });
-            symbols.add_table(functions, &names);
-        }
+            symbols.add_table(functions, names);
+        });
+    }
+
+    /// Calls `visit` with the raw name, the kind and the addresses of all that the file defines.
+    pub fn each_symbol(&self, mut visit: impl FnMut(&[u8], Defined, Range<u64>)) {
+        self.symbol_tables(|entries, names| {
+            for entry in entries.iter().filter(|entry| !entry.is_undefined(LE)) {
+                let kind = match entry.st_type() {
+                    elf::STT_FUNC => Defined::Function,
+                    elf::STT_GNU_IFUNC => Defined::Chooser,
+                    elf::STT_OBJECT => Defined::Variable,
+                    _ => continue,
+                };
+                let start = entry.st_value(LE);
+                visit(
+                    name_at(names, entry.st_name(LE)),
+                    kind,
+                    start..start.saturating_add(entry.st_size(LE)),
+                );
+            }
+        });
+    }
+
+    /// The libraries that it names.
+    pub fn needed(&self) -> Vec<PathBuf> {
+        let [entries, names] = [".dynamic", ".dynstr"].map(|name| self.section(name).unwrap_or_default());
+        let entries = object::pod::slice_from_all_bytes::<elf::Dyn64<LE>>(&entries).unwrap_or_default();
+        let needed = entries.iter().filter(|entry| entry.d_tag.get(LE) == elf::DT_NEEDED);
+        needed.map(|entry| OsStr::from_bytes(name_at(&names, entry.d_val.get(LE) as u32)).into()).collect()
+    }
+
+    /// Where the instruction at `address` is in the file.
+    pub fn offset_of(&self, address: u64) -> Option<FileOffset> {
+        let segment = self.segment(address)?;
+        segment.offset.checked_add(address.wrapping_sub(segment.address)).map(FileOffset)
     }
 
     /// The checksum by which a debug link names this file.

@@ -68,6 +68,14 @@ impl AddressSpace {
         })
     }
 
+    /// The binary that has a global variable at `address`, and that address in its file.
+    pub fn data_at(&self, address: u64) -> Option<(&Binary, u64)> {
+        let below =
+            self.regions[..self.regions.partition_point(|region| region.range.start <= address)].last()?;
+        let Backing::File { bias, binary: Ok(binary) } = &below.backing else { return None };
+        Some((&**binary, address.wrapping_sub(*bias))).filter(|(binary, linked)| binary.has_data_at(*linked))
+    }
+
     fn find(&self, address: u64) -> Option<&Region> {
         let at = self.regions.partition_point(|region| region.range.end <= address);
         self.regions.get(at).filter(|region| region.range.contains(&address))

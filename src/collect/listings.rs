@@ -9,7 +9,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::memory::Memory;
 use super::sites::Sites;
-use crate::model::{Excerpt, FrameId, Location, Recorder, Recording, SourceLine, Text};
+use crate::model::{Basis, Excerpt, FrameId, Location, Recorder, Recording, SourceLine, Text};
 
 /// Code is hot with this part of the samples.
 const HOT: f64 = 0.005;
@@ -29,19 +29,22 @@ pub struct Keeper {
     tried: FxHashSet<SourceLine>,
 }
 
-/// The samples that have each frame, and the number of samples.
-fn heat(recording: &Recording, intervals: Range<usize>) -> (FxHashMap<FrameId, u64>, u64) {
-    let (mut frames, mut total) = (FxHashMap::<_, u64>::default(), 0);
+/// The samples that have each frame, and the number of samples, in the series with that basis.
+fn heat(recording: &Recording, intervals: Range<usize>, basis: Basis) -> (FxHashMap<FrameId, u64>, u64) {
+    let (mut stacks, mut frames) = (FxHashMap::<_, u64>::default(), FxHashMap::<_, u64>::default());
+    let series = || recording.flames().filter(|(_, series)| series.basis == basis);
     let tracks = recording.intervals[intervals]
         .iter()
-        .flat_map(|at| recording.flames().filter_map(|(series, _)| at.track(series)));
+        .flat_map(|at| series().filter_map(|(series, _)| at.track(series)));
     for entry in tracks.flat_map(|track| &track.entries) {
-        total += u64::from(entry.count);
-        for stack in recording.callers(entry.stack) {
-            *frames.entry(recording.stacks[stack].frame).or_default() += u64::from(entry.count);
-        }
+        *stacks.entry(entry.stack).or_default() += u64::from(entry.count);
     }
-    (frames, total)
+    for (stack, count) in
+        stacks.iter().flat_map(|(&stack, count)| recording.callers(stack).map(move |stack| (stack, count)))
+    {
+        *frames.entry(recording.stacks[stack].frame).or_default() += count;
+    }
+    (frames, stacks.values().sum())
 }
 
 /// The samples that make code hot, out of `total`.
@@ -76,8 +79,20 @@ fn copy_lines(excerpt: &mut Excerpt, source: &[u8], wanted: &[u32]) {
 impl Keeper {
     /// Keeps what is hot in these intervals.
     pub fn keep(&mut self, recorder: &mut Recorder, intervals: Range<usize>, sites: &Sites, memory: &Memory) {
+        for basis in [Basis::Samples, Basis::Waits, Basis::Allocations] {
+            let heat = heat(recorder.recording(), intervals.clone(), basis);
+            self.keep_hot(recorder, heat, sites, memory);
+        }
+    }
+
+    fn keep_hot(
+        &mut self,
+        recorder: &mut Recorder,
+        (heat, total): (FxHashMap<FrameId, u64>, u64),
+        sites: &Sites,
+        memory: &Memory,
+    ) {
         let recording = recorder.recording();
-        let (heat, total) = heat(recording, intervals);
         let (mut routines, mut functions) = (FxHashMap::<_, u64>::default(), FxHashMap::<_, u64>::default());
         for (&frame, &samples) in &heat {
             let frame = &recording.frames[frame];

@@ -2,6 +2,8 @@
 //!
 //! May import `code`, `target`, `model` and `sys`.
 
+mod calls;
+mod coverage;
 mod framer;
 mod generated;
 mod listings;
@@ -12,7 +14,10 @@ mod pace;
 mod sites;
 mod stacks;
 mod stitch;
+mod syscalls;
 mod threads;
+mod traces;
+mod waits;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -24,10 +29,12 @@ use self::pace::Pace;
 use self::stacks::Stacks;
 use self::stitch::Ticket;
 use self::threads::Threads;
+use self::traces::Traces;
+use self::waits::Waits;
 use crate::model::{
-    Ability, Access, Counted, Entry, Event, EventKind, Id, Interval, Labels, Marker, Meta, Nanos, Pid,
-    Provenance, Recorder, Recording, Sample, Sampler, Series, SeriesId, Stat, TaskId, Text, Unit, Usage,
-    Weight, Wishes,
+    Ability, Access, Basis, Counted, Entry, Event, EventKind, Id, Interval, Labels, Marker, Meta, Nanos, Pid,
+    Provenance, Recorder, Recording, Registers, Sample, Sampler, Series, SeriesId, Stat, TaskId, Text,
+    Tracer, Tracing, Unit, Usage, Wait, Weight, Wishes,
 };
 use crate::target::Runtime;
 
@@ -47,6 +54,8 @@ pub struct Collector {
     threads: Threads,
     memory: Memory,
     stacks: Stacks,
+    waits: Waits,
+    traces: Traces,
     keeper: Keeper,
     wishes: Wishes,
     pace: Pace,
@@ -90,8 +99,21 @@ impl Collector {
         let mut recorder = Recorder::new(meta);
         let (memory, stacks) =
             (Memory::new(&mut recorder), Stacks::new(Namer::start(debug_folders)?, wishes.clone()));
-        let (threads, keeper, pace, open) = Default::default();
-        Ok(Self { recorder, start, threads, memory, stacks, keeper, wishes, pace, open, samples: 0 })
+        let (threads, waits, traces, keeper, pace, open) = Default::default();
+        Ok(Self {
+            recorder,
+            start,
+            threads,
+            memory,
+            stacks,
+            waits,
+            traces,
+            keeper,
+            wishes,
+            pace,
+            open,
+            samples: 0,
+        })
     }
 
     /// Up to the last tick.
@@ -126,6 +148,9 @@ impl Collector {
             }
             EventKind::Exec { pid } => self.memory.exec(pid),
             EventKind::Exit { tid } => {
+                if let Some((_, task)) = self.threads.find(tid) {
+                    self.traces.exit(recorder, tid, task);
+                }
                 let emptied = self.threads.exit(recorder, tid, time);
                 if let Some((pid, mut process)) =
                     emptied.and_then(|pid| self.memory.processes.remove_entry(&pid))
@@ -142,7 +167,26 @@ impl Collector {
                 self.stacks.peeked(recorder, &mut self.memory, tid, peek, event.time)
             }
             EventKind::Confines(confines) => self.open.confines.absorb(&confines),
-            EventKind::Switch { tid, switch } => self.threads.switch(recorder, tid, switch, time),
+            EventKind::Switch { tid, switch } => {
+                self.traces.coverage.of(Tracer::Switches).kept += 1;
+                self.threads.switch(recorder, &mut self.waits, tid, switch, time);
+            }
+            EventKind::Waiting(wait) => self.wait(&wait, event.time),
+            EventKind::Moved { tid } => {
+                self.threads.find(tid).into_iter().for_each(|(_, task)| self.waits.moved(task, time))
+            }
+            EventKind::Traced { tid, trace } => {
+                if let Some((pid, task)) = self.threads.find(tid) {
+                    self.traces.trace(recorder, (pid, tid, task), trace, time);
+                }
+            }
+            EventKind::Tracing { tracer, state } => {
+                if tracer == Tracer::Switches && state != Tracing::On {
+                    self.threads.forget_switches();
+                }
+                self.traces.change(recorder, tracer, state, time);
+            }
+            EventKind::LostTraces { tracer, count } => self.traces.lose(recorder, tracer, count),
             EventKind::Used { tid, usage, cpu } => {
                 if let Some(task) = self.threads.used(recorder, tid, &usage, cpu, time) {
                     self.account_for(task, &usage, time);
@@ -153,6 +197,7 @@ impl Collector {
             EventKind::LostSamples(count) => self.open.lost_samples += count,
             EventKind::LostSwitches(count) => {
                 self.open.lost_switches += count;
+                self.traces.lose(recorder, Tracer::Switches, count);
                 self.threads.forget_switches();
             }
             EventKind::Requests(requests) => self.open.requests.get_or_insert_default().merge(&requests),
@@ -163,20 +208,29 @@ impl Collector {
     }
 
     fn adopt(&mut self, access: Access) {
-        let series =
-            |name: &str, unit, provenance| Series { name: name.into(), unit, provenance, has_stacks: true };
-        let estimate = series("cpu-time", Unit::Nanoseconds, Provenance::Estimated);
-        *self.recorder.series_mut() = match access.sampler {
-            Sampler::None => Vec::new(),
-            Sampler::CpuClock => vec![series("cpu-clock", Unit::Nanoseconds, Provenance::Measured)],
-            Sampler::Ptrace => vec![estimate],
-            Sampler::Cycles { per_second } => {
-                self.pace = Pace::new(per_second);
-                vec![estimate, series(Series::CYCLES, Unit::Count, Provenance::Measured)]
-            }
+        let (name, provenance) = match access.sampler {
+            Sampler::CpuClock => ("cpu-clock", Provenance::Measured),
+            _ => ("cpu-time", Provenance::Estimated),
         };
+        let has_stacks = access.sampler != Sampler::None;
+        let all = self.recorder.series_mut();
+        all.splice(
+            ..all.len().min(1),
+            [Series { provenance, has_stacks, ..Series::new(name, Unit::Nanoseconds, Basis::Samples) }],
+        );
+        if let Sampler::Cycles { per_second } = access.sampler {
+            self.pace = Pace::new(per_second);
+            self.counting(Series::CYCLES, true);
+        }
+        self.off_cpu();
+        if has_stacks {
+            self.recorder.series(Series::new(Series::WALL, Unit::Nanoseconds, Basis::Wall));
+        }
         if let Some(event) = &access.event {
             self.counting(event, true);
+        }
+        if access.sampler.is_perf() {
+            self.counting(Series::PAGE_FAULTS, true);
         }
         if access.sampler.is_perf() && access.gap(Ability::KernelStacks).is_none() {
             self.stacks.namer.prepare_kernel();
@@ -186,20 +240,26 @@ impl Collector {
 
     /// The series of an event, which begins now if there is none.
     fn counting(&mut self, name: &str, has_stacks: bool) -> SeriesId {
-        self.recording().series_named(name).unwrap_or_else(|| {
-            let series = self.recorder.series_mut();
-            series.push(Series {
-                name: name.into(),
-                unit: Unit::Count,
-                provenance: Provenance::Measured,
-                has_stacks,
-            });
-            SeriesId::from_index(series.len() - 1)
+        let known = self.recording().series_named(name);
+        known.unwrap_or_else(|| {
+            self.recorder.series(Series { has_stacks, ..Series::new(name, Unit::Count, Basis::Samples) })
         })
+    }
+
+    fn off_cpu(&mut self) -> SeriesId {
+        self.recorder.series(Series::new(Series::OFF_CPU, Unit::Nanoseconds, Basis::Waits))
+    }
+
+    fn wait(&mut self, wait: &Wait, at: Nanos) {
+        let Some((_, task)) = self.threads.find(wait.tid) else { return };
+        let stack = self.stacks.blocked(&mut self.recorder, &mut self.memory, wait, at);
+        let times = (self.threads.blocked_since(wait.tid), at - self.start);
+        self.waits.seen(&mut self.recorder, &self.memory, task, wait, stack, times);
     }
 
     fn sample(&mut self, sample: &Sample, at: Nanos) {
         let chosen = self.recording().default_series();
+        let mut tally = None;
         let (nanos, count) = match sample.weight {
             Weight::Time(nanos) => (nanos, None),
             Weight::Cycles(cycles) => {
@@ -212,14 +272,27 @@ impl Collector {
                 (Nanos::ZERO, Some((self.counting(Series::INSTRUCTIONS, false), count)))
             }
             Weight::Count(Counted::Chosen, count) => (Nanos::ZERO, Some((chosen, count))),
+            Weight::Count(Counted::Faults, count) => {
+                (Nanos::ZERO, Some((self.counting(Series::PAGE_FAULTS, true), count)))
+            }
+            Weight::Count(Counted::Allocated, bytes) => {
+                let [allocated, allocations] = traces::allocation_series(&mut self.recorder);
+                self.traces.coverage.of(Tracer::Allocations).kept += 1;
+                tally = Some(allocations);
+                (Nanos::ZERO, Some((allocated, bytes)))
+            }
         };
-        let is_trap = count
-            .is_some_and(|(series, _)| self.recording().series[series.index()].name.ends_with("-faults"));
+        let is_trap = tally.is_some()
+            || count
+                .is_some_and(|(series, _)| self.recording().series[series.index()].name.ends_with("-faults"));
         let time = at - self.start;
         let task = self.threads.sampled(&mut self.recorder, sample.pid, sample.tid, nanos, time);
-        let ticket = Ticket { task, time, nanos, count, is_trap };
+        if let Some(sp) = sample.registers.as_ref().and_then(|registers| registers.get(Registers::SP)) {
+            self.traces.calls.seen_at(&mut self.recorder, task, sp);
+        }
+        let ticket = Ticket { task, time, nanos, count, tally, is_trap };
         self.stacks.sample(&mut self.recorder, &mut self.memory, sample, ticket, at);
-        self.samples += 1;
+        self.samples += u64::from(tally.is_none());
     }
 
     fn look_after_runtimes(&mut self) {
@@ -241,15 +314,24 @@ impl Collector {
         }
         if blind && usage[Stat::System] > 0 {
             let stack = self.recorder.marker_stack(Marker::Kernel);
-            let entry = Entry { task, stack, labels: Labels::NONE, count: 0, weight: usage[Stat::System] };
+            let entry =
+                Entry { task, stack, labels: Labels::NONE, tag: 0, count: 0, weight: usage[Stat::System] };
             self.recorder.log(time, SeriesId::PRIMARY, entry);
         }
     }
 
     fn tick(&mut self, end: Nanos, cost: Nanos) {
-        let interval = Interval { end, cost, ..std::mem::take(&mut self.open) };
+        let interval = Interval {
+            end,
+            cost,
+            coverage: self.traces.coverage.take(end),
+            ..std::mem::take(&mut self.open)
+        };
         let (kept, lost) = (std::mem::take(&mut self.samples) as f64, interval.lost_samples as f64);
         self.stacks.tick(&mut self.recorder);
+        let waits = self.off_cpu();
+        self.waits.tick(&mut self.recorder, waits, end);
+        self.traces.tick(&mut self.recorder, waits, end);
         self.look_after_runtimes();
         if self.threads.many_were_too_short() && self.recording().meta.access.sampler != Sampler::None {
             notify(&mut self.recorder, TOO_SHORT.into());
@@ -260,8 +342,10 @@ impl Collector {
         self.keeper.keep(&mut self.recorder, sealed - 1..sealed, &self.stacks.sites, &self.memory);
         self.stacks.sites.tick();
         self.memory.release_unused();
-        if let Some(tasks) = self.recorder.compact() {
+        if let Some(tasks) = self.recorder.compact(self.waits.held().chain(self.traces.calls.held())) {
             self.threads.renumber(&tasks);
+            self.waits.renumber(&tasks);
+            self.traces.calls.renumber(&tasks);
         }
     }
 

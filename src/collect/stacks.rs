@@ -11,7 +11,7 @@ use super::stitch::{Deep, Stitcher, Ticket};
 use crate::code::{Position, Reach, Stack, Unwinder};
 use crate::model::{
     Entry, FrameId, Id, Labels, Location, Marker, Nanos, Peek, Pid, Recorder, Registers, Sample, SeriesId,
-    StackId, Tid, Wishes,
+    StackId, Tid, Wait, Wishes,
 };
 use crate::target::Runtime;
 
@@ -42,12 +42,15 @@ fn intern(recorder: &mut Recorder, outer: Option<StackId>, frames: &[FrameId]) -
 
 fn log(recorder: &mut Recorder, ticket: Ticket, stack: Option<StackId>, labels: Labels) {
     let Some(stack) = stack else { return };
-    let entry = Entry { task: ticket.task, stack, labels, count: 1, weight: ticket.nanos.0 };
+    let entry = Entry { task: ticket.task, stack, labels, tag: 0, count: 1, weight: ticket.nanos.0 };
     if ticket.nanos > Nanos::ZERO {
         recorder.log(ticket.time, SeriesId::PRIMARY, entry);
     }
     if let Some((series, weight)) = ticket.count {
         recorder.log(ticket.time, series, Entry { weight, ..entry });
+    }
+    if let Some(series) = ticket.tally {
+        recorder.log(ticket.time, series, Entry { weight: 1, ..entry });
     }
 }
 
@@ -146,7 +149,10 @@ impl Stacks {
             Reach::Short(_) => usize::MAX,
             Reach::Cut => 0,
         };
-        self.needed = (self.needed.0.max(needed), self.needed.1 + 1);
+        // Probes copy a size of their own.
+        if ticket.tally.is_none() {
+            self.needed = (self.needed.0.max(needed), self.needed.1 + 1);
+        }
         samples.0 += 1;
         if let Reach::Whole(_) = reach {
             let stack = intern(recorder, None, &frames);
@@ -195,6 +201,47 @@ impl Stacks {
                 log_joined(recorder, ticket, None, &frames);
             }
         }
+    }
+
+    /// The stack of a blocked thread in user mode. `time` is on the monotonic clock.
+    pub fn blocked(
+        &mut self,
+        recorder: &mut Recorder,
+        memory: &mut Memory,
+        wait: &Wait,
+        time: Nanos,
+    ) -> (StackId, Labels) {
+        let (mut frames, mut reached) = (Vec::new(), (Reach::Cut, None));
+        if let Some((registers, process)) = wait.registers.clone().zip(memory.processes.get_mut(&wait.pid)) {
+            let Process { space, generated, opener, runtime, .. } = process;
+            let owner = owner(wait.pid, opener, *runtime);
+            let mut framer =
+                Framer { namer: &mut self.namer, sites: &mut self.sites, generated, owner, time };
+            let (stack, mut found) = (
+                Stack { address: registers.get(Registers::SP).unwrap_or(0), bytes: &wait.stack },
+                Vec::new(),
+            );
+            reached = self.unwinder.unwind_blocked(space, registers, stack, &mut found);
+            frames.extend(found.into_iter().enumerate().map(|(depth, (region, location))| match depth {
+                0 => framer.innermost(recorder, region, location, Stop::Trap),
+                _ => framer.caller(recorder, region, location),
+            }));
+        }
+        let labels = match reached {
+            (Reach::Whole(_), None) => Labels::NONE,
+            (Reach::Whole(_), Some(exact)) => {
+                frames.insert(exact, marker(recorder, Marker::Stitched));
+                Labels::STITCHED
+            }
+            (reach, _) => {
+                if matches!(reach, Reach::Short(_)) && !wait.stack.is_empty() {
+                    self.wishes.lock().deep_waits.insert(wait.tid);
+                }
+                frames.push(marker(recorder, Marker::Cut));
+                Labels::CUT
+            }
+        };
+        (intern(recorder, None, &frames).unwrap_or_else(|| recorder.marker_stack(Marker::Cut)), labels)
     }
 
     pub fn peeked(

@@ -27,6 +27,8 @@ pub struct Ticket {
     pub nanos: Nanos,
     /// Its weight in another series.
     pub count: Option<(SeriesId, u64)>,
+    /// A series in which it counts once, whatever its weight.
+    pub tally: Option<SeriesId>,
     /// Its event is one that an instruction raises itself.
     pub is_trap: bool,
 }
@@ -161,8 +163,14 @@ mod tests {
             let ended = began + slow;
             while sampled <= ended {
                 let time = Nanos(sampled * 1000);
-                let ticket =
-                    Ticket { task: TaskId(0), time, nanos: Nanos::millis(1), count: None, is_trap: false };
+                let ticket = Ticket {
+                    task: TaskId(0),
+                    time,
+                    nanos: Nanos::millis(1),
+                    count: None,
+                    tally: None,
+                    is_trap: false,
+                };
                 let last = Position { registers: [].into_iter().collect(), interrupted: false };
                 stitcher.hold(Deep { ticket, time, frames: Vec::new(), last });
                 sampled += 1001;

@@ -1,7 +1,7 @@
 //! The collector on synthetic events, which need no kernel support.
 
 use super::*;
-use crate::model::{FileId, FileOffset, Gap, Mapping, Registers, Switch, Tid};
+use crate::model::{FileId, FileOffset, Gap, Mapping, Span, Switch, Tid};
 
 pub const PID: Pid = Pid(i32::MAX);
 const TID: Tid = Tid(i32::MAX);
@@ -71,8 +71,14 @@ fn waits_are_timed_by_their_cause_and_never_across_a_loss() {
     ];
     let recording = collect(with(Sampler::CpuClock), events);
     let activity = &recording.intervals[0].activity[0].1;
-    assert_eq!(activity.runqueue.buckets().collect::<Vec<_>>(), [(Nanos::millis(2), 1)]);
-    assert_eq!(activity.blocked.buckets().collect::<Vec<_>>(), [(Nanos::millis(30), 1)]);
+    assert_eq!(
+        activity.timings[&Span::Runqueue].histogram.buckets().collect::<Vec<_>>(),
+        [(Nanos::millis(2), 1)]
+    );
+    assert_eq!(
+        activity.timings[&Span::Blocked].histogram.buckets().collect::<Vec<_>>(),
+        [(Nanos::millis(30), 1)]
+    );
 }
 
 #[test]

@@ -2,12 +2,15 @@
 
 use rustc_hash::FxHashMap;
 
-use crate::model::{Id, Nanos, Pid, Recorder, Stat, Switch, Task, TaskId, TaskKey, Text, Tid, Usage};
+use super::waits::Waits;
+use crate::model::{Id, Nanos, Pid, Recorder, Span, Stat, Switch, Task, TaskId, TaskKey, Text, Tid, Usage};
 
 struct Thread {
     task: TaskId,
     pid: Pid,
     last_switch: Option<(Switch, Nanos)>,
+    /// When it became ready to run, while it is still blocked by `last_switch`.
+    woken: Option<Nanos>,
     /// CPU time since /proc was last read, by switch records and by samples. It counts only if
     /// the thread ends before the next read.
     ran: Nanos,
@@ -36,6 +39,7 @@ impl Threads {
                 task,
                 pid,
                 last_switch: None,
+                woken: None,
                 ran: Nanos::ZERO,
                 sampled: Nanos::ZERO,
                 total: Default::default(),
@@ -88,18 +92,53 @@ impl Threads {
         thread.task
     }
 
-    pub fn switch(&mut self, recorder: &mut Recorder, tid: Tid, switch: Switch, time: Nanos) {
+    pub fn find(&self, tid: Tid) -> Option<(Pid, TaskId)> {
+        self.living.get(&tid).map(|thread| (thread.pid, thread.task))
+    }
+
+    pub fn blocked_since(&self, tid: Tid) -> Option<Nanos> {
+        let thread = self.living.get(&tid)?;
+        thread
+            .last_switch
+            .filter(|last| last.0 == Switch::Blocked && thread.woken.is_none())
+            .map(|last| last.1)
+    }
+
+    pub fn switch(
+        &mut self,
+        recorder: &mut Recorder,
+        waits: &mut Waits,
+        tid: Tid,
+        switch: Switch,
+        time: Nanos,
+    ) {
         let Some(thread) = self.living.get_mut(&tid) else { return };
+        if matches!(switch, Switch::Woken | Switch::In) {
+            waits.woke(thread.task, time);
+        }
+        if switch == Switch::Woken {
+            let is_blocked = matches!(thread.last_switch, Some((Switch::Blocked, _)));
+            return thread.woken = thread.woken.or(is_blocked.then_some(time));
+        }
+        let woken = thread.woken.take();
         let Some((previous, since)) = thread.last_switch.replace((switch, time)) else { return };
+        let mut record =
+            |span, since| recorder.activity(thread.task).timing(span).histogram.record(time - since);
         match (previous, switch) {
-            (Switch::Preempted, Switch::In) => recorder.activity(thread.task).runqueue.record(time - since),
-            (Switch::Blocked, Switch::In) => recorder.activity(thread.task).blocked.record(time - since),
+            (Switch::Preempted, Switch::In) => {
+                record(Span::Runqueue, since);
+                waits.preempted(thread.task, since..time);
+            }
+            (Switch::Blocked, Switch::In) => {
+                record(Span::Blocked, since);
+                woken.into_iter().for_each(|woken| record(Span::Wakeup, woken));
+            }
             (Switch::In, Switch::Preempted | Switch::Blocked) => thread.ran += time - since,
             _ => {}
         }
     }
 
-    /// After a loss, the next switch of a thread need not be the one that ends its wait.
+    /// After a loss or a pause, the next switch of a thread need not be the one that ends its wait.
     pub fn forget_switches(&mut self) {
         self.living.values_mut().for_each(|thread| thread.last_switch = None);
     }

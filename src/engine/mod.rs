@@ -5,7 +5,10 @@
 //!
 //! May import everything but `cli` and `tui`.
 
+mod fitter;
+mod prober;
 mod pump;
+mod tracers;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -18,9 +21,11 @@ use std::time::SystemTime;
 use anyhow::{Context, Result, anyhow};
 
 use self::pump::{Pump, Remote};
+
+use self::tracers::Tracers;
 use crate::collect::Collector;
 use crate::http::{Load, LoadPlan};
-use crate::model::{Ability, Event, EventKind, Meta, Nanos, Pid, Recording, Text, Wishes};
+use crate::model::{Ability, Event, EventKind, Meta, Nanos, Pid, Recording, Text, Tracer, Wishes};
 use crate::source::{self, EventChoice, Request, SamplerChoice, Watch};
 use crate::target::cgroup::Cgroup;
 use crate::target::{Jit, Launch, Output, OutputLines, process, redact};
@@ -40,6 +45,9 @@ pub struct Settings {
     pub sampler: SamplerChoice,
     pub frequency: Option<u32>,
     pub event: Option<EventChoice>,
+    pub tracers: Vec<Tracer>,
+    /// What tracing may cost the target, in percent of a core.
+    pub max_overhead: f64,
     pub duration: Option<Nanos>,
     pub load: Option<LoadPlan>,
     pub jit: Jit,
@@ -51,10 +59,12 @@ pub struct Settings {
     pub notices: Vec<Text>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Command {
     UsePtrace,
     FetchJavaMaps,
+    /// Starts timing a function, or stops.
+    Time(Text),
     /// Ends the recording, with all the names that can still be had.
     Finish,
     /// Ends it at once.
@@ -100,6 +110,8 @@ impl Session {
     /// `published` is called on another thread whenever the status has changed.
     pub fn start(target: Target, settings: Settings, published: impl Fn() + Send + 'static) -> Result<Self> {
         let mut meta = describe(&target, &settings);
+        let program =
+            if let Target::Launch(launch) = &target { Some(PathBuf::from(&launch.program)) } else { None };
         let (roots, group, mut prepared) = match target {
             Target::Attach(pids) => (pids, None, None),
             Target::Group(group) => (group.members(), Some(group), None),
@@ -110,7 +122,19 @@ impl Session {
         };
         meta.pids.clone_from(&roots);
         let output = prepared.as_mut().and_then(|prepared| prepared.output.take());
-        let Settings { sampler, frequency, event, duration, load, sudo, jit, debug_folders, .. } = settings;
+        let tracers = Tracers::start(&settings, &roots, program);
+        let Settings {
+            sampler,
+            frequency,
+            event,
+            max_overhead,
+            duration,
+            load,
+            sudo,
+            jit,
+            debug_folders,
+            ..
+        } = settings;
         let wishes = Wishes::default();
         let mut first = Vec::new();
         let request = Request {
@@ -120,6 +144,7 @@ impl Session {
             sampler,
             frequency,
             event,
+            max_overhead,
             sudo,
             wishes: wishes.clone(),
         };
@@ -154,7 +179,7 @@ impl Session {
 
         let launched = prepared.map(|prepared| prepared.release()).transpose()?;
         let load = load.map(Load::start).transpose().context("cannot start the load generator")?;
-        let (pump, remote) = Pump::new(watch, launched, load, start, duration)?;
+        let (pump, remote) = Pump::new(watch, tracers, launched, load, start, duration)?;
         let pump = thread::Builder::new().name("pump".into()).spawn(move || pump.run(first, &batches))?;
         Ok(Self { remote, status, output, unasked, threads: vec![pump, collector] })
     }
@@ -258,6 +283,7 @@ fn describe(target: &Target, settings: &Settings) -> Meta {
             if let Target::Group(group) = target { Some(group.folder.display().to_string()) } else { None },
         ),
         ("event", settings.event.as_ref().map(|event| event.name.to_string())),
+        ("max-overhead", Some(settings.max_overhead.to_string())),
         ("frequency", settings.frequency.map(|hertz| hertz.to_string())),
         (
             "duration",

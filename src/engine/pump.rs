@@ -1,12 +1,14 @@
 //! The thread that drains the kernel, keeps the clock and decides when a recording ends.
 
+use std::collections::BTreeMap;
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::AsRawFd;
 use std::sync::mpsc::{self, Receiver, Sender, SyncSender, TryRecvError, TrySendError};
 
+use super::tracers::Tracers;
 use super::{Batch, Command, End};
 use crate::http::Load;
-use crate::model::{Event, EventKind, Nanos};
+use crate::model::{Counted, Event, EventKind, Nanos, Tracer, Weight};
 use crate::source::{Watch, now};
 use crate::sys::clock;
 use crate::target::Launched;
@@ -37,6 +39,7 @@ impl Remote {
 pub struct Pump {
     load: Option<Load>,
     watch: Watch,
+    tracers: Tracers,
     launched: Option<Launched>,
     commands: Receiver<Command>,
     bell: PipeReader,
@@ -51,6 +54,7 @@ pub struct Pump {
 impl Pump {
     pub fn new(
         watch: Watch,
+        tracers: Tracers,
         launched: Option<Launched>,
         load: Option<Load>,
         start: Nanos,
@@ -61,6 +65,7 @@ impl Pump {
         let pump = Self {
             load,
             watch,
+            tracers,
             launched,
             commands,
             bell,
@@ -74,6 +79,7 @@ impl Pump {
 
     pub fn run(mut self, mut events: Vec<Event>, batches: &SyncSender<Batch>) {
         let mut due = self.start + next_tick(Nanos::ZERO);
+        self.tracers.observe(&events, &self.watch);
         loop {
             match batches.try_send((events, None)) {
                 Ok(()) => events = Vec::new(),
@@ -84,7 +90,7 @@ impl Pump {
             let ends = self.launched.as_ref().and_then(Launched::end_descriptor);
             self.watch.wait(
                 (wake - now()).min(DRAIN_PERIOD).into(),
-                ends.into_iter().chain([self.bell.as_raw_fd()]),
+                ends.into_iter().chain([self.bell.as_raw_fd()]).chain(self.tracers.descriptors()),
             );
 
             // Asked before the clock is read, so that the last drain holds the command's last record.
@@ -92,15 +98,18 @@ impl Pump {
                 self.launched.as_ref().and_then(Launched::status).map(End::Exited).or(self.obey(&mut events));
             let time = now();
             end = end.or(self.deadline.filter(|&deadline| time >= deadline).map(|_| End::Duration));
-            self.watch.drain(time, &mut events);
+            let known = events.len();
+            self.tracers.drain(&mut self.watch, time, &mut events);
             if end.is_some() || time >= due || self.watch.roots_just_ended() {
                 self.tick(time, end.is_some(), &mut events);
                 due = self.start + next_tick(time - self.start);
                 end = end.or((self.launched.is_none() && self.watch.all_ended()).then_some(End::Gone));
             }
+            self.tracers.observe(&events[known..], &self.watch);
             if end.is_some() {
                 if !self.hurried {
                     self.load = None;
+                    self.tracers.finish(&mut events);
                     self.watch.finish(&mut events);
                 }
                 let _ = batches.send((events, end));
@@ -120,6 +129,11 @@ impl Pump {
             Ok(Command::FetchJavaMaps) => {
                 let _ = self.bell.read(&mut [0]);
                 self.watch.fetch_java_maps();
+                None
+            }
+            Ok(Command::Time(function)) => {
+                let _ = self.bell.read(&mut [0]);
+                self.tracers.toggle(function, &self.watch);
                 None
             }
             Ok(Command::UsePtrace) => {
@@ -168,9 +182,19 @@ fn next_tick(elapsed: Nanos) -> Nanos {
 fn shed(events: Vec<Event>) -> Vec<Event> {
     let (mut kept, mut samples, mut switches) = (Vec::new(), 0, 0);
     let last = events.last().map_or(Nanos::ZERO, |event| event.time);
-    for event in events {
+    let mut traces = BTreeMap::<Tracer, u64>::new();
+    for mut event in events {
         match event.kind {
+            EventKind::Sample(sample) if matches!(sample.weight, Weight::Count(Counted::Allocated, _)) => {
+                *traces.entry(Tracer::Allocations).or_default() += 1
+            }
             EventKind::Sample(_) => samples += 1,
+            EventKind::Traced { trace, .. } => *traces.entry(trace.tracer()).or_default() += 1,
+            EventKind::LostTraces { tracer, count } => *traces.entry(tracer).or_default() += count,
+            EventKind::Waiting(ref mut wait) => {
+                wait.stack = Vec::new();
+                kept.push(event);
+            }
             EventKind::Peek { .. } => {}
             EventKind::Switch { .. } => switches += 1,
             EventKind::LostSamples(count) => samples += count,
@@ -180,6 +204,7 @@ fn shed(events: Vec<Event>) -> Vec<Event> {
     }
     kept.extend((samples > 0).then(|| EventKind::LostSamples(samples).at(last)));
     kept.extend((switches > 0).then(|| EventKind::LostSwitches(switches).at(last)));
+    kept.extend(traces.into_iter().map(|(tracer, count)| EventKind::LostTraces { tracer, count }.at(last)));
     kept
 }
 

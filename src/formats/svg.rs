@@ -8,11 +8,11 @@ use super::folded;
 use crate::analysis::Scope;
 
 pub fn write(scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
-    let (recording, meta) = (scope.recording, &scope.recording.meta);
+    let meta = &scope.recording.meta;
     let mut options = Options::default();
     options.title = format!("{}: {}", meta.name, scope.measure());
-    options.subtitle = Some(format!("{:.1} s on {}", recording.duration().seconds(), meta.machine.host));
-    options.count_name = if scope.is_time() { "µs" } else { scope.measure() }.into();
+    options.subtitle = Some(format!("{:.1} s on {}", scope.length().seconds(), meta.machine.host));
+    options.count_name = if scope.is_time() { "µs".into() } else { scope.measure() };
     options.deterministic = true;
     // inferno would read a name that ends in a number as the first count of a differential line.
     let guard = |line: String| match line.rsplit_once(' ') {

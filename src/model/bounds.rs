@@ -88,12 +88,17 @@ pub fn fold_rare_entries(interval: &mut Arc<Interval>, other: StackId, limit: us
     }
 }
 
-/// Every stack that has an entry, heaviest first.
+/// Every stack that has an entry, heaviest first. Series have different units, so each counts as much as another.
 pub fn stacks_by_weight(recording: &Recording) -> Vec<StackId> {
     let mut weights = FxHashMap::<StackId, u64>::default();
-    let tracks = recording.intervals.iter().flat_map(|interval| &interval.tracks);
-    for entry in tracks.flat_map(|track| &track.entries) {
-        *weights.entry(entry.stack).or_default() += entry.weight;
+    for series in 0..recording.series.len() {
+        let entries = || {
+            recording.intervals.iter().filter_map(|at| at.tracks.get(series)).flat_map(|track| &track.entries)
+        };
+        let total: f64 = entries().map(|entry| entry.weight as f64).sum();
+        for entry in entries() {
+            *weights.entry(entry.stack).or_default() += (entry.weight as f64 / total * 1e15) as u64;
+        }
     }
     let mut stacks: Vec<StackId> = weights.keys().copied().collect();
     stacks.sort_unstable_by_key(|stack| (Reverse(weights[stack]), *stack));
@@ -145,7 +150,7 @@ mod tests {
             run.spend(main, "main;hot", 400).spend(brief, &format!("start;rare{round}"), 1);
             run.recorder.task_mut(brief).end = Some(Nanos::SECOND);
             run.tick();
-            main = run.recorder.compact().map_or(main, |ids| ids[main.index()]);
+            main = run.recorder.compact([]).map_or(main, |ids| ids[main.index()]);
         }
         let recording = run.finish();
         assert!(recording.intervals.len() <= LIMITS.recent + LIMITS.blocks);

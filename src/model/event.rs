@@ -4,7 +4,9 @@ use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::{Access, Confines, FileOffset, Nanos, Pid, Registers, Requests, Text, Tid, Usage};
+use super::{
+    Access, Confines, FileOffset, Nanos, Pid, Reason, Registers, Requests, Text, Tid, Tracer, Usage,
+};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Event {
@@ -57,6 +59,24 @@ pub enum EventKind {
         tid: Tid,
         switch: Switch,
     },
+    /// A look at a thread found it blocked. It is taken to stay so until the next of these, or `Moved`.
+    Waiting(Box<Wait>),
+    /// A look found that the thread has run since it was `Waiting`.
+    Moved {
+        tid: Tid,
+    },
+    Traced {
+        tid: Tid,
+        trace: Trace,
+    },
+    Tracing {
+        tracer: Tracer,
+        state: Tracing,
+    },
+    LostTraces {
+        tracer: Tracer,
+        count: u64,
+    },
     /// What a thread used since its last such event, and the CPU it last ran on.
     Used {
         tid: Tid,
@@ -91,6 +111,8 @@ pub enum Switch {
     /// Left the CPU while still ready to run.
     Preempted,
     Blocked,
+    /// Became ready to run.
+    Woken,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -108,6 +130,67 @@ pub struct Sample {
     pub kernel: Vec<u64>,
     /// The thread was in the kernel, whether or not its frames there can be seen.
     pub in_kernel: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Wait {
+    pub pid: Pid,
+    pub tid: Tid,
+    pub reason: Reason,
+    /// Its address.
+    pub futex: Option<u64>,
+    /// Only the stack pointer and the program counter, and those only with the right to trace it.
+    pub registers: Option<Registers>,
+    /// User memory from the stack pointer up.
+    pub stack: Vec<u8>,
+    /// Names, innermost first.
+    pub kernel: Arc<[Text]>,
+    /// About how far apart the looks are.
+    pub period: Nanos,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Trace {
+    SyscallEnter {
+        number: u32,
+        descriptor: i32,
+    },
+    SyscallExit {
+        number: u32,
+        result: i64,
+    },
+    /// `frame` is the stack pointer that the call began with.
+    Call {
+        function: Text,
+        edge: Edge,
+        frame: u64,
+    },
+}
+
+impl Trace {
+    pub fn tracer(&self) -> Tracer {
+        match self {
+            Self::Call { function, .. } => Tracer::Calls(function.clone()),
+            _ => Tracer::Syscalls,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Edge {
+    Enter,
+    /// An entry that a call which has already begun may jump to.
+    EnterOrContinue,
+    Leave,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Tracing {
+    On,
+    /// To stay within the budget.
+    Paused,
+    /// With the reason, unless the user ended it.
+    Off(Option<Text>),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -136,6 +219,9 @@ pub enum Counted {
     Instructions,
     /// The one that [`Access::event`] names.
     Chosen,
+    Faults,
+    /// Bytes of one allocation.
+    Allocated,
 }
 
 /// A file as the kernel identifies it.

@@ -39,6 +39,9 @@ impl Format {
             Self::Count if value < 9.95 && value.fract() != 0.0 => format!("{value:.1}"),
             Self::Count => scaled(value, &["", "k", "M", "G", "T"]),
             Self::Bytes if value >= 1000.0 * MEBIBYTE => format!("{:.1} GiB", value / MEBIBYTE / 1024.0),
+            Self::Bytes if value < 1000.0 => format!("{value:.0} B"),
+            Self::Bytes if value < 1000.0 * 1024.0 => format!("{:.0} KiB", value / 1024.0),
+            Self::Bytes if value < 9.95 * MEBIBYTE => format!("{:.1} MiB", value / MEBIBYTE),
             Self::Bytes => format!("{:.0} MiB", value / MEBIBYTE),
             Self::Time => scaled(value, &[" ns", " µs", " ms", " s"]),
         }

@@ -25,13 +25,7 @@ impl Fixture {
     }
 
     pub fn with(mut recorder: Recorder) -> Self {
-        let series = Series {
-            name: "cpu-clock".into(),
-            unit: Unit::Nanoseconds,
-            provenance: Provenance::Measured,
-            has_stacks: true,
-        };
-        recorder.series_mut().push(series);
+        recorder.series(Series::new("cpu-clock", Unit::Nanoseconds, Basis::Samples));
         Self { recorder, open: Interval::default(), look: Look::Plain }
     }
 
@@ -59,8 +53,8 @@ impl Fixture {
                 let activity = run.recorder.activity(worker);
                 activity.usage[Stat::Queued] = 20_000_000;
                 activity.usage[Stat::Switches] = 150;
-                activity.runqueue.record_many(Nanos(40_000 + round * 9_000), 10);
-                activity.blocked.record_many(Nanos(300_000 + round * 50_000), 140);
+                activity.timing(Span::Runqueue).histogram.record_many(Nanos(40_000 + round * 9_000), 10);
+                activity.timing(Span::Blocked).histogram.record_many(Nanos(300_000 + round * 50_000), 140);
             }
             run.spend(flusher, "flush;libc`write;kernel`vfs_write", 20 + round as u32);
             let latency = &mut run.open.requests.get_or_insert_default().latency;
@@ -81,6 +75,65 @@ impl Fixture {
     pub fn spend(&mut self, task: TaskId, stack: &str, millis: u32) -> &mut Self {
         let id = self.stack(stack);
         self.charge(task, id, millis, stack.contains("kernel`"))
+    }
+
+    /// Off the CPU. `tag` is that of its lock.
+    pub fn wait(&mut self, task: TaskId, stack: &str, reason: Reason, tag: u16, millis: u32) -> &mut Self {
+        let series = self.recorder.series(Series::new(Series::OFF_CPU, Unit::Nanoseconds, Basis::Waits));
+        self.recorder.series(Series::new(Series::WALL, Unit::Nanoseconds, Basis::Wall));
+        let (caller, (frame, _)) =
+            (self.stack(stack), self.recorder.frame(Location::Marker(Marker::Wait(reason))));
+        let (stack, weight) = (self.recorder.stack(Some(caller), frame), Nanos::millis(millis.into()).0);
+        self.recorder.log(
+            Nanos::ZERO,
+            series,
+            Entry { task, stack, labels: Labels::NONE, tag, count: 1, weight },
+        );
+        self
+    }
+
+    /// `count` timed calls of `function`, each of which spends `millis` in `stack`.
+    pub fn call(&mut self, task: TaskId, function: &str, stack: &str, millis: u32, count: u32) -> &mut Self {
+        let series = self.recorder.series(Series::new(function, Unit::Nanoseconds, Basis::Calls));
+        let (each, id, half) = (Nanos::millis(millis.into()), self.stack(stack), Nanos::millis(500));
+        let (tag, weight) = (Tempo::of(each).0, each.0 * u64::from(count));
+        self.recorder.log(
+            Nanos::ZERO,
+            series,
+            Entry { task, stack: id, labels: Labels::NONE, tag, count, weight },
+        );
+        self.recorder
+            .activity(task)
+            .timing(Span::Call(function.into()))
+            .histogram
+            .record_many(each, count.into());
+        let coverage = Coverage { wanted: half, traced: half, ..Coverage::default() };
+        self.open.coverage.insert(Tracer::Calls(function.into()), coverage);
+        self.spend(task, stack, millis * count)
+    }
+
+    /// Ten seconds of two workers that share a lock and an idle one, with a slow `handle` in the sixth.
+    pub fn waiting() -> Recording {
+        let mut run = Self::new();
+        let [first, second, idle] = [1, 2, 3].map(|n| run.thread(100, 100 + n, &format!("worker-{n}")));
+        let [hot, queue] = [(0x4040, Some("accounts".into())), (0x7f00_1000, None)]
+            .map(|(address, name)| run.recorder.add_lock(Lock { pid: Pid(100), address, name }));
+        for round in 0..20 {
+            run.call(first, "handle", "run;handle;parse", 1, 100);
+            if round == 11 {
+                run.call(first, "handle", "run;handle;reload", 300, 1);
+            }
+            run.wait(first, "run;libc`epoll_wait", Reason::Poll, 0, if round == 11 { 100 } else { 400 });
+            run.spend(second, "run;transfer", 100).wait(
+                second,
+                "run;transfer;libc`pthread_mutex_lock",
+                Reason::Lock,
+                hot,
+                400,
+            );
+            run.wait(idle, "run;libc`pthread_cond_wait", Reason::Lock, queue, 500).tick();
+        }
+        run.finish()
     }
 
     /// The same in a new basic block of one-byte instructions, each with its role and its milliseconds.
@@ -147,7 +200,7 @@ impl Fixture {
 
     fn charge(&mut self, task: TaskId, stack: StackId, millis: u32, in_kernel: bool) -> &mut Self {
         let weight = Nanos::millis(millis.into()).0;
-        let entry = Entry { task, stack, labels: Labels::NONE, count: millis, weight };
+        let entry = Entry { task, stack, labels: Labels::NONE, tag: 0, count: millis, weight };
         self.recorder.log(Nanos::ZERO, SeriesId::PRIMARY, entry);
         let usage = &mut self.recorder.activity(task).usage;
         usage[Stat::Cpu] += weight;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{FunctionId, ModuleId, Site, Text};
+use super::{FunctionId, ModuleId, Reason, Site, Text};
 
 /// Whose code it is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -51,6 +51,7 @@ impl Unnamed {
             }
             Self::Marker(Marker::Kernel) => "kernel frames cannot be sampled at this level of access",
             Self::Marker(Marker::Other) => "rare stacks of a long recording were folded together",
+            Self::Marker(Marker::Wait(reason)) => reason.meaning(),
         }
     }
 }
@@ -80,6 +81,10 @@ impl Function {
         Self { name, module: module.name.clone(), origin: module.origin, unnamed: None }
     }
 
+    pub fn wait_reason(&self) -> Option<Reason> {
+        if let Some(Unnamed::Marker(Marker::Wait(reason))) = self.unnamed { Some(reason) } else { None }
+    }
+
     /// The function of `module` that starts at `start`, or any of its code if that is unknown.
     pub fn unnamed(module: &Module, start: Option<u64>, why: Unnamed) -> Self {
         let name = match start {
@@ -100,16 +105,20 @@ pub enum Marker {
     Kernel,
     /// Rare stacks, folded together to bound a long recording.
     Other,
+    /// Ends a stack that is off the CPU.
+    Wait(Reason),
 }
 
 impl Marker {
     pub fn function(self) -> Function {
         let (name, module, origin) = match self {
-            Self::Cut => ("[cut]", "[unknown]", Origin::Marker),
-            Self::Stitched => ("[stitched]", "[unknown]", Origin::Marker),
-            Self::Kernel => ("[kernel]", "kernel", Origin::Kernel),
-            Self::Other => ("[other]", "[unknown]", Origin::Marker),
+            Self::Cut => ("cut", "[unknown]", Origin::Marker),
+            Self::Stitched => ("stitched", "[unknown]", Origin::Marker),
+            Self::Kernel => ("kernel", "kernel", Origin::Kernel),
+            Self::Other => ("other", "[unknown]", Origin::Marker),
+            Self::Wait(reason) => (reason.name(), "[off CPU]", Origin::Marker),
         };
+        let name = format!("[{name}]");
         Function { name: name.into(), module: module.into(), origin, unnamed: Some(Unnamed::Marker(self)) }
     }
 }

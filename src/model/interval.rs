@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use super::{Confines, Histogram, Id, Nanos, SeriesId, StackId, TaskId, Text, Usage};
+use super::{
+    Confines, Coverage, Histogram, Id, Nanos, SeriesId, Span, StackId, TaskId, Text, Timing, Tracer, Usage,
+};
 
 /// Facts about samples that queries need without walking their stacks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -25,6 +27,9 @@ pub struct Entry {
     pub task: TaskId,
     pub stack: StackId,
     pub labels: Labels,
+    /// For a wait, its place in [`Recording::locks`](super::Recording::locks) counted from 1. For a part
+    /// of a call, the call's [`Tempo`](super::Tempo). Otherwise 0.
+    pub tag: u16,
     /// Samples. Zero for weight that was measured another way.
     pub count: u32,
     /// In the unit of the series.
@@ -40,9 +45,9 @@ pub struct Track {
 }
 
 impl Track {
-    /// Sorts the entries and adds up those with the same task, stack and labels.
+    /// Sorts the entries and adds up those with the same task, stack, labels and tag.
     pub fn fold(&mut self) {
-        let key = |entry: &Entry| (entry.task, entry.stack, entry.labels);
+        let key = |entry: &Entry| (entry.task, entry.stack, entry.labels, entry.tag);
         self.entries.sort_by_key(key);
         self.entries.dedup_by(|next, kept| {
             let same = key(next) == key(kept);
@@ -60,10 +65,7 @@ impl Track {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Activity {
     pub usage: Usage,
-    /// From being preempted to running again.
-    pub runqueue: Histogram,
-    /// From blocking to running again.
-    pub blocked: Histogram,
+    pub timings: BTreeMap<Span, Timing>,
     /// CPU time by the CPU that the thread was on whenever that was read.
     pub placement: Vec<(u32, Nanos)>,
 }
@@ -71,9 +73,12 @@ pub struct Activity {
 impl Activity {
     pub fn merge(&mut self, other: &Self) {
         self.usage += &other.usage;
-        self.runqueue.merge(&other.runqueue);
-        self.blocked.merge(&other.blocked);
+        other.timings.iter().for_each(|(span, timing)| self.timing(span.clone()).merge(timing));
         other.placement.iter().for_each(|&(cpu, time)| self.place(cpu, time));
+    }
+
+    pub fn timing(&mut self, span: Span) -> &mut Timing {
+        self.timings.entry(span).or_default()
     }
 
     pub fn place(&mut self, cpu: u32, time: Nanos) {
@@ -119,6 +124,8 @@ pub struct Interval {
     /// Absent when no load was running.
     pub requests: Option<Requests>,
     pub confines: Confines,
+    /// Of each tracer that was asked for.
+    pub coverage: BTreeMap<Tracer, Coverage>,
     pub lost_samples: u64,
     pub lost_switches: u64,
     /// stalltop's own CPU time, without the load generator's.
@@ -160,6 +167,9 @@ impl Interval {
             self.requests.get_or_insert_default().merge(requests);
         }
         self.confines.absorb(&next.confines);
+        for (tracer, coverage) in &next.coverage {
+            self.coverage.entry(tracer.clone()).or_default().merge(coverage);
+        }
         self.lost_samples += next.lost_samples;
         self.lost_switches += next.lost_switches;
         self.cost += next.cost;

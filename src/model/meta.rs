@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Pid, Text};
+use super::{Pid, Text, Tracer};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Meta {
@@ -23,6 +23,16 @@ pub struct Meta {
     /// The CPUs that the threads which last ran may run on.
     pub allowed_cpus: Vec<u32>,
     pub notices: Vec<Text>,
+    /// Why each tracer that was asked for does not run.
+    pub refusals: BTreeMap<Tracer, Text>,
+}
+
+impl Meta {
+    /// The notices, and a sentence for each refusal.
+    pub fn warnings(&self) -> Vec<String> {
+        let refusals = self.refusals.iter().map(|(tracer, why)| format!("cannot {}: {why}", tracer.task()));
+        self.notices.iter().map(Text::to_string).chain(refusals).collect()
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -102,11 +112,13 @@ pub enum Ability {
     StallCounters,
     QueueTime,
     Migrations,
+    WaitStacks,
+    Wakeups,
 }
 
 impl Ability {
     /// Each with its key in files and JSON, and what to call it in a sentence.
-    pub const ALL: [(Self, &'static str, &'static str); 7] = [
+    pub const ALL: [(Self, &'static str, &'static str); 9] = [
         (Self::Stacks, "stacks", "stacks"),
         (Self::KernelStacks, "kernel_stacks", "kernel stacks"),
         (Self::Switches, "switches", "wait histograms"),
@@ -114,6 +126,8 @@ impl Ability {
         (Self::StallCounters, "stall_counters", "counted stalls"),
         (Self::QueueTime, "queue_time", "queued time"),
         (Self::Migrations, "migrations", "migrations"),
+        (Self::WaitStacks, "wait_stacks", "stacks of waits"),
+        (Self::Wakeups, "wakeups", "wake-up latency"),
     ];
 
     pub fn key(self) -> &'static str {

@@ -6,9 +6,9 @@ use rustc_hash::FxHashMap;
 
 use super::bounds::{self, Blocks, Limits};
 use super::{
-    Activity, Entry, Frame, FrameId, Function, FunctionId, Id, Interval, Listings, Location, Marker, Meta,
-    Module, ModuleId, Nanos, Recording, Series, SeriesId, Site, SourceLine, StackId, StackNode, Task, TaskId,
-    Track, Unnamed,
+    Activity, Basis, Entry, Frame, FrameId, Function, FunctionId, Id, Interval, Listings, Location, Lock,
+    Marker, Meta, Module, ModuleId, Nanos, Recording, Series, SeriesId, Site, SourceLine, StackId, StackNode,
+    Task, TaskId, Track, Unnamed,
 };
 
 #[derive(Default)]
@@ -44,6 +44,22 @@ impl Recorder {
 
     pub fn series_mut(&mut self) -> &mut Vec<Series> {
         &mut self.recording.series
+    }
+
+    /// The id of the series with that name and basis, which begins now if there is none.
+    pub fn series(&mut self, series: Series) -> SeriesId {
+        let all = &mut self.recording.series;
+        let known = all.iter().position(|known| known.name == series.name && known.basis == series.basis);
+        SeriesId::from_index(known.unwrap_or_else(|| {
+            all.push(series);
+            all.len() - 1
+        }))
+    }
+
+    /// Returns its tag.
+    pub fn add_lock(&mut self, lock: Lock) -> u16 {
+        Arc::make_mut(&mut self.recording.locks).push(lock);
+        self.recording.locks.len() as u16
     }
 
     pub fn add_module(&mut self, module: Module) -> ModuleId {
@@ -123,16 +139,29 @@ impl Recorder {
         self.log.push((time, series, entry));
     }
 
+    /// What has not been sealed yet.
+    pub fn logged(&self) -> &[(Nanos, SeriesId, Entry)] {
+        &self.log
+    }
+
+    /// In the open interval.
+    pub fn usage(&self, task: TaskId) -> super::Usage {
+        self.activity.get(&task).map(|activity| activity.usage).unwrap_or_default()
+    }
+
     pub fn activity(&mut self, task: TaskId) -> &mut Activity {
         self.activity.entry(task).or_default()
     }
 
     /// Closes the open interval at `interval.end`, filling in its start, tracks and activity.
-    /// Every series was observed for the share `coverage` of it.
+    /// Every series of samples was observed for the share `coverage` of it.
     pub fn seal(&mut self, mut interval: Interval, coverage: f64) {
         interval.start = self.recording.duration();
-        let observed = Nanos((interval.length().0 as f64 * coverage) as u64);
-        interval.tracks = vec![Track { observed, entries: Vec::new() }; self.recording.series.len()];
+        let track = |series: &Series| {
+            let coverage = if series.basis == Basis::Samples { coverage } else { 1.0 };
+            Track { observed: Nanos((interval.length().0 as f64 * coverage) as u64), entries: Vec::new() }
+        };
+        interval.tracks = self.recording.series.iter().map(track).collect();
         for (_, series, entry) in self.log.extract_if(.., |logged| logged.0 <= interval.end) {
             interval.tracks[series.index()].entries.push(entry);
         }
@@ -149,7 +178,8 @@ impl Recorder {
 
     /// Drops rare stacks and the least busy dead threads if the tables have outgrown their limits.
     /// Every id changes then; the result gives the new id of each old task. Call it after a seal.
-    pub fn compact(&mut self) -> Option<Vec<TaskId>> {
+    /// The stacks in `held` are kept, and given their new ids.
+    pub fn compact<'a>(&mut self, held: impl IntoIterator<Item = &'a mut StackId>) -> Option<Vec<TaskId>> {
         if !self.log.is_empty() || !self.limits.exceeded_by(&self.recording) {
             return None;
         }
@@ -157,6 +187,7 @@ impl Recorder {
         fresh.recording.meta = self.recording.meta.clone();
         fresh.recording.series = self.recording.series.clone();
         fresh.recording.modules = self.recording.modules.clone();
+        fresh.recording.locks = self.recording.locks.clone();
         let tasks =
             bounds::renumber_tasks(&self.recording, &mut fresh.recording.tasks, self.limits.dead_tasks / 2);
         let other = fresh.marker_stack(Marker::Other);
@@ -167,6 +198,7 @@ impl Recorder {
             }
             stacks.insert(stack, fresh.copy_stack(&self.recording, stack));
         }
+        held.into_iter().for_each(|stack| *stack = fresh.copy_stack(&self.recording, *stack));
         for old in &self.recording.intervals {
             let mut interval = Interval::clone(old);
             for entry in interval.tracks.iter_mut().flat_map(|track| &mut track.entries) {

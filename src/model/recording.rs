@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::{
-    Frame, FrameId, Function, FunctionId, Id, Interval, Listings, Meta, Module, ModuleId, Nanos, Pid,
-    SeriesId, StackId, Table, TaskId, Text, Tid,
+    Frame, FrameId, Function, FunctionId, Id, Interval, Listings, Lock, Meta, Module, ModuleId, Nanos, Pid,
+    Reason, SeriesId, StackId, Table, TaskId, Text, Tid, Tracer,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -12,6 +12,7 @@ pub enum Unit {
     Nanoseconds,
     /// Of the event that the series is named for.
     Count,
+    Bytes,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,11 +21,25 @@ pub enum Provenance {
     Estimated,
 }
 
+/// Where the entries of a series come from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Basis {
+    Samples,
+    /// Looks at threads that are off the CPU.
+    Waits,
+    /// It has none of its own, but stands for CPU time and the waits together.
+    Wall,
+    Allocations,
+    /// The part of wall time that was in calls of the function that the series is named for.
+    Calls,
+}
+
 /// A quantity that is attributed to stacks.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Series {
     pub name: Text,
     pub unit: Unit,
+    pub basis: Basis,
     pub provenance: Provenance,
     /// Otherwise each entry has only the running function, which makes no flame.
     pub has_stacks: bool,
@@ -34,6 +49,25 @@ impl Series {
     pub const CYCLES: &str = "cycles";
     pub const INSTRUCTIONS: &str = "instructions";
     pub const PAGE_FAULTS: &str = "page-faults";
+    pub const OFF_CPU: &str = "off-CPU";
+    pub const WALL: &str = "wall";
+    pub const ALLOCATED: &str = "allocated";
+    pub const ALLOCATIONS: &str = "allocations";
+
+    /// The tracer that it depends on.
+    pub fn tracer(&self) -> Option<Tracer> {
+        match self.basis {
+            Basis::Allocations => Some(Tracer::Allocations),
+            Basis::Calls => Some(Tracer::Calls(self.name.clone())),
+            _ => None,
+        }
+    }
+
+    pub fn new(name: &str, unit: Unit, basis: Basis) -> Self {
+        let is_measured = matches!(basis, Basis::Samples | Basis::Allocations);
+        let provenance = if is_measured { Provenance::Measured } else { Provenance::Estimated };
+        Self { name: name.into(), unit, basis, provenance, has_stacks: true }
+    }
 }
 
 /// Identifies a thread for good: the kernel reuses ids, and compaction renumbers [`TaskId`]s.
@@ -72,6 +106,7 @@ pub struct Recording {
     pub stacks: Table<StackId, StackNode>,
     pub tasks: Table<TaskId, Task>,
     pub listings: Arc<Listings>,
+    pub locks: Arc<Vec<Lock>>,
     /// In order and without gaps.
     pub intervals: Vec<Arc<Interval>>,
 }
@@ -81,13 +116,38 @@ impl Recording {
         self.intervals.last().map_or(Nanos::ZERO, |last| last.end)
     }
 
+    /// But for that of a function's calls, which may have any name.
     pub fn series_named(&self, name: &str) -> Option<SeriesId> {
-        self.series.iter().position(|series| *series.name == *name).map(SeriesId::from_index)
+        self.series_where(|series| *series.name == *name && series.basis != Basis::Calls)
     }
 
-    /// The series that can be shown as a flame.
+    pub fn calls_of(&self, function: &str) -> Option<SeriesId> {
+        self.series_where(|series| *series.name == *function && series.basis == Basis::Calls)
+    }
+
+    pub fn waits(&self) -> Option<SeriesId> {
+        self.series_where(|series| series.basis == Basis::Waits)
+    }
+
+    pub fn lock(&self, tag: u16) -> Option<&Lock> {
+        self.locks.get(usize::from(tag).checked_sub(1)?)
+    }
+
+    /// What a stack waits for, if it is off the CPU.
+    pub fn reason(&self, stack: StackId) -> Option<Reason> {
+        self.functions[self.chain(stack)[0]].wait_reason()
+    }
+
+    fn series_where(&self, wanted: impl Fn(&Series) -> bool) -> Option<SeriesId> {
+        self.series.iter().position(wanted).map(SeriesId::from_index)
+    }
+
+    /// The series that can be shown as a flame of their own.
     pub fn flames(&self) -> impl Iterator<Item = (SeriesId, &Series)> {
-        (0..).map(SeriesId).zip(&self.series).filter(|(_, series)| series.has_stacks)
+        (0..)
+            .map(SeriesId)
+            .zip(&self.series)
+            .filter(|(_, series)| series.has_stacks && series.basis != Basis::Calls)
     }
 
     /// What views and exports show unless asked for another: the event chosen with `-e`, or CPU time.

@@ -41,9 +41,11 @@ pub enum Stat {
     /// System calls that write, and the bytes that they wrote.
     Writes,
     WrittenBytes,
+    /// The switches at which it blocked, instead of being preempted.
+    Sleeps,
 }
 
-const STATS: usize = Stat::WrittenBytes as usize + 1;
+const STATS: usize = Stat::Sleeps as usize + 1;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Usage(pub [u64; STATS]);

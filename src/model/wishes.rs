@@ -14,6 +14,8 @@ pub struct WishList {
     pub samples: u64,
     /// For threads that are deeper than a sample can hold: the rest of the stack, and when it was last needed.
     pub stacks: FxHashMap<Tid, (Range<u64>, Nanos)>,
+    /// Threads that were blocked with more stack than was copied.
+    pub deep_waits: FxHashSet<Tid>,
     /// JVMs that ran code which their map does not name.
     pub java_maps: FxHashSet<Pid>,
 }

@@ -1,12 +1,14 @@
 //! Tries each ability on stalltop itself, and explains those that are refused.
 
 use std::collections::BTreeMap;
+use std::os::unix::fs::MetadataExt;
 use std::{fs, io};
 
 use perf_event::Builder;
 use perf_event::events::Software;
 
 use super::pmu::{Choice, CounterSet, Cpu};
+use super::trace::Tracefs;
 use super::{machine, perf};
 use crate::model::{Ability, Gap, Sampler, Text};
 use crate::sys::{self, users};
@@ -28,6 +30,8 @@ pub struct Survey {
     pub perf: Result<Sampler, Gap>,
     pub cpu: Cpu,
     pub counters: Option<CounterSet>,
+    /// The tracepoint of wake-ups, and where its records have the woken thread.
+    pub wakeups: Option<(u64, usize)>,
     /// As they are with the perf sampler, if that is allowed.
     pub gaps: BTreeMap<Ability, Gap>,
 }
@@ -84,10 +88,15 @@ impl Survey {
             |kernel: bool| Builder::new(Software::CPU_CLOCK).exclude_kernel(!kernel).build().map(drop);
         if let Err(error) = try_clock(false) {
             let gap = circumstances.explain(&error);
-            let needs_perf =
-                [Ability::KernelStacks, Ability::Switches, Ability::Counters, Ability::StallCounters];
+            let needs_perf = [
+                Ability::KernelStacks,
+                Ability::Switches,
+                Ability::Counters,
+                Ability::StallCounters,
+                Ability::Wakeups,
+            ];
             gaps.extend(needs_perf.map(|ability| (ability, gap.clone())));
-            return Self { perf: Err(gap), cpu, counters: None, gaps };
+            return Self { perf: Err(gap), cpu, counters: None, wakeups: None, gaps };
         }
         let kernel = try_clock(true)
             .map_err(|error| gaps.insert(Ability::KernelStacks, circumstances.explain(&error)))
@@ -103,7 +112,10 @@ impl Survey {
         let rate = counters.as_ref().map(|set| set.cycles_per_second);
         let cycles = rate.filter(|&rate| perf::cycles_sample(rate, kernel));
         let sampler = cycles.map_or(Sampler::CpuClock, |per_second| Sampler::Cycles { per_second });
-        Self { perf: Ok(sampler), cpu, counters, gaps }
+        let blind = gaps.get(&Ability::KernelStacks).or(gaps.get(&Ability::Switches)).cloned();
+        let wakeups =
+            blind.map_or_else(|| wakeups(sudo), Err).map_err(|gap| gaps.insert(Ability::Wakeups, gap)).ok();
+        Self { perf: Ok(sampler), cpu, counters, wakeups, gaps }
     }
 
     /// Why `event` cannot be sampled, if it cannot.
@@ -120,6 +132,34 @@ impl Survey {
             (_, Some(gap)) if !event.code.is_software() => Some(anywhere(&gap.reason)),
             _ => (!opens).then(|| anywhere("this CPU does not have it, or cannot sample it")),
         }
+    }
+}
+
+/// Why tracefs, or an event of it, cannot be opened.
+pub fn tracing_gap(error: &io::Error, sudo: &Text) -> Gap {
+    let (reason, remedy) = match error.raw_os_error() {
+        Some(libc::EACCES | libc::EPERM) if users::is_root() => (
+            "root lacks CAP_SYS_ADMIN here, or the kernel is locked down".into(),
+            Some("docker run --cap-add SYS_ADMIN ...".into()),
+        ),
+        Some(libc::EACCES | libc::EPERM) => ("tracing needs root".into(), Some(sudo.clone())),
+        Some(libc::EMFILE) => ("too few descriptors".into(), Some("ulimit -n 1048576".into())),
+        Some(libc::ENOENT | libc::ENODEV | libc::ENOSYS) => {
+            ("this kernel was built without that kind of tracing".into(), None)
+        }
+        _ => (format!("the kernel refuses: {}", sys::describe(error)), None),
+    };
+    Gap { reason: reason.into(), remedy }
+}
+
+fn wakeups(sudo: &Text) -> Result<(u64, usize), Gap> {
+    const EVENT: &str = "sched/sched_waking";
+    const FIRST_PID_NAMESPACE: u64 = 0xefff_fffc;
+    let found = Tracefs::open().and_then(|tracefs| Ok((tracefs.id(EVENT)?, tracefs.offset(EVENT, "pid")?)));
+    let found = found.map_err(|error| tracing_gap(&error, sudo))?;
+    match fs::metadata("/proc/self/ns/pid").is_ok_and(|about| about.ino() != FIRST_PID_NAMESPACE) {
+        true => Err(Gap::new("wake-ups name threads by the host's ids, and this is another pid namespace")),
+        false => Ok(found),
     }
 }
 

@@ -7,19 +7,24 @@ mod access;
 mod confines;
 
 mod family;
+mod governor;
 mod java;
 mod machine;
+mod maps;
 mod peek;
 mod perf;
 mod pmu;
 mod poller;
 mod ptrace;
+pub mod trace;
+mod waits;
 mod watch;
 
 use std::hash::{BuildHasher, RandomState};
 use std::time::Duration;
 
-pub use access::{SamplerChoice, Survey, sysctl};
+pub use access::{SamplerChoice, Survey, sysctl, tracing_gap};
+pub use governor::Governor;
 pub use machine::machine;
 pub use pmu::Choice as EventChoice;
 pub use ptrace::refusal as ptrace_refusal;

@@ -92,6 +92,11 @@ impl Poller {
             .map(|(&tid, thread)| (thread.pid, tid))
     }
 
+    /// Those that ran between the last two polls.
+    pub fn stirring(&self) -> impl Iterator<Item = (Pid, Tid)> {
+        self.living().filter(|(_, tid)| self.threads[tid].ran)
+    }
+
     /// Starts following a thread. A `newborn` one's totals so far all belong to the recording.
     pub fn follow(&mut self, pid: Pid, tid: Tid, name: Text, newborn: bool) {
         let wanted = 1 + self.counters.as_ref().map_or(0, CounterSet::descriptors);
@@ -208,14 +213,15 @@ impl Thread {
                 number(&status, "voluntary_ctxt_switches") + number(&status, "nonvoluntary_ctxt_switches"),
             ]
         });
-        let (io, mut totals) = (read("io"), Usage::default());
+        let (io, sched, mut totals) = (read("io"), read("sched"), Usage::default());
         for (stat, total) in [
             (Stat::Cpu, cpu),
             (Stat::User, user),
             (Stat::System, system),
             (Stat::Queued, queued),
             (Stat::Switches, switches),
-            (Stat::Migrations, number(&read("sched"), "se.nr_migrations")),
+            (Stat::Migrations, number(&sched, "se.nr_migrations")),
+            (Stat::Sleeps, number(&sched, "nr_voluntary_switches")),
             (Stat::MinorFaults, stat.minflt),
             (Stat::MajorFaults, stat.majflt),
             (Stat::Writes, number(&io, "syscw")),

@@ -11,9 +11,10 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
+use super::maps::Maps;
 use super::poller::{Schedstat, tick_times};
 use super::{now, sysctl};
-use crate::model::{Event, EventKind, Mapping, Nanos, Pid, Registers, Sample, Tid, Weight, Wishes};
+use crate::model::{Event, EventKind, Nanos, Pid, Registers, Sample, Tid, Weight, Wishes};
 use crate::sys::ptrace::{self, Stopped};
 use crate::sys::{clock, users};
 use crate::target::process;
@@ -23,8 +24,6 @@ const MAX_STACK_BYTES: u64 = 8 << 20;
 const MAX_UNCLAIMED: Nanos = Nanos::millis(200);
 const MAX_QUEUED_EVENTS: usize = 1024;
 const MAX_OPEN_FILES: usize = 64;
-/// Nothing reports new mappings, so they are read again when they are this old.
-const MAPS_AGE: Nanos = Nanos::millis(200);
 /// A thread that stays idle is looked at ever less often, down to one round in this many.
 const MAX_IDLE_STRIDE: u64 = 20;
 /// After a round, sleep at least this many times the CPU time that it took.
@@ -35,7 +34,12 @@ pub fn refusal(pid: Pid) -> Option<String> {
     if !ptrace::is_callable() {
         return Some("a seccomp filter refuses ptrace".into());
     }
-    // Opening its memory takes the same permission as attaching.
+    let tracer = process::status(pid).map_or(0, |status| status.tracerpid);
+    secrecy(pid).or_else(|| (tracer != 0).then(|| format!("process {pid} is already traced by {tracer}")))
+}
+
+/// Why the memory of `pid` cannot be read, if it cannot. That takes the same permission as tracing it.
+pub fn secrecy(pid: Pid) -> Option<String> {
     if File::open(format!("/proc/{pid}/mem"))
         .is_err_and(|error| error.kind() == io::ErrorKind::PermissionDenied)
     {
@@ -44,8 +48,7 @@ pub fn refusal(pid: Pid) -> Option<String> {
             _ => format!("process {pid} may not be traced by this user"),
         });
     }
-    let tracer = process::status(pid).ok()?.tracerpid;
-    (tracer != 0).then(|| format!("process {pid} is already traced by {tracer}"))
+    None
 }
 
 #[derive(Default)]
@@ -144,8 +147,7 @@ struct Tracer {
     launched: Option<Pid>,
     has_schedstat: bool,
     threads: FxHashMap<Tid, Thread>,
-    /// With the time they were read.
-    maps: FxHashMap<Pid, (Nanos, Vec<Mapping>)>,
+    maps: Maps,
     buffer: Vec<u8>,
     wishes: Wishes,
 }
@@ -160,7 +162,7 @@ impl Tracer {
             }
             for tid in self.threads.keys().copied().collect::<Vec<_>>() {
                 let Some(sample) = self.sample(tid, round) else { continue };
-                let maps = self.refresh_maps(&sample);
+                let maps = self.maps.refresh(sample.pid, sample.registers.as_ref());
                 let Some(mailbox) = shared.upgrade() else { return };
                 let mut mailbox = lock(&mailbox);
                 mailbox.events.extend(maps.map(|maps| maps.at(now())));
@@ -197,7 +199,7 @@ impl Tracer {
             self.threads.insert(tid, thread);
         }
         self.wishes.lock().stacks.retain(|tid, _| self.threads.contains_key(tid));
-        self.maps.retain(|pid, _| threads.iter().any(|thread| thread.0 == *pid));
+        self.maps.retain(|pid| threads.iter().any(|thread| thread.0 == pid));
     }
 
     fn sample(&mut self, tid: Tid, round: u64) -> Option<Sample> {
@@ -234,18 +236,5 @@ impl Tracer {
             kernel: Vec::new(),
             in_kernel,
         })
-    }
-
-    fn refresh_maps(&mut self, sample: &Sample) -> Option<EventKind> {
-        let pc = sample.registers.as_ref()?.get(Registers::PC)?;
-        let (read, known) = self.maps.entry(sample.pid).or_default();
-        if now() - *read < MAPS_AGE && known.iter().any(|mapping| mapping.range.contains(&pc)) {
-            return None;
-        }
-        *read = now();
-        let mappings =
-            process::mappings(sample.pid).ok().filter(|fresh| !fresh.is_empty() && fresh != known)?;
-        known.clone_from(&mappings);
-        Some(EventKind::Maps { pid: sample.pid, mappings })
     }
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 
+use super::Governor;
 use super::access::{SamplerChoice, Survey, sysctl};
 use super::confines::ConfinesReader;
 use super::family::Family;
@@ -15,7 +16,10 @@ use super::perf::{Extras, PerfSampler};
 use super::pmu::{Choice, Code, Cpu};
 use super::poller::Poller;
 use super::ptrace::{self, PtraceSampler};
-use crate::model::{Ability, Access, Event, EventKind, Gap, Nanos, Pid, Sampler, Text, Tid, Wishes};
+use super::waits::Watcher;
+use crate::model::{
+    Ability, Access, Event, EventKind, Gap, Nanos, Pid, Sampler, Text, Tid, Tracer, Tracing, Wishes,
+};
 use crate::sys::{self, limits, users};
 use crate::target::cgroup::Cgroup;
 use crate::target::process;
@@ -29,6 +33,8 @@ const ATTACH_PASSES: usize = 4;
 
 /// With more, replacing every event would hold up the rings for too long.
 const MAX_THREADS_TO_FIT: usize = 256;
+/// What a switch record or a wake-up costs the target.
+const SWITCH_COST: Nanos = Nanos(400);
 
 const MISSED_CHILDREN: &str = "child processes ended too soon to be seen, and their CPU time is missing; only perf events can follow those";
 
@@ -42,6 +48,8 @@ pub struct Request {
     pub sampler: SamplerChoice,
     pub frequency: Option<u32>,
     pub event: Option<Choice>,
+    /// In percent of a core.
+    pub max_overhead: f64,
     /// This very command under sudo, to suggest where root would help.
     pub sudo: Text,
     pub wishes: Wishes,
@@ -61,6 +69,10 @@ pub struct Watch {
     stacks: Stacks,
     roots_ended: bool,
     peeker: Peeker,
+    /// It starts with the first drain, when a launched command is no longer a copy of us.
+    watcher: Option<Watcher>,
+    /// Of switch records.
+    pub governor: Governor,
     confines: ConfinesReader,
     /// Absent until the user has agreed to it.
     java: Option<JavaMaps>,
@@ -79,7 +91,19 @@ impl Watch {
                 bail!("cannot sample {}: {}", event.name, gap.advice());
             }
         }
-        let Survey { mut perf, cpu, counters, gaps } = survey;
+        let Survey { mut perf, cpu, counters, wakeups, mut gaps } = survey;
+        // A held child is not yet what it will be: under sudo, it has only just changed its user.
+        let secrecy = request
+            .roots
+            .iter()
+            .map(|&pid| ptrace::secrecy(pid).filter(|_| !request.launched))
+            .collect::<Option<Vec<_>>>();
+        if let Some(reason) = secrecy.and_then(|reasons| reasons.into_iter().next()) {
+            gaps.insert(
+                Ability::WaitStacks,
+                Gap { reason: reason.into(), remedy: (!users::is_root()).then(|| request.sudo.clone()) },
+            );
+        }
         let stall_unit =
             counters.as_ref().and_then(|set| set.stalls.ok()).map(|stalls| stalls.1).unwrap_or_default();
         let access = Access { gaps, stall_unit, ..Access::default() };
@@ -87,7 +111,8 @@ impl Watch {
         if chosen.take_if(|code| *code == Code::CPU_CLOCK).is_some() {
             perf = perf.map(|_| Sampler::CpuClock);
         }
-        let extras = Extras { chosen, cycles_per_second: counters.as_ref().map(|set| set.cycles_per_second) };
+        let extras =
+            Extras { chosen, wakeups, cycles_per_second: counters.as_ref().map(|set| set.cycles_per_second) };
         let poller = Poller::new(counters, access.gap(Ability::QueueTime).is_none(), descriptors / 5);
         let family = Family::new(
             &request.roots,
@@ -96,6 +121,8 @@ impl Watch {
         );
         let confines = ConfinesReader::new(request.group.as_ref(), request.roots.first().copied());
         let mut watch = Self {
+            governor: Governor::new(request.max_overhead, SWITCH_COST, Nanos::ZERO, now()),
+            watcher: None,
             request,
             access,
             family,
@@ -122,6 +149,9 @@ impl Watch {
             watch.go_without_perf(gap, out)?;
         }
         out.insert(0, EventKind::Access(watch.access.clone().into()).at(start));
+        if watch.access.gap(Ability::Switches).is_none() {
+            out.push(EventKind::Tracing { tracer: Tracer::Switches, state: Tracing::On }.at(start));
+        }
         Ok((watch, start))
     }
 
@@ -184,7 +214,7 @@ impl Watch {
             bail!("cannot sample with perf: {}", gap.advice());
         }
         let refusal = self.ptrace_refusal();
-        for ability in [Ability::Stacks, Ability::KernelStacks, Ability::Switches] {
+        for ability in [Ability::Stacks, Ability::KernelStacks, Ability::Switches, Ability::Wakeups] {
             self.access.gaps.insert(ability, gap.clone());
         }
         match (refusal, self.request.sampler) {
@@ -261,6 +291,7 @@ impl Watch {
             };
             let name = Text::from(stat.comm);
             self.poller.follow(pid, tid, name.clone(), newborn);
+            self.watcher.iter().for_each(|watcher| watcher.stir([(pid, tid)]));
             out.push(EventKind::Named { pid, tid, name }.at(time));
             // perf reports only what is mapped from now on. A held child is still a copy of us.
             if !newborn && previous.replace(pid) != Some(pid) && !self.request.launched {
@@ -284,12 +315,39 @@ impl Watch {
         sys::perf::wait_readable(rings.into_iter().flatten().chain(also), timeout);
     }
 
-    /// Collects what the sampler has gathered up to `time`. It is cheap, and must be frequent.
-    pub fn drain(&mut self, time: Nanos, out: &mut Vec<Event>) {
+    pub fn processes(&self) -> Vec<Pid> {
+        let mut pids: Vec<_> = self.poller.living().map(|thread| thread.0).collect();
+        pids.sort_unstable();
+        pids.dedup();
+        pids
+    }
+
+    /// Pauses or resumes switch records, as their share of the budget allows.
+    pub fn govern(&mut self, sharers: usize, time: Nanos) -> Option<Event> {
+        let Stacks::Perf(perf) = &mut self.stacks else { return None };
+        self.governor.charge(std::mem::take(&mut perf.switch_records), sharers, time).then(|| {
+            perf.trace_switches(!self.governor.is_paused);
+            let state = if self.governor.is_paused { Tracing::Paused } else { Tracing::On };
+            EventKind::Tracing { tracer: Tracer::Switches, state }.at(now())
+        })
+    }
+
+    /// Collects what has been gathered up to `time`, with `others` merged in. It is cheap, and must be frequent.
+    pub fn drain(&mut self, time: Nanos, mut others: Vec<Event>, out: &mut Vec<Event>) {
+        if self.watcher.is_none() {
+            self.watcher = Watcher::start(self.request.wishes.clone(), !self.access.sampler.is_perf()).ok();
+            self.watcher.iter().for_each(|watcher| watcher.stir(self.poller.living()));
+        }
+        others.extend(self.watcher.iter().flat_map(Watcher::drain));
+        others.sort_by_key(|event| event.time);
         let events = match &mut self.stacks {
-            Stacks::None => return,
-            Stacks::Perf(perf) => perf.drain(time, self.peeker.drain(&self.request.wishes)),
+            Stacks::None => return out.append(&mut others),
+            Stacks::Perf(perf) => {
+                others.extend(self.peeker.drain(&self.request.wishes));
+                perf.drain(time, others)
+            }
             Stacks::Ptrace(sampler) => {
+                out.append(&mut others);
                 sampler.drain(time, out);
                 let threads = self.family.search();
                 return if !threads.is_empty() {
@@ -303,6 +361,7 @@ impl Watch {
                     if !self.poller.knows(tid) =>
                 {
                     self.family.adopt(pid);
+                    self.watcher.iter().for_each(|watcher| watcher.stir([(pid, tid)]));
                     self.poller.follow(
                         pid,
                         tid,
@@ -328,10 +387,10 @@ impl Watch {
         if let Stacks::Perf(perf) = &mut self.stacks
             && std::mem::take(&mut perf.overflowed)
         {
-            let pids: rustc_hash::FxHashSet<Pid> = self.poller.living().map(|thread| thread.0).collect();
-            pids.into_iter().for_each(|pid| self.read_maps(pid, time, out));
+            self.processes().into_iter().for_each(|pid| self.read_maps(pid, time, out));
         }
         self.poller.poll(time, out);
+        self.watcher.iter().for_each(|watcher| watcher.stir(self.poller.stirring()));
         let allowed = self.poller.allowed_cpus();
         out.push(EventKind::Confines(self.confines.read(&allowed).into()).at(time));
         out.extend((!allowed.is_empty()).then(|| EventKind::Allowed(allowed).at(time)));
@@ -377,9 +436,10 @@ impl Watch {
             let wishes = self.request.wishes.lock();
             perf.better_size(wishes.stack_bytes, wishes.samples)
         };
-        if let Some(size) =
-            size.filter(|&size| self.poller.living().count() <= MAX_THREADS_TO_FIT || perf.would_grow(size))
-        {
+        // Events that a thread did not inherit make each of its switches dearer, which in a storm of them
+        // costs more than a shorter copy saves.
+        let may_shrink = self.poller.living().count() <= MAX_THREADS_TO_FIT && !self.governor.is_short();
+        if let Some(size) = size.filter(|&size| may_shrink || perf.would_grow(size)) {
             perf.resize(size, || self.family.everyone().into_iter().map(|thread| thread.1).collect());
         }
     }
@@ -391,8 +451,12 @@ impl Watch {
 
     /// Stops sampling, and gets the names that are still missing, which may take seconds.
     pub fn finish(&mut self, out: &mut Vec<Event>) {
-        self.stacks = Stacks::None;
+        (self.stacks, self.watcher) = (Stacks::None, None);
         self.java.take().into_iter().for_each(|java| java.finish(out));
+    }
+
+    pub fn follows_group(&self) -> bool {
+        self.request.group.is_some()
     }
 
     /// A cgroup never ends: its processes may be restarted.

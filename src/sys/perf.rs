@@ -1,7 +1,7 @@
 //! What the perf-event crate leaves out: sharing a ring between events, and waiting on rings.
 
 use std::io;
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::time::Duration;
 
 /// `PERF_EVENT_IOC_SET_OUTPUT`, which is `_IO('$', 5)`.
@@ -11,6 +11,12 @@ const SET_OUTPUT: u32 = 0x2405;
 pub fn redirect(event: &impl AsRawFd, owner: &impl AsRawFd) -> io::Result<()> {
     // SAFETY: this request takes a descriptor by value and touches none of our memory.
     super::check(unsafe { libc::ioctl(event.as_raw_fd(), SET_OUTPUT as _, owner.as_raw_fd()) }).map(drop)
+}
+
+/// A second descriptor of an event, for another thread.
+pub fn duplicate(event: &impl AsRawFd) -> io::Result<OwnedFd> {
+    // SAFETY: `event` keeps the descriptor open for as long as it is borrowed here.
+    unsafe { BorrowedFd::borrow_raw(event.as_raw_fd()) }.try_clone_to_owned()
 }
 
 /// Returns when one of `descriptors` is readable, a signal arrives or `timeout` has passed.

@@ -11,9 +11,11 @@ mod output;
 pub mod process;
 pub mod redact;
 mod runtime;
+mod sockets;
 
 pub use attach::{Candidate, Scanner, check_attachable, find_by_name};
 pub use launch::{Launch, Launched};
 pub use opener::Opener;
 pub use output::{Output, OutputLines};
 pub use runtime::{Jit, Runtime};
+pub use sockets::Sockets;

@@ -11,6 +11,7 @@ use unicode_width::UnicodeWidthStr;
 use super::keymap::{Action, Motion};
 use super::theme::{self, Theme, Tone};
 use crate::analysis::NodeId;
+use crate::model::Nanos;
 
 /// The lists that have a cursor or scroll.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,6 +30,12 @@ pub enum List {
     Regions,
     Source,
     Instructions,
+    Latencies,
+    Culprits,
+    Locks,
+    Spinners,
+    Timeline,
+    Spikes,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,7 +43,13 @@ pub enum Spot {
     Button(Action),
     Row(List, usize),
     Heading(List, usize),
-    Frame { node: NodeId, depth: usize },
+    Frame {
+        node: NodeId,
+        depth: usize,
+    },
+    /// A column of the timeline, and one of a histogram.
+    Moment(Nanos),
+    Duration(Nanos),
 }
 
 #[derive(Default)]

@@ -2,17 +2,20 @@
 //! recording or the question changes.
 
 use std::cell::{OnceCell, RefCell};
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::analysis::{
-    CallTree, Comparison, Costs, Finding, Group, Grouping, Hot, Listing, Matches, Memo, Neighbours, Quality,
-    Region, Row, Scope, Source, Summary, Window, busiest_lines, findings, regions, rows, sources,
+    CallTree, Comparison, Contention, Contrast, Costs, Culprit, Durations, Finding, Group, Grouping, Hot,
+    HotFunction, Latency, Listing, Matches, Memo, Neighbours, Quality, Region, Row, Scope, Source, Spike,
+    Summary, Window, busiest_lines, findings, growth, latencies, locks, regions, rows, sources, spikes,
+    spinners,
 };
-use crate::model::{Format, Function, Id, Provenance, Recording, SeriesId, SourceLine};
+use crate::model::{Ability, Cause, Function, Nanos, Origin, Recording, SeriesId, SourceLine, Tempo, Text};
 
 /// A snapshot that was read from a file.
 pub struct Opened {
@@ -23,9 +26,14 @@ pub struct Opened {
 #[derive(Clone, PartialEq)]
 pub struct Query {
     pub window: Window,
+    /// Takes the place of the window.
+    pub range: Option<(Nanos, Nanos)>,
     pub filter: Option<Group>,
     /// Unless it is the default.
     pub series: Option<SeriesId>,
+    /// Of that series: one lock, or the slow calls.
+    pub tags: Option<RangeInclusive<u16>>,
+    pub hides_idle: bool,
     pub inverted: bool,
     pub grouping: Grouping,
     pub search: String,
@@ -33,21 +41,31 @@ pub struct Query {
 
 const REGIONS: usize = 50;
 
-/// The answer for the function that was last asked about.
-struct Latest<T>(RefCell<Option<(Function, Rc<T>)>>);
+/// With less than this part of a core there is no flame of CPU time to speak of, and the waits are shown.
+const ASLEEP: f64 = 0.005;
 
-impl<T> Default for Latest<T> {
+/// The answer to the question that was last asked.
+struct Latest<K, T>(RefCell<Option<(K, Rc<T>)>>);
+
+impl<K, T> Default for Latest<K, T> {
     fn default() -> Self {
         Self(RefCell::new(None))
     }
 }
 
-impl<T> Latest<T> {
-    fn get(&self, function: &Function, answer: impl FnOnce() -> T) -> Rc<T> {
+impl<K: Clone + PartialEq, T> Latest<K, T> {
+    fn get(&self, question: &K, answer: impl FnOnce() -> T) -> Rc<T> {
         let mut latest = self.0.borrow_mut();
-        latest.take_if(|(asked, _)| asked != function);
-        latest.get_or_insert_with(|| (function.clone(), Rc::new(answer()))).1.clone()
+        latest.take_if(|(asked, _)| asked != question);
+        latest.get_or_insert_with(|| (question.clone(), Rc::new(answer()))).1.clone()
     }
+}
+
+pub struct SlowCalls {
+    pub contrast: Contrast,
+    pub tree: CallTree,
+    /// Of each of its nodes, against the ordinary calls.
+    pub growth: Vec<f64>,
 }
 
 #[derive(Default)]
@@ -56,8 +74,18 @@ struct Answers {
     costs: OnceCell<Costs>,
     findings: OnceCell<Vec<Finding>>,
     regions: OnceCell<Vec<Region>>,
-    listing: Latest<Listing>,
-    neighbours: Latest<Neighbours>,
+    listing: Latest<Function, Listing>,
+    neighbours: Latest<Function, Neighbours>,
+    series: OnceCell<SeriesId>,
+    latencies: OnceCell<Vec<(Latency, Result<Durations, Text>)>>,
+    slow_calls: Latest<(Text, Option<Tempo>), Option<SlowCalls>>,
+    waits: OnceCell<FxHashMap<Function, f64>>,
+    only_waiting: OnceCell<Vec<HotFunction>>,
+    locks: OnceCell<Vec<Contention>>,
+    waiters: Latest<u16, Option<CallTree>>,
+    spinners: OnceCell<Vec<(Cause, Culprit)>>,
+    spikes: OnceCell<Vec<Spike>>,
+    timeline_rows: OnceCell<Vec<Row>>,
     tree: OnceCell<CallTree>,
     inverted: OnceCell<CallTree>,
     hot: OnceCell<Hot>,
@@ -77,12 +105,26 @@ pub struct Data {
     answers: Answers,
 }
 
+/// The default series, unless the target is asleep and its waits have stacks.
+fn most_telling(scope: &Scope) -> SeriesId {
+    let is_asleep = (scope.usage().cpu() as f64) < scope.length().0 as f64 * ASLEEP;
+    let has_stacks = scope.recording.meta.access.gap(Ability::WaitStacks).is_none();
+    scope
+        .recording
+        .waits()
+        .filter(|_| scope.series == SeriesId::PRIMARY && is_asleep && has_stacks)
+        .unwrap_or(scope.series)
+}
+
 impl Data {
     pub fn new(recording: Arc<Recording>, window: Window) -> Self {
         let query = Query {
             window,
+            range: None,
             filter: None,
             series: None,
+            tags: None,
+            hides_idle: false,
             inverted: false,
             grouping: Grouping::Thread,
             search: String::new(),
@@ -117,10 +159,91 @@ impl Data {
         &mut self.query
     }
 
-    /// The window, with every thread.
+    /// The range or else the window, with every thread.
     pub fn window(&self) -> Scope<'_> {
-        let series = self.query.series.unwrap_or(self.recording.default_series());
-        Scope::new(&self.recording, self.query.window).showing(series).remembering(&self.answers.memo)
+        let Query { window, range, series, ref tags, hides_idle, .. } = self.query;
+        let scope = Scope::new(&self.recording, range.map_or(window, |(from, to)| Window::Range(from, to)));
+        let series = *self.answers.series.get_or_init(|| series.unwrap_or_else(|| most_telling(&scope)));
+        scope.showing(series).tagged(tags.clone()).hiding_idle(hides_idle).remembering(&self.answers.memo)
+    }
+
+    /// The window, widened to hold the range.
+    pub fn timeline(&self) -> Scope<'_> {
+        let start = Scope::new(&self.recording, self.query.window).start();
+        self.scope().within(Window::Range(
+            self.query.range.map_or(start, |range| range.0.min(start)),
+            self.recording.duration(),
+        ))
+    }
+
+    pub fn timeline_rows(&self) -> &[Row] {
+        self.answers.timeline_rows.get_or_init(|| rows(&self.timeline(), self.query.grouping))
+    }
+
+    pub fn latencies(&self) -> &[(Latency, Result<Durations, Text>)] {
+        self.answers.latencies.get_or_init(|| latencies(&self.scope()))
+    }
+
+    pub fn spikes(&self) -> &[Spike] {
+        self.answers
+            .spikes
+            .get_or_init(|| spikes(&self.timeline(), self.latencies().iter().map(|found| &found.0)))
+    }
+
+    pub fn slow_calls(&self, function: &Text, threshold: Option<Tempo>) -> Rc<Option<SlowCalls>> {
+        self.answers.slow_calls.get(&(function.clone(), threshold), || {
+            let contrast = Contrast::of(&self.scope(), function, threshold)?;
+            let tree = CallTree::of(&contrast.slow_calls(self.scope()));
+            Some(SlowCalls {
+                growth: growth(&CallTree::of(&contrast.ordinary_calls(self.scope())), &tree),
+                tree,
+                contrast,
+            })
+        })
+    }
+
+    /// Each function's time off the CPU, with its callees'.
+    pub fn waits(&self) -> &FxHashMap<Function, f64> {
+        self.answers.waits.get_or_init(|| {
+            let Some(tree) = self.scope().waiting().as_ref().map(CallTree::of) else {
+                return FxHashMap::default();
+            };
+            Hot::of(&tree)
+                .functions
+                .into_iter()
+                .map(|hot| (hot.function, hot.total / 100.0 * tree.total()))
+                .collect()
+        })
+    }
+
+    /// The functions in user mode that waited, but have no CPU time. The longest first.
+    pub fn only_waiting(&self) -> &[HotFunction] {
+        self.answers.only_waiting.get_or_init(|| {
+            let ran: FxHashSet<_> = self.hot().functions.iter().map(|hot| &hot.function).collect();
+            let is_listed = |function: &Function| {
+                !ran.contains(function) && !matches!(function.origin, Origin::Kernel | Origin::Marker)
+            };
+            let is_cpu = self.window().series == SeriesId::PRIMARY && !ran.is_empty();
+            let mut all: Vec<_> = self.waits().iter().filter(|wait| is_cpu && is_listed(wait.0)).collect();
+            all.sort_by(|a, b| b.1.total_cmp(a.1).then(a.0.cmp(b.0)));
+            all.into_iter()
+                .map(|(function, _)| HotFunction { function: function.clone(), own: 0.0, total: 0.0 })
+                .collect()
+        })
+    }
+
+    pub fn locks(&self) -> &[Contention] {
+        self.answers.locks.get_or_init(|| locks(&self.scope()))
+    }
+
+    pub fn waiters(&self, tag: u16) -> Rc<Option<CallTree>> {
+        self.answers
+            .waiters
+            .get(&tag, || Some(CallTree::of(&self.scope().waiting()?.tagged(Some(tag..=tag)))))
+    }
+
+    pub fn spinners(&self) -> &[(Cause, Culprit)] {
+        self.answers.spinners.get_or_init(|| spinners(&self.scope()))
     }
 
     /// The window, with the threads that pass the filter.
@@ -203,28 +326,19 @@ impl Data {
         self.answers.comparison.get_or_init(|| self.baseline.as_ref().map(compare)).as_ref()
     }
 
-    /// A weight in its unit, marked if it is an estimate.
-    pub fn weight(&self, weight: f64) -> String {
-        let scope = self.window();
-        let series = self.recording.series.get(scope.series.index());
-        let mark =
-            if series.is_some_and(|series| series.provenance == Provenance::Estimated) { "~" } else { "" };
-        format!(
-            "{mark}{}",
-            if scope.is_time() { Format::Time.show(weight) } else { Format::Count.show(weight.round()) }
-        )
-    }
-
     /// As in `last 10 s`.
     pub fn when(&self) -> String {
-        match self.query.window {
-            Window::Last(length) => format!("last {:.0} s", length.seconds()),
-            Window::Whole => "whole run".into(),
+        match (self.query.range, self.query.window) {
+            (Some((from, to)), _) | (_, Window::Range(from, to)) => {
+                format!("{:.1} to {:.1} s", from.seconds(), to.seconds())
+            }
+            (_, Window::Last(length)) => format!("last {:.0} s", length.seconds()),
+            (_, Window::Whole) => "whole run".into(),
         }
     }
 
     /// As in `last 10 s, thread worker-1`.
-    pub fn subject(&self) -> String {
+    pub fn time_and_threads(&self) -> String {
         let who = match &self.query.filter {
             None => "all threads".into(),
             Some(Group::Pool(name)) => format!("pool {name}"),
@@ -236,9 +350,14 @@ impl Data {
                 })
             }
         };
+        format!("{}, {who}", self.when())
+    }
+
+    /// The same after what the stacks weigh, unless that is CPU time.
+    pub fn subject(&self) -> String {
         match self.window() {
-            scope if scope.series == SeriesId::PRIMARY => format!("{}, {who}", self.when()),
-            scope => format!("{}, {}, {who}", scope.measure(), self.when()),
+            scope if scope.series == SeriesId::PRIMARY => self.time_and_threads(),
+            scope => format!("{}, {}", scope.measure(), self.time_and_threads()),
         }
     }
 }

@@ -85,8 +85,8 @@ fn notice(state: &State) -> (Tone, String) {
     } else if let Some(requests) = errors {
         let kinds: Vec<_> = requests.errors.iter().map(|(kind, count)| format!("{count} x {kind}")).collect();
         (Tone::Bad, format!("requests failed: {}", kinds.join(", ")))
-    } else if let Some(notice) = meta.notices.last() {
-        (Tone::Warning, notice.to_string())
+    } else if let Some(notice) = meta.warnings().pop() {
+        (Tone::Warning, notice)
     } else {
         (Tone::Faint, meta.access.explanations().into_iter().next().unwrap_or_default())
     }
@@ -101,12 +101,14 @@ fn footer(state: &State, canvas: &mut Canvas, mut area: Rect) {
     }
     let mut hints: Vec<(Line, Action)> = BINDINGS
         .iter()
-        .filter(|binding| binding.keys[0].1 != Action::Pause || state.is_live() || state.paused)
+        .filter(|binding| {
+            !matches!(binding.keys[0].1, Action::Pause | Action::TimeCalls) || state.is_live() || state.paused
+        })
         .filter_map(|binding| {
             let (_, word) =
                 binding.hints.iter().find(|(view, _)| view.is_none_or(|view| view == state.view))?;
             let key = match binding.keys[0].1 {
-                Action::Sort(_) => binding.label.replace(", ", ""),
+                Action::Sort(_) | Action::Shift(_) | Action::Stretch(_) => binding.label.replace(", ", ""),
                 _ => binding.label.split(", ").next()?.into(),
             };
             let line = vec![canvas.span(key, Tone::Accent).bold(), format!(" {word}  ").into()];

@@ -54,6 +54,9 @@ fn identity(state: &State, canvas: &mut Canvas, area: Rect) {
     let recording = state.data.recording();
     let (word, tone) = match () {
         _ if state.paused => ("paused", Tone::Warning),
+        _ if state.is_live() && recording.meta.access.sampler == Sampler::Ptrace => {
+            ("live, ptrace", Tone::Good)
+        }
         _ if state.is_live() => ("live", Tone::Good),
         _ if state.file.is_some() => ("saved", Tone::Faint),
         _ => ("ended", Tone::Warning),
@@ -89,19 +92,23 @@ fn identity(state: &State, canvas: &mut Canvas, area: Rect) {
 }
 
 fn tabs(state: &State, canvas: &mut Canvas, mut area: Rect) {
-    // Where the sampler's name would not fit otherwise, neighbours share their padding.
-    let is_tight =
-        views::available(state).map(|view| view.title.len() + 4).sum::<usize>() + 7 > area.width.into();
+    // Where all would not fit otherwise, neighbours share their padding, and then the last keep only their keys.
+    let mut tabs: Vec<_> = views::available(state).map(|view| (view, format!(" {}", view.title))).collect();
+    let width = |tabs: &[(_, String)]| tabs.iter().map(|tab| tab.1.len() + 2).sum::<usize>();
+    let is_tight = width(&tabs) + tabs.len() + 7 > area.width.into();
+    for at in (0..tabs.len()).rev() {
+        if width(&tabs) > area.width.into() && tabs[at].0.id != state.view {
+            tabs[at].1.clear();
+        }
+    }
     let mut lead = " ";
-    for view in views::available(state) {
+    for (view, title) in tabs {
         let is_current = view.id == state.view;
         let tab = match is_current {
-            true => Line::from(
-                canvas.span(format!(" {} {} ", view.key, view.title), Tone::Accent).reversed().bold(),
-            ),
+            true => Line::from(canvas.span(format!(" {}{title} ", view.key), Tone::Accent).reversed().bold()),
             false => Line::from(vec![
-                canvas.span(format!("{lead}{} ", view.key), Tone::Accent),
-                format!("{}{}", view.title, if is_tight { "" } else { " " }).into(),
+                canvas.span(format!("{lead}{}", view.key), Tone::Accent),
+                format!("{title}{}", if is_tight { "" } else { " " }).into(),
             ]),
         };
         lead = if is_tight && is_current { "" } else { " " };

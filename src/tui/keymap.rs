@@ -12,6 +12,8 @@ pub enum ViewId {
     Latency,
     Code,
     Compare,
+    Locks,
+    Time,
     Output,
 }
 
@@ -66,6 +68,10 @@ pub enum Action {
     Window,
     Invert,
     Mode,
+    Idle,
+    TimeCalls,
+    Shift(Way),
+    Stretch(Way),
     Colour,
     Finding,
     CycleThread(Way),
@@ -92,20 +98,21 @@ const CTRL_C: KeyCode = Char('\x03');
 const CTRL_L: KeyCode = Char('\x0c');
 
 use Action::*;
-use ViewId::{Code, Flame, Hot, Latency, Output, Overview, Threads};
+use ViewId::{Code, Flame, Hot, Latency, Locks, Output, Overview, Threads, Time};
 use Way::{Backward, Forward};
 
 /// A narrow footer drops hints from the end, except for the last two.
 #[rustfmt::skip]
 pub const BINDINGS: &[Binding] = &[
-    Binding { label: "1-7, o", help: "go to a view; o is a launched command's output", hints: &[], keys: &[
+    Binding { label: "1-9, o", help: "go to a view; o is a launched command's output", hints: &[], keys: &[
         (Char('1'), Show(Overview)), (Char('2'), Show(Flame)), (Char('3'), Show(Hot)), (Char('4'), Show(Threads)),
-        (Char('5'), Show(Latency)), (Char('6'), Show(Code)), (Char('7'), Show(ViewId::Compare)), (Char('o'), Show(Output)),
+        (Char('5'), Show(Latency)), (Char('6'), Show(Code)), (Char('7'), Show(ViewId::Compare)), (Char('8'), Show(Locks)),
+        (Char('9'), Show(Time)), (Char('o'), Show(Output)),
     ] },
     Binding { label: "Tab, Shift-Tab", help: "next or previous view", hints: &[], keys: &[
         (KeyCode::Tab, CycleView(Forward)), (KeyCode::BackTab, CycleView(Backward)),
     ] },
-    Binding { label: "arrows, hjkl", help: "move; left and right also change pane or histogram", hints: &[], keys: &[
+    Binding { label: "arrows, hjkl", help: "move; left and right also change pane or histogram, or where the slow calls begin", hints: &[], keys: &[
         (KeyCode::Up, Move(Motion::Up)), (Char('k'), Move(Motion::Up)),
         (KeyCode::Down, Move(Motion::Down)), (Char('j'), Move(Motion::Down)),
         (KeyCode::Left, Move(Motion::Left)), (Char('h'), Move(Motion::Left)),
@@ -117,26 +124,36 @@ pub const BINDINGS: &[Binding] = &[
     Binding { label: "Home, End", help: "move to the first or the last", hints: &[], keys: &[
         (KeyCode::Home, Move(Motion::First)), (KeyCode::End, Move(Motion::Last)),
     ] },
-    Binding { label: "Enter", help: "zoom into a frame, narrow to a thread, or follow a function or a finding", keys: &[(KeyCode::Enter, Enter)], hints: &[
+    Binding { label: "Enter", help: "zoom into a frame, narrow to a thread, or follow a function, finding, lock, spike or slow calls", keys: &[(KeyCode::Enter, Enter)], hints: &[
         (Some(Overview), "narrow"), (Some(Flame), "zoom"), (Some(Hot), "follow"), (Some(Threads), "narrow"),
-        (Some(Code), "follow"),
+        (Some(Code), "follow"), (Some(Latency), "slow calls"), (Some(Locks), "follow"), (Some(Time), "stacks"),
     ] },
     Binding { label: "f", help: "select the next finding", keys: &[(Char('f'), Finding)], hints: &[(Some(Overview), "finding")] },
-    Binding { label: "Esc", help: "undo the zoom, then the search, then the thread filter", hints: &[(Some(Flame), "out")], keys: &[
+    Binding { label: "Esc", help: "undo the zoom, then the search, the lock or slow calls, the time range and the thread filter", hints: &[(Some(Flame), "out")], keys: &[
         (KeyCode::Esc, Back), (KeyCode::Backspace, Back),
+    ] },
+    Binding { label: "[, ]", help: "narrow to a moment, and move it earlier or later", hints: &[(Some(Time), "range")], keys: &[
+        (Char('['), Shift(Backward)), (Char(']'), Shift(Forward)),
+    ] },
+    Binding { label: "{, }", help: "make that range shorter or longer", hints: &[(Some(Time), "length")], keys: &[
+        (Char('{'), Stretch(Backward)), (Char('}'), Stretch(Forward)),
+    ] },
+    Binding { label: "m", help: "what the flame weighs: CPU, off-CPU or wall time, page faults, allocations or an event", keys: &[(Char('m'), Mode)], hints: &[
+        (Some(Overview), "mode"), (Some(Flame), "mode"), (Some(Hot), "mode"),
     ] },
     Binding { label: "s", help: "save a snapshot of the whole run", keys: &[(Char('s'), Snapshot)], hints: &[(None, "snapshot")] },
     Binding { label: "g", help: "group threads by pool, by process, or not at all", keys: &[(Char('g'), Group)], hints: &[(Some(Threads), "group")] },
-    Binding { label: "<, >", help: "sort by the previous or next column; in code, go to a hotter or cooler line", hints: &[
-        (Some(Threads), "sort"), (Some(Hot), "sort"), (Some(Code), "hot lines"),
+    Binding { label: "<, >", help: "sort by the previous or next column; in code, go to a hotter or cooler line; in time, change the heat map", hints: &[
+        (Some(Threads), "sort"), (Some(Hot), "sort"), (Some(Code), "hot lines"), (Some(Time), "heat map"),
     ], keys: &[
         (Char('>'), Sort(Forward)), (Char('<'), Sort(Backward)),
     ] },
     Binding { label: "/", help: "search, for text or else a regular expression", keys: &[(Char('/'), Search)], hints: &[(None, "search")] },
     Binding { label: "n, N", help: "next or previous match", hints: &[], keys: &[(Char('n'), Find(Forward)), (Char('N'), Find(Backward))] },
     Binding { label: "i", help: "invert the flame: running functions first", keys: &[(Char('i'), Invert)], hints: &[(Some(Flame), "invert")] },
+    Binding { label: "z", help: "hide or show waits for work, such as a pool's idle threads", keys: &[(Char('z'), Idle)], hints: &[(Some(Flame), "idle"), (Some(Locks), "idle")] },
+    Binding { label: "d", help: "time each call of the selected function, or stop (needs root)", keys: &[(Char('d'), TimeCalls)], hints: &[(Some(Flame), "time"), (Some(Hot), "time")] },
     Binding { label: "x", help: "colour the flame by stalls, or by whose code it is", keys: &[(Char('x'), Colour)], hints: &[(Some(Flame), "stalls")] },
-    Binding { label: "m", help: "what the flame weighs: CPU time, or an event", keys: &[(Char('m'), Mode)], hints: &[(Some(Flame), "mode")] },
     Binding { label: "c", help: "compare with the newest snapshot; again for an older one", keys: &[(Char('c'), Compare)], hints: &[(None, "compare")] },
     Binding { label: "w", help: "window: the last 10 s, the whole run, 60 s or 2 s", keys: &[(Char('w'), Window)], hints: &[(None, "window")] },
     Binding { label: "Space", help: "pause the screen; recording goes on", keys: &[(Char(' '), Pause)], hints: &[(None, "pause")] },

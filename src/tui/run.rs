@@ -124,7 +124,9 @@ fn show(screen: Screen, mut state: State, session: Option<&Session>) -> Result<V
                 None => {}
                 Some(Effect::Quit) => return anyhow::Ok(()),
                 Some(Effect::Repaint) => screen.forget(),
-                Some(Effect::Send(command)) => session.iter().for_each(|session| session.send(command)),
+                Some(Effect::Send(command)) => {
+                    session.iter().for_each(|session| session.send(command.clone()))
+                }
                 Some(Effect::Save(recording)) => {
                     start(jobs, &screen, &results, move || Done::Saved(snapshot::save_new(&recording)))
                 }

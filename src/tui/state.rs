@@ -9,7 +9,7 @@ use super::keymap::ViewId;
 use super::theme::Tone;
 use crate::analysis::{Group, Latency, Window};
 use crate::engine::Status;
-use crate::model::{Function, Location, Nanos, SourceLine};
+use crate::model::{Function, Location, Nanos, SourceLine, Tempo};
 use crate::target::OutputLines;
 
 pub const WINDOWS: [Window; 4] = [
@@ -32,7 +32,8 @@ pub struct FlameState {
 
 pub struct HotState {
     pub cursor: Option<Function>,
-    pub by_total: bool,
+    /// Self, total or waits.
+    pub sort: usize,
     /// The list that the keys move in, and the row there unless that is the list of functions.
     pub focus: (List, usize),
 }
@@ -85,8 +86,13 @@ pub struct State {
     /// The id of the one that is selected.
     pub finding: Option<&'static str>,
     pub threads: ThreadsState,
-    /// The histogram in the Overview, once one has been chosen.
+    /// The histogram in the Overview and the other views, once one has been chosen.
     pub latency: Option<Latency>,
+    /// Present while its slow calls are shown, with where those begin once that has been moved.
+    pub tail: Option<Option<Tempo>>,
+    /// By its tag.
+    pub lock: Option<u16>,
+    pub timeline_top: usize,
     pub changes_top: usize,
     /// The first line of output shown, counted from the very first. Absent while following the end.
     pub output_top: Option<usize>,
@@ -115,9 +121,12 @@ impl State {
             colours_stalls: false,
             code: CodeState::default(),
             finding: None,
-            hot: HotState { cursor: None, by_total: false, focus: (List::Functions, 0) },
+            hot: HotState { cursor: None, sort: 0, focus: (List::Functions, 0) },
             threads: ThreadsState::default(),
             latency: None,
+            tail: None,
+            lock: None,
+            timeline_top: 0,
             changes_top: 0,
             output_top: None,
             drawn: Spots::default(),

@@ -144,8 +144,12 @@ impl Theme {
 
     /// What a bar is made of. Squares keep rows apart, but only good colours tell their kinds apart.
     pub fn brick(self, pattern: &str) -> &str {
-        let has_colours = matches!(self.colors, Colors::Indexed | Colors::True);
-        if has_colours && !self.ascii && pattern != " " { "■" } else { pattern }
+        if self.has_shades() && pattern != " " { "■" } else { pattern }
+    }
+
+    /// Things of one shape can be told apart by colour alone.
+    pub fn has_shades(self) -> bool {
+        matches!(self.colors, Colors::Indexed | Colors::True) && !self.ascii
     }
 
     /// The cursor. It needs no colour, and is the opposite of the background whatever that is.
@@ -180,6 +184,7 @@ impl Theme {
             Fill::Class(Class::Chore(Chore::Compiler)) => {
                 (between([190, 150, 124], [214, 182, 156]), Color::Red, '=')
             }
+            Fill::Class(Class::Wait) => (between([184, 150, 232], [208, 182, 244]), Color::Magenta, 'z'),
             Fill::Class(Class::Code(Origin::Marker)) | Fill::Context => ([160, 164, 174], Color::Gray, '░'),
             Fill::Stall(part @ ..0.25) => {
                 (blend([126, 200, 140], [206, 214, 116], part * 4.0), Color::Green, '·')
@@ -202,7 +207,7 @@ impl Theme {
         };
         let style = Style::reset().fg(self.color([22, 22, 26], ink)).bg(self.color(rgb, basic));
         // There are more classes than basic colours.
-        let shares_colour = self.colors == Colors::Basic && matches!(pattern, '~' | '=');
+        let shares_colour = self.colors == Colors::Basic && matches!(pattern, '~' | '=' | 'z');
         (style, if self.colors == Colors::None || shares_colour { pattern } else { ' ' })
     }
 }

@@ -10,11 +10,11 @@ use super::data::Opened;
 use super::keymap::{self, Action, Motion, ViewId, Way};
 use super::state::{FlameState, State, WINDOWS};
 use super::theme::Tone;
-use super::views::{self, findings, help};
-use crate::analysis::{Grouping, Window};
+use super::views::{self, findings, help, time};
+use crate::analysis::{Grouping, Latency, Window};
 use crate::engine::{Command, Status};
 use crate::formats::shown;
-use crate::model::Recording;
+use crate::model::{Basis, Origin, Recording, Span, Tracer};
 use crate::target::OutputLines;
 
 pub enum Effect {
@@ -141,13 +141,20 @@ fn act(state: &mut State, action: Action) -> Option<Effect> {
         }
         Action::Window => {
             let current = WINDOWS.iter().position(|&window| window == state.data.query().window);
-            state.data.ask().window = WINDOWS[Way::Forward.step(current, WINDOWS.len())?];
+            let query = state.data.ask();
+            if query.range.take().is_none() {
+                query.window = WINDOWS[Way::Forward.step(current, WINDOWS.len())?];
+            }
         }
         Action::Invert => {
             state.data.ask().inverted ^= true;
             state.flame = FlameState::default();
         }
         Action::Mode => cycle_series(state),
+        Action::Idle => toggle_idle(state),
+        Action::TimeCalls => return time_calls(state),
+        Action::Shift(way) => time::shift(state, way),
+        Action::Stretch(way) => time::stretch(state, way),
         Action::Colour => {
             state.colours_stalls ^= true;
             if !matches!(state.view, ViewId::Overview | ViewId::Flame) {
@@ -192,14 +199,53 @@ fn cycle_series(state: &mut State) {
     let flames: Vec<_> = state.data.recording().flames().map(|flame| flame.0).collect();
     let current = flames.iter().position(|&series| series == state.data.window().series);
     match Way::Forward.step(current, flames.len()).filter(|_| flames.len() > 1) {
-        Some(next) => state.data.ask().series = Some(flames[next]),
-        None => state.say(Tone::Faint, "only CPU time was sampled; -e page-faults, for one, adds a flame"),
+        Some(next) => views::flame::weigh(state, Some(flames[next]), None),
+        None => state.say(Tone::Faint, "this recording has no other flame"),
     }
 }
 
-/// Goes through the threads that ran, in an order that does not change, and then back to all.
+fn toggle_idle(state: &mut State) {
+    state.data.ask().hides_idle ^= true;
+    let has_waits =
+        matches!(state.data.window().basis(), Basis::Waits | Basis::Wall) || state.view == ViewId::Locks;
+    let what = if state.data.query().hides_idle { "hidden" } else { "shown" };
+    state.say(
+        Tone::Faint,
+        format!("waits for work are {what}{}", if has_waits { "" } else { "; m goes to the off-CPU flame" }),
+    );
+}
+
+fn time_calls(state: &mut State) -> Option<Effect> {
+    let selected = views::selected_function(state);
+    let is_native = selected.as_ref().is_none_or(|function| {
+        matches!(function.origin, Origin::Application | Origin::Library)
+            || function.origin == Origin::Interpreter && &*function.module != "interpreted"
+    });
+    let shown = views::latency::selected(state).function().filter(|_| state.view == ViewId::Latency).cloned();
+    let complaint = match selected.map(|function| function.name).or(shown) {
+        _ if !state.is_live() => "only a running target can be timed",
+        None => "select a function in the Flame or Hot view first",
+        Some(_) if !is_native => "only native code in user mode can be timed",
+        Some(name) => {
+            let last = state.status.recording.intervals.last();
+            let is_timed = last.is_some_and(|last| last.coverage.contains_key(&Tracer::Calls(name.clone())));
+            state.say(
+                Tone::Good,
+                if is_timed { format!("stopped timing {name}") } else { format!("timing {name}; d stops") },
+            );
+            (state.view, state.help, state.tail) = (ViewId::Latency, None, None);
+            state.latency = Some(Latency::Of(Span::Call(name.clone())));
+            return Some(Effect::Send(Command::Time(name)));
+        }
+    };
+    state.say(Tone::Faint, complaint);
+    None
+}
+
+/// Goes through the threads that are in the flame, in an order that does not change, and then back to all.
 fn cycle_filter(state: &mut State, way: Way) {
-    let ran = state.data.rows().iter().filter(|row| row.rates.cpu.value() > Some(0.0));
+    let has_waits = matches!(state.data.window().basis(), Basis::Waits | Basis::Wall);
+    let ran = state.data.rows().iter().filter(|row| has_waits || row.rates.cpu.value() > Some(0.0));
     let mut filters: Vec<_> = ran.map(|row| Some(row.group.clone())).chain([None]).collect();
     filters.sort();
     let current = filters.iter().position(|filter| *filter == state.data.query().filter);
@@ -209,7 +255,9 @@ fn cycle_filter(state: &mut State, way: Way) {
 fn back(state: &mut State) {
     if !state.data.query().search.is_empty() {
         state.data.ask().search.clear();
-    } else if state.data.ask().filter.take().is_none() {
+    } else if state.data.query().tags.is_some() {
+        views::flame::weigh(state, None, None);
+    } else if state.data.ask().range.take().is_none() && state.data.ask().filter.take().is_none() {
         state.flame.cursor = None;
     }
 }

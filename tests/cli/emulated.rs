@@ -18,7 +18,10 @@ impl Guest {
     /// Runs `script` as root in /tmp. `show NAME COMMAND…` passes a command's output out.
     fn run(shift: u32, script: &str) -> Option<Self> {
         let parts = std::env::var_os("ARM_MACHINE").map(PathBuf::from);
-        assert!(parts.is_some() || std::env::var_os("REQUIRE_TEST_TOOLS").is_none(), "ARM_MACHINE is not set");
+        assert!(
+            parts.is_some() || std::env::var_os("REQUIRE_TEST_TOOLS").is_none(),
+            "ARM_MACHINE is not set"
+        );
         needs(parts.is_some(), "ARM_MACHINE, a folder that .ci/arm has filled");
         let (parts, lab) = (parts?.canonicalize().unwrap().display().to_string(), Lab::new(Level::Own));
         let init = format!(
@@ -52,7 +55,8 @@ impl Guest {
 
     #[track_caller]
     fn shown(&self, name: &str) -> &str {
-        let rest = self.console.split_once(&format!("<{name}>\n")).and_then(|split| split.1.split_once("</>"));
+        let rest =
+            self.console.split_once(&format!("<{name}>\n")).and_then(|split| split.1.split_once("</>"));
         rest.unwrap_or_else(|| panic!("no {name} in {}", self.console)).0
     }
 
@@ -68,17 +72,27 @@ impl Guest {
 #[test]
 fn ipc_is_the_true_one_and_stall_counters_at_zero_are_not_believed() {
     for (shift, ipc) in [(0, 1.0), (1, 0.5), (2, 0.25)] {
-        let script = "stalltop record -o a.stall -- tree 4; profile a.stall; show text stalltop report a.stall";
+        let script =
+            "stalltop record -o a.stall -- tree 4; profile a.stall; show text stalltop report a.stall";
         let Some(guest) = Guest::run(shift, script) else { return };
         let profile = guest.profile();
         for pointer in ["/ipc", "/threads/0/ipc", "/processes/0/ipc"] {
-            assert!((profile.number(pointer) / ipc - 1.0).abs() <= 0.02, "{pointer}: {}", profile.number(pointer));
+            assert!(
+                (profile.number(pointer) / ipc - 1.0).abs() <= 0.02,
+                "{pointer}: {}",
+                profile.number(pointer)
+            );
         }
         assert!((profile.number("/threads/0/ghz") - 1.0).abs() <= 0.02, "{}", profile.report["threads"]);
         assert!(profile.number("/samples/whole_pct") >= 98.0 && profile.percent(&WHOLE) > 40.0, "{profile}");
         assert_eq!(profile.report["access"]["sampler"], "cycles");
         let stall = &profile.report["threads"][0]["stall"];
-        assert!(stall["source"] == "estimate" && stall["frontend_pct"].is_null() && stall["backend_pct"].is_null(), "{stall}");
+        assert!(
+            stall["source"] == "estimate"
+                && stall["frontend_pct"].is_null()
+                && stall["backend_pct"].is_null(),
+            "{stall}"
+        );
         for words in ["front end n/a, back end n/a", "stall counters stay at zero"] {
             assert!(guest.shown("text").contains(words), "{}", guest.shown("text"));
         }
@@ -90,7 +104,10 @@ fn a_user_at_paranoid_3_gets_a_flame_from_ptrace() {
     let script = "show doctor su user -c 'stalltop doctor --json'; su user -c 'stalltop record -o a.stall -- tree 20'; profile a.stall";
     let Some(guest) = Guest::run(2, script) else { return };
     let (doctor, profile) = (guest.json("doctor"), guest.profile());
-    assert_eq!((&doctor["perf_event_paranoid"], &profile.report["access"]["sampler"]), (&3.into(), &"ptrace".into()));
+    assert_eq!(
+        (&doctor["perf_event_paranoid"], &profile.report["access"]["sampler"]),
+        (&3.into(), &"ptrace".into())
+    );
     assert!(profile.number("/samples/whole_pct") >= 95.0 && profile.percent(&WHOLE) > 30.0, "{profile}");
 }
 
@@ -98,11 +115,18 @@ fn a_user_at_paranoid_3_gets_a_flame_from_ptrace() {
 fn a_counters_flame_and_its_instructions_open_on_another_architecture() {
     let script = "stalltop record -e instructions -o a.stall -- tree 10; show file base64 a.stall; show refusal sh -c 'stalltop record -e cache-misses -- true 2>&1'";
     let Some(guest) = Guest::run(2, script) else { return };
-    assert!(guest.shown("refusal").contains("cannot sample cache-misses: this CPU does not have it"), "{}", guest.console);
+    assert!(
+        guest.shown("refusal").contains("cannot sample cache-misses: this CPU does not have it"),
+        "{}",
+        guest.console
+    );
     std::fs::write(guest.lab.path("encoded"), guest.shown("file")).unwrap();
     guest.lab.shell("base64 -d encoded >a.stall");
     let profile = guest.lab.profile("a.stall");
-    assert!(profile.report["events"][0]["name"] == "instructions" && profile.percent(&WHOLE) > 40.0, "{profile}");
+    assert!(
+        profile.report["events"][0]["name"] == "instructions" && profile.percent(&WHOLE) > 40.0,
+        "{profile}"
+    );
     let ipc = profile.function("left_leaf")["ipc"].as_f64();
     assert!(ipc.is_some_and(|ipc| (0.2..0.3).contains(&ipc)), "{}", profile.function("left_leaf"));
     Terminal::open(&guest.lab, "view a.stall").press("6").shows(&["Instructions", "ldr w"]);

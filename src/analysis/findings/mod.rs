@@ -5,6 +5,7 @@ mod code;
 mod habits;
 mod machine;
 mod stalls;
+mod waits;
 
 use rustc_hash::FxHashMap;
 
@@ -78,9 +79,15 @@ pub fn findings(scope: &Scope, tree: &CallTree, lines: &FxHashMap<Function, Sour
         let scope = scope.clone().showing(SeriesId::PRIMARY);
         return findings(&scope, &CallTree::of(&scope), &busiest_lines(&scope));
     }
-    let Some(case) = Case::of(scope, tree, lines) else { return Vec::new() };
+    let case = Case::of(scope, tree, lines);
     let mut verdicts: Vec<_> =
-        RULES.iter().filter_map(|&(id, rule, causes)| Some((id, rule(&case)?, causes))).collect();
+        RULES.iter().filter_map(|&(id, rule, causes)| Some((id, rule(case.as_ref()?)?, causes))).collect();
+    // Waiting for a lock names it, and so says more than fighting over it does.
+    if let Some(waiting) = waits::contention(scope) {
+        let fighting = verdicts.extract_if(.., |verdict| verdict.0 == "lock-contention").last();
+        let stake = waiting.stake.max(fighting.map_or(0.0, |fighting| fighting.1.stake));
+        verdicts.push(("lock-contention", Verdict { stake, ..waiting }, &[]));
+    }
     let stakes: Vec<_> = verdicts.iter().map(|(id, verdict, _)| (*id, verdict.stake)).collect();
     verdicts.retain(|(_, verdict, causes)| {
         !stakes.iter().any(|(id, stake)| causes.contains(id) && *stake >= verdict.stake / 2.0)

@@ -130,6 +130,28 @@ impl Dwarf {
         })
     }
 
+    pub fn has_inlined(&self, name: &str) -> bool {
+        let dwarf = self.sections.borrow_with_sup(self.supplement.as_ref(), Reader::clone);
+        let mut headers = dwarf.units();
+        let mut units =
+            std::iter::from_fn(|| headers.next().ok()?).filter_map(|header| dwarf.unit(header).ok());
+        units.any(|unit| {
+            let mut entries = unit.entries();
+            while let Ok(Some(entry)) = entries.next_dfs() {
+                let found = entry
+                    .attr_value(gimli::DW_AT_inline)
+                    .and_then(|_| dwarf.attr_string(&unit, entry.attr_value(gimli::DW_AT_name)?).ok());
+                // The name of a generic function goes on with its arguments.
+                if found.is_some_and(|found| {
+                    found.bytes().split(|&byte| byte == b'<').next() == Some(name.as_bytes())
+                }) {
+                    return true;
+                }
+            }
+            false
+        })
+    }
+
     /// The function at `address` and those inlined into it there, outermost first.
     pub fn chain(
         &self,

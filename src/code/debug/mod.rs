@@ -40,7 +40,21 @@ fn mini_debug_info(elf: &Elf) -> Option<Elf> {
     Elf::from_bytes(&image.0)
 }
 
+/// The file that was stripped from `binary`, if it has none of its own debug data.
+pub(super) fn separate_file(binary: &Binary, finder: &Finder) -> Option<Elf> {
+    (!binary.elf.has_dwarf())
+        .then(|| finder.debug_file(binary))
+        .flatten()
+        .map(|found| found.0)
+        .or_else(|| mini_debug_info(&binary.elf))
+}
+
 impl DebugInfo {
+    /// Whether a function with this last part of its name was inlined anywhere. It reads every unit.
+    pub fn has_inlined(&self, name: &str) -> bool {
+        self.dwarf.as_ref().is_some_and(|dwarf| dwarf.has_inlined(name))
+    }
+
     pub fn load(binary: &Binary, finder: &Finder) -> Self {
         let separate = (!binary.elf.has_dwarf()).then(|| finder.debug_file(binary)).flatten();
         let mut symbols = Symbols::default();

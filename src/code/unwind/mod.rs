@@ -1,6 +1,7 @@
 //! Walks a copied stack from the running code out to the thread's entry point.
 
 mod arch;
+mod blocked;
 mod rules;
 
 use std::cell::Cell;
@@ -63,6 +64,7 @@ pub enum Reach {
 #[derive(Default)]
 pub struct Unwinder {
     rules: Rules,
+    shapes: blocked::Shapes,
     context: Context,
     cache: CacheNative<MayAllocateDuringUnwind>,
 }
@@ -76,6 +78,17 @@ impl Unwinder {
         &mut self,
         space: &'a AddressSpace,
         mut at: Position,
+        stack: Stack,
+        visit: impl FnMut(&'a Region, Location),
+    ) -> Reach {
+        self.walk(space, &mut at, stack, visit)
+    }
+
+    /// Leaves `at` where it stopped.
+    fn walk<'a>(
+        &mut self,
+        space: &'a AddressSpace,
+        at: &mut Position,
         stack: Stack,
         mut visit: impl FnMut(&'a Region, Location),
     ) -> Reach {
@@ -95,22 +108,22 @@ impl Unwinder {
                     Some(cfi),
                     Location::Native { address, .. },
                 ) => {
-                    let quick = (rule == Rule::Ordinary).then(|| self.hop(cfi, address, &at, &read));
+                    let quick = (rule == Rule::Ordinary).then(|| self.hop(cfi, address, at, &read));
                     quick.flatten().or_else(|| cfi.evaluate(address, &at.registers, &read, &mut self.context))
                 }
-                _ => self.guess(space, region, rule, &at, &read),
+                _ => self.guess(space, region, rule, at, &read),
             };
             let Some(registers) = caller else {
                 let is_stack =
                     missed.get().is_some_and(|address| address.wrapping_sub(at.sp()) < MAX_FRAME_BYTES);
-                return if is_stack { Reach::Short(at.into()) } else { Reach::Cut };
+                return if is_stack { Reach::Short(at.clone().into()) } else { Reach::Cut };
             };
             let caller = Position { registers, interrupted: matches!(rule, Rule::Signal | Rule::Sigreturn) };
             // Stacks grow down, and only a leaf can have no frame. A signal may switch stacks.
             if !caller.interrupted && (caller.sp() < at.sp() || (caller.sp() == at.sp() && !at.interrupted)) {
                 break;
             }
-            at = caller;
+            *at = caller;
         }
         Reach::Cut
     }

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::model::{
-    Ability, Access, Cpu, Gap, Machine, Meta, Pid, Provenance, Recording, Sampler, Series, StallUnit, Text,
-    Unit,
+    Ability, Access, Basis, Cpu, Gap, Lock, Machine, Meta, Pid, Provenance, Recording, Sampler, Series,
+    StallUnit, Text, Tracer, Unit,
 };
 
 #[derive(Serialize, Deserialize)]
@@ -32,7 +32,50 @@ pub struct About {
     /// By ability: the reason, and the remedy.
     missing: BTreeMap<String, (String, Option<String>)>,
     notices: Vec<String>,
+    refusals: Vec<(StoredTracer, String)>,
     series: Vec<StoredSeries>,
+    /// Each with its process, its address and its variable.
+    locks: Vec<(i32, u64, Option<String>)>,
+}
+
+/// The timeline stores these by position.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum StoredTracer {
+    Switches,
+    Syscalls,
+    Allocations,
+    Calls(String),
+}
+
+impl StoredTracer {
+    pub fn of(tracer: &Tracer) -> Self {
+        match tracer {
+            Tracer::Switches => Self::Switches,
+            Tracer::Syscalls => Self::Syscalls,
+            Tracer::Allocations => Self::Allocations,
+            Tracer::Calls(function) => Self::Calls(function.to_string()),
+        }
+    }
+
+    pub fn restore(self) -> Tracer {
+        match self {
+            Self::Switches => Tracer::Switches,
+            Self::Syscalls => Tracer::Syscalls,
+            Self::Allocations => Tracer::Allocations,
+            Self::Calls(function) => Tracer::Calls(function.into()),
+        }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Basis", rename_all = "kebab-case")]
+enum StoredBasis {
+    Samples,
+    Waits,
+    Wall,
+    Allocations,
+    Calls,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -45,16 +88,20 @@ enum StoredSampler {
 }
 
 #[derive(Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
+#[serde(remote = "Unit", rename_all = "kebab-case")]
 enum StoredUnit {
     Nanoseconds,
     Count,
+    Bytes,
 }
 
 #[derive(Serialize, Deserialize)]
 struct StoredSeries {
     name: String,
-    unit: StoredUnit,
+    #[serde(with = "StoredUnit")]
+    unit: Unit,
+    #[serde(with = "StoredBasis")]
+    basis: Basis,
     estimated: bool,
     has_stacks: bool,
 }
@@ -68,10 +115,8 @@ impl About {
         };
         let series = |series: &Series| StoredSeries {
             name: series.name.to_string(),
-            unit: match series.unit {
-                Unit::Nanoseconds => StoredUnit::Nanoseconds,
-                Unit::Count => StoredUnit::Count,
-            },
+            unit: series.unit,
+            basis: series.basis,
             has_stacks: series.has_stacks,
             estimated: series.provenance == Provenance::Estimated,
         };
@@ -104,6 +149,16 @@ impl About {
             stalls_in_slots: meta.access.stall_unit == StallUnit::Slots,
             missing: meta.access.gaps.iter().map(gap).collect(),
             notices: strings(&meta.notices),
+            refusals: meta
+                .refusals
+                .iter()
+                .map(|(tracer, why)| (StoredTracer::of(tracer), why.to_string()))
+                .collect(),
+            locks: recording
+                .locks
+                .iter()
+                .map(|lock| (lock.pid.0, lock.address, lock.name.as_ref().map(Text::to_string)))
+                .collect(),
             series: recording.series.iter().map(series).collect(),
         }
     }
@@ -124,10 +179,8 @@ impl About {
         };
         let series = |stored: StoredSeries| Series {
             name: stored.name.into(),
-            unit: match stored.unit {
-                StoredUnit::Nanoseconds => Unit::Nanoseconds,
-                StoredUnit::Count => Unit::Count,
-            },
+            unit: stored.unit,
+            basis: stored.basis,
             has_stacks: stored.has_stacks,
             provenance: if stored.estimated { Provenance::Estimated } else { Provenance::Measured },
         };
@@ -152,9 +205,16 @@ impl About {
                 gaps,
             },
             notices: texts(self.notices),
+            refusals: self.refusals.into_iter().map(|(tracer, why)| (tracer.restore(), why.into())).collect(),
         };
+        let locks = self.locks.into_iter().map(|(pid, address, name)| Lock {
+            pid: Pid(pid),
+            address,
+            name: name.map(Text::from),
+        });
         Recording {
             meta: meta.into(),
+            locks: Vec::from_iter(locks).into(),
             series: self.series.into_iter().map(series).collect(),
             ..Recording::default()
         }

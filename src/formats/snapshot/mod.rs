@@ -203,8 +203,9 @@ mod tests {
 
     #[test]
     fn a_recording_comes_back_unchanged() {
-        let recording = Fixture::server();
-        assert_eq!(read(&mut &bytes(&recording)[..]).unwrap(), recording);
+        for recording in [Fixture::server(), Fixture::waiting()] {
+            assert_eq!(read(&mut &bytes(&recording)[..]).unwrap(), recording);
+        }
     }
 
     #[test]
@@ -229,10 +230,10 @@ mod tests {
         /// Damage under a correct checksum reaches the checks behind it.
         #[test]
         fn whatever_opens_can_be_reported(timeline: bool, at: usize, byte: u8) {
-            let file = bytes(&Fixture::of(&[("main;a;b", 5), ("main;c", 1)]));
+            let file = bytes(&Fixture::waiting());
             let mut forged = file[..12].to_vec();
             let sections = read_sections(&mut &file[12..]).unwrap();
-            for tag in [ABOUT, TABLES, TIMELINE, END] {
+            for tag in [ABOUT, TABLES, TIMELINE, CODE, END] {
                 let mut content = zstd::decode_all(&sections[&tag][..]).unwrap();
                 if tag == if timeline { TIMELINE } else { TABLES } {
                     let at = at % content.len();
@@ -240,7 +241,9 @@ mod tests {
                 }
                 write_section(&mut forged, tag, REQUIRED, &content).unwrap();
             }
-            if let Ok(recording) = read(&mut &forged[..]) {
+            let opened = read(&mut &forged[..]);
+            assert!(!matches!(opened, Err(Error::Damaged("a section is missing" | "a checksum does not match"))));
+            if let Ok(recording) = opened {
                 let mut report = Vec::new();
                 json::write(&crate::analysis::Scope::whole(&recording), &mut report).unwrap();
                 assert!(serde_json::from_slice::<serde_json::Value>(&report).is_ok());

@@ -3,33 +3,38 @@
 //! Fields and variants are stored by position: changing their order changes the format.
 
 use std::collections::BTreeSet;
+use std::sync::LazyLock;
 
 use serde::{Deserialize, Serialize};
 
 use crate::model::{
-    Cause, Frame, Function, Id, Location, Look, Marker, Module, Nanos, Origin, Pid, Recording, Role, Site,
-    SourceLine, StackNode, Table, Task, TaskKey, Text, Tid, Unnamed,
+    Cause, Frame, Function, Id, Location, Look, Marker, Module, Nanos, Origin, Pid, Reason, Recording, Role,
+    Site, SourceLine, StackNode, Table, Task, TaskKey, Text, Tid, Unnamed,
 };
 
 /// Stored as the position in these lists.
 const ORIGINS: [Origin; 6] =
     [Origin::Application, Origin::Library, Origin::Kernel, Origin::Jit, Origin::Marker, Origin::Interpreter];
 const LOOKS: [Look; 3] = [Look::Plain, Look::Unoptimised, Look::SipHash];
-const MARKERS: [Marker; 4] = [Marker::Cut, Marker::Kernel, Marker::Other, Marker::Stitched];
-const REASONS: [Option<Unnamed>; 12] = [
-    None,
-    Some(Unnamed::Pending),
-    Some(Unnamed::Stripped),
-    Some(Unnamed::Unreadable),
-    Some(Unnamed::Replaced),
-    Some(Unnamed::HiddenKernel),
-    Some(Unnamed::NotInJitMap),
-    Some(Unnamed::Reused),
-    Some(Unnamed::Marker(Marker::Cut)),
-    Some(Unnamed::Marker(Marker::Kernel)),
-    Some(Unnamed::Marker(Marker::Other)),
-    Some(Unnamed::Marker(Marker::Stitched)),
+const REASONS: [Unnamed; 7] = [
+    Unnamed::Pending,
+    Unnamed::Stripped,
+    Unnamed::Unreadable,
+    Unnamed::Replaced,
+    Unnamed::HiddenKernel,
+    Unnamed::NotInJitMap,
+    Unnamed::Reused,
 ];
+static MARKERS: LazyLock<Vec<Marker>> = LazyLock::new(|| {
+    [&[Marker::Cut, Marker::Kernel, Marker::Other, Marker::Stitched][..], &Reason::all().map(Marker::Wait)]
+        .concat()
+});
+static UNNAMED: LazyLock<Vec<Option<Unnamed>>> = LazyLock::new(|| {
+    [None]
+        .into_iter()
+        .chain(REASONS.into_iter().chain(MARKERS.iter().copied().map(Unnamed::Marker)).map(Some))
+        .collect()
+});
 
 #[derive(Serialize, Deserialize)]
 pub struct Tables {
@@ -174,7 +179,7 @@ impl Tables {
             name: function.name.to_string(),
             module: function.module.to_string(),
             origin: code(&ORIGINS, function.origin),
-            unnamed: code(&REASONS, function.unnamed),
+            unnamed: code(&UNNAMED, function.unnamed),
         };
         // A snapshot gets passed around, and must not tell where the host's kernel is loaded.
         let in_kernel = |frame: &Frame| match frame.location {
@@ -240,7 +245,7 @@ impl Tables {
                 name: name.into(),
                 module: module.into(),
                 origin: origin(code)?,
-                unnamed: *REASONS.get(usize::from(unnamed))?,
+                unnamed: *UNNAMED.get(usize::from(unnamed))?,
             });
         }
         let files: Vec<Text> = self.files.into_iter().map(Text::from).collect();

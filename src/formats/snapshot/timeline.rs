@@ -4,9 +4,11 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::about::StoredTracer;
 use super::tables::row_of;
 use crate::model::{
-    Activity, Confines, Entry, Histogram, Interval, Labels, Nanos, Recording, Requests, Track, Usage,
+    Activity, Confines, Coverage, Entry, Histogram, Interval, Labels, Nanos, Recording, Requests, Span,
+    Timing, Tracer, Track, Usage,
 };
 
 /// A century. It keeps arithmetic on times clear of overflow.
@@ -23,6 +25,8 @@ struct StoredInterval {
     activity: Vec<StoredActivity>,
     requests: Option<(StoredHistogram, Vec<(String, u64)>)>,
     confines: StoredConfines,
+    /// The time wanted and traced, and the records kept and lost.
+    coverage: Vec<(StoredTracer, [u64; 4])>,
     lost_samples: u64,
     lost_switches: u64,
     cost: u64,
@@ -60,6 +64,7 @@ struct StoredEntry {
     /// From the previous entry's. Small numbers compress far better.
     stack_step: i32,
     labels: u8,
+    tag: u16,
     count: u32,
     weight: u64,
 }
@@ -68,9 +73,43 @@ struct StoredEntry {
 struct StoredActivity {
     task: u32,
     usage: Vec<u64>,
-    runqueue: StoredHistogram,
-    blocked: StoredHistogram,
+    /// With the ends missed, the nested calls and the bytes.
+    timings: Vec<(StoredSpan, StoredHistogram, [u64; 3])>,
     placement: Vec<(u32, u64)>,
+}
+
+#[derive(Serialize, Deserialize)]
+enum StoredSpan {
+    Runqueue,
+    Blocked,
+    Wakeup,
+    Service,
+    Call(String),
+    Syscall(String),
+}
+
+impl StoredSpan {
+    fn of(span: &Span) -> Self {
+        match span {
+            Span::Runqueue => Self::Runqueue,
+            Span::Blocked => Self::Blocked,
+            Span::Wakeup => Self::Wakeup,
+            Span::Service => Self::Service,
+            Span::Call(name) => Self::Call(name.to_string()),
+            Span::Syscall(name) => Self::Syscall(name.to_string()),
+        }
+    }
+
+    fn restore(self) -> Span {
+        match self {
+            Self::Runqueue => Span::Runqueue,
+            Self::Blocked => Span::Blocked,
+            Self::Wakeup => Span::Wakeup,
+            Self::Service => Span::Service,
+            Self::Call(name) => Span::Call(name.into()),
+            Self::Syscall(name) => Span::Syscall(name.into()),
+        }
+    }
 }
 
 /// For each bucket, how far its value is above the previous one's, and its count.
@@ -102,10 +141,10 @@ impl Timeline {
     pub fn of(recording: &Recording) -> Self {
         let track = |track: &Track| {
             let mut previous = 0;
-            let entry = |&Entry { task, stack, labels, count, weight }: &Entry| {
+            let entry = |&Entry { task, stack, labels, tag, count, weight }: &Entry| {
                 let stack_step =
                     stack.0.wrapping_sub(std::mem::replace(&mut previous, stack.0)).cast_signed();
-                StoredEntry { task: task.0, stack_step, labels: labels.0, count, weight }
+                StoredEntry { task: task.0, stack_step, labels: labels.0, tag, count, weight }
             };
             (track.observed.0, track.entries.iter().map(entry).collect())
         };
@@ -115,18 +154,28 @@ impl Timeline {
                 requests.errors.iter().map(|(kind, &count)| (kind.to_string(), count)).collect(),
             )
         };
+        let timing = |(span, timing): (&Span, &Timing)| {
+            (
+                StoredSpan::of(span),
+                StoredHistogram::of(&timing.histogram),
+                [timing.missed, timing.nested, timing.bytes],
+            )
+        };
+        let coverage = |(tracer, it): (&Tracer, &Coverage)| {
+            (StoredTracer::of(tracer), [it.wanted.0, it.traced.0, it.kept, it.lost])
+        };
         let interval = |interval: &Interval| StoredInterval {
             length: interval.length().0,
             tracks: interval.tracks.iter().map(track).collect(),
             activity: Vec::from_iter(interval.activity.iter().map(|(task, activity)| StoredActivity {
                 task: task.0,
                 usage: activity.usage.0.into(),
-                runqueue: StoredHistogram::of(&activity.runqueue),
-                blocked: StoredHistogram::of(&activity.blocked),
+                timings: activity.timings.iter().map(timing).collect(),
                 placement: activity.placement.iter().map(|&(cpu, time)| (cpu, time.0)).collect(),
             })),
             requests: interval.requests.as_ref().map(requests),
             confines: StoredConfines::of(interval.confines),
+            coverage: interval.coverage.iter().map(coverage).collect(),
             lost_samples: interval.lost_samples,
             lost_switches: interval.lost_switches,
             cost: interval.cost.0,
@@ -139,22 +188,28 @@ impl Timeline {
         for stored in self.0 {
             let track = |(observed, entries): (u64, Vec<StoredEntry>)| {
                 let mut stack = 0_u32;
-                let entry = |StoredEntry { task, stack_step, labels, count, weight }| {
+                let entry = |StoredEntry { task, stack_step, labels, tag, count, weight }| {
                     stack = stack.wrapping_add_signed(stack_step);
                     let (task, stack) = (row_of(&recording.tasks, task)?, row_of(&recording.stacks, stack)?);
-                    Some(Entry { task, stack, labels: Labels(labels), count, weight })
+                    Some(Entry { task, stack, labels: Labels(labels), tag, count, weight })
                 };
                 Some(Track {
                     observed: Nanos(observed),
                     entries: entries.into_iter().map(entry).collect::<Option<_>>()?,
                 })
             };
-            let activity = |StoredActivity { task, usage, runqueue, blocked, placement }| {
+            let activity = |StoredActivity { task, usage, timings, placement }| {
                 let usage = Usage(std::array::from_fn(|stat| usage.get(stat).copied().unwrap_or(0)));
-                let (runqueue, blocked) = (runqueue.restore(), blocked.restore());
-                let mut activity = Activity { usage, runqueue, blocked, ..Activity::default() };
+                let mut activity = Activity { usage, ..Activity::default() };
+                for (span, histogram, [missed, nested, bytes]) in timings {
+                    *activity.timing(span.restore()) =
+                        Timing { histogram: histogram.restore(), missed, nested, bytes };
+                }
                 placement.into_iter().for_each(|(cpu, time)| activity.place(cpu, Nanos(time)));
                 Some((row_of(&recording.tasks, task)?, activity))
+            };
+            let coverage = |(tracer, [wanted, traced, kept, lost]): (StoredTracer, [u64; 4])| {
+                (tracer.restore(), Coverage { wanted: Nanos(wanted), traced: Nanos(traced), kept, lost })
             };
             let start = recording.duration();
             let mut interval = Interval {
@@ -167,6 +222,7 @@ impl Timeline {
                     errors: errors.into_iter().map(|(kind, count)| (kind.into(), count)).collect(),
                 }),
                 confines: stored.confines.restore(),
+                coverage: stored.coverage.into_iter().map(coverage).collect(),
                 lost_samples: stored.lost_samples,
                 lost_switches: stored.lost_switches,
                 cost: Nanos(stored.cost),

@@ -4,7 +4,8 @@
 //! all of a CPU's events write to one ring. Switch records have events and rings of their own: a
 //! storm of them then costs no samples, and a loss says which kind was lost.
 
-mod record;
+pub mod record;
+mod ring;
 mod streams;
 
 use std::collections::hash_map::Entry;
@@ -16,8 +17,9 @@ use perf_event::{Counter, SampleFlag};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::record::Origin;
-pub use self::streams::{Extras, switch_event};
-use self::streams::{Stream, on_our_clock};
+pub use self::ring::{map_ring, read_ring};
+use self::streams::Stream;
+pub use self::streams::{Extras, on_our_clock, switch_event, with_user_stack};
 use super::machine;
 use super::pmu::{self, Code, Cpu};
 use crate::model::{Ability, Access, Event, EventKind, Nanos, Tid};
@@ -57,7 +59,11 @@ pub struct PerfSampler {
     voices: FxHashMap<(Tid, usize, usize), u64>,
     /// Read already, but later than the last drain's cut-off.
     held: Vec<Event>,
-    anchors: FxHashMap<Tid, Option<Counter>>,
+    anchors: FxHashMap<Tid, Counter>,
+    /// Of each living thread that was started under our eyes.
+    parents: FxHashMap<Tid, Tid>,
+    /// Read from the rings of switch records since this was last taken.
+    pub switch_records: u64,
     scratch: Vec<u8>,
     /// Records were dropped, and mappings may have been among them.
     pub overflowed: bool,
@@ -82,13 +88,10 @@ pub fn cycles_sample(per_second: u64, kernel: bool) -> bool {
     ring.disable().is_ok() && ring.next_record().is_some_and(|record| record.ty() == record::SAMPLE)
 }
 
-/// Rings belong to events of our own, so that they outlive any thread of the target.
 fn map_rings(cpus: &[usize], bytes: usize, switches: bool) -> io::Result<Vec<Ring>> {
     let kinds = [(false, bytes), (true, bytes / 8)].into_iter().take(1 + usize::from(switches));
     let ring = |cpu: usize, (switches, bytes): (bool, usize)| {
-        let mut owner = on_our_clock(Code::NOTHING);
-        owner.one_cpu(cpu).wakeup_watermark(bytes / 4);
-        Ok(Ring { buffer: owner.build()?.sampled(bytes)?, cpu, switches })
+        Ok(Ring { buffer: map_ring(cpu, bytes, bytes / 4)?, cpu, switches })
     };
     cpus.iter().flat_map(|&cpu| kinds.clone().map(move |kind| ring(cpu, kind))).collect()
 }
@@ -133,7 +136,7 @@ impl PerfSampler {
         let stack = (bytes / SAMPLES_IN_A_RING / (access.frequency as usize / 2000 + 1))
             .clamp(MIN_STACK_BYTES, MAX_STACK_BYTES);
         let streams = streams::streams(access, extras, on_exec);
-        let (extras, voices, held, anchors, scratch) = Default::default();
+        let (extras, voices, held, anchors, parents, scratch) = Default::default();
         let mut sampler = Self {
             rings,
             cpu,
@@ -146,6 +149,8 @@ impl PerfSampler {
             voices,
             held,
             anchors,
+            parents,
+            switch_records: 0,
             scratch,
             overflowed: false,
         };
@@ -162,11 +167,12 @@ impl PerfSampler {
     /// Opens a stream on each CPU.
     fn open(&mut self, tid: Tid, index: usize) -> io::Result<()> {
         let open: usize = self.streams.iter().map(|stream| stream.events.len()).sum();
+        let is_scheduling = self.streams[index].is_scheduling();
         let Stream { code, builder, layout, events, .. } = &mut self.streams[index];
         if open + self.rings.len() > self.spare_descriptors {
             return Err(io::Error::from_raw_os_error(libc::EMFILE));
         }
-        for ring in self.rings.iter().filter(|ring| ring.switches == layout.is_none()) {
+        for ring in self.rings.iter().filter(|ring| ring.switches == is_scheduling) {
             let Some(code) = self.cpu.on(ring.cpu, *code) else { continue };
             code.set(builder);
             // Opened running: a child forked before a later enable could inherit it switched off.
@@ -181,8 +187,8 @@ impl PerfSampler {
     /// Samples `tid` and every thread and process that it starts.
     pub fn cover(&mut self, tid: Tid) -> io::Result<()> {
         for index in 0..self.streams.len() {
-            let Stream { copies_stacks, layout, ref events, .. } = self.streams[index];
-            if copies_stacks || layout.is_none() {
+            let Stream { is_optional, ref events, .. } = self.streams[index];
+            if !is_optional {
                 self.open(tid, index)?;
             } else if events.len() < self.spare_descriptors / 8 {
                 let _ = self.open(tid, index);
@@ -193,12 +199,22 @@ impl PerfSampler {
 
     /// Where a child has inherited all of its parent's events, the kernel swaps the two sets at a
     /// switch. The parent's part of a period then ends with each child, and a shell is hardly ever
-    /// sampled. One event that is not inherited prevents that.
+    /// sampled. One event that is not inherited prevents that. It waits for the first child to end,
+    /// because that swap also makes a switch between the two far cheaper.
     fn anchor(&mut self, parent: Tid) {
-        if self.anchors.len() < MAX_ANCHORS {
-            self.anchors
-                .entry(parent)
-                .or_insert_with(|| Code::NOTHING.builder().observe_pid(parent.0).build().ok());
+        if self.anchors.len() < MAX_ANCHORS
+            && let Entry::Vacant(vacant) = self.anchors.entry(parent)
+            && let Ok(anchor) = Code::NOTHING.builder().observe_pid(parent.0).build()
+        {
+            vacant.insert(anchor);
+        }
+    }
+
+    /// Pauses switch records and wake-ups, or resumes them. That reaches inherited events too.
+    pub fn trace_switches(&mut self, on: bool) {
+        for stream in self.streams.iter_mut().filter(|stream| stream.is_scheduling()) {
+            stream.builder.enable_on_exec(false).enabled(on);
+            stream.events.iter_mut().for_each(|event| _ = if on { event.enable() } else { event.disable() });
         }
     }
 
@@ -245,7 +261,9 @@ impl PerfSampler {
                     return self.streams[0].events.get(old[0].1).map(Counter::id);
                 }
                 for (tid, &(index, _)) in fresh.into_iter().flat_map(|tid| std::iter::repeat(tid).zip(&old)) {
-                    if self.open(tid, index).is_err_and(|error| error.raw_os_error() != Some(libc::ESRCH)) {
+                    let failed =
+                        self.open(tid, index).is_err_and(|error| error.raw_os_error() != Some(libc::ESRCH));
+                    if failed && !self.streams[index].is_optional {
                         return None;
                     }
                 }
@@ -272,45 +290,49 @@ impl PerfSampler {
     pub fn drain(&mut self, cut_off: Nanos, others: Vec<Event>) -> Vec<Event> {
         self.held.extend(others);
         for (index, ring) in self.rings.iter_mut().enumerate() {
-            while let Some(record) = ring.buffer.next_record() {
-                let bytes = match record.data() {
-                    [whole] => *whole,
-                    parts => {
-                        self.scratch.clear();
-                        parts.iter().for_each(|part| self.scratch.extend_from_slice(part));
-                        &self.scratch
+            let switches = ring.switches;
+            read_ring(
+                &mut ring.buffer,
+                &mut self.scratch,
+                cut_off,
+                |Origin { tid, time, event }, kind, misc, bytes| {
+                    let stream = self.extras.get(&event).copied().unwrap_or(0);
+                    let Stream { layout, copies_stacks, .. } = self.streams[stream];
+                    let lost = record::lost(kind, bytes);
+                    self.switch_records += if switches { lost.unwrap_or(1) } else { 0 };
+                    // A wake-up is written by whichever thread causes it, and does no harm when heard twice.
+                    let mut is_heard = || {
+                        matches!(layout, Some(record::Layout::Wakeup(_)))
+                            || is_heard(
+                                self.voices.entry((tid, index, stream)),
+                                event,
+                                time,
+                                (copies_stacks && !switches).then_some(self.handover),
+                            )
+                    };
+                    if let Some(count) = lost {
+                        self.overflowed |= !switches;
+                        let lost = if switches { EventKind::LostSwitches } else { EventKind::LostSamples };
+                        self.held.push(lost(count).at(time));
+                    } else if is_heard()
+                        && let Some(layout) = layout
+                    {
+                        layout.parse(kind, misc, bytes, |kind| self.held.push(kind.at(time)));
                     }
-                };
-                let Some(Origin { tid, time, event }) = record::origin(record.ty(), bytes) else { continue };
-                let stream = self.extras.get(&event).copied().unwrap_or(0);
-                let Stream { layout, copies_stacks, .. } = self.streams[stream];
-                if let Some(count) = record::lost(record.ty(), bytes) {
-                    self.overflowed |= !ring.switches;
-                    let lost = if ring.switches { EventKind::LostSwitches } else { EventKind::LostSamples };
-                    self.held.push(lost(count).at(time));
-                } else if is_heard(
-                    self.voices.entry((tid, index, stream)),
-                    event,
-                    time,
-                    (copies_stacks && !ring.switches).then_some(self.handover),
-                ) && let Some(layout) = layout
-                {
-                    layout.parse(record.ty(), record.misc(), bytes, |kind| self.held.push(kind.at(time)));
-                }
-                // A target that writes faster than we read must not keep us here.
-                if time > cut_off {
-                    break;
-                }
-            }
+                },
+            );
         }
         self.held.sort_by_key(|event| event.time);
         let later = self.held.split_off(self.held.partition_point(|event| event.time <= cut_off));
         let ready = std::mem::replace(&mut self.held, later);
         for event in &ready {
-            if let EventKind::Fork { parent_tid, .. } = event.kind {
-                self.anchor(parent_tid);
+            if let EventKind::Fork { parent_tid, tid, .. } = event.kind {
+                self.parents.insert(tid, parent_tid);
             }
             if let EventKind::Exit { tid } = event.kind {
+                if let Some(parent) = self.parents.remove(&tid) {
+                    self.anchor(parent);
+                }
                 self.anchors.remove(&tid);
                 for index in 0..self.rings.len() {
                     (0..self.streams.len()).for_each(|stream| _ = self.voices.remove(&(tid, index, stream)));

@@ -63,6 +63,11 @@ impl<'a> Fields<'a> {
         self.bytes(8)?.first_chunk().copied().map(u64::from_ne_bytes)
     }
 
+    fn chain(&mut self) -> Option<Self> {
+        let depth = self.u64()?;
+        self.bytes(depth.checked_mul(8)?).map(Self)
+    }
+
     fn string(&self) -> &'a [u8] {
         self.0.split(|&byte| byte == 0).next().unwrap_or_default()
     }
@@ -93,6 +98,8 @@ pub enum Layout {
     Fixed(Weight),
     /// It is of the chosen event, and says itself how many it stands for.
     Varying,
+    /// It is no sample but a wake-up, with the id of the woken thread at this offset.
+    Wakeup(usize),
 }
 
 impl Layout {
@@ -102,9 +109,26 @@ impl Layout {
         let (first, second) = (fields.id()?, fields.id()?);
         let (pid, tid) = (Pid(first), Tid(second));
         match kind {
+            SAMPLE if matches!(self, Self::Wakeup(_)) => {
+                let (Self::Wakeup(offset), record) = (*self, Traced::parse(kind, bytes, false)?) else {
+                    return None;
+                };
+                emit(EventKind::Switch {
+                    tid: Tid(Fields(record.raw.get(offset..)?).id()?),
+                    switch: Switch::Woken,
+                });
+            }
             SAMPLE => {
                 fields.bytes(16)?;
-                emit(EventKind::Sample(self.sample(pid, tid, misc, fields)?.into()));
+                let weight = match *self {
+                    Self::Fixed(weight) => weight,
+                    _ => Weight::Count(Counted::Chosen, fields.u64()?),
+                };
+                let chain = fields.chain()?;
+                let in_kernel = misc & MODE_MASK == MODE_KERNEL;
+                emit(EventKind::Sample(
+                    Sample { in_kernel, ..sample(pid, tid, weight, chain, fields)? }.into(),
+                ));
             }
             MMAP2 => {
                 let (start, length, offset) = (fields.u64()?, fields.u64()?, FileOffset(fields.u64()?));
@@ -137,44 +161,52 @@ impl Layout {
         }
         Some(())
     }
+}
 
-    fn sample(&self, pid: Pid, tid: Tid, misc: u16, mut fields: Fields) -> Option<Sample> {
-        let weight = match *self {
-            Self::Fixed(weight) => weight,
-            Self::Varying => Weight::Count(Counted::Chosen, fields.u64()?),
-        };
-        let depth = fields.u64()?;
-        let mut chain = Fields(fields.bytes(depth.checked_mul(8)?)?);
-        let mut addresses = std::iter::from_fn(|| chain.u64());
-        let is_address = |address: &u64| *address < FIRST_CONTEXT_MARK;
-        let kernel =
-            addresses.by_ref().take_while(|&address| address != USER_MARK).filter(is_address).collect();
-        // The first is the program counter.
-        let callers = addresses.skip(1).collect();
-        let registers = match fields.u64()? {
-            0 => None,
-            abi => {
-                let values =
-                    register_numbers().map(|number| Some((number, fields.u64()?))).collect::<Option<_>>()?;
-                Some(values).filter(|_| abi == ABI_64)
-            }
-        };
-        let stack = match fields.u64()? {
-            0 => Vec::new(),
-            // The room that was reserved, followed by how much of it the kernel could fill.
-            reserved => fields.bytes(reserved)?.get(..usize::try_from(fields.u64()?).ok()?)?.to_vec(),
-        };
-        Some(Sample {
-            pid,
-            tid,
-            weight,
-            registers,
-            stack,
-            callers,
-            kernel,
-            in_kernel: misc & MODE_MASK == MODE_KERNEL,
-        })
+/// A tracepoint's record.
+pub struct Traced<'a> {
+    pub pid: Pid,
+    pub tid: Tid,
+    pub raw: &'a [u8],
+    chain: Fields<'a>,
+    rest: Fields<'a>,
+}
+
+impl<'a> Traced<'a> {
+    pub fn parse(kind: u32, bytes: &'a [u8], has_stack: bool) -> Option<Self> {
+        let mut fields = Fields(Some(bytes).filter(|_| kind == SAMPLE)?);
+        let (pid, tid, _) = (Pid(fields.id()?), Tid(fields.id()?), fields.bytes(16)?);
+        let chain = if has_stack { fields.chain()? } else { Fields(&[]) };
+        let length = fields.u32()?;
+        Some(Self { pid, tid, raw: fields.bytes(length.into())?, chain, rest: fields })
     }
+
+    pub fn sample(self, weight: Weight) -> Option<Sample> {
+        sample(self.pid, self.tid, weight, self.chain, self.rest)
+    }
+}
+
+/// `fields` begin with the registers.
+fn sample(pid: Pid, tid: Tid, weight: Weight, mut chain: Fields, mut fields: Fields) -> Option<Sample> {
+    let mut addresses = std::iter::from_fn(|| chain.u64());
+    let is_address = |address: &u64| *address < FIRST_CONTEXT_MARK;
+    let kernel = addresses.by_ref().take_while(|&address| address != USER_MARK).filter(is_address).collect();
+    // The first is the program counter.
+    let callers = addresses.skip(1).collect();
+    let registers = match fields.u64()? {
+        0 => None,
+        abi => {
+            let values =
+                register_numbers().map(|number| Some((number, fields.u64()?))).collect::<Option<_>>()?;
+            Some(values).filter(|_| abi == ABI_64)
+        }
+    };
+    let stack = match fields.u64()? {
+        0 => Vec::new(),
+        // The room that was reserved, followed by how much of it the kernel could fill.
+        reserved => fields.bytes(reserved)?.get(..usize::try_from(fields.u64()?).ok()?)?.to_vec(),
+    };
+    Some(Sample { pid, tid, weight, registers, stack, callers, kernel, in_kernel: false })
 }
 
 #[cfg(test)]

@@ -9,6 +9,8 @@ use crate::source::pmu::Code;
 /// Fields that every record ends or begins with.
 const IDENTITY: SampleFlag = SampleFlag::TID.union(SampleFlag::TIME).union(SampleFlag::ID);
 const MIN_PERIOD: u64 = 10_000;
+/// Page faults to a sample, unless they are the chosen event. It is prime, to stay out of step with loops.
+const FAULT_PERIOD: u64 = 127;
 
 /// What to sample beside CPU time.
 #[derive(Clone, Copy, Default)]
@@ -16,6 +18,8 @@ pub struct Extras {
     pub chosen: Option<Code>,
     /// Present if there are counters, to give each function its IPC.
     pub cycles_per_second: Option<u64>,
+    /// The tracepoint, and where its records have the woken thread.
+    pub wakeups: Option<(u64, usize)>,
 }
 
 pub struct Stream {
@@ -23,9 +27,22 @@ pub struct Stream {
     pub builder: Builder<'static>,
     /// Absent for switch records.
     pub layout: Option<Layout>,
-    /// Otherwise it is worth having, but not worth failing for.
     pub copies_stacks: bool,
+    /// It is worth having, but not worth failing for.
+    pub is_optional: bool,
     pub events: Vec<Counter>,
+}
+
+impl Stream {
+    /// It writes to the rings of the switch records, and pauses with them.
+    pub fn is_scheduling(&self) -> bool {
+        matches!(self.layout, None | Some(Layout::Wakeup(_)))
+    }
+}
+
+pub fn with_user_stack<'a>(builder: &'a mut Builder<'static>, kernel: bool) -> &'a mut Builder<'static> {
+    builder.sample(SampleFlag::CALLCHAIN | SampleFlag::REGS_USER | SampleFlag::STACK_USER);
+    builder.exclude_callchain_kernel(!kernel).sample_regs_user(record::REGISTER_MASK)
 }
 
 pub fn on_our_clock(code: Code) -> Builder<'static> {
@@ -49,6 +66,7 @@ impl Extras {
             (!samples_cycles && is_wanted(Code::CYCLES)).then_some((Counted::Cycles, Code::CYCLES)),
             is_wanted(Code::INSTRUCTIONS).then_some((Counted::Instructions, Code::INSTRUCTIONS)),
             chosen.map(|code| (Counted::Chosen, code)),
+            (chosen != Some(Code::PAGE_FAULTS)).then_some((Counted::Faults, Code::PAGE_FAULTS)),
         ]
         .into_iter()
         .flatten()
@@ -61,22 +79,20 @@ pub fn streams(access: &Access, extras: Extras, on_exec: bool) -> Vec<Stream> {
     let cycles = |per_second: u64| (per_second / frequency).max(MIN_PERIOD);
     let sampling = |code, layout, copies_stacks: bool| {
         let mut builder = on_our_clock(code);
-        builder.exclude_kernel(!kernel).sample(SampleFlag::CALLCHAIN).exclude_callchain_kernel(!kernel);
-        builder
-            .sample(SampleFlag::REGS_USER | SampleFlag::STACK_USER)
-            .sample_regs_user(record::REGISTER_MASK);
+        with_user_stack(&mut builder, kernel).exclude_kernel(!kernel);
         match layout {
             // A fixed period, unlike a frequency, does not over-sample a thread that has just woken.
             Layout::Fixed(
                 Weight::Time(Nanos(period)) | Weight::Cycles(period) | Weight::Count(_, period),
             ) => builder.sample_period(period),
             // But another event may come once a second or ten million times.
-            Layout::Varying => builder.sample(SampleFlag::PERIOD).sample_frequency(frequency),
+            _ => builder.sample(SampleFlag::PERIOD).sample_frequency(frequency),
         };
         if !copies_stacks {
             builder.sample_max_stack(1);
         }
-        Stream { code, builder, layout: Some(layout), copies_stacks, events: Vec::new() }
+        let is_optional = matches!(layout, Layout::Fixed(Weight::Count(..)));
+        Stream { code, builder, layout: Some(layout), copies_stacks, is_optional, events: Vec::new() }
     };
     let mut time = match access.sampler {
         Sampler::Cycles { per_second } => {
@@ -96,13 +112,35 @@ pub fn streams(access: &Access, extras: Extras, on_exec: bool) -> Vec<Stream> {
     let mut streams = vec![time];
     if access.gap(Ability::Switches).is_none() {
         let (code, builder) = (Code::NOTHING, switch_event());
-        streams.push(Stream { code, builder, layout: None, copies_stacks: false, events: Vec::new() });
+        streams.push(Stream {
+            code,
+            builder,
+            layout: None,
+            copies_stacks: false,
+            is_optional: false,
+            events: Vec::new(),
+        });
+        if let Some((id, offset)) = extras.wakeups {
+            // The kernel gives this event to the woken thread's observers too, whoever wakes it.
+            let (code, layout) = (Code::tracepoint(id), Some(Layout::Wakeup(offset)));
+            let mut builder = on_our_clock(code);
+            builder.exclude_kernel(false).sample(SampleFlag::RAW).sample_period(1);
+            streams.push(Stream {
+                code,
+                builder,
+                layout,
+                copies_stacks: false,
+                is_optional: true,
+                events: Vec::new(),
+            });
+        }
     }
     for (counted, code) in extras.kinds(access.sampler) {
         // At an IPC of 2, as many samples as CPU time has. The odd part keeps them out of step with those.
         let period = cycles(extras.cycles_per_second.unwrap_or_default()) * 2 + 7919;
         let mut stream = match counted {
             Counted::Chosen => sampling(code, Layout::Varying, true),
+            Counted::Faults => sampling(code, Layout::Fixed(Weight::Count(counted, FAULT_PERIOD)), true),
             _ => sampling(code, Layout::Fixed(Weight::Count(counted, period)), false),
         };
         stream.builder.pinned(counted == Counted::Chosen && !code.is_software());

@@ -9,6 +9,7 @@ use crate::model::{Series, Text};
 
 pub const HARDWARE: u32 = 0;
 const SOFTWARE: u32 = 1;
+const TRACEPOINT: u32 = 2;
 const CACHE: u32 = 3;
 pub const RAW: u32 = 4;
 
@@ -27,6 +28,12 @@ impl Code {
     pub const STALLED_BACKEND: Self = Self(HARDWARE, 8);
     pub const CPU_CLOCK: Self = Self(SOFTWARE, 0);
     pub const NOTHING: Self = Self(SOFTWARE, 9);
+
+    pub const PAGE_FAULTS: Self = Self(SOFTWARE, 2);
+
+    pub fn tracepoint(id: u64) -> Self {
+        Self(TRACEPOINT, id)
+    }
 
     pub fn is_software(self) -> bool {
         self.0 == SOFTWARE
@@ -47,7 +54,7 @@ impl Code {
 /// Of a cache event: the access is a read, and the result a miss.
 const READ_MISS: u64 = 1 << 16;
 const NAMES: [(&str, Code); 18] = [
-    (Series::PAGE_FAULTS, Code(SOFTWARE, 2)),
+    (Series::PAGE_FAULTS, Code::PAGE_FAULTS),
     ("cache-misses", Code::CACHE_MISSES),
     ("branch-misses", Code::BRANCH_MISSES),
     (Series::CYCLES, Code::CYCLES),

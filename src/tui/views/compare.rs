@@ -4,14 +4,14 @@ use ratatui::layout::{Constraint, Layout, Rect};
 use ratatui::text::Line;
 
 use super::flame;
-use crate::analysis::{CallTree, Comparison};
+use crate::analysis::Comparison;
 use crate::formats::shown;
 use crate::model::Format;
 use crate::tui::canvas::{Canvas, Labels, List};
 use crate::tui::keymap::Action;
 use crate::tui::state::State;
 use crate::tui::theme::{Fill, Tone};
-use crate::tui::widgets::flame::Flame;
+
 use crate::tui::widgets::table::{Column, Table};
 use crate::tui::widgets::{chart, names};
 
@@ -30,7 +30,7 @@ const CHANGES: [Column; 6] = [
     Column::text("MODULE", 12, 16, 3),
 ];
 /// The change, in points, that gives a frame its strongest colour.
-const STRONG: f64 = 10.0;
+pub const STRONG: f64 = 10.0;
 
 pub fn draw(state: &State, canvas: &mut Canvas, area: Rect) {
     let Some((baseline, comparison)) = state.data.baseline().zip(state.data.comparison()) else {
@@ -47,24 +47,23 @@ pub fn draw(state: &State, canvas: &mut Canvas, area: Rect) {
     let name = baseline.path.file_name().map_or(baseline.path.as_path(), AsRef::as_ref);
     let subject = format!("A is {}", shown(name));
     let tree = &comparison.tree;
-    let (width, height) = (lower.width.saturating_sub(2), usize::from(lower.height.saturating_sub(2)));
-    let graph = Flame::new(tree, CallTree::ROOT, width);
-    let top = graph.top(height, None, state.drawn.frames().next().map_or(0, |first| first.1));
     let labels = Labels {
-        title: &format!("B is the {}", state.data.when()),
+        title: &format!(
+            "B is {}",
+            state.data.when().replace("last", "the last").replace("whole", "the whole")
+        ),
         subject: &subject,
         bottom: flame::legend(
             canvas,
             [(Fill::Change(1.0), "larger share than in A"), (Fill::Change(-1.0), "smaller")],
         ),
-        bottom_right: flame::hidden(canvas, top, graph.depths().saturating_sub(top + height)),
         ..Labels::default()
     };
-    let inside = canvas.pane(lower, labels);
-    match comparison.functions.is_empty() {
-        true => canvas.explain(inside, &["One of the two has no samples."]),
-        false => graph.draw(canvas, inside, top, None, |node| Fill::Change(comparison.growth[node] / STRONG)),
+    if comparison.functions.is_empty() {
+        let inside = canvas.pane(lower, labels);
+        return canvas.explain(inside, &["One of the two has no samples."]);
     }
+    flame::still(canvas, lower, labels, tree, |node| Fill::Change(comparison.growth[node] / STRONG));
 }
 
 fn metrics(state: &State, canvas: &mut Canvas, area: Rect, comparison: &Comparison) {

@@ -1,6 +1,7 @@
 //! The flame graph, with its cursor, zoom and search.
 
 use std::collections::BTreeSet;
+use std::ops::RangeInclusive;
 
 use ratatui::layout::Rect;
 use ratatui::style::Stylize;
@@ -8,10 +9,10 @@ use ratatui::text::{Line, Span};
 
 use crate::analysis::{CallTree, Class, NodeId, share};
 use crate::formats::report;
-use crate::model::{Ability, Format, Function, Origin, Text};
+use crate::model::{Ability, Basis, Format, Function, Origin, SeriesId, Text};
 use crate::tui::canvas::{Canvas, Labels, Spot, row, wrap};
 use crate::tui::keymap::{Action, Motion, Way};
-use crate::tui::state::State;
+use crate::tui::state::{FlameState, State};
 use crate::tui::theme::{Fill, Tone};
 use crate::tui::widgets::flame::{Flame, depth};
 use crate::tui::widgets::names;
@@ -35,7 +36,8 @@ fn is_found(state: &State, node: NodeId) -> bool {
 /// Why there are no stacks to show.
 pub fn emptiness(state: &State) -> Vec<String> {
     let recording = state.data.recording();
-    match recording.meta.access.gap(Ability::Stacks) {
+    match recording.meta.access.gap(Ability::Stacks).filter(|_| state.data.window().basis() == Basis::Samples)
+    {
         Some(gap) => {
             let offer = state.status.offers_ptrace.then(|| "Press p to sample with ptrace.".into());
             let remedy = gap.remedy.as_ref().map(|command| format!("For stacks from perf, run: {command}"));
@@ -44,8 +46,8 @@ pub fn emptiness(state: &State) -> Vec<String> {
         None if recording.intervals.is_empty() && state.is_live() => {
             vec!["Waiting for the first samples.".into()]
         }
-        None if !state.data.window().is_time() => {
-            vec![format!("No samples ({}); m shows CPU time.", state.data.subject())]
+        None if state.data.window().series != SeriesId::PRIMARY => {
+            vec![format!("No samples ({}); m shows another flame.", state.data.subject())]
         }
         None => vec![format!("No samples ({}): it hardly ran.", state.data.subject())],
     }
@@ -116,7 +118,7 @@ fn detail(state: &State, canvas: &Canvas, node: NodeId, width: usize) -> Line<'s
     let mut figures = vec![
         canvas.span("  total ", Tone::Faint),
         percent(total),
-        format!(" {}", state.data.weight(total)).into(),
+        format!(" {}", state.data.window().show(total)).into(),
     ];
     if function.is_some() && !state.data.query().inverted {
         figures.splice(0..0, [canvas.span("  self ", Tone::Faint), percent(tree.nodes[node].own)]);
@@ -242,6 +244,38 @@ fn reveal(state: &mut State, node: NodeId) {
     if !stays {
         zoom_to(state, widest);
     }
+}
+
+/// Changes what the stacks weigh. A lock's waiters or the slow calls are another tree, so the zoom goes.
+pub fn weigh(state: &mut State, series: Option<SeriesId>, tags: Option<RangeInclusive<u16>>) {
+    if tags.is_some() {
+        state.flame = FlameState::default();
+    }
+    let query = state.data.ask();
+    (query.series, query.tags) = (series, tags);
+}
+
+/// A flame with no cursor, in a pane of another view.
+pub fn still(
+    canvas: &mut Canvas,
+    area: Rect,
+    labels: Labels,
+    tree: &CallTree,
+    fill: impl Fn(NodeId) -> Fill,
+) -> Rect {
+    let (flame, height) = (
+        Flame::new(tree, CallTree::ROOT, area.width.saturating_sub(2)),
+        usize::from(area.height.saturating_sub(2)),
+    );
+    let top = flame.top(height, None, 0);
+    let inside = canvas.pane(
+        area,
+        Labels { bottom_right: hidden(canvas, top, flame.depths().saturating_sub(top + height)), ..labels },
+    );
+    if tree.total() > 0.0 {
+        flame.draw(canvas, inside, top, None, fill);
+    }
+    inside
 }
 
 /// Goes to the widest frame of `function`.

@@ -16,7 +16,7 @@ use crate::tui::widgets::table::scrollbar;
 pub const MAX_LINES: usize = 10_000;
 const TERM_WIDTH: u16 = 17;
 
-const FIGURES: [(&str, &str); 24] = [
+const FIGURES: [(&str, &str); 29] = [
     ("CPU", "Time on a CPU, in percent of one core. A thread at 100 can go no faster without doing less."),
     (
         "user, system",
@@ -49,12 +49,32 @@ const FIGURES: [(&str, &str); 24] = [
         "self, total",
         "A function's share while it runs, and while it is on the stack. Fix high self; call high total less.",
     ),
-    ("flame", "Callers are above callees and width is CPU time. Left to right is by name, not by time."),
+    (
+        "flame",
+        "Callers are above callees and width is CPU time, or what m chose. Left to right is by name, not by time.",
+    ),
     (
         "p50, p99",
         "Half of all, and 99 in 100, were faster than this. A p99 over ten times p50 has its own cause.",
     ),
     ("run-queue waits", "From being preempted to running again. Milliseconds here go straight into latency."),
+    ("wake-ups", "From being woken to running. Without root, that is part of blocked time."),
+    (
+        "off-CPU, wall",
+        "Time not running, by the stack that waited and why; and that with CPU time. WAIT is a function's part of it.",
+    ),
+    (
+        "mutex, condition",
+        "A wait for a mutex is contention. A wait on a condition is usually an idle thread, and z hides it.",
+    ),
+    (
+        "service time",
+        "From a read on an accepted socket to the next write on it: a server's own view of its requests.",
+    ),
+    (
+        "traced",
+        "The share of the time that a tracer ran, when it had to pause for --max-overhead. Counts are scaled up.",
+    ),
     (
         "quota, throttled",
         "The cgroup's CPU limit, in percent of one core, and time held back by it. Any throttling is latency.",
@@ -92,7 +112,7 @@ fn section<'a>(
 
 fn about(state: &State) -> Vec<(&'static str, String)> {
     let (recording, meta) = (state.data.recording(), &state.data.recording().meta);
-    let notes = meta.notices.iter().map(ToString::to_string).chain(meta.access.explanations());
+    let notes = meta.warnings().into_iter().chain(meta.access.explanations());
     let facts = [
         ("command", report::command(meta)),
         ("started", report::started(meta)),

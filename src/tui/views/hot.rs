@@ -7,7 +7,7 @@ use ratatui::text::{Line, Span};
 use super::flame;
 use crate::analysis::{Class, HotFunction, Neighbours};
 use crate::formats::report;
-use crate::model::{Format, Function, Origin};
+use crate::model::{Format, Function, Origin, Unit};
 use crate::tui::canvas::{Canvas, Labels, List, Spot};
 use crate::tui::keymap::{Action, Motion, ViewId, Way};
 use crate::tui::state::State;
@@ -15,9 +15,10 @@ use crate::tui::theme::Tone;
 use crate::tui::widgets::table::{self, Column, Table};
 use crate::tui::widgets::{chart, names};
 
-const COLUMNS: [Column; 10] = [
+const COLUMNS: [Column; 11] = [
     Column::number("SELF%", 6, 0),
     Column::number("TOTAL%", 7, 0),
+    Column::number("WAIT", 8, 1),
     Column::number("TIME", 8, 6),
     Column::graphic("", 10, 20, 3),
     Column::text("STALL%", 14, 14, 1),
@@ -38,10 +39,19 @@ const SHARES: [Column; 6] = [
 ];
 const PANES: [List; 4] = [List::Functions, List::Callers, List::Callees, List::Sources];
 
+/// The column of waits, the last that can be sorted by.
+const WAIT: usize = 2;
+
+fn wait(state: &State, function: &Function) -> f64 {
+    state.data.waits().get(function).copied().unwrap_or(0.0)
+}
+
 fn functions(state: &State) -> Vec<&HotFunction> {
-    let mut functions: Vec<_> = state.data.hot().functions.iter().collect();
-    if state.hot.by_total {
-        functions.sort_by(|a, b| b.total.total_cmp(&a.total));
+    let mut functions: Vec<_> = state.data.hot().functions.iter().chain(state.data.only_waiting()).collect();
+    match state.hot.sort {
+        0 => {}
+        WAIT => functions.sort_by(|a, b| wait(state, &b.function).total_cmp(&wait(state, &a.function))),
+        _ => functions.sort_by(|a, b| b.total.total_cmp(&a.total)),
     }
     functions
 }
@@ -58,6 +68,7 @@ fn tone(class: Class) -> Tone {
         Class::Code(Origin::Jit | Origin::Interpreter) => Tone::Good,
         Class::Code(Origin::Marker) => Tone::Faint,
         Class::Chore(_) => Tone::Bad,
+        Class::Wait => Tone::Faint,
     }
 }
 
@@ -89,11 +100,16 @@ pub fn draw(state: &State, canvas: &mut Canvas, area: Rect) {
     let inside = canvas.pane(main, labels);
     let inside = flame::footnote(canvas, inside, Some(&selected.function), &name);
     let (mut columns, costs) = (COLUMNS, state.data.costs());
-    columns[2].title = if state.data.window().is_time() { "TIME" } else { "COUNT" };
-    columns[5..8].iter_mut().for_each(|column| *column = column.shown_if(costs.has_counts));
+    columns[WAIT] = columns[WAIT].shown_if(state.data.recording().waits().is_some());
+    columns[3].title = match state.data.window().unit() {
+        Unit::Nanoseconds => "TIME",
+        Unit::Count => "COUNT",
+        Unit::Bytes => "BYTES",
+    };
+    columns[6..9].iter_mut().for_each(|column| *column = column.shown_if(costs.has_counts));
     let table = Table {
         cursor: Some(at),
-        sorted: Some((state.hot.by_total.into(), false)),
+        sorted: Some((state.hot.sort, false)),
         ..Table::new(List::Functions, &columns, functions.len(), &state.drawn)
     };
     table.draw(canvas, inside, |canvas, row, column, width| {
@@ -101,11 +117,17 @@ pub fn draw(state: &State, canvas: &mut Canvas, area: Rect) {
         match column {
             0 => Format::Share.show(hot.own).into(),
             1 => Format::Share.show(hot.total).into(),
-            2 => {
-                let share = if state.hot.by_total { hot.total } else { hot.own };
-                canvas.span(state.data.weight(share / 100.0 * state.data.tree().total()), Tone::Faint).into()
-            }
+            WAIT => match wait(state, function) {
+                0.0 => canvas.span("-", Tone::Faint).into(),
+                time => format!("~{}", Format::Time.show(time)).into(),
+            },
             3 => {
+                let share = if state.hot.sort == 1 { hot.total } else { hot.own };
+                canvas
+                    .span(state.data.window().show(share / 100.0 * state.data.tree().total()), Tone::Faint)
+                    .into()
+            }
+            4 => {
                 let below = ((hot.total - hot.own) / 100.0, "░", Tone::Border);
                 chart::bar(
                     canvas,
@@ -113,18 +135,18 @@ pub fn draw(state: &State, canvas: &mut Canvas, area: Rect) {
                     width,
                 )
             }
-            4 => {
+            5 => {
                 let stalls = costs.function(function).stalls;
                 let text = report::stalled(&stalls.percent(), &stalls, Format::Share);
                 canvas.span(text, Tone::of_share(stalls.percent().value().unwrap_or(0.0))).into()
             }
-            5 => table::figure(canvas, &costs.function(function).ipc(), Format::Ratio).into(),
-            6 => table::figure(canvas, &costs.function(function).cycles(), Format::Count).into(),
-            7 => table::figure(canvas, &costs.function(function).instructions(), Format::Count).into(),
-            8 if is_found(state, hot) => {
+            6 => table::figure(canvas, &costs.function(function).ipc(), Format::Ratio).into(),
+            7 => table::figure(canvas, &costs.function(function).cycles(), Format::Count).into(),
+            8 => table::figure(canvas, &costs.function(function).instructions(), Format::Count).into(),
+            9 if is_found(state, hot) => {
                 canvas.span(names::shorten(&function.name, width), Tone::Found).into()
             }
-            8 => names::shorten(&function.name, width).into(),
+            9 => names::shorten(&function.name, width).into(),
             _ => canvas.span(names::cut(&function.module, width), tone(Class::Code(function.origin))).into(),
         }
     });
@@ -183,7 +205,7 @@ fn neighbours(state: &State, list: List) -> Vec<Function> {
 
 fn length(state: &State, list: List) -> usize {
     match list {
-        List::Functions => state.data.hot().functions.len(),
+        List::Functions => functions(state).len(),
         List::Sources => state.data.sources().len(),
         _ => neighbours(state, list).len(),
     }
@@ -200,6 +222,9 @@ fn follow(state: &mut State, at: usize) {
     match state.hot.focus {
         (List::Functions, _) => {
             if let Some(function) = functions(state).get(at).map(|hot| hot.function.clone()) {
+                if state.data.only_waiting().iter().any(|hot| hot.function == function) {
+                    flame::weigh(state, state.data.recording().waits(), None);
+                }
                 flame::go_to(state, &function);
                 state.view = ViewId::Flame;
             }
@@ -237,7 +262,7 @@ pub fn act(state: &mut State, action: Action) -> bool {
         }
         Action::Enter => follow(state, at),
         Action::Back if focus != List::Functions => select(state, at),
-        Action::Sort(_) => state.hot.by_total ^= true,
+        Action::Sort(way) => state.hot.sort = way.step(Some(state.hot.sort), WAIT + 1).unwrap_or(0),
         Action::Find(way) => {
             let (functions, from) = (functions(state), state.hot.cursor.as_ref().map(|_| at));
             match way.find(from, functions.len(), |row| is_found(state, functions[row])) {
@@ -253,7 +278,7 @@ pub fn act(state: &mut State, action: Action) -> bool {
 pub fn click(state: &mut State, spot: Spot) {
     let at = cursor(state, &functions(state));
     match spot {
-        Spot::Heading(List::Functions, column @ ..=1) => state.hot.by_total = column == 1,
+        Spot::Heading(List::Functions, column @ ..=WAIT) => state.hot.sort = column,
         Spot::Row(List::Functions, row) if row != at || state.hot.focus.0 != List::Functions => {
             select(state, row)
         }

@@ -3,14 +3,17 @@
 pub mod code;
 mod compare;
 pub mod findings;
-mod flame;
+pub mod flame;
 pub mod help;
 mod hot;
-mod latency;
+pub mod latency;
+mod locks;
 mod output;
 mod overview;
+mod slow_calls;
 mod thread_detail;
 mod threads;
+pub mod time;
 
 use ratatui::layout::Rect;
 
@@ -29,21 +32,19 @@ pub struct View {
     pub click: fn(&mut State, Spot),
 }
 
-fn no_keys(_: &mut State, _: Action) -> bool {
-    false
-}
-
 fn no_clicks(_: &mut State, _: Spot) {}
 
 #[rustfmt::skip]
-static VIEWS: [View; 8] = [
+static VIEWS: [View; 10] = [
     View { id: ViewId::Overview, key: '1', title: "Overview", draw: overview::draw, act: overview::act, click: overview::click },
     View { id: ViewId::Flame, key: '2', title: "Flame", draw: flame::draw, act: flame::act, click: flame::click },
     View { id: ViewId::Hot, key: '3', title: "Hot", draw: hot::draw, act: hot::act, click: hot::click },
     View { id: ViewId::Threads, key: '4', title: "Threads", draw: threads::draw, act: threads::act, click: threads::click },
-    View { id: ViewId::Latency, key: '5', title: "Latency", draw: latency::draw, act: no_keys, click: no_clicks },
+    View { id: ViewId::Latency, key: '5', title: "Latency", draw: latency::draw, act: latency::act, click: latency::click },
     View { id: ViewId::Code, key: '6', title: "Code", draw: code::draw, act: code::act, click: code::click },
     View { id: ViewId::Compare, key: '7', title: "Compare", draw: compare::draw, act: compare::act, click: no_clicks },
+    View { id: ViewId::Locks, key: '8', title: "Locks", draw: locks::draw, act: locks::act, click: locks::click },
+    View { id: ViewId::Time, key: '9', title: "Time", draw: time::draw, act: time::act, click: time::click },
     View { id: ViewId::Output, key: 'o', title: "Output", draw: output::draw, act: output::act, click: no_clicks },
 ];
 

@@ -5,18 +5,11 @@ use ratatui::style::Stylize;
 use ratatui::text::{Line, Span};
 
 use super::{findings, flame, latency, threads};
-use crate::analysis::{Latency, Room};
+use crate::analysis::Room;
 use crate::tui::canvas::{Canvas, Spot};
 use crate::tui::keymap::{Action, Motion, Way};
 use crate::tui::state::State;
 use crate::tui::theme::Tone;
-
-/// The chosen histogram, or else the first that has anything to show.
-fn histogram(state: &State) -> Latency {
-    let scope = state.data.scope();
-    let first = || Latency::ALL.into_iter().find(|kind| kind.histogram(&scope).is_ok());
-    state.latency.or_else(first).unwrap_or(Latency::Runqueue)
-}
 
 /// Draws the cgroup's figures if they matter or there is room, and returns the rest of `area`.
 fn room(state: &State, canvas: &mut Canvas, area: Rect) -> Rect {
@@ -58,7 +51,7 @@ pub fn draw(state: &State, canvas: &mut Canvas, area: Rect) {
     let side = if area.width < 70 { 0 } else { area.width * 3 / 8 };
     let [left, right] = Layout::horizontal([Constraint::Fill(1), Constraint::Length(side)]).areas(upper);
     threads::list(state, canvas, left);
-    latency::small(state, canvas, right, histogram(state));
+    latency::small(state, canvas, right);
     flame::draw(state, canvas, lower);
 }
 
@@ -67,8 +60,7 @@ pub fn act(state: &mut State, action: Action) -> bool {
         _ if findings::act(state, action) => true,
         Action::Move(side @ (Motion::Left | Motion::Right)) => {
             let way = if side == Motion::Left { Way::Backward } else { Way::Forward };
-            let current = Latency::ALL.iter().position(|&kind| kind == histogram(state));
-            state.latency = way.step(current, Latency::ALL.len()).map(|next| Latency::ALL[next]);
+            latency::cycle(state, way);
             true
         }
         Action::Find(_) | Action::Back => flame::act(state, action),

@@ -6,6 +6,7 @@ use unicode_width::UnicodeWidthStr;
 
 use super::names;
 use crate::analysis::{CallTree, NodeId};
+use crate::model::Origin;
 use crate::tui::canvas::{Canvas, Spot, row};
 use crate::tui::theme::{Colors, Fill};
 
@@ -62,6 +63,23 @@ impl<'a> Flame<'a> {
         self.rows.len()
     }
 
+    /// The depth from which all that matters is in libraries and the kernel, if it is partly the program's at all.
+    fn first_of_the_system(&self) -> usize {
+        let whole = self.tree.nodes[self.zoom].total;
+        let is_own = |frame: &Placed| {
+            self.tree.nodes[frame.node].total >= whole * (1.0 - TRUNK)
+                && self.tree.function(frame.node).is_some_and(|function| {
+                    matches!(function.origin, Origin::Application | Origin::Jit | Origin::Interpreter)
+                })
+        };
+        let last = self
+            .rows
+            .iter()
+            .rposition(|row| row.iter().any(is_own))
+            .filter(|&last| last >= depth(self.tree, self.zoom));
+        last.map_or(usize::MAX, |last| last.max(1))
+    }
+
     /// The depth to start at, given where it started before. Without a cursor to keep in sight,
     /// that is as much of the trunk as has to go for the branches to fit.
     pub fn top(&self, height: usize, cursor: Option<NodeId>, before: usize) -> usize {
@@ -77,7 +95,11 @@ impl<'a> Flame<'a> {
             self.rows.iter().take_while(|row| weights(row).iter().any(|&share| share >= TRUNK)).count();
         let needed =
             self.rows.iter().take_while(|row| weights(row).iter().sum::<f64>() >= 1.0 - TRUNK).count();
-        let best = (needed + 1).min(self.depths()).saturating_sub(height).min(trunk.saturating_sub(1));
+        // A wait is all trunk, and the kernel's part of it must not push the program's out of sight.
+        let best = (needed + 1)
+            .min(self.depths())
+            .saturating_sub(height)
+            .min(trunk.min(self.first_of_the_system()).saturating_sub(1));
         if before.abs_diff(best) <= SLACK
             && before < trunk
             && best > 0

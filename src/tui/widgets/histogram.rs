@@ -6,7 +6,7 @@ use ratatui::text::Line;
 
 use super::chart;
 use crate::model::{Format, Histogram, Nanos};
-use crate::tui::canvas::{Canvas, row};
+use crate::tui::canvas::{Canvas, Spot, row};
 use crate::tui::theme::Tone;
 
 const MIN_DECADES: u32 = 3;
@@ -30,7 +30,16 @@ impl Axis {
         Self { first: first.saturating_sub(missing / 2), decades: last + 1 - first + missing }
     }
 
-    fn column(self, value: Nanos, width: usize) -> usize {
+    /// The shortest duration in a column.
+    pub fn value(self, column: usize, width: usize) -> Nanos {
+        Nanos(
+            10_f64
+                .powf(f64::from(self.first) + f64::from(self.decades) * column as f64 / width as f64)
+                .round() as u64,
+        )
+    }
+
+    pub fn column(self, value: Nanos, width: usize) -> usize {
         let part = ((value.0 as f64).log10() - f64::from(self.first)) / f64::from(self.decades);
         ((part * width as f64) as usize).min(width - 1)
     }
@@ -41,8 +50,9 @@ fn label(decade: u32) -> String {
     format!("{}{}", 10_u64.pow(decade - unit * 3), ["ns", "µs", "ms", "s"][unit as usize])
 }
 
-/// Columns up to the median, up to p99 and beyond it each have a colour. The last row is the axis.
-pub fn draw(canvas: &mut Canvas, area: Rect, histogram: &Histogram, axis: Axis) {
+/// Columns up to the median, up to p99 and beyond it each have a colour, unless all from `selected` on
+/// are set apart. The last row is the axis.
+pub fn draw(canvas: &mut Canvas, area: Rect, histogram: &Histogram, axis: Axis, selected: Option<Nanos>) {
     let width = usize::from(area.width);
     if area.is_empty() {
         return;
@@ -53,7 +63,15 @@ pub fn draw(canvas: &mut Canvas, area: Rect, histogram: &Histogram, axis: Axis) 
     }
     let [median, tail] =
         [50.0, 99.0].map(|percent| axis.column(histogram.percentile(percent).unwrap_or_default(), width));
+    let selected = selected.map(|from| axis.column(from, width));
     let tone = |column| match column {
+        _ if selected.is_some() => {
+            if Some(column) < selected {
+                Tone::Border
+            } else {
+                Tone::Bad
+            }
+        }
         _ if column <= median => Tone::Accent,
         _ if column <= tail => Tone::Warning,
         _ => Tone::Bad,
@@ -66,6 +84,12 @@ pub fn draw(canvas: &mut Canvas, area: Rect, histogram: &Histogram, axis: Axis) 
         tone,
     );
 
+    for (column, place) in area.columns().enumerate() {
+        canvas.mark(place, Spot::Duration(axis.value(column, width)));
+        if selected == Some(column) && area.height > 2 {
+            canvas.line(Rect { width: area.right() - place.x, ..place }, canvas.span("▶ slow", Tone::Bad));
+        }
+    }
     let (line, mut free) = (row(area, usize::from(area.height) - 1), 0);
     for step in 0..axis.decades {
         let (at, label) = (step as usize * width / axis.decades as usize, label(axis.first + step));

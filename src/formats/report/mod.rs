@@ -1,5 +1,7 @@
 //! The report for people.
 
+mod waits;
+
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::time::{Duration, SystemTime};
@@ -7,10 +9,10 @@ use std::time::{Duration, SystemTime};
 use rustc_hash::FxHashMap;
 
 use crate::analysis::{
-    CallTree, Cost, Costs, Group, Grouping, Hot, Latency, Quality, Rates, Room, Scope, Stalls, Summary,
-    busiest_lines, findings, regions, rows, sources,
+    CallTree, Cost, Costs, Group, Grouping, Hot, Quality, Rates, Room, Scope, Stalls, Summary, busiest_lines,
+    findings, regions, rows, sources,
 };
-use crate::model::{Ability, Figure, Format, Function, Machine, Meta, SourceLine, Unnamed};
+use crate::model::{Ability, Basis, Figure, Format, Function, Machine, Meta, SeriesId, SourceLine, Unnamed};
 
 const ROWS: usize = 15;
 const REGIONS: usize = 5;
@@ -36,8 +38,10 @@ pub fn machine(machine: &Machine) -> String {
 /// One line on how much was sampled and how well, or why nothing was.
 pub fn sampling(scope: &Scope) -> String {
     let (recording, quality) = (scope.recording, Quality::of(scope));
-    let (access, length) = (&recording.meta.access, Format::Time.show(recording.duration().0 as f64));
+    let (access, length) = (&recording.meta.access, Format::Time.show(scope.length().0 as f64));
+    let is_sampled = matches!(scope.basis(), Basis::Samples | Basis::Allocations);
     match quality.samples {
+        _ if !is_sampled && scope.total() == 0.0 => format!("nothing of {} in {length}", scope.measure()),
         0 if access.gap(Ability::Stacks).is_some() => {
             format!("no samples in {length}: stacks were not available")
         }
@@ -46,7 +50,7 @@ pub fn sampling(scope: &Scope) -> String {
         samples => format!(
             "{samples} sample{} in {length} ({}, {} Hz), {} whole{}, {} named, {} lost",
             if samples == 1 { "" } else { "s" },
-            if scope.is_time() { access.sampler.name() } else { scope.measure() },
+            if scope.is_time() { access.sampler.name().into() } else { scope.measure() },
             access.frequency,
             quality.whole.show(Format::Percent),
             if quality.stitched.value() > Some(0.0) {
@@ -77,6 +81,9 @@ pub fn write(scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
     writeln!(out, "  command   {}", command(meta))?;
     writeln!(out, "  machine   {}", machine(&meta.machine))?;
     writeln!(out, "  samples   {}", sampling(scope))?;
+    if scope.series != SeriesId::PRIMARY {
+        writeln!(out, "  shown     {}, {} in all", scope.measure(), scope.show(tree.total()))?;
+    }
     let (cpu, ipc) = (summary.rates.cpu.show(Format::Percent), summary.rates.ipc.show(Format::Ratio));
     writeln!(
         out,
@@ -115,7 +122,7 @@ pub fn write(scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
             requests.error_count()
         )?;
     }
-    for note in meta.notices.iter().map(ToString::to_string).chain(meta.access.explanations()) {
+    for note in meta.warnings().into_iter().chain(meta.access.explanations()) {
         writeln!(out, "  note      {note}")?;
     }
     for (rank, finding) in (1..).zip(findings(scope, &tree, &lines)) {
@@ -131,7 +138,7 @@ pub fn write(scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
     write_threads(scope, out)?;
     write_hot(scope, &tree, &lines, out)?;
     write_regions(scope, out)?;
-    write_latency(scope, &summary, out)
+    waits::write(scope, &summary, out)
 }
 
 fn columns<const N: usize>(cells: [impl AsRef<str>; N], width: usize) -> String {
@@ -236,24 +243,6 @@ fn write_regions(scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
         )?;
     }
     Ok(())
-}
-
-fn write_latency(scope: &Scope, summary: &Summary, out: &mut dyn Write) -> io::Result<()> {
-    writeln!(out, "\n  {:<16}{}", "LATENCY", columns(["COUNT", "P50", "P90", "P99", "P99.9", "MAX"], 10))?;
-    for kind in Latency::ALL {
-        let Ok(histogram) = kind.histogram(scope) else { continue };
-        let time = |percent| {
-            histogram.percentile(percent).map_or("-".into(), |nanos| Format::Time.show(nanos.0 as f64))
-        };
-        writeln!(
-            out,
-            "  {:<16}{:>10}{}",
-            kind.label(),
-            histogram.count(),
-            columns([50.0, 90.0, 99.0, 99.9, 100.0].map(time), 10)
-        )?;
-    }
-    writeln!(out, "  mean wait for a CPU: {}", summary.rates.mean_wait.show(Format::Time))
 }
 
 #[cfg(test)]

@@ -1,14 +1,16 @@
 //! The report for scripts. Percentages are 0 to 100, and what is not known is `null`.
 
+mod waits;
+
 use std::io::{self, Write};
 
 use serde_json::{Value, json};
 
 use crate::analysis::{
-    CallTree, Cost, Costs, Finding, Group, Grouping, Hot, Latency, Quality, Rates, Region, Room, Row, Scope,
-    Source, Stalls, Summary, busiest_lines, findings, regions, rows, sources,
+    CallTree, Cost, Costs, Finding, Group, Grouping, Hot, Quality, Rates, Region, Room, Row, Scope, Source,
+    Stalls, Summary, busiest_lines, findings, latencies, regions, rows, sources,
 };
-use crate::model::{Access, Cause, Figure, Histogram, Id, Machine, Provenance, SeriesId};
+use crate::model::{Access, Basis, Cause, Figure, Histogram, Id, Machine, Provenance, SeriesId};
 
 const REGIONS: usize = 20;
 
@@ -119,9 +121,16 @@ fn report(scope: &Scope) -> Value {
     let (quality, summary, tree) = (Quality::of(scope), Summary::of(scope), CallTree::of(scope));
     let hot = Hot::of(&tree);
     let source = |source: &Source| json!({"name": *source.name, "class": source.class.label().to_lowercase(), "self_pct": round(source.own)});
-    let latency = |kind: Latency| kind.histogram(scope).ok().as_ref().map(histogram);
+    let latencies = latencies(scope);
+    let rows = |grouping| {
+        rows(scope, grouping)
+            .iter()
+            .map(|row| waits::with_states(thread(row, &meta.access), scope, row))
+            .collect::<Value>()
+    };
     // The one that is shown comes first, unless it is only derived from another.
     let mut events: Vec<_> = recording.series.iter().enumerate().collect();
+    events.retain(|(index, series)| series.basis == Basis::Samples && (series.has_stacks || *index > 0));
     events.sort_by_key(|(index, series)| {
         (series.provenance == Provenance::Estimated, *index != scope.series.index())
     });
@@ -157,14 +166,15 @@ fn report(scope: &Scope) -> Value {
         "name": *meta.name,
         "command": texts(&meta.command),
         "started": super::report::started(meta),
-        "duration_s": round(recording.duration().seconds()),
+        "duration_s": round(scope.length().seconds()),
+        "measure": scope.measure(),
         "machine": machine(&meta.machine),
         "settings": meta.settings.iter().map(|(name, value)| (&**name, &**value)).collect::<Value>(),
         "access": {
             "level": meta.access.level(), "sampler": meta.access.sampler.name(),
             "frequency_hz": (meta.access.frequency > 0).then_some(meta.access.frequency), "missing": missing(&meta.access),
         },
-        "notices": texts(&meta.notices),
+        "notices": meta.warnings(),
         "cost_pct": number(&quality.cost),
         "samples": {
             "total": quality.samples, "lost": quality.lost, "lost_switches": quality.lost_switches,
@@ -173,17 +183,19 @@ fn report(scope: &Scope) -> Value {
         "events": events.collect::<Value>(),
         "ipc": number(&summary.rates.ipc),
         "stall": stall(&summary.rates, &meta.access),
-        "threads": rows(scope, Grouping::Thread).iter().map(|row| thread(row, &meta.access)).collect::<Value>(),
-        "processes": rows(scope, Grouping::Process).iter().map(|row| thread(row, &meta.access)).collect::<Value>(),
+        "threads": rows(Grouping::Thread),
+        "processes": rows(Grouping::Process),
         "functions": functions.collect::<Value>(),
         "modules": modules.collect::<Value>(),
         "regions": regions(scope, REGIONS).iter().map(region).collect::<Value>(),
         "sources": sources(&tree).iter().map(source).collect::<Value>(),
         "cgroup": Room::of(scope).readings.iter().map(|reading| (reading.key, number(&reading.figure))).collect::<Value>(),
-        "latency": {
-            "runqueue": latency(Latency::Runqueue), "blocked": latency(Latency::Blocked), "request": latency(Latency::Requests),
-            "functions": {}, "syscalls": {},
-        },
+        "latency": waits::latency(scope, &latencies),
+        "waits": waits::waits(scope),
+        "locks": waits::locks(scope),
+        "spinning": waits::spinning(scope),
+        "spikes": waits::spikes(scope, &latencies),
+        "allocations": waits::allocations(scope),
         "load": load,
         "findings": findings(scope, &tree, &lines).iter().map(finding).collect::<Value>(),
     })

@@ -1,0 +1,67 @@
+//! The slow calls of a timed function, against its ordinary ones.
+
+use super::Scope;
+use super::blame::{Blame, Culprit};
+use super::latency::spans;
+use crate::model::{Histogram, Nanos, SeriesId, Span, Tempo, Text};
+
+pub struct Contrast {
+    series: SeriesId,
+    /// The calls of this class and above are the slow ones.
+    pub threshold: Tempo,
+    pub histogram: Histogram,
+    /// How many of each were seen.
+    pub slow: u64,
+    pub ordinary: u64,
+    /// By their time in the mean slow call and in the mean ordinary one, the largest difference first.
+    pub culprits: Vec<Culprit>,
+}
+
+/// The slowest hundredth, as far as it takes twice as long as the median.
+fn tail(histogram: &Histogram) -> Tempo {
+    let [median, tail] = [50.0, 99.0].map(|percent| histogram.percentile(percent).unwrap_or_default());
+    Tempo::of(tail.max(median + median))
+}
+
+impl Contrast {
+    /// `None` if `function` was never timed. Without a `threshold`, it finds one.
+    pub fn of(scope: &Scope, function: &str, threshold: Option<Tempo>) -> Option<Self> {
+        let (series, span) = (scope.recording.calls_of(function)?, Span::Call(Text::new(function)));
+        let durations = spans(scope, span.tracer()).remove(&span);
+        let scale = durations.as_ref().and_then(|all| {
+            Some(all.count.value()? / all.histogram.count().saturating_add(all.missed) as f64)
+        });
+        let histogram = durations.map(|durations| durations.histogram).unwrap_or_default();
+        let threshold = threshold.unwrap_or_else(|| tail(&histogram));
+        let slow = histogram
+            .buckets()
+            .filter(|bucket| Tempo::of(bucket.0) >= threshold)
+            .fold(0_u64, |sum, bucket| sum.saturating_add(bucket.1));
+        let mut contrast = Self {
+            series,
+            threshold,
+            slow,
+            ordinary: histogram.count() - slow,
+            histogram,
+            culprits: Vec::new(),
+        };
+        let mean = |calls: Scope, count: u64| {
+            Blame::of(&calls).scaled(1.0 / (count.max(1) as f64 * scale.unwrap_or(1.0)))
+        };
+        let usual = mean(contrast.ordinary_calls(scope.clone()), contrast.ordinary);
+        contrast.culprits = mean(contrast.slow_calls(scope.clone()), slow).beyond(&usual, scope.recording);
+        Some(contrast)
+    }
+
+    pub fn least(&self) -> Nanos {
+        self.threshold.least()
+    }
+
+    pub fn slow_calls<'a>(&self, scope: Scope<'a>) -> Scope<'a> {
+        scope.showing(self.series).tagged(Some(self.threshold.0..=u16::MAX))
+    }
+
+    pub fn ordinary_calls<'a>(&self, scope: Scope<'a>) -> Scope<'a> {
+        scope.showing(self.series).tagged(Some(0..=self.threshold.0.saturating_sub(1)))
+    }
+}

@@ -1,0 +1,57 @@
+//! What threads spent their wall time on.
+
+use std::sync::Arc;
+
+use super::Scope;
+use super::idleness::Purpose;
+use crate::model::{Interval, Reason, TaskId};
+
+/// In nanoseconds.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct States {
+    pub running: f64,
+    /// By [`Reason`], and the part of each that was idle.
+    waits: [f64; Reason::COUNT],
+    idle: [f64; Reason::COUNT],
+}
+
+impl States {
+    /// Of `tasks` during `intervals`.
+    pub fn of(scope: &Scope, intervals: &[Arc<Interval>], tasks: &[TaskId]) -> Self {
+        let mut states = Self::default();
+        for (interval, task) in
+            intervals.iter().flat_map(|interval| tasks.iter().map(move |task| (interval, *task)))
+        {
+            let activity = interval.activity.binary_search_by_key(&task, |row| row.0);
+            states.running += activity.map_or(0.0, |at| interval.activity[at].1.usage.cpu() as f64);
+            let entries = scope
+                .recording
+                .waits()
+                .and_then(|waits| interval.track(waits))
+                .map_or(&[][..], |track| &track.entries);
+            for entry in entries[entries.partition_point(|entry| entry.task < task)..]
+                .iter()
+                .take_while(|entry| entry.task == task)
+            {
+                let reason = scope.recording.reason(entry.stack).unwrap_or(Reason::Other) as usize;
+                states.waits[reason] += entry.weight as f64;
+                states.idle[reason] +=
+                    if scope.purpose(entry.stack) == Purpose::Idle { entry.weight as f64 } else { 0.0 };
+            }
+        }
+        states
+    }
+
+    pub fn waiting(&self, reason: Reason) -> f64 {
+        self.waits[reason as usize]
+    }
+
+    /// The same without the waits for work.
+    pub fn held_up(&self, reason: Reason) -> f64 {
+        self.waiting(reason) - self.idle[reason as usize]
+    }
+
+    pub fn total(&self) -> f64 {
+        self.running + self.waits.iter().sum::<f64>()
+    }
+}

@@ -1,0 +1,113 @@
+//! The options that choose what part of a file to report on or export.
+
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, bail};
+
+use super::options::parse_duration;
+use crate::analysis::{Contrast, Scope, Window};
+use crate::model::{Format, Nanos, Recording, Series, SeriesId, Tracer};
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Mode {
+    /// Time on a CPU
+    Cpu,
+    /// Time on a CPU and off it
+    Wall,
+    /// Time off the CPU, with the reason
+    Offcpu,
+    /// Bytes allocated, if recorded with --alloc; -e allocations gives their count
+    Alloc,
+    /// Page faults
+    Faults,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Selection")]
+pub struct Selection {
+    /// What the stacks weigh [default: the event that was recorded with -e, or cpu]
+    #[arg(long, value_enum, group = "weight")]
+    mode: Option<Mode>,
+    /// The same by the name of an event
+    #[arg(short, long, value_name = "NAME", group = "weight")]
+    event: Option<String>,
+    /// The wall time of only the slow calls of a function that was recorded with --time
+    #[arg(long, value_name = "FUNCTION", group = "weight")]
+    slow: Option<String>,
+    /// Leave out threads' waits for work
+    #[arg(long)]
+    hide_idle: bool,
+    /// Start this long after the start of the recording
+    #[arg(long, value_name = "TIME", value_parser = parse_start)]
+    from: Option<Duration>,
+    /// End this long after the start of the recording
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    to: Option<Duration>,
+}
+
+fn parse_start(text: &str) -> Result<Duration, &'static str> {
+    if ["0", "0s", "0.0"].contains(&text) { Ok(Duration::ZERO) } else { parse_duration(text) }
+}
+
+/// Why a tracer left nothing in the file.
+fn untraced(recording: &Recording, tracer: &Tracer, option: &str) -> anyhow::Error {
+    match recording.meta.refusals.get(tracer) {
+        Some(why) => anyhow!("the recording could not {}: {why}", tracer.task()),
+        None => anyhow!("the recording did not {}; record again with {option}", tracer.task()),
+    }
+}
+
+fn named(recording: &Recording, event: &str) -> Result<SeriesId> {
+    if let Some((series, _)) = recording.flames().find(|(_, series)| series.name.eq_ignore_ascii_case(event))
+    {
+        return Ok(series);
+    }
+    if [Series::ALLOCATED, Series::ALLOCATIONS].contains(&event) {
+        return Err(untraced(recording, &Tracer::Allocations, "--alloc"));
+    }
+    let names: Vec<_> = recording.flames().map(|(_, series)| &*series.name).collect();
+    let remedy = if event == Series::WALL {
+        "see: stalltop doctor".into()
+    } else {
+        format!("record again with -e {event}")
+    };
+    bail!(
+        "the file has no stacks of {event} (it has {}); {remedy}",
+        if names.is_empty() { "none".into() } else { names.join(", ") }
+    )
+}
+
+impl Selection {
+    fn window(&self, recording: &Recording) -> Result<Window> {
+        let (from, to) =
+            (self.from.map_or(Nanos::ZERO, Nanos::from), self.to.map_or(recording.duration(), Nanos::from));
+        if self.from.or(self.to).is_none() {
+            return Ok(Window::Whole);
+        } else if from >= to.min(recording.duration()) {
+            bail!(
+                "--from and --to leave nothing of a recording of {}",
+                Format::Time.show(recording.duration().0 as f64)
+            );
+        }
+        Ok(Window::Range(from, to))
+    }
+
+    pub fn of<'a>(&self, recording: &'a Recording) -> Result<Scope<'a>> {
+        let scope = Scope::new(recording, self.window(recording)?).hiding_idle(self.hide_idle);
+        if let Some(function) = &self.slow {
+            let missing = || {
+                untraced(recording, &Tracer::Calls(function.as_str().into()), &format!("--time {function}"))
+            };
+            return Ok(Contrast::of(&scope, function, None).ok_or_else(missing)?.slow_calls(scope));
+        }
+        let event = match self.mode {
+            Some(Mode::Cpu) => return Ok(scope.showing(SeriesId::PRIMARY)),
+            Some(Mode::Wall) => Series::WALL,
+            Some(Mode::Offcpu) => Series::OFF_CPU,
+            Some(Mode::Alloc) => Series::ALLOCATED,
+            Some(Mode::Faults) => Series::PAGE_FAULTS,
+            None => self.event.as_deref().unwrap_or_default(),
+        };
+        Ok(if event.is_empty() { scope } else { scope.showing(named(recording, event)?) })
+    }
+}

@@ -1,0 +1,152 @@
+//! Pairs the entries and exits of timed functions, and gives each call the samples and waits within it.
+
+use std::ops::Range;
+
+use rustc_hash::FxHashMap;
+
+use crate::model::{
+    Basis, Edge, Entry, Id, Nanos, Recorder, Series, SeriesId, Span, StackId, TaskId, Tempo, Text, Track,
+    Unit,
+};
+
+const MAX_DEPTH: usize = 100_000;
+
+/// One thread in one function.
+#[derive(Default)]
+struct Caller {
+    /// The stack pointers that the calls in progress began with, outermost and so highest first.
+    frames: Vec<u64>,
+    /// Of the outermost.
+    began: Nanos,
+    /// What it did in earlier intervals. How slow it is shows only at its end.
+    held: Track,
+    /// In the open interval.
+    ended: Vec<Range<Nanos>>,
+}
+
+impl Caller {
+    /// Gives up the calls that are no longer on a stack whose top is at `sp`. Says whether the outermost was one.
+    fn unwind(&mut self, sp: u64) -> bool {
+        let kept = self.frames.partition_point(|&frame| frame >= sp);
+        let was_open = self.frames.drain(kept..).count() > 0;
+        if kept == 0 {
+            self.held.entries.clear();
+        }
+        was_open && kept == 0
+    }
+}
+
+#[derive(Default)]
+pub struct Calls(FxHashMap<TaskId, FxHashMap<Text, Caller>>);
+
+pub fn series(recorder: &mut Recorder, function: &Text) -> SeriesId {
+    recorder.series(Series::new(function, Unit::Nanoseconds, Basis::Calls))
+}
+
+fn unwind(recorder: &mut Recorder, task: TaskId, function: &Text, caller: &mut Caller, sp: u64) {
+    if caller.unwind(sp) {
+        recorder.activity(task).timing(Span::Call(function.clone())).missed += 1;
+    }
+}
+
+impl Calls {
+    pub fn edge(
+        &mut self,
+        recorder: &mut Recorder,
+        task: TaskId,
+        function: Text,
+        edge: Edge,
+        frame: u64,
+        time: Nanos,
+    ) {
+        let caller = self.0.entry(task).or_default().entry(function.clone()).or_default();
+        // A new call takes the very place of one that has ended unseen.
+        unwind(recorder, task, &function, caller, frame.saturating_add((edge == Edge::Enter).into()));
+        match (edge == Edge::Leave, caller.frames.last() == Some(&frame)) {
+            (false, false) if caller.frames.is_empty() => (caller.frames, caller.began) = (vec![frame], time),
+            (false, false) => {
+                caller.frames.extend((caller.frames.len() < MAX_DEPTH).then_some(frame));
+                recorder.activity(task).timing(Span::Call(function)).nested += 1;
+            }
+            (true, true) if caller.frames.len() > 1 => _ = caller.frames.pop(),
+            (true, true) => {
+                caller.frames.clear();
+                caller.ended.push(caller.began..time);
+                for entry in caller.held.entries.drain(..) {
+                    let series = series(recorder, &function);
+                    recorder.log(time, series, Entry { tag: Tempo::of(time - caller.began).0, ..entry });
+                }
+                recorder.activity(task).timing(Span::Call(function)).histogram.record(time - caller.began);
+            }
+            // A jump back to its start, or the end of a call that began before the tracing.
+            (false, true) | (true, false) => {}
+        }
+    }
+
+    /// The thread's stack pointer was seen at `sp`. An exception may have taken it past calls.
+    pub fn seen_at(&mut self, recorder: &mut Recorder, task: TaskId, sp: u64) {
+        for (function, caller) in self.0.get_mut(&task).into_iter().flatten() {
+            unwind(recorder, task, function, caller, sp);
+        }
+    }
+
+    /// Forgets the calls in progress. After a loss, their ends count as missed.
+    pub fn interrupt(&mut self, recorder: &mut Recorder, function: &Text, is_loss: bool) {
+        for (&task, caller) in
+            self.0.iter_mut().filter_map(|(task, callers)| Some((task, callers.get_mut(function)?)))
+        {
+            if is_loss {
+                unwind(recorder, task, function, caller, u64::MAX)
+            } else {
+                _ = caller.unwind(u64::MAX)
+            }
+        }
+    }
+
+    /// Copies what has been logged of CPU time and of `waits` into the calls that it happened in.
+    pub fn tick(&mut self, recorder: &mut Recorder, waits: SeriesId, end: Nanos) {
+        let mut copies = Vec::new();
+        for &(time, series, entry) in recorder.logged() {
+            let is_placed = [SeriesId::PRIMARY, waits].contains(&series) && entry.count > 0 && time <= end;
+            for (function, caller) in self.0.get_mut(&entry.task).filter(|_| is_placed).into_iter().flatten()
+            {
+                match caller.ended.get(caller.ended.partition_point(|call| call.end < time)) {
+                    Some(call) if call.start <= time => {
+                        copies.push((
+                            function.clone(),
+                            time,
+                            Entry { tag: Tempo::of(call.end - call.start).0, ..entry },
+                        ));
+                    }
+                    None if !caller.frames.is_empty() && caller.began <= time => {
+                        caller.held.entries.push(entry)
+                    }
+                    _ => {}
+                }
+            }
+        }
+        for (function, time, entry) in copies {
+            let series = series(recorder, &function);
+            recorder.log(time, series, entry);
+        }
+        for caller in self.0.values_mut().flat_map(FxHashMap::values_mut) {
+            caller.ended.clear();
+            caller.held.fold();
+        }
+        self.0.retain(|_, callers| callers.values().any(|caller| !caller.frames.is_empty()));
+    }
+
+    fn held_entries(&mut self) -> impl Iterator<Item = &mut Entry> {
+        self.0.values_mut().flat_map(FxHashMap::values_mut).flat_map(|caller| &mut caller.held.entries)
+    }
+
+    /// The stacks that are kept from one interval to the next.
+    pub fn held(&mut self) -> impl Iterator<Item = &mut StackId> {
+        self.held_entries().map(|entry| &mut entry.stack)
+    }
+
+    pub fn renumber(&mut self, tasks: &[TaskId]) {
+        self.held_entries().for_each(|entry| entry.task = tasks[entry.task.index()]);
+        self.0 = self.0.drain().map(|(task, callers)| (tasks[task.index()], callers)).collect();
+    }
+}

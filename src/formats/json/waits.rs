@@ -1,0 +1,151 @@
+//! The parts of the report on time off the CPU, and on what was traced.
+
+use serde_json::{Value, json};
+
+use super::{histogram, number, round};
+use crate::analysis::{
+    self, Blame, Contrast, Culprit, Durations, Latency, Row, Scope, SpikeSubject, States, share, spans,
+    spinners,
+};
+use crate::model::{Reason, Series, Span, Text, Tracer};
+
+/// Of each list that could be as long as the program.
+const ROWS: usize = 100;
+
+type Latencies = [(Latency, Result<Durations, Text>)];
+
+fn durations(durations: &Durations) -> Value {
+    let mut object = histogram(&durations.histogram);
+    if let Some(duty) = &durations.duty {
+        object["count"] = json!(durations.count.value().map(|count| count as u64));
+        object["per_s"] = json!(number(&durations.per_second));
+        object["timed"] = json!(durations.histogram.count());
+        object["missed"] = json!(durations.missed);
+        object["traced_pct"] = json!(round(duty.traced_percent()));
+        object["estimated"] = json!(duty.is_estimated());
+    }
+    object
+}
+
+fn syscall(found: &Durations) -> Value {
+    let mut object = durations(found);
+    object["bytes"] = json!(found.bytes.value().map(|bytes| bytes as u64));
+    object
+}
+
+fn slow_calls(contrast: &Contrast) -> Value {
+    let culprit = |it: &Culprit| json!({"name": *it.function.name, "state": it.state(), "slow_us": round(it.weight / 1e3), "ordinary_us": round(it.usual / 1e3)});
+    json!({
+        "from_us": contrast.least().0 as f64 / 1e3,
+        "count": contrast.slow,
+        "functions": contrast.culprits.iter().take(ROWS).map(culprit).collect::<Value>(),
+    })
+}
+
+pub fn latency(scope: &Scope, latencies: &Latencies) -> Value {
+    let mut all = json!({"runqueue": null, "wakeup": null, "blocked": null, "request": null, "service": null, "functions": {}, "syscalls": {}});
+    for (kind, found) in latencies {
+        let mut object = json!(found.as_ref().ok().map(durations));
+        let place = match (kind, found) {
+            (Latency::Requests, _) => &mut all["request"],
+            (Latency::Of(Span::Runqueue), _) => &mut all["runqueue"],
+            (Latency::Of(Span::Wakeup), _) => &mut all["wakeup"],
+            (Latency::Of(Span::Blocked), _) => &mut all["blocked"],
+            (Latency::Of(Span::Service), found) => {
+                found.iter().for_each(|_| object["estimated"] = json!(true));
+                &mut all["service"]
+            }
+            (Latency::Of(Span::Call(function)), found) => {
+                if let Ok(found) = found {
+                    object["nested"] = json!(found.nested);
+                    object["slow"] = json!(Contrast::of(scope, function, None).as_ref().map(slow_calls));
+                }
+                &mut all["functions"][&**function]
+            }
+            (Latency::Of(Span::Syscall(name)), found) => {
+                object = json!(found.as_ref().ok().map(syscall));
+                &mut all["syscalls"][&**name]
+            }
+        };
+        *place = object;
+    }
+    all
+}
+
+/// Adds what the row's threads waited for, and their system calls.
+pub fn with_states(mut object: Value, scope: &Scope, row: &Row) -> Value {
+    let states = States::of(scope, scope.intervals, &row.members);
+    let percent =
+        |reason: Reason| (reason.name(), round(share(states.waiting(reason), scope.length().0 as f64)));
+    object["waits_pct"] =
+        json!(scope.recording.waits().map(|_| Value::from_iter(Reason::all().map(percent))));
+    let is_traced = scope.duty(Tracer::Syscalls).total.wanted.0 > 0;
+    let calls = is_traced.then(|| spans(&scope.clone().only(Some(&row.group)), Tracer::Syscalls));
+    let named = |(span, found): (Span, Durations)| {
+        if let Span::Syscall(name) = span { Some((name.to_string(), syscall(&found))) } else { None }
+    };
+    object["syscalls"] = json!(calls.map(|calls| calls.into_iter().filter_map(named).collect::<Value>()));
+    object
+}
+
+fn timed(culprit: &Culprit) -> Value {
+    json!({"name": *culprit.function.name, "state": culprit.state(), "seconds": round(culprit.weight / 1e9)})
+}
+
+pub fn waits(scope: &Scope) -> Option<Value> {
+    Some(Blame::of(&scope.waiting()?).ranked(scope.recording).iter().take(ROWS).map(timed).collect())
+}
+
+pub fn locks(scope: &Scope) -> Value {
+    let locks = analysis::locks(scope).into_iter().take(ROWS).map(|it| {
+        json!({
+            "pid": it.lock.pid.0,
+            "address": format!("{:#x}", it.lock.address),
+            "name": it.lock.name.as_deref(),
+            "kind": it.kind(),
+            "seconds": round(it.waited / 1e9),
+            "threads": it.threads,
+            "waiters": it.waiters.iter().take(ROWS).map(timed).collect::<Value>(),
+        })
+    });
+    locks.collect()
+}
+
+pub fn spinning(scope: &Scope) -> Value {
+    let spinners = spinners(scope).into_iter().take(ROWS);
+    spinners.map(|(cause, it)| json!({"name": *it.function.name, "cause": cause.name(), "seconds": round(it.weight / 1e9)})).collect()
+}
+
+pub fn spikes(scope: &Scope, latencies: &Latencies) -> Value {
+    let spikes = analysis::spikes(scope, latencies.iter().map(|found| &found.0)).into_iter().map(|spike| {
+        let (unit, scale) =
+            if matches!(spike.subject, SpikeSubject::Latency(_)) { ("us", 1e3) } else { ("pct", 1e7) };
+        json!({
+            "from_s": round(spike.from.seconds()),
+            "to_s": round(spike.to.seconds()),
+            "of": spike.label().trim_start_matches('~'),
+            "unit": unit,
+            "peak": round(spike.peak / scale),
+            "usual": round(spike.usual / scale),
+            "function": spike.culprit.as_ref().map(|culprit| &*culprit.function.name),
+            "state": spike.culprit.as_ref().map(Culprit::state),
+        })
+    });
+    spikes.collect()
+}
+
+pub fn allocations(scope: &Scope) -> Option<Value> {
+    let (all, duty) = (analysis::allocators(scope)?, scope.duty(Tracer::Allocations));
+    let total = |name| {
+        Some(duty.figure(scope.clone().showing(scope.recording.series_named(name)?).total()).value()?.round()
+            as u64)
+    };
+    let function = |it: &analysis::Allocator| json!({"name": *it.function.name, "count": it.count.round() as u64, "bytes": it.bytes.round() as u64});
+    Some(json!({
+        "count": total(Series::ALLOCATIONS),
+        "bytes": total(Series::ALLOCATED),
+        "traced_pct": round(duty.traced_percent()),
+        "estimated": duty.is_estimated(),
+        "functions": all.iter().take(ROWS).map(function).collect::<Value>(),
+    }))
+}

@@ -1,0 +1,118 @@
+//! The parts of the report on time off the CPU, and on what was traced.
+
+use std::io::{self, Write};
+
+use super::{ROWS, columns, more};
+use crate::analysis::{
+    Blame, Contrast, Durations, Latency, Purpose, Scope, Summary, allocators, latencies, locks, spikes,
+    spinners,
+};
+use crate::model::{Format, Tracer};
+
+const FEW: usize = 5;
+
+/// Writes `rows` under `heading`, if there are any.
+fn table(
+    out: &mut dyn Write,
+    heading: &str,
+    most: usize,
+    rows: impl Iterator<Item = String>,
+) -> io::Result<()> {
+    for (at, row) in rows.take(most).enumerate() {
+        if at == 0 {
+            writeln!(out, "\n{heading}")?;
+        }
+        writeln!(out, "{}", row.trim_end())?;
+    }
+    Ok(())
+}
+
+fn about(nanos: f64) -> String {
+    format!("~{}", Format::Time.show(nanos))
+}
+
+fn latency(kind: &Latency, found: &Durations) -> String {
+    let time = |percent| {
+        found.histogram.percentile(percent).map_or("-".into(), |nanos| Format::Time.show(nanos.0 as f64))
+    };
+    let count =
+        match found.count.value().filter(|_| !found.duty.as_ref().is_some_and(|duty| duty.is_estimated())) {
+            Some(count) => count.to_string(),
+            None => found.count.show(Format::Count),
+        };
+    format!(
+        "  {:<22}{count:>9}{}  {}",
+        kind.label(),
+        columns([50.0, 90.0, 99.0, 99.9, 100.0].map(time), 9),
+        found.remarks().join(", ")
+    )
+}
+
+pub fn write(scope: &Scope, summary: &Summary, out: &mut dyn Write) -> io::Result<()> {
+    let (recording, all) = (scope.recording, latencies(scope));
+    let waits = scope.waiting().map(|waiting| Blame::of(&waiting).ranked(recording)).unwrap_or_default();
+    let rows = waits
+        .iter()
+        .map(|wait| format!("{:>9}  {:<19}{}", about(wait.weight), wait.state(), wait.function.name));
+    table(out, "  OFF CPU  WAITING FOR        FUNCTION", 2 * FEW, rows)?;
+
+    let rows = locks(scope).into_iter().filter(|lock| lock.purpose != Purpose::Idle).map(|it| {
+        let waiter = it.waiters.first().map_or("", |waiter| &waiter.function.name);
+        format!("{:>9}{:>9}  {} {}, in {waiter}", about(it.waited), it.threads, it.kind(), it.lock)
+    });
+    table(out, "   WAITED  THREADS  LOCK", FEW, rows)?;
+    let rows = spinners(scope).into_iter().filter(|(_, it)| it.weight * 100.0 >= scope.usage().cpu() as f64);
+    table(
+        out,
+        "     SPUN  ON       FUNCTION",
+        FEW,
+        rows.map(|(cause, it)| format!("{:>9}  {:<9}{}", about(it.weight), cause.name(), it.function.name)),
+    )?;
+
+    let duty = scope.duty(Tracer::Allocations);
+    let rows = allocators(scope).into_iter().flatten().map(|it| {
+        let [bytes, count] = [(it.bytes, Format::Bytes), (it.count.round(), Format::Count)]
+            .map(|(value, format)| duty.figure(value).show(format));
+        format!("{bytes:>9}{count:>9}  {}", it.function.name)
+    });
+    table(out, "    BYTES    COUNT  NATIVE ALLOCATIONS IN", 2 * FEW, rows)?;
+
+    let known: Vec<_> =
+        all.iter().filter_map(|(kind, found)| Some(latency(kind, found.as_ref().ok()?))).collect();
+    let heading =
+        format!("  {:<22}{}", "LATENCY", columns(["COUNT", "P50", "P90", "P99", "P99.9", "MAX"], 9));
+    table(out, &heading, ROWS, known.iter().cloned())?;
+    more(out, known.len())?;
+    writeln!(
+        out,
+        "{}  mean wait for a CPU: {}",
+        if known.is_empty() { "\n" } else { "" },
+        summary.rates.mean_wait.show(Format::Time)
+    )?;
+
+    for function in all.iter().filter_map(|(kind, _)| kind.function()) {
+        let Some(contrast) = Contrast::of(scope, function, None) else { continue };
+        let heading = format!(
+            "     SLOW  ORDINARY  IN EACH CALL OF {function}: {} from {}",
+            contrast.slow,
+            Format::Time.show(contrast.least().0 as f64)
+        );
+        let rows = contrast.culprits.iter().map(|it| {
+            format!("{:>9}{:>10}  {} ({})", about(it.weight), about(it.usual), it.function.name, it.state())
+        });
+        table(out, &heading, FEW, rows)?;
+    }
+
+    let rows = spikes(scope, all.iter().map(|found| &found.0)).into_iter().map(|spike| {
+        let culprit = spike.culprit.as_ref().map(|it| format!(", in {} ({})", it.function.name, it.state()));
+        format!(
+            "{:>9.1}{:>7.1}{}  {}{}",
+            spike.from.seconds(),
+            spike.to.seconds(),
+            columns(spike.shown(), 9),
+            spike.label(),
+            culprit.unwrap_or_default()
+        )
+    });
+    table(out, "   FROM s   TO s     PEAK    USUAL  SPIKE OF", FEW, rows)
+}

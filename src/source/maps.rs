@@ -1,0 +1,33 @@
+//! Mappings from /proc, for where no perf event reports new ones.
+
+use rustc_hash::FxHashMap;
+
+use super::now;
+use crate::model::{EventKind, Mapping, Nanos, Pid, Registers};
+use crate::target::process;
+
+/// They are read again when they are this old.
+const AGE: Nanos = Nanos::millis(200);
+
+/// With the time that they were read.
+#[derive(Default)]
+pub struct Maps(FxHashMap<Pid, (Nanos, Vec<Mapping>)>);
+
+impl Maps {
+    /// What the collector needs to know before it unwinds from `registers`, if that has changed.
+    pub fn refresh(&mut self, pid: Pid, registers: Option<&Registers>) -> Option<EventKind> {
+        let pc = registers?.get(Registers::PC)?;
+        let (read, known) = self.0.entry(pid).or_default();
+        if now() - *read < AGE && known.iter().any(|mapping| mapping.range.contains(&pc)) {
+            return None;
+        }
+        *read = now();
+        let mappings = process::mappings(pid).ok().filter(|fresh| !fresh.is_empty() && fresh != known)?;
+        known.clone_from(&mappings);
+        Some(EventKind::Maps { pid, mappings })
+    }
+
+    pub fn retain(&mut self, lives: impl Fn(Pid) -> bool) {
+        self.0.retain(|&pid, _| lives(pid));
+    }
+}

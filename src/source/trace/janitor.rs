@@ -1,0 +1,67 @@
+//! Removes our probes' definitions, however we end.
+//!
+//! The breakpoints go with our descriptors, but a definition belongs to no process. So a second
+//! process is told each name beforehand, and removes them all when our end of its pipe closes.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
+
+/// Its `argv[0]`, by which it knows what it is.
+const NAME: &str = "stalltop-janitor";
+/// A definition is busy until the kernel has closed the last of a dead process's events.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+/// Dropping it removes the definitions, and waits for that.
+pub struct Janitor(Child);
+
+impl Janitor {
+    /// `list` is `uprobe_events`.
+    pub fn start(list: File) -> io::Result<Self> {
+        let mut command = Command::new("/proc/self/exe");
+        command
+            .arg0(NAME)
+            .process_group(0)
+            .current_dir("/")
+            .stdin(Stdio::piped())
+            .stdout(list)
+            .stderr(Stdio::null());
+        command.spawn().map(Self)
+    }
+
+    pub fn entrust(&mut self, name: &str) -> io::Result<()> {
+        self.0.stdin.as_mut().ok_or(io::ErrorKind::BrokenPipe)?.write_all(format!("{name}\n").as_bytes())
+    }
+}
+
+impl Drop for Janitor {
+    fn drop(&mut self) {
+        let _ = self.0.wait();
+    }
+}
+
+/// Does the janitor's work if this process is one, and says whether it was.
+pub fn serve_as_janitor() -> bool {
+    if std::env::args_os().next().is_none_or(|name| name != NAME) {
+        return false;
+    }
+    for signal in [SIGHUP, SIGINT, SIGQUIT, SIGTERM] {
+        let _ = signal_hook::flag::register(signal, Arc::default());
+    }
+    let mut names: Vec<String> = io::stdin().lines().map_while(Result::ok).collect();
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        names.retain(|name| {
+            rustix::io::write(io::stdout(), format!("-:{name}\n").as_bytes()) == Err(rustix::io::Errno::BUSY)
+        });
+        if names.is_empty() || Instant::now() > deadline {
+            return true;
+        }
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}

@@ -1,0 +1,134 @@
+//! The kernel's tracepoints, and the probes that stalltop adds to them.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use rustix::fs::{Mode, OFlags, open, openat};
+use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsmount, fsopen};
+
+use super::janitor::Janitor;
+use crate::model::{Factor, Pid, Probe, Purpose};
+use crate::target::process;
+
+/// Where a probe finds the first three arguments, and the return address.
+const FETCHES: [&str; 4] = if cfg!(target_arch = "x86_64") {
+    ["%di", "%si", "%dx", "+0(%sp)"]
+} else {
+    ["%x0", "%x1", "%x2", "%lr"]
+};
+
+/// What a probe says of itself in each record.
+pub const ENTRY: u64 = 0;
+pub const ENTRY_OR_JUMP: u64 = 1;
+pub const RETURN: u64 = 2;
+pub const RETURNED: u64 = 3;
+pub const ALLOCATION: u64 = 4;
+pub const WRAPPER: u64 = 5;
+
+pub struct Tracefs(OwnedFd);
+
+impl Tracefs {
+    /// Where it is not mounted, this is a mount that is attached nowhere and ends with its descriptor.
+    pub fn open() -> io::Result<Self> {
+        let mounted = open("/sys/kernel/tracing", OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).map(Self);
+        if let Some(mounted) =
+            mounted.ok().filter(|mounted| mounted.file("uprobe_events", OFlags::RDONLY).is_ok())
+        {
+            return Ok(mounted);
+        }
+        let context = fsopen("tracefs", FsOpenFlags::FSOPEN_CLOEXEC)?;
+        fsconfig_create(&context)?;
+        Ok(Self(fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())?))
+    }
+
+    fn file(&self, path: &str, flags: OFlags) -> io::Result<File> {
+        Ok(openat(&self.0, path, flags | OFlags::CLOEXEC, Mode::empty())?.into())
+    }
+
+    fn read(&self, path: &str) -> io::Result<String> {
+        let mut bytes = Vec::new();
+        self.file(path, OFlags::RDONLY)?.read_to_end(&mut bytes)?;
+        Ok(String::from_utf8_lossy(&bytes).into_owned())
+    }
+
+    /// Of an event such as `sched/sched_waking`.
+    pub fn id(&self, event: &str) -> io::Result<u64> {
+        self.read(&format!("events/{event}/id"))?.trim().parse().map_err(io::Error::other)
+    }
+
+    /// Where a field is in the event's records. Real-time kernels put more before it.
+    pub fn offset(&self, event: &str, field: &str) -> io::Result<usize> {
+        let format = self.read(&format!("events/{event}/format"))?;
+        let offset = || format.split_once(&format!(" {field};\toffset:"))?.1.split(';').next()?.parse().ok();
+        offset().ok_or_else(|| io::ErrorKind::Unsupported.into())
+    }
+}
+
+/// The probes of one tracer. They are removed when this is dropped or, by the janitor, when we die.
+pub struct Definitions {
+    tracefs: Tracefs,
+    janitor: Janitor,
+    /// Opened to append: truncating it would remove everyone's probes.
+    list: File,
+}
+
+/// Process ids are unique only within their namespace.
+fn group_prefix() -> String {
+    format!("stalltop_{}_", std::fs::metadata("/proc/self/ns/pid").map_or(0, |about| about.ino()))
+}
+
+fn arguments(purpose: Purpose) -> String {
+    let fetch = |factor| if let Factor::Argument(at) = factor { FETCHES[at] } else { "\\1" };
+    let (kind, [a, b]) = match purpose {
+        Purpose::Entry { is_jumped_to } => {
+            (if is_jumped_to { ENTRY_OR_JUMP } else { ENTRY }, [Factor::One; 2])
+        }
+        Purpose::Return => (RETURN, [Factor::One; 2]),
+        Purpose::Returned => (RETURNED, [Factor::One; 2]),
+        Purpose::Allocation { size, wraps } => (if wraps { WRAPPER } else { ALLOCATION }, size),
+    };
+    format!(
+        "kind=\\{kind}:u64 frame=%sp:u64 returns={}:u64 a={}:u64 b={}:u64",
+        FETCHES[3],
+        fetch(a),
+        fetch(b)
+    )
+}
+
+impl Definitions {
+    pub fn new() -> io::Result<Self> {
+        let tracefs = Tracefs::open()?;
+        let mut list = tracefs.file("uprobe_events", OFlags::WRONLY | OFlags::APPEND)?;
+        // Left by a stalltop that was killed together with its janitor.
+        let prefix = format!("p:{}", group_prefix());
+        for name in tracefs.read("uprobe_events")?.lines().filter_map(|line| line.split(' ').next()) {
+            let owner = name.strip_prefix(&prefix).and_then(|rest| rest.split('/').next()?.parse().ok());
+            if owner.is_some_and(|owner| process::stat(Pid(owner)).is_err()) {
+                let _ = list.write_all(format!("-{}\n", &name[1..]).as_bytes());
+            }
+        }
+        Ok(Self { janitor: Janitor::start(list.try_clone()?)?, tracefs, list })
+    }
+
+    /// Makes one event of all these probes, and returns its id and where its arguments begin.
+    pub fn define(&mut self, probes: &[(&File, Probe)]) -> io::Result<(u64, usize)> {
+        static NEXT: AtomicU32 = AtomicU32::new(0);
+        let name =
+            format!("{}{}/probe{}", group_prefix(), process::own_pid(), NEXT.fetch_add(1, Ordering::Relaxed));
+        self.janitor.entrust(&name)?;
+        for (file, Probe { offset, purpose }) in probes {
+            // By descriptor, so that it is the very file that was read, wherever its path now leads.
+            let line = format!(
+                "p:{name} /proc/self/fd/{}:{:#x} {}\n",
+                file.as_raw_fd(),
+                offset.0,
+                arguments(*purpose)
+            );
+            self.list.write_all(line.as_bytes())?;
+        }
+        Ok((self.tracefs.id(&name)?, self.tracefs.offset(&name, "kind")?))
+    }
+}

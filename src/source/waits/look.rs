@@ -1,0 +1,204 @@
+//! One look at one thread, through /proc and without stopping it.
+
+use std::fs::{self, File};
+use std::io::ErrorKind;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+use syscalls::Sysno;
+
+use super::reason::{needs_descriptor, reason};
+use crate::model::{Nanos, Pid, Reason, Registers, Text, Tid, Wait};
+use crate::source::poller::Schedstat;
+use crate::sys::ptrace::read_memory;
+use crate::target::process;
+
+const STACK_BYTES: usize = 64 << 10;
+const DEEP_STACK_BYTES: usize = 8 << 20;
+const MAX_KERNEL_STACKS: usize = 1024;
+const FUTEX_PRIVATE: u64 = 128;
+
+/// A file of a thread that is read again and again.
+struct ProcFile {
+    path: String,
+    file: Option<File>,
+}
+
+impl ProcFile {
+    fn read(&mut self, keep_open: bool) -> std::io::Result<String> {
+        let (file, mut buffer) = (self.file.take().map_or_else(|| File::open(&self.path), Ok)?, [0; 256]);
+        let length = file.read_at(&mut buffer, 0)?;
+        self.file = keep_open.then_some(file);
+        Ok(String::from_utf8_lossy(&buffer[..length]).trim_end().into())
+    }
+}
+
+/// What /proc/TID/syscall says of a blocked thread.
+struct Call {
+    /// Absent outside of a system call, as in a page fault.
+    name: Option<&'static str>,
+    arguments: Vec<u64>,
+    sp: u64,
+    pc: u64,
+}
+
+impl Call {
+    fn parse(line: &str) -> Option<Self> {
+        let mut words = line.split(' ');
+        let name = words.next()?.parse().ok().and_then(Sysno::new).map(|call| call.name());
+        let mut arguments: Vec<u64> = words
+            .map(|word| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok())
+            .collect::<Option<_>>()?;
+        let (pc, sp) = (arguments.pop()?, arguments.pop()?);
+        Some(Self { name, arguments, sp, pc })
+    }
+}
+
+pub enum Sight {
+    /// In the same wait as at the last look.
+    Unchanged,
+    Running,
+    Blocked(Box<Wait>),
+    Gone,
+}
+
+/// What all looks share.
+#[derive(Default)]
+pub struct Lens {
+    buffer: Vec<u8>,
+    /// By the system call and the wait channel. Reading one takes ten times as long as the rest of a look.
+    kernel: FxHashMap<(Option<&'static str>, String), Arc<[Text]>>,
+}
+
+impl Lens {
+    /// The kernel's stack, which takes root; or else just the wait channel.
+    fn kernel_stack(&mut self, thread: &Subject, call: Option<&'static str>, channel: &str) -> Arc<[Text]> {
+        let key = (call, channel.to_owned());
+        if let Some(known) = self.kernel.get(&key) {
+            return known.clone();
+        }
+        let alone = || Arc::from_iter((!matches!(channel, "" | "0")).then(|| Text::new(channel)));
+        let frames: Arc<[Text]> =
+            match fs::read_to_string(process::thread_file(thread.pid, thread.tid, "stack")) {
+                Ok(text) => text
+                    .lines()
+                    .filter_map(|line| Some(line.split(' ').nth(1)?.split('+').next()?.into()))
+                    .collect(),
+                Err(_) => alone(),
+            };
+        // It may have woken meanwhile.
+        if frames.first().is_none_or(|first| **first != *channel) {
+            return alone();
+        }
+        if self.kernel.len() >= MAX_KERNEL_STACKS {
+            self.kernel.clear();
+        }
+        self.kernel.insert(key, frames.clone());
+        frames
+    }
+}
+
+pub struct Subject {
+    pub pid: Pid,
+    tid: Tid,
+    keep_open: bool,
+    schedstat: Schedstat,
+    syscall: ProcFile,
+    wchan: ProcFile,
+    /// Its CPU time and turns, and its system call, when it was last found blocked.
+    blocked: Option<(Option<[u64; 3]>, String)>,
+    pub is_deep: bool,
+}
+
+impl Subject {
+    pub fn new(pid: Pid, tid: Tid, keep_open: bool) -> Self {
+        let [syscall, wchan] = ["syscall", "wchan"]
+            .map(|name| ProcFile { path: process::thread_file(pid, tid, name), file: None });
+        Self {
+            pid,
+            tid,
+            keep_open,
+            schedstat: Schedstat::new(pid, tid, keep_open),
+            syscall,
+            wchan,
+            blocked: None,
+            is_deep: false,
+        }
+    }
+
+    /// Makes the next look a whole one.
+    pub fn forget(&mut self) {
+        self.blocked = None;
+    }
+
+    /// A kernel without schedstat may still have the file, with zeros.
+    fn turns(&self) -> Option<[u64; 3]> {
+        self.schedstat.read().filter(|fields| fields[2] > 0)
+    }
+
+    /// `is_thread` says whether a number is the id of one of the target's threads.
+    pub fn look(&mut self, lens: &mut Lens, period: Nanos, is_thread: impl Fn(Tid) -> bool) -> Sight {
+        let (turns, before) = (self.turns(), self.blocked.take());
+        if turns.is_some() && before.as_ref().is_some_and(|before| before.0 == turns) {
+            self.blocked = before;
+            return Sight::Unchanged;
+        }
+        let line = match self.syscall.read(self.keep_open) {
+            Ok(line) if line == "running" => return Sight::Running,
+            Ok(line) => line,
+            Err(error) if !matches!(error.kind(), ErrorKind::PermissionDenied | ErrorKind::NotFound) => {
+                return Sight::Gone;
+            }
+            Err(_) => match process::thread_stat(self.pid, self.tid) {
+                Ok(stat) if stat.state == 'R' => return Sight::Running,
+                Ok(stat) if !process::is_ending(&stat) => String::new(),
+                _ => return Sight::Gone,
+            },
+        };
+        let channel = self.wchan.read(self.keep_open).unwrap_or_default();
+        let call = Call::parse(&line);
+        // The ptrace sampler's pauses are not the target's waits, and a thread that is ending has no stack.
+        if channel == "ptrace_stop" || call.as_ref().is_some_and(|call| call.sp == 0) {
+            return Sight::Running;
+        }
+        self.blocked = Some((turns, line));
+        if self.blocked == before {
+            return Sight::Unchanged;
+        }
+        let (name, arguments) = call.as_ref().map_or((None, &[][..]), |call| (call.name, &call.arguments));
+        let mut stack = call.as_ref().map(|call| self.copy(lens, call.sp)).unwrap_or_default();
+        if self.turns() != turns {
+            stack.clear();
+        }
+        let file = arguments.first().filter(|_| name.is_some_and(needs_descriptor));
+        let file = file.and_then(|descriptor| {
+            fs::read_link(process::thread_file(self.pid, self.tid, &format!("fd/{descriptor}"))).ok()
+        });
+        let (reason, futex) = match (name, arguments) {
+            // A join waits for the kernel to clear the thread's id.
+            (Some("futex"), &[_, operation, value, ..])
+                if operation & FUTEX_PRIVATE == 0 && value > 2 && is_thread(Tid(value as i32)) =>
+            {
+                (Reason::Child, None)
+            }
+            (Some("futex" | "futex_wait"), &[address, ..]) => (Reason::Lock, Some(address)),
+            _ => (reason(name, file.as_deref(), &channel), None),
+        };
+        let registers = call
+            .as_ref()
+            .map(|call| [(Registers::SP, call.sp), (Registers::PC, call.pc)].into_iter().collect());
+        let kernel = lens.kernel_stack(self, name, &channel);
+        Sight::Blocked(
+            Wait { pid: self.pid, tid: self.tid, reason, futex, registers, stack, kernel, period }.into(),
+        )
+    }
+
+    /// Most stacks end at a guard page or a hole well before the limit.
+    fn copy(&self, lens: &mut Lens, sp: u64) -> Vec<u8> {
+        let most = if self.is_deep { DEEP_STACK_BYTES } else { STACK_BYTES };
+        lens.buffer.resize(lens.buffer.len().max(most), 0);
+        let length = read_memory(self.tid.0, sp, &mut lens.buffer[..most]).unwrap_or(0);
+        lens.buffer[..length].to_vec()
+    }
+}

@@ -1,0 +1,78 @@
+//! Tells what a thread waits for from its system call, or else from where it is in the kernel.
+
+use std::path::Path;
+
+use crate::model::Reason;
+
+#[rustfmt::skip]
+const CALLS: [(Reason, &[&str]); 6] = [
+    (Reason::Lock, &["futex", "futex_wait", "futex_waitv", "flock", "fcntl", "semop", "semtimedop"]),
+    (Reason::Poll, &[
+        "epoll_wait", "epoll_pwait", "epoll_pwait2", "poll", "ppoll", "select", "pselect6", "io_uring_enter", "pause",
+        "rt_sigsuspend", "rt_sigtimedwait",
+    ]),
+    (Reason::Sleep, &["nanosleep", "clock_nanosleep"]),
+    (Reason::Network, &["accept", "accept4", "connect", "recvfrom", "recvmsg", "recvmmsg", "sendto", "sendmsg", "sendmmsg"]),
+    (Reason::Child, &["wait4", "waitid", "vfork", "clone", "clone3"]),
+    (Reason::Disk, &[
+        "fsync", "fdatasync", "sync", "syncfs", "sync_file_range", "msync", "fallocate", "ftruncate", "io_getevents",
+        "io_pgetevents", "io_submit", "readahead", "getdents64", "copy_file_range",
+    ]),
+];
+
+/// Their first argument is a descriptor, which says more than they do.
+#[rustfmt::skip]
+const TRANSFERS: [&str; 11] = [
+    "read", "readv", "pread64", "preadv", "preadv2", "write", "writev", "pwrite64", "pwritev", "pwritev2", "sendfile",
+];
+
+/// Parts of the names of the kernel's functions.
+#[rustfmt::skip]
+const CHANNELS: [(Reason, &[&str]); 7] = [
+    (Reason::Lock, &["futex", "locks_", "semtimedop"]),
+    (Reason::Poll, &["poll", "select", "sigsuspend", "sigtimedwait", "pause", "io_cqring"]),
+    (Reason::Sleep, &["nanosleep"]),
+    (Reason::Pipe, &["pipe", "tty", "wait_for_partner"]),
+    (Reason::Network, &["sk_", "sock", "tcp", "inet_", "unix_", "skb_"]),
+    (Reason::Child, &["do_wait", "kernel_clone"]),
+    (Reason::Disk, &[
+        "io_schedule", "folio", "filemap", "page_bit", "buffer", "blk", "bio_", "jbd2", "ext4", "xfs", "xlog", "btrfs", "nfs",
+        "rpc_wait", "fuse", "rq_qos", "dirty_pages", "swap",
+    ]),
+];
+
+pub fn needs_descriptor(call: &str) -> bool {
+    TRANSFERS.contains(&call)
+}
+
+/// `file` is what the call's descriptor links to, and `channel` the thread's `wchan`.
+pub fn reason(call: Option<&str>, file: Option<&Path>, channel: &str) -> Reason {
+    let by_call = CALLS.iter().find(|row| call.is_some_and(|call| row.1.contains(&call))).map(|row| row.0);
+    let by_file = file.map(|file| match file.as_os_str().as_encoded_bytes() {
+        link if link.starts_with(b"socket:") => Reason::Network,
+        link if link.starts_with(b"anon_inode:") => Reason::Poll,
+        link if link.starts_with(b"/dev/pts") || link.starts_with(b"/dev/tty") => Reason::Pipe,
+        // A named pipe has a path like any file's.
+        link if link.starts_with(b"pipe:") || channel.contains("pipe") => Reason::Pipe,
+        _ => Reason::Disk,
+    });
+    let by_channel =
+        || CHANNELS.iter().find(|row| row.1.iter().any(|part| channel.contains(part))).map(|row| row.0);
+    by_call.or(by_file).or_else(by_channel).unwrap_or(Reason::Other)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_read_is_told_by_its_file_and_the_rest_by_the_kernel() {
+        let read = |file: &str, channel| reason(Some("read"), Some(file.as_ref()), channel);
+        assert_eq!(read("socket:[7]", "wait_woken"), Reason::Network);
+        assert_eq!(read("/var/db", "0"), Reason::Disk);
+        assert_eq!(read("/run/fifo", "pipe_read"), Reason::Pipe);
+        assert_eq!(reason(None, None, "folio_wait_bit_common"), Reason::Disk);
+        assert_eq!(reason(Some("restart_syscall"), None, "hrtimer_nanosleep_restart"), Reason::Sleep);
+        assert_eq!(reason(Some("ioctl"), None, "0"), Reason::Other);
+    }
+}
