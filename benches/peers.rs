@@ -11,14 +11,9 @@ mod perf;
 use std::time::Instant;
 
 use rustix::process::Signal;
-use support::{Lab, Level, Process, Server, Terminal, is_root, is_running, until};
+use support::{Lab, Level, Process, Server, Terminal, is_root, is_running, median, until};
 
 const RUNS: usize = 3;
-
-fn median(mut values: Vec<f64>) -> Option<f64> {
-    values.sort_by(f64::total_cmp);
-    values.get(values.len() / 2).copied()
-}
 
 /// CPU seconds, peak megabytes and bytes written of a recorder that lasts as long as the server's load.
 fn cost(lab: &Lab, server: &Server, recorder: &Process, file: &str) -> [f64; 3] {

@@ -4,25 +4,27 @@ use rustc_hash::FxHashMap;
 
 use super::Scope;
 use super::authorship::is_own;
-use crate::model::{Function, FunctionId, Origin, Reason, Recording, Series, StackId};
+use crate::model::{Format, Function, FunctionId, Origin, Reason, Recording, Series, StackId};
 
-/// The innermost of the program's own functions in `stack`, or else the innermost in user mode.
+/// The program's own functions in `stack`, innermost first.
+pub fn own_functions(recording: &Recording, stack: StackId) -> impl Iterator<Item = FunctionId> {
+    recording.callers(stack).map(|stack| recording.leaf(stack)).flat_map(move |frame| {
+        let is_own = move |&depth: &usize| {
+            let function = &recording.functions[frame.functions[depth]];
+            function.unnamed.is_none() && is_own(function, frame.lines.get(depth).and_then(Option::as_ref))
+        };
+        (0..frame.functions.len()).rev().filter(is_own).map(|depth| frame.functions[depth])
+    })
+}
+
+/// The innermost of those, or else the innermost function in user mode.
 pub fn author(recording: &Recording, stack: StackId) -> FunctionId {
-    let functions = || {
-        recording.callers(stack).map(|stack| recording.leaf(stack)).flat_map(|frame| {
-            (0..frame.functions.len())
-                .rev()
-                .map(|depth| (frame.functions[depth], frame.lines.get(depth).and_then(Option::as_ref)))
-        })
+    let is_user = |&function: &FunctionId| {
+        !matches!(recording.functions[function].origin, Origin::Kernel | Origin::Marker)
     };
-    let own = functions().find(|&(function, line)| {
-        is_own(&recording.functions[function], line) && recording.functions[function].unnamed.is_none()
-    });
-    let any = || {
-        functions()
-            .find(|found| !matches!(recording.functions[found.0].origin, Origin::Kernel | Origin::Marker))
-    };
-    own.or_else(any).map_or(recording.chain(stack)[0], |found| found.0)
+    let found =
+        own_functions(recording, stack).next().or_else(|| recording.functions_of(stack).find(is_user));
+    found.unwrap_or(recording.chain(stack)[0])
 }
 
 /// A function, while it runs or while it waits for one thing.
@@ -36,6 +38,12 @@ pub struct Culprit {
 }
 
 impl Culprit {
+    /// The two weights as times.
+    pub fn times(&self) -> [String; 2] {
+        [self.weight, self.usual]
+            .map(|time| if time > 0.0 { format!("~{}", Format::Time.show(time)) } else { "-".into() })
+    }
+
     /// `running`, or the reason.
     pub fn state(&self) -> &'static str {
         self.reason.map_or("running", Reason::name)
@@ -47,17 +55,31 @@ pub struct Blame(FxHashMap<(FunctionId, Option<Reason>), f64>);
 
 impl Blame {
     pub fn of(scope: &Scope) -> Self {
-        Self::of_stacks(
+        Self::by(scope, |stack| author(scope.recording, stack))
+    }
+
+    /// `author` chooses the function of each stack.
+    pub fn by(scope: &Scope, author: impl Fn(StackId) -> FunctionId) -> Self {
+        Self::sum(
             scope.recording,
             scope.entries(scope.series).map(|(entry, weight)| (entry.stack, weight)),
+            author,
         )
     }
 
     pub fn of_stacks(recording: &Recording, weights: impl IntoIterator<Item = (StackId, f64)>) -> Self {
+        Self::sum(recording, weights, |stack| author(recording, stack))
+    }
+
+    fn sum(
+        recording: &Recording,
+        weights: impl IntoIterator<Item = (StackId, f64)>,
+        author: impl Fn(StackId) -> FunctionId,
+    ) -> Self {
         let (mut stacks, mut blame) = (FxHashMap::<_, f64>::default(), Self::default());
         weights.into_iter().for_each(|(stack, weight)| *stacks.entry(stack).or_default() += weight);
         for (stack, weight) in stacks {
-            *blame.0.entry((author(recording, stack), recording.reason(stack))).or_default() += weight;
+            *blame.0.entry((author(stack), recording.reason(stack))).or_default() += weight;
         }
         blame
     }

@@ -1,9 +1,12 @@
 //! The slow calls of a timed function, against its ordinary ones.
 
 use super::Scope;
-use super::blame::{Blame, Culprit};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::CallTree;
+use super::blame::{Blame, Culprit, author, own_functions};
 use super::latency::spans;
-use crate::model::{Histogram, Nanos, SeriesId, Span, Tempo, Text};
+use crate::model::{FunctionId, Histogram, Nanos, SeriesId, Span, Tempo, Text};
 
 pub struct Contrast {
     series: SeriesId,
@@ -21,6 +24,15 @@ pub struct Contrast {
 fn tail(histogram: &Histogram) -> Tempo {
     let [median, tail] = [50.0, 99.0].map(|percent| histogram.percentile(percent).unwrap_or_default());
     Tempo::of(tail.max(median + median))
+}
+
+/// The functions that have a hundredth of the time or more.
+fn common(calls: &Scope) -> FxHashSet<FunctionId> {
+    let (tree, mut totals) = (CallTree::of(calls), FxHashMap::<_, f64>::default());
+    for (function, node) in tree.nodes.iter().filter_map(|node| Some((node.function?, node))) {
+        *totals.entry(function).or_default() += node.total;
+    }
+    totals.into_iter().filter(|total| total.1 * 100.0 >= tree.total()).map(|total| total.0).collect()
 }
 
 impl Contrast {
@@ -45,8 +57,22 @@ impl Contrast {
             histogram,
             culprits: Vec::new(),
         };
+        let common = common(&contrast.ordinary_calls(scope.clone()));
+        // Where a slow call leaves the ordinary path says more than a helper that both end up in.
+        let fork = |stack| {
+            let own: Vec<_> = own_functions(scope.recording, stack).collect();
+            let timed = own
+                .iter()
+                .rposition(|&id| scope.recording.functions[id].name.contains(function))
+                .filter(|_| !common.is_empty());
+            own[..timed.unwrap_or(0)]
+                .iter()
+                .rfind(|id| !common.contains(id))
+                .copied()
+                .unwrap_or_else(|| author(scope.recording, stack))
+        };
         let mean = |calls: Scope, count: u64| {
-            Blame::of(&calls).scaled(1.0 / (count.max(1) as f64 * scale.unwrap_or(1.0)))
+            Blame::by(&calls, fork).scaled(1.0 / (count.max(1) as f64 * scale.unwrap_or(1.0)))
         };
         let usual = mean(contrast.ordinary_calls(scope.clone()), contrast.ordinary);
         contrast.culprits = mean(contrast.slow_calls(scope.clone()), slow).beyond(&usual, scope.recording);

@@ -2,7 +2,7 @@
 
 use super::blame::{Blame, Culprit};
 use super::idleness::Purpose;
-use super::{Latency, Scope, Window};
+use super::{Contrast, Latency, Scope, Window};
 use crate::model::{Format, Interval, Nanos, Reason, Series, SeriesId, Tempo};
 
 const MOST: usize = 8;
@@ -113,17 +113,10 @@ impl Subject {
 
 fn culprit(scope: &Scope, spike: &Spike, usual: &Blame) -> Option<Culprit> {
     let during = scope.within(Window::Range(spike.from, spike.to));
-    let calls = if let Subject::Latency(kind) = &spike.subject {
-        kind.function().and_then(|name| scope.recording.calls_of(name))
-    } else {
-        None
-    };
-    let culprits = match calls {
-        Some(series) => {
-            let slowest =
-                during.showing(series).tagged(Some(Tempo::of(Nanos(spike.peak as u64 / 2)).0..=u16::MAX));
-            Blame::of(&slowest).ranked(scope.recording)
-        }
+    let function = if let Subject::Latency(kind) = &spike.subject { kind.function() } else { None };
+    let slowest = Tempo::of(Nanos(spike.peak as u64 / 2));
+    let culprits = match function.and_then(|function| Contrast::of(&during, function, Some(slowest))) {
+        Some(contrast) => contrast.culprits,
         None => Blame::of(&during).scaled(1.0 / during.length().seconds()).beyond(usual, scope.recording),
     };
     culprits.into_iter().find(|culprit| spike.subject != Subject::Cpu || culprit.reason.is_none())

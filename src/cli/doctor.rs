@@ -9,7 +9,8 @@ use super::options::under_sudo;
 use crate::code::kernel_addresses_are_visible;
 use crate::formats::json;
 use crate::model::{Ability, Access, Gap, Sampler, StallUnit, Text};
-use crate::source::{self, Survey, sysctl};
+use crate::source::trace::Definitions;
+use crate::source::{self, Survey, sysctl, tracing_gap};
 use crate::sys::users;
 use crate::target::Launch;
 
@@ -73,6 +74,8 @@ fn diagnose() -> Diagnosis {
     }));
     let hidden = (!kernel_addresses_are_visible()).then(|| Gap::new("/proc/kallsyms hides its addresses"));
     checks.push(Check { key: "kernel_names", label: "kernel names", gap: hidden });
+    let untraceable = Definitions::new().err().map(|error| tracing_gap(&error, &sudo));
+    checks.push(Check { key: "tracing", label: "probes, syscalls", gap: untraceable });
     checks.push(Check { key: "ptrace_launched", label: "ptrace, launched", gap: launched });
     checks.push(Check { key: "ptrace_attached", label: "ptrace, attached", gap: attached });
 

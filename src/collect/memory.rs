@@ -98,8 +98,11 @@ impl Memory {
         let path = mapping.path.to_string_lossy();
         let path = path.strip_suffix(" (deleted)").unwrap_or(&path);
         let (name, is_vdso) = (path.rsplit('/').next().unwrap_or_default(), path == "[vdso]");
-        let file =
-            if mapping.file.inode == 0 { Err(Unnamed::Unreadable) } else { self.open(pid, mapping, mapped) };
+        let file = match mapping.file.inode {
+            0 if path.starts_with("[uprobes") => Err(Unnamed::Probed),
+            0 => Err(Unnamed::Unreadable),
+            _ => self.open(pid, mapping, mapped),
+        };
         let process = self.processes.entry(pid).or_default();
         process.runtime = process.runtime.or(Runtime::of(name));
         process.space.has_trampolines = process.runtime == Some(Runtime::Python);
@@ -117,12 +120,12 @@ impl Memory {
             None => file.and_then(|file| Binary::load(file, home).map(Arc::new).ok_or(Unnamed::Unreadable)),
         };
         let is_memory = mapping.file.inode == 0 || SHARED_MEMORY.iter().any(|start| path.starts_with(start));
-        let is_generated = is_memory && binary.is_err() && !is_vdso;
+        let is_generated = is_memory && binary.as_ref().is_err_and(|&why| why != Unnamed::Probed) && !is_vdso;
         let key = if is_generated { Default::default() } else { key };
         let module = *self.modules.entry(key).or_insert_with_key(|(_, path)| {
             let (name, origin) = match name {
                 _ if is_generated => ("JIT", Origin::Jit),
-                "[vdso]" => ("vdso", Origin::Library),
+                name if mapping.file.inode == 0 => (name.trim_matches(['[', ']']), Origin::Library),
                 name if name.ends_with(".so") || name.contains(".so.") => (name, Origin::Library),
                 name => (name, Origin::Application),
             };

@@ -1,7 +1,7 @@
 //! The collector on synthetic events, which need no kernel support.
 
 use super::*;
-use crate::model::{FileId, FileOffset, Gap, Mapping, Span, Switch, Tid};
+use crate::model::{Edge, FileId, FileOffset, Gap, Mapping, Reason, Span, Switch, Tid, Trace};
 
 pub const PID: Pid = Pid(i32::MAX);
 const TID: Tid = Tid(i32::MAX);
@@ -139,4 +139,97 @@ fn cycles_become_time_at_the_rate_that_the_counters_show() {
     let recording = collect(with(Sampler::Cycles { per_second: 1_000_000_000 }), events);
     assert!(leaves(&recording)[0].1.abs_diff(500_000) < 1000);
     assert_eq!(recording.intervals[0].tracks[1].entries[0].weight, 1_000_000);
+}
+
+fn waiting(reason: Reason) -> EventKind {
+    let (registers, stack, kernel) = Default::default();
+    EventKind::Waiting(
+        Wait { pid: PID, tid: TID, reason, futex: None, registers, stack, kernel, period: Nanos::millis(10) }
+            .into(),
+    )
+}
+
+/// The milliseconds of each reason in the series with that basis.
+fn reasons(recording: &Recording, basis: Basis) -> Vec<(Reason, u64)> {
+    let series = recording.series.iter().position(|series| series.basis == basis).unwrap();
+    let entries = || {
+        recording
+            .intervals
+            .iter()
+            .filter_map(|interval| interval.tracks.get(series))
+            .flat_map(|track| &track.entries)
+    };
+    let time = |reason| {
+        entries()
+            .filter(|entry| recording.reason(entry.stack) == Some(reason))
+            .map(|entry| entry.weight)
+            .sum::<u64>()
+    };
+    Reason::all()
+        .into_iter()
+        .map(|reason| (reason, (time(reason) + 500_000) / 1_000_000))
+        .filter(|found| found.1 > 0)
+        .collect()
+}
+
+#[test]
+fn looks_share_out_the_time_that_was_neither_run_nor_queued() {
+    let totals =
+        used(&[(Stat::Cpu, 10_000_000), (Stat::Queued, 10_000_000), (Stat::Sleeps, 2), (Stat::Switches, 2)]);
+    let events = vec![
+        (10, waiting(Reason::Sleep)),
+        (40, waiting(Reason::Disk)),
+        (50, EventKind::Moved { tid: TID }),
+        (99, totals),
+    ];
+    let recording = collect(with(Sampler::CpuClock), events);
+    assert_eq!(
+        reasons(&recording, Basis::Waits),
+        [(Reason::Disk, 20), (Reason::Sleep, 60), (Reason::Cpu, 10)]
+    );
+}
+
+#[test]
+fn switch_records_time_a_long_wait_exactly_and_a_wake_up_apart() {
+    let events = vec![
+        (0, switch(Switch::Blocked)),
+        (9, waiting(Reason::Sleep)),
+        (71, switch(Switch::Woken)),
+        (73, switch(Switch::In)),
+        (73, switch(Switch::Blocked)),
+        (79, waiting(Reason::Disk)),
+        (99, used(&[(Stat::Queued, 2_000_000)])),
+    ];
+    let recording = collect(with(Sampler::CpuClock), events);
+    assert_eq!(
+        reasons(&recording, Basis::Waits),
+        [(Reason::Disk, 27), (Reason::Sleep, 71), (Reason::Cpu, 2)]
+    );
+    assert_eq!(
+        recording.intervals[0].activity[0].1.timings[&Span::Wakeup].histogram.percentile(100.0),
+        Some(Nanos::millis(2))
+    );
+}
+
+#[test]
+fn a_call_across_intervals_gets_all_its_waits_and_a_loss_counts_as_a_missed_end() {
+    let (tracer, function) = (Tracer::Calls("f".into()), Text::new("f"));
+    let call = |edge| EventKind::Traced {
+        tid: TID,
+        trace: Trace::Call { function: function.clone(), edge, frame: 0x9000 },
+    };
+    let events = vec![
+        (0, call(Edge::Enter)),
+        (1, waiting(Reason::Disk)),
+        (30, EventKind::Tick { cost: Nanos::ZERO }),
+        (60, waiting(Reason::Poll)),
+        (59, call(Edge::Leave)),
+        (70, call(Edge::Enter)),
+        (71, EventKind::LostTraces { tracer, count: 1 }),
+        (80, call(Edge::Leave)),
+    ];
+    let recording = collect(with(Sampler::CpuClock), events);
+    assert_eq!(reasons(&recording, Basis::Calls), [(Reason::Disk, 60)]);
+    let timing = &recording.intervals[1].activity[0].1.timings[&Span::Call(function)];
+    assert_eq!((timing.histogram.count(), timing.missed), (1, 1));
 }

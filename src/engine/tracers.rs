@@ -214,7 +214,7 @@ impl Tracers {
         }
         self.running.retain(|running| !running.has_failed);
         watch.drain(time, events, out);
-        self.events.extend(watch.govern(sharers, time));
+        watch.govern(sharers, time, &mut self.events);
     }
 
     /// Follows the target's new files and processes.

@@ -28,6 +28,7 @@ pub enum Unnamed {
     HiddenKernel,
     NotInJitMap,
     Reused,
+    Probed,
     Marker(Marker),
 }
 
@@ -45,6 +46,7 @@ impl Unnamed {
             Self::HiddenKernel => "/proc/kallsyms does not show it to this user",
             Self::NotInJitMap => "it is generated code that no perf map or jitdump names",
             Self::Reused => "other generated code took its address at about the time of the sample",
+            Self::Probed => "the kernel runs the instruction under a probe here",
             Self::Marker(Marker::Cut) => "the outer part of these stacks could not be found",
             Self::Marker(Marker::Stitched) => {
                 "the callers above were found apart from the sample, by frame pointers or in memory"

@@ -1,16 +1,25 @@
-//! What the perf-event crate leaves out: sharing a ring between events, and waiting on rings.
+//! What the perf-event crate leaves out: sharing a ring between events, filters, and waiting on rings.
 
+use std::ffi::CStr;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::time::Duration;
 
 /// `PERF_EVENT_IOC_SET_OUTPUT`, which is `_IO('$', 5)`.
 const SET_OUTPUT: u32 = 0x2405;
+/// `PERF_EVENT_IOC_SET_FILTER`, which is `_IOW('$', 6, char *)`.
+const SET_FILTER: u32 = 0x4008_2406;
 
 /// Sends the records of `event` to the ring that `owner` has mapped.
 pub fn redirect(event: &impl AsRawFd, owner: &impl AsRawFd) -> io::Result<()> {
     // SAFETY: this request takes a descriptor by value and touches none of our memory.
     super::check(unsafe { libc::ioctl(event.as_raw_fd(), SET_OUTPUT as _, owner.as_raw_fd()) }).map(drop)
+}
+
+/// Keeps only those records of a tracepoint's event that pass `filter`.
+pub fn set_filter(event: &impl AsRawFd, filter: &CStr) -> io::Result<()> {
+    // SAFETY: the kernel only reads the string, which is terminated and outlives the call.
+    super::check(unsafe { libc::ioctl(event.as_raw_fd(), SET_FILTER as _, filter.as_ptr()) }).map(drop)
 }
 
 /// A second descriptor of an event, for another thread.

@@ -149,6 +149,34 @@ fn stalls_show_in_every_view() {
 }
 
 #[test]
+fn waits_show_in_every_view() {
+    let mut ui = Ui::new(Fixture::waiting());
+    insta::assert_snapshot!(["2m", "z", "3mm", "5", "\n", "8", "9j"].map(|keys| ui.press(keys)).join("\n"));
+}
+
+#[test]
+fn a_range_narrows_every_view_and_moves_by_keys_and_clicks() {
+    let mut ui = Ui::new(Fixture::waiting());
+    has(&ui.press("9j2"), &["5.0 to 6.0 s", "reload"]);
+    has(&ui.press("]]"), &["6.0 to 7.0 s", "!reload"]);
+    has(&ui.press("{[5"), &["5.5 to 6.0 s", "101"]);
+    has(&ui.press("}}\x1b"), &["last 10 s"]);
+    ui.press("9");
+    has(&ui.click("2 s", MouseButton::Left), &["Time: 2.0 to 2.5 s"]);
+}
+
+#[test]
+fn the_limit_of_the_slow_calls_moves_and_only_native_frames_are_timed() {
+    let mut ui = Ui::new(Fixture::waiting());
+    has(&ui.press("5\n"), &["1 from 2.10 ms, against 2000", "!│parse"]);
+    has(&ui.press("h"), &["2001 from 918 µs, against 0", "│parse"]);
+    has(&ui.press("l"), &["1 from 268 ms"]);
+    has(&ui.press("2m⇲d"), &["only native code"]);
+    ui.press("k");
+    assert!(matches!(update::key(&mut ui.state, key('d')), Some(Effect::Send(Command::Time(_)))));
+}
+
+#[test]
 fn a_finding_leads_to_its_line_and_the_cursors_follow_each_other() {
     let mut ui = Ui::new(stalling());
     let pointed =
@@ -398,10 +426,10 @@ proptest::proptest! {
     fn any_keys_at_any_size_leave_a_way_out(
         size in (0_u16..170, 0_u16..50),
         presses in proptest::collection::vec(proptest::num::usize::ANY, 0..40),
-        which in 0..3,
+        which in 0..4,
     ) {
         let keys: Vec<_> = BINDINGS.iter().flat_map(|binding| binding.keys).map(|bound| bound.0).collect();
-        let mut ui = Ui::new([Recording::default, Fixture::server, stalling][which as usize]());
+        let mut ui = Ui::new([Recording::default, Fixture::server, stalling, Fixture::waiting][which as usize]());
         update::opened(&mut ui.state, Ok(Opened { path: "a".into(), recording: Arc::new(Fixture::of(&[("run", 1)])) }));
         ui.state.output = Some(OutputLines { dropped: 3, lines: ["漢字".repeat(99).into()].into() });
         ui.area = Rect::new(0, 0, size.0, size.1);

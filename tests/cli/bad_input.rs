@@ -27,6 +27,7 @@ fn a_bad_target_or_option_is_refused() {
     refuses(&lab, "record -- ./notes", "permission denied", "executable");
     refuses(&lab, "record -F 0 -- true", "--frequency", "--help");
     refuses(&lab, "record -d soon -- true", "soon", "10s");
+    refuses(&lab, "record --max-overhead 0 -- true", "--max-overhead", "0.01 to 100");
     refuses(&lab, "record --load ftp://127.0.0.1/ -- true", "ftp://127.0.0.1/", "http://");
     refuses(&lab, "record -o - -- true", "standard output", "-o a file");
     refuses(&lab, "record --cgroup /no/such/group", "no cgroup", "/proc/PID/cgroup");
@@ -79,6 +80,8 @@ fn a_damaged_snapshot_is_refused() {
     bytes[60] ^= 1;
     fs::write(lab.path("flipped"), bytes).unwrap();
     fs::write(lab.path("empty"), "").unwrap();
+    refuses(&lab, "report out.stall --from 1h", "leave nothing", "a recording of");
+    refuses(&lab, "report out.stall --slow main", "did not time main", "--time main");
     for command in ["report", "view", "export --format svg"] {
         refuses(&lab, &format!("{command} cut"), "cut short", "again");
         refuses(&lab, &format!("{command} flipped"), "damaged", "again");

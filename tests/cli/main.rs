@@ -19,3 +19,5 @@ mod screen;
 mod servers;
 mod stalls;
 mod support;
+mod tracing;
+mod waits;

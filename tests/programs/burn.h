@@ -19,6 +19,12 @@ static inline double cpu_seconds(void) {
     return (double)now.tv_sec + (double)now.tv_nsec / 1e9;
 }
 
+static inline double wall_seconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + (double)now.tv_nsec / 1e9;
+}
+
 static inline __attribute__((always_inline)) void burn(double seconds) {
     double end = cpu_seconds() + seconds;
     while (cpu_seconds() < end) {

@@ -14,7 +14,13 @@ FRAME static void read_clock(void) {
 
 FRAME static void call_library(void) {
     for (double end = cpu_seconds() + 0.3; cpu_seconds() < end;) {
-        for (int step = 0; step < 50000; step++) {
+        for (int step = 0; step < 5000; step++) {
+#ifdef __x86_64__
+            /* A stub is one jump, and is interrupted only if that or the call has to wait. */
+            const char *stub;
+            __asm__("lea pthread_testcancel@plt(%%rip), %0" : "=r"(stub));
+            __asm__ volatile("clflush (%0); mfence" : : "r"(stub));
+#endif
             pthread_testcancel();
         }
     }

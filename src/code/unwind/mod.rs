@@ -10,8 +10,8 @@ use framehop::{CacheNative, FrameAddress, MayAllocateDuringUnwind, Unwinder as _
 
 use self::rules::Rules;
 use super::cfi::{Cfi, Context, Layout, Place, Rule};
-use super::{AddressSpace, Region};
-use crate::model::{Location, Registers};
+use super::{AddressSpace, Backing, Region};
+use crate::model::{Location, Registers, Unnamed};
 
 const MAX_FRAMES: usize = 16_384;
 /// An address further above the stack pointer than this is not in the stack, but a wrong guess.
@@ -171,7 +171,9 @@ impl Unwinder {
             Rule::Derived(layout) => checked(&mut self.rules, apply(layout, &at.registers, read)),
             _ => None,
         };
-        if caller.is_none() && at.interrupted && (is_native || space.has_trampolines) {
+        // Probes are where a function has no frame: on its first instruction, and on its last.
+        let is_probed = matches!(region.backing, Backing::File { binary: Err(Unnamed::Probed), .. });
+        if caller.is_none() && at.interrupted && (is_native || is_probed || space.has_trampolines) {
             caller = checked(&mut self.rules, arch::leave_stub(&at.registers, read));
         }
         if caller.is_none() && !is_native && space.has_trampolines && cfg!(target_arch = "x86_64") {

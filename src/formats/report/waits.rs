@@ -41,7 +41,7 @@ fn latency(kind: &Latency, found: &Durations) -> String {
             None => found.count.show(Format::Count),
         };
     format!(
-        "  {:<22}{count:>9}{}  {}",
+        "  {:<24}{count:>9}{}  {}",
         kind.label(),
         columns([50.0, 90.0, 99.0, 99.9, 100.0].map(time), 9),
         found.remarks().join(", ")
@@ -53,6 +53,7 @@ pub fn write(scope: &Scope, summary: &Summary, out: &mut dyn Write) -> io::Resul
     let waits = scope.waiting().map(|waiting| Blame::of(&waiting).ranked(recording)).unwrap_or_default();
     let rows = waits
         .iter()
+        .filter(|wait| wait.weight * 200.0 >= scope.length().0 as f64)
         .map(|wait| format!("{:>9}  {:<19}{}", about(wait.weight), wait.state(), wait.function.name));
     table(out, "  OFF CPU  WAITING FOR        FUNCTION", 2 * FEW, rows)?;
 
@@ -80,7 +81,7 @@ pub fn write(scope: &Scope, summary: &Summary, out: &mut dyn Write) -> io::Resul
     let known: Vec<_> =
         all.iter().filter_map(|(kind, found)| Some(latency(kind, found.as_ref().ok()?))).collect();
     let heading =
-        format!("  {:<22}{}", "LATENCY", columns(["COUNT", "P50", "P90", "P99", "P99.9", "MAX"], 9));
+        format!("  {:<24}{}", "LATENCY", columns(["COUNT", "P50", "P90", "P99", "P99.9", "MAX"], 9));
     table(out, &heading, ROWS, known.iter().cloned())?;
     more(out, known.len())?;
     writeln!(
@@ -98,7 +99,7 @@ pub fn write(scope: &Scope, summary: &Summary, out: &mut dyn Write) -> io::Resul
             Format::Time.show(contrast.least().0 as f64)
         );
         let rows = contrast.culprits.iter().map(|it| {
-            format!("{:>9}{:>10}  {} ({})", about(it.weight), about(it.usual), it.function.name, it.state())
+            format!("{:>9}{:>10}  {} ({})", it.times()[0], it.times()[1], it.function.name, it.state())
         });
         table(out, &heading, FEW, rows)?;
     }

@@ -7,6 +7,7 @@
 pub mod record;
 mod ring;
 mod streams;
+mod wakeups;
 
 use std::collections::hash_map::Entry;
 use std::io;
@@ -20,6 +21,7 @@ use self::record::Origin;
 pub use self::ring::{map_ring, read_ring};
 use self::streams::Stream;
 pub use self::streams::{Extras, on_our_clock, switch_event, with_user_stack};
+use self::wakeups::Wakeups;
 use super::machine;
 use super::pmu::{self, Code, Cpu};
 use crate::model::{Ability, Access, Event, EventKind, Nanos, Tid};
@@ -46,6 +48,7 @@ pub struct PerfSampler {
     rings: Vec<Ring>,
     cpu: Cpu,
     streams: Vec<Stream>,
+    wakeups: Option<Wakeups>,
     /// By the id of each event that does not sample CPU time or record switches, its stream.
     extras: FxHashMap<u64, usize>,
     spare_descriptors: usize,
@@ -135,12 +138,14 @@ impl PerfSampler {
         // At a high rate a short stack keeps the ring from filling between two drains.
         let stack = (bytes / SAMPLES_IN_A_RING / (access.frequency as usize / 2000 + 1))
             .clamp(MIN_STACK_BYTES, MAX_STACK_BYTES);
-        let streams = streams::streams(access, extras, on_exec);
+        let (streams, wakeups) =
+            (streams::streams(access, extras, on_exec), extras.wakeups.map(Wakeups::new));
         let (extras, voices, held, anchors, parents, scratch) = Default::default();
         let mut sampler = Self {
             rings,
             cpu,
             streams,
+            wakeups,
             extras,
             spare_descriptors,
             stack_bytes: stack,
@@ -167,12 +172,12 @@ impl PerfSampler {
     /// Opens a stream on each CPU.
     fn open(&mut self, tid: Tid, index: usize) -> io::Result<()> {
         let open: usize = self.streams.iter().map(|stream| stream.events.len()).sum();
-        let is_scheduling = self.streams[index].is_scheduling();
+
         let Stream { code, builder, layout, events, .. } = &mut self.streams[index];
         if open + self.rings.len() > self.spare_descriptors {
             return Err(io::Error::from_raw_os_error(libc::EMFILE));
         }
-        for ring in self.rings.iter().filter(|ring| ring.switches == is_scheduling) {
+        for ring in self.rings.iter().filter(|ring| ring.switches == layout.is_none()) {
             let Some(code) = self.cpu.on(ring.cpu, *code) else { continue };
             code.set(builder);
             // Opened running: a child forked before a later enable could inherit it switched off.
@@ -210,9 +215,16 @@ impl PerfSampler {
         }
     }
 
-    /// Pauses switch records and wake-ups, or resumes them. That reaches inherited events too.
+    /// Times the wake-ups of these threads from now on, if that is allowed.
+    pub fn trace_wakeups(&mut self, threads: impl Iterator<Item = Tid>) -> io::Result<()> {
+        let covered = self.wakeups.as_mut().map_or(Ok(()), |wakeups| wakeups.cover(threads, &self.rings));
+        covered.inspect_err(|_| self.wakeups = None)
+    }
+
+    /// Pauses switch records and wake-ups, or resumes the former. That reaches inherited events too.
     pub fn trace_switches(&mut self, on: bool) {
-        for stream in self.streams.iter_mut().filter(|stream| stream.is_scheduling()) {
+        self.wakeups.iter_mut().filter(|_| !on).for_each(Wakeups::close);
+        for stream in self.streams.iter_mut().filter(|stream| stream.layout.is_none()) {
             stream.builder.enable_on_exec(false).enabled(on);
             stream.events.iter_mut().for_each(|event| _ = if on { event.enable() } else { event.disable() });
         }
@@ -300,20 +312,24 @@ impl PerfSampler {
                     let Stream { layout, copies_stacks, .. } = self.streams[stream];
                     let lost = record::lost(kind, bytes);
                     self.switch_records += if switches { lost.unwrap_or(1) } else { 0 };
-                    // A wake-up is written by whichever thread causes it, and does no harm when heard twice.
                     let mut is_heard = || {
-                        matches!(layout, Some(record::Layout::Wakeup(_)))
-                            || is_heard(
-                                self.voices.entry((tid, index, stream)),
-                                event,
-                                time,
-                                (copies_stacks && !switches).then_some(self.handover),
-                            )
+                        is_heard(
+                            self.voices.entry((tid, index, stream)),
+                            event,
+                            time,
+                            (copies_stacks && !switches).then_some(self.handover),
+                        )
                     };
                     if let Some(count) = lost {
                         self.overflowed |= !switches;
                         let lost = if switches { EventKind::LostSwitches } else { EventKind::LostSamples };
                         self.held.push(lost(count).at(time));
+                    } else if switches && kind == record::SAMPLE {
+                        self.held.extend(
+                            self.wakeups
+                                .as_ref()
+                                .and_then(|wakeups| Some(wakeups.parse(kind, bytes)?.at(time))),
+                        );
                     } else if is_heard()
                         && let Some(layout) = layout
                     {

@@ -98,8 +98,6 @@ pub enum Layout {
     Fixed(Weight),
     /// It is of the chosen event, and says itself how many it stands for.
     Varying,
-    /// It is no sample but a wake-up, with the id of the woken thread at this offset.
-    Wakeup(usize),
 }
 
 impl Layout {
@@ -109,15 +107,6 @@ impl Layout {
         let (first, second) = (fields.id()?, fields.id()?);
         let (pid, tid) = (Pid(first), Tid(second));
         match kind {
-            SAMPLE if matches!(self, Self::Wakeup(_)) => {
-                let (Self::Wakeup(offset), record) = (*self, Traced::parse(kind, bytes, false)?) else {
-                    return None;
-                };
-                emit(EventKind::Switch {
-                    tid: Tid(Fields(record.raw.get(offset..)?).id()?),
-                    switch: Switch::Woken,
-                });
-            }
             SAMPLE => {
                 fields.bytes(16)?;
                 let weight = match *self {

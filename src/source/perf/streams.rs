@@ -33,13 +33,6 @@ pub struct Stream {
     pub events: Vec<Counter>,
 }
 
-impl Stream {
-    /// It writes to the rings of the switch records, and pauses with them.
-    pub fn is_scheduling(&self) -> bool {
-        matches!(self.layout, None | Some(Layout::Wakeup(_)))
-    }
-}
-
 pub fn with_user_stack<'a>(builder: &'a mut Builder<'static>, kernel: bool) -> &'a mut Builder<'static> {
     builder.sample(SampleFlag::CALLCHAIN | SampleFlag::REGS_USER | SampleFlag::STACK_USER);
     builder.exclude_callchain_kernel(!kernel).sample_regs_user(record::REGISTER_MASK)
@@ -120,20 +113,6 @@ pub fn streams(access: &Access, extras: Extras, on_exec: bool) -> Vec<Stream> {
             is_optional: false,
             events: Vec::new(),
         });
-        if let Some((id, offset)) = extras.wakeups {
-            // The kernel gives this event to the woken thread's observers too, whoever wakes it.
-            let (code, layout) = (Code::tracepoint(id), Some(Layout::Wakeup(offset)));
-            let mut builder = on_our_clock(code);
-            builder.exclude_kernel(false).sample(SampleFlag::RAW).sample_period(1);
-            streams.push(Stream {
-                code,
-                builder,
-                layout,
-                copies_stacks: false,
-                is_optional: true,
-                events: Vec::new(),
-            });
-        }
     }
     for (counted, code) in extras.kinds(access.sampler) {
         // At an IPC of 2, as many samples as CPU time has. The odd part keeps them out of step with those.

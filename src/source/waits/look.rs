@@ -17,6 +17,8 @@ use crate::target::process;
 const STACK_BYTES: usize = 64 << 10;
 const DEEP_STACK_BYTES: usize = 8 << 20;
 const MAX_KERNEL_STACKS: usize = 1024;
+/// A thread that wakes while its stack is copied is looked at again.
+const TRIES: usize = 3;
 const FUTEX_PRIVATE: u64 = 128;
 
 /// A file of a thread that is read again and again.
@@ -139,6 +141,16 @@ impl Subject {
 
     /// `is_thread` says whether a number is the id of one of the target's threads.
     pub fn look(&mut self, lens: &mut Lens, period: Nanos, is_thread: impl Fn(Tid) -> bool) -> Sight {
+        for _ in 1..TRIES {
+            match self.glance(lens, period, &is_thread) {
+                Sight::Blocked(wait) if wait.registers.is_some() && wait.stack.is_empty() => self.forget(),
+                sight => return sight,
+            }
+        }
+        self.glance(lens, period, &is_thread)
+    }
+
+    fn glance(&mut self, lens: &mut Lens, period: Nanos, is_thread: impl Fn(Tid) -> bool) -> Sight {
         let (turns, before) = (self.turns(), self.blocked.take());
         if turns.is_some() && before.as_ref().is_some_and(|before| before.0 == turns) {
             self.blocked = before;

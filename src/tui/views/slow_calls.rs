@@ -51,8 +51,8 @@ pub fn draw(
         |canvas, row, column, width| {
             let culprit = &contrast.culprits[row];
             match column {
-                0 => format!("~{}", Format::Time.show(culprit.weight)).into(),
-                1 => canvas.span(format!("~{}", Format::Time.show(culprit.usual)), Tone::Faint).into(),
+                0 => culprit.times()[0].clone().into(),
+                1 => canvas.span(culprit.times()[1].clone(), Tone::Faint).into(),
                 2 => names::shorten(&culprit.function.name, width).into(),
                 _ => canvas.span(names::cut(culprit.state(), width), Tone::Faint).into(),
             }

@@ -68,6 +68,12 @@ pub fn example(name: &str) -> Option<PathBuf> {
     needs(path.exists(), "the examples, which cargo build --examples builds").then_some(path)
 }
 
+#[allow(dead_code, reason = "only the benchmarks use it")]
+pub fn median(mut values: Vec<f64>) -> Option<f64> {
+    values.sort_by(f64::total_cmp);
+    values.get(values.len() / 2).copied()
+}
+
 pub fn is_root() -> bool {
     rustix::process::geteuid().is_root()
 }
@@ -110,6 +116,16 @@ impl Lab {
         let lab = Self::new(level);
         needs(lab.json("doctor --json")["level"] != "locked", "perf events, which are refused here")
             .then_some(lab)
+    }
+
+    /// `None` unless probes and tracepoints can be had.
+    pub fn with_tracing() -> Option<Self> {
+        let lab = Self::new(Level::Own);
+        needs(
+            lab.json("doctor --json")["abilities"]["tracing"]["available"] == true,
+            "root, and a kernel with uprobes",
+        )
+        .then_some(lab)
     }
 
     fn changes_user(&self) -> bool {
@@ -269,6 +285,17 @@ impl Lab {
             self.json(&format!("report --json {file}")),
             &self.output(&format!("export --format folded {file}")),
         )
+    }
+
+    /// The last recording, with the options that choose a part of it.
+    pub fn selection(&self, options: &str) -> Profile {
+        self.profile(&format!("out.stall {options}"))
+    }
+
+    /// Records a command to its end, and gives the numbers that it printed too.
+    pub fn record_with_numbers(&self, arguments: &str) -> (Profile, Vec<f64>) {
+        let output = self.output(&format!("record -o out.stall {arguments}"));
+        (self.profile("out.stall"), output.split_whitespace().map(|word| word.parse().unwrap()).collect())
     }
 
     pub fn snapshots(&self) -> Vec<String> {

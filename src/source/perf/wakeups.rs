@@ -1,0 +1,95 @@
+//! Wake-ups of the target's threads.
+//!
+//! They happen in whichever thread or interrupt causes them, so the events are those of each CPU,
+//! and the kernel filters them by the woken thread.
+
+use std::ffi::CString;
+use std::io;
+use std::ops::RangeInclusive;
+
+use perf_event::{Counter, SampleFlag};
+
+use super::Ring;
+use super::record::Traced;
+use super::streams::on_our_clock;
+use crate::model::{EventKind, Switch, Tid};
+use crate::source::pmu::Code;
+use crate::sys;
+
+/// A filter has to fit in a page.
+const MAX_RANGES: usize = 120;
+
+pub struct Wakeups {
+    tracepoint: u64,
+    /// Where its records have the woken thread.
+    offset: usize,
+    events: Vec<Counter>,
+    covered: Vec<RangeInclusive<i32>>,
+}
+
+/// At most `most` ranges that hold all of `ids`, which are sorted, and few others.
+fn ranges(ids: &[i32], most: usize) -> Vec<RangeInclusive<i32>> {
+    let mut gaps: Vec<_> = ids.windows(2).map(|pair| pair[1] - pair[0]).collect();
+    gaps.sort_unstable_by(|a, b| b.cmp(a));
+    let bridged = gaps.get(most - 1).copied().unwrap_or(1).max(1);
+    ids.chunk_by(|a, b| b - a <= bridged).map(|run| run[0]..=run[run.len() - 1]).collect()
+}
+
+impl Wakeups {
+    pub fn new((tracepoint, offset): (u64, usize)) -> Self {
+        Self { tracepoint, offset, events: Vec::new(), covered: Vec::new() }
+    }
+
+    /// A filter cannot be changed, so a new thread takes new events.
+    pub(super) fn cover(&mut self, threads: impl Iterator<Item = Tid>, rings: &[Ring]) -> io::Result<()> {
+        let mut ids: Vec<_> = threads.map(|tid| tid.0).collect();
+        if ids.iter().all(|id| self.covered.iter().any(|range| range.contains(id))) {
+            return Ok(());
+        }
+        ids.sort_unstable();
+        self.covered = ranges(&ids, MAX_RANGES);
+        let terms: Vec<_> = self
+            .covered
+            .iter()
+            .map(|range| format!("(pid>={}&&pid<={})", range.start(), range.end()))
+            .collect();
+        let filter = CString::new(terms.join("||"))?;
+        let open = |ring: &Ring| {
+            let mut builder = on_our_clock(Code::tracepoint(self.tracepoint));
+            let mut event = builder
+                .exclude_kernel(false)
+                .sample(SampleFlag::RAW)
+                .sample_period(1)
+                .any_pid()
+                .one_cpu(ring.cpu)
+                .build()?;
+            sys::perf::set_filter(&event, &filter)?;
+            sys::perf::redirect(&event, &ring.buffer)?;
+            event.enable().map(|()| event)
+        };
+        self.events = rings.iter().filter(|ring| ring.switches).map(open).collect::<io::Result<_>>()?;
+        Ok(())
+    }
+
+    /// A tracepoint costs time until its last event is closed, and that takes the kernel too long to wait for.
+    pub fn close(&mut self) {
+        self.covered.clear();
+        let events = std::mem::take(&mut self.events);
+        let _ = std::thread::Builder::new().name("close".into()).spawn(move || drop(events));
+    }
+
+    pub fn parse(&self, kind: u32, bytes: &[u8]) -> Option<EventKind> {
+        let woken = Traced::parse(kind, bytes, false)?.raw.get(self.offset..)?.first_chunk()?;
+        Some(EventKind::Switch { tid: Tid(i32::from_ne_bytes(*woken)), switch: Switch::Woken })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_smallest_gaps_are_bridged_first() {
+        let ids = [3, 4, 7, 20, 90];
+        assert_eq!(super::ranges(&ids, 9), [3..=4, 7..=7, 20..=20, 90..=90]);
+        assert_eq!(super::ranges(&ids, 2), [3..=20, 90..=90]);
+    }
+}

@@ -1,0 +1,265 @@
+//! Combines the sampler, the poller and the search for new threads into one stream of events.
+
+mod start;
+
+use std::os::fd::RawFd;
+use std::time::Duration;
+
+use super::Governor;
+use super::access::{SamplerChoice, tracing_gap};
+use super::confines::ConfinesReader;
+use super::family::Family;
+use super::java::JavaMaps;
+use super::now;
+use super::peek::Peeker;
+use super::perf::PerfSampler;
+use super::pmu::Choice;
+use super::poller::Poller;
+use super::ptrace::PtraceSampler;
+use super::waits::Watcher;
+use crate::model::{Ability, Access, Event, EventKind, Nanos, Pid, Text, Tid, Tracer, Tracing, Wishes};
+use crate::sys::{self};
+use crate::target::cgroup::Cgroup;
+use crate::target::process;
+
+/// With more, replacing every event would hold up the rings for too long.
+const MAX_THREADS_TO_FIT: usize = 256;
+
+const MISSED_CHILDREN: &str = "child processes ended too soon to be seen, and their CPU time is missing; only perf events can follow those";
+
+/// What to watch, and how.
+pub struct Request {
+    pub roots: Vec<Pid>,
+    /// Whatever is in it is a root too, now and later.
+    pub group: Option<Cgroup>,
+    /// The one root is our own child, held before its exec.
+    pub launched: bool,
+    pub sampler: SamplerChoice,
+    pub frequency: Option<u32>,
+    pub event: Option<Choice>,
+    /// In percent of a core.
+    pub max_overhead: f64,
+    /// This very command under sudo, to suggest where root would help.
+    pub sudo: Text,
+    pub wishes: Wishes,
+}
+
+enum Stacks {
+    None,
+    Perf(Box<PerfSampler>),
+    Ptrace(PtraceSampler),
+}
+
+pub struct Watch {
+    request: Request,
+    access: Access,
+    family: Family,
+    poller: Poller,
+    stacks: Stacks,
+    roots_ended: bool,
+    has_new_threads: bool,
+    peeker: Peeker,
+    /// It starts with the first drain, when a launched command is no longer a copy of us.
+    watcher: Option<Watcher>,
+    /// Of switch records.
+    pub governor: Governor,
+    confines: ConfinesReader,
+    /// Absent until the user has agreed to it.
+    java: Option<JavaMaps>,
+}
+
+impl Watch {
+    /// Follows those of `threads` that are new.
+    fn follow(&mut self, threads: &[(Pid, Tid)], time: Nanos, newborn: bool, out: &mut Vec<Event>) {
+        let mut previous = None;
+        for &(pid, tid) in threads {
+            if self.poller.knows(tid) {
+                continue;
+            }
+            let Some(stat) = process::thread_stat(pid, tid).ok().filter(|stat| !process::is_ending(stat))
+            else {
+                continue;
+            };
+            let name = Text::from(stat.comm);
+            self.admit(pid, tid, name.clone(), newborn);
+            out.push(EventKind::Named { pid, tid, name }.at(time));
+            // perf reports only what is mapped from now on. A held child is still a copy of us.
+            if !newborn && previous.replace(pid) != Some(pid) && !self.request.launched {
+                self.read_maps(pid, time, out);
+            }
+        }
+        if let Stacks::Ptrace(sampler) = &self.stacks {
+            sampler.follow(self.poller.living());
+        }
+    }
+
+    fn read_maps(&self, pid: Pid, time: Nanos, out: &mut Vec<Event>) {
+        if let (Stacks::Perf(_), Ok(mappings)) = (&self.stacks, process::mappings(pid)) {
+            out.extend((!mappings.is_empty()).then(|| EventKind::Maps { pid, mappings }.at(time)));
+        }
+    }
+
+    /// Returns when a ring is filling up or `also` is readable, and after `timeout` at the latest.
+    pub fn wait(&self, timeout: Duration, also: impl IntoIterator<Item = RawFd>) {
+        let rings = if let Stacks::Perf(perf) = &self.stacks { Some(perf.descriptors()) } else { None };
+        sys::perf::wait_readable(rings.into_iter().flatten().chain(also), timeout);
+    }
+
+    pub fn processes(&self) -> Vec<Pid> {
+        let mut pids: Vec<_> = self.poller.living().map(|thread| thread.0).collect();
+        pids.sort_unstable();
+        pids.dedup();
+        pids
+    }
+
+    /// Pauses or resumes switch records, as their share of the budget allows, and takes in new threads' wake-ups.
+    pub fn govern(&mut self, sharers: usize, time: Nanos, out: &mut Vec<Event>) {
+        let Stacks::Perf(perf) = &mut self.stacks else { return };
+        if self.governor.charge(std::mem::take(&mut perf.switch_records), sharers, time) {
+            perf.trace_switches(!self.governor.is_paused);
+            let state = if self.governor.is_paused { Tracing::Paused } else { Tracing::On };
+            out.push(EventKind::Tracing { tracer: Tracer::Switches, state }.at(now()));
+        } else if !std::mem::take(&mut self.has_new_threads) {
+            return;
+        }
+        if !self.governor.is_paused
+            && let Err(error) = perf.trace_wakeups(self.poller.living().map(|thread| thread.1))
+        {
+            self.access.gaps.insert(Ability::Wakeups, tracing_gap(&error, &self.request.sudo));
+            out.push(EventKind::Access(self.access.clone().into()).at(now()));
+        }
+    }
+
+    /// Starts on a thread, but for its perf events.
+    fn admit(&mut self, pid: Pid, tid: Tid, name: Text, newborn: bool) {
+        self.poller.follow(pid, tid, name, newborn);
+        self.watcher.iter().for_each(|watcher| watcher.stir([(pid, tid)]));
+        self.has_new_threads = true;
+    }
+
+    /// Collects what has been gathered up to `time`, with `others` merged in. It is cheap, and must be frequent.
+    pub fn drain(&mut self, time: Nanos, mut others: Vec<Event>, out: &mut Vec<Event>) {
+        if self.watcher.is_none() {
+            self.watcher = Watcher::start(self.request.wishes.clone(), !self.access.sampler.is_perf()).ok();
+            self.watcher.iter().for_each(|watcher| watcher.stir(self.poller.living()));
+        }
+        others.extend(self.watcher.iter().flat_map(Watcher::drain));
+        others.sort_by_key(|event| event.time);
+        let events = match &mut self.stacks {
+            Stacks::None => return out.append(&mut others),
+            Stacks::Perf(perf) => {
+                others.extend(self.peeker.drain(&self.request.wishes));
+                perf.drain(time, others)
+            }
+            Stacks::Ptrace(sampler) => {
+                out.append(&mut others);
+                sampler.drain(time, out);
+                let threads = self.family.search();
+                return if !threads.is_empty() {
+                    self.follow(&threads, time, true, out)
+                };
+            }
+        };
+        for event in events {
+            match event.kind {
+                EventKind::Fork { pid, tid, .. } | EventKind::Named { pid, tid, .. }
+                    if !self.poller.knows(tid) =>
+                {
+                    self.family.adopt(pid);
+                    self.admit(pid, tid, Text::default(), matches!(event.kind, EventKind::Fork { .. }));
+                }
+                EventKind::Exit { tid } => self.poller.retire(tid, event.time, out),
+                _ => {}
+            }
+            out.push(event);
+        }
+    }
+
+    /// Reads every thread's totals, and makes up for anything that a full ring dropped.
+    pub fn poll(&mut self, time: Nanos, out: &mut Vec<Event>) {
+        self.welcome(time, out);
+        let threads = self.family.search();
+        self.follow(&threads, time, true, out);
+        self.fit_stacks();
+        self.java.iter_mut().for_each(|java| java.poll(out));
+
+        if let Stacks::Perf(perf) = &mut self.stacks
+            && std::mem::take(&mut perf.overflowed)
+        {
+            self.processes().into_iter().for_each(|pid| self.read_maps(pid, time, out));
+        }
+        self.poller.poll(time, out);
+        self.watcher.iter().for_each(|watcher| watcher.stir(self.poller.stirring()));
+        let allowed = self.poller.allowed_cpus();
+        out.push(EventKind::Confines(self.confines.read(&allowed).into()).at(time));
+        out.extend((!allowed.is_empty()).then(|| EventKind::Allowed(allowed).at(time)));
+        if self.all_ended() {
+            // There will be no later poll to report the exits.
+            self.poller.poll(time, out);
+        }
+        if !matches!(self.stacks, Stacks::Perf(_)) && self.poller.has_missed_children() {
+            out.push(EventKind::Notice(MISSED_CHILDREN.into()).at(time));
+        }
+    }
+
+    /// Whether the processes attached to have just ended, so that the next poll should not wait.
+    pub fn roots_just_ended(&mut self) -> bool {
+        let is_alive = |&pid: &Pid| process::stat(pid).is_ok_and(|stat| process::is_alive(&stat));
+        let ended = match self.stacks {
+            Stacks::Perf(_) => self.all_ended(),
+            _ => !self.request.roots.iter().any(is_alive),
+        };
+        ended && !std::mem::replace(&mut self.roots_ended, true)
+    }
+
+    /// Starts on the processes that have entered the target's cgroup from outside.
+    fn welcome(&mut self, time: Nanos, out: &mut Vec<Event>) {
+        let newcomers = self.family.newcomers().into_iter();
+        let threads: Vec<_> =
+            newcomers.flat_map(|pid| process::threads(pid).map(move |tid| (pid, tid))).collect();
+        if let (Stacks::Perf(perf), false) = (&mut self.stacks, threads.is_empty()) {
+            perf.release_ended();
+            let mut errors =
+                threads.iter().filter_map(|&(_, tid)| perf.cover(tid).err()).collect::<Vec<_>>().into_iter();
+            if let Some(error) = errors.find(|error| error.raw_os_error() != Some(libc::ESRCH)) {
+                let notice = format!("some new processes are not sampled: {}", sys::describe(&error));
+                out.push(EventKind::Notice(notice.into()).at(time));
+            }
+        }
+        self.follow(&threads, time, false, out);
+    }
+
+    fn fit_stacks(&mut self) {
+        let Stacks::Perf(perf) = &mut self.stacks else { return };
+        let size = {
+            let wishes = self.request.wishes.lock();
+            perf.better_size(wishes.stack_bytes, wishes.samples)
+        };
+        // Events that a thread did not inherit make each of its switches dearer, which in a storm of them
+        // costs more than a shorter copy saves.
+        let may_shrink = self.poller.living().count() <= MAX_THREADS_TO_FIT && !self.governor.is_short();
+        if let Some(size) = size.filter(|&size| may_shrink || perf.would_grow(size)) {
+            perf.resize(size, || self.family.everyone().into_iter().map(|thread| thread.1).collect());
+        }
+    }
+
+    /// From now on, asks JVMs for the names of their code.
+    pub fn fetch_java_maps(&mut self) {
+        self.java.get_or_insert_with(|| JavaMaps::new(self.request.wishes.clone()));
+    }
+
+    /// Stops sampling, and gets the names that are still missing, which may take seconds.
+    pub fn finish(&mut self, out: &mut Vec<Event>) {
+        (self.stacks, self.watcher) = (Stacks::None, None);
+        self.java.take().into_iter().for_each(|java| java.finish(out));
+    }
+
+    pub fn follows_group(&self) -> bool {
+        self.request.group.is_some()
+    }
+
+    /// A cgroup never ends: its processes may be restarted.
+    pub fn all_ended(&self) -> bool {
+        self.request.group.is_none() && self.poller.living().next().is_none()
+    }
+}

@@ -1,0 +1,228 @@
+//! `--time`, `--syscalls` and `--alloc`.
+
+use rustix::process::Signal;
+
+use crate::support::{Lab, Level, Profile, Terminal, Workload, is_running, text, tool, until};
+
+fn built() -> Option<Lab> {
+    Lab::with_tracing().inspect(|lab| lab.build("calls", &["-g"]))
+}
+
+#[track_caller]
+fn near(profile: &Profile, pointer: &str, truth: f64, percent: f64) {
+    let found = profile.number(pointer);
+    assert!(
+        (found - truth).abs() <= truth * percent / 100.0,
+        "{pointer} is {found}, not {truth}: {}",
+        profile.report["latency"]
+    );
+}
+
+#[test]
+fn a_function_with_two_speeds_shows_both_and_keeps_its_stacks_whole() {
+    let Some(lab) = built() else { return };
+    let (profile, printed) = lab.record_with_numbers("--time uneven -- ./calls two-speeds");
+    for (field, seen) in ["p50_us", "p99_us"].into_iter().zip(printed.chunks(2)) {
+        let found = profile.number(&format!("/latency/functions/uneven/{field}"));
+        assert!(
+            (seen[0] * 0.99..=seen[1] * 1.01).contains(&found),
+            "{field} is {found}, not within {seen:?}"
+        );
+    }
+    near(&profile, "/latency/functions/uneven/count", 500.0, 0.0);
+    assert!(profile.percent(&["main", "two_speeds", "uneven"]) > 90.0, "{profile}");
+}
+
+#[test]
+fn the_slow_calls_flame_puts_the_rare_path_first() {
+    let Some(lab) = built() else { return };
+    let profile = lab.record("--time handle -- ./calls rare");
+    let slow = &profile.report["latency"]["functions"]["handle"]["slow"];
+    assert_eq!(slow["functions"][0]["name"], "reload", "{slow}");
+    let flame = lab.selection("--slow handle");
+    assert!(
+        flame.percent(&["handle;reload"]) > 60.0 && flame.percent(&["reload", "[sleep]"]) > 10.0,
+        "{flame}"
+    );
+    assert!(profile.percent(&["parse"]) > 70.0, "{profile}");
+
+    let mut terminal = Terminal::open(&lab, "view out.stall");
+    terminal.press("5").shows(&["handle: entry until return"]);
+    terminal.press("\r").shows(&["In each slow call", "▶ slow", "▏reload"]);
+    terminal.press("\r").shows(&["Flame: handle from", "▏reload"]);
+}
+
+#[test]
+fn recursion_escapes_tail_calls_and_inlining_are_each_told_apart() {
+    let Some(lab) = built() else { return };
+    let options = "--time descend --time hand_over --time vanished --time misspelt";
+    let profile = until(|| {
+        let profile = lab.record(&format!("-d 1.5 {options} -- ./calls shapes"));
+        let timed = &profile.report["latency"]["functions"]["hand_over"];
+        if timed["timed"].as_u64() > Some(20) { Ok(profile) } else { Err(timed.to_string()) }
+    });
+    for (field, truth) in [("timed", 100.0), ("missed", 10.0), ("count", 110.0), ("nested", 220.0)] {
+        near(&profile, &format!("/latency/functions/descend/{field}"), truth, 0.0);
+    }
+    assert!(profile.number("/latency/functions/hand_over/p50_us") >= 1000.0);
+    let notices = profile.report["notices"].to_string();
+    for words in ["cannot time vanished: it was inlined away", "cannot time misspelt: no native code"] {
+        assert!(notices.contains(words), "{notices}");
+    }
+}
+
+#[test]
+fn a_target_that_forks_and_starts_threads_is_counted_and_unharmed() {
+    let Some(lab) = built() else { return };
+    assert_eq!(
+        lab.output("record -o out.stall --time descend --alloc --syscalls -- ./calls family"),
+        "unharmed\n"
+    );
+    let profile = lab.profile("out.stall");
+    near(&profile, "/latency/functions/descend/count", 1100.0, 2.0);
+    let chores = profile.report["allocations"]["functions"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .position(|row| row["name"] == "chores");
+    near(&profile, &format!("/allocations/functions/{}/count", chores.unwrap()), 1100.0, 2.0);
+}
+
+#[test]
+fn exceptions_pass_through_a_timed_function() {
+    let Some((lab, compiler)) = Lab::with_tracing().zip(tool("c++")) else { return };
+    lab.shell(&format!("{} -O2 -g $SOURCES/throwing.cpp -o throwing", compiler.display()));
+    let profile = lab.record("--time __cxa_throw -- ./throwing 0.3");
+    assert!(profile.number("/latency/functions/__cxa_throw/missed") > 10.0, "{}", profile.report["latency"]);
+}
+
+#[test]
+fn allocations_are_counted_and_weighed_by_stack() {
+    let Some(lab) = built() else { return };
+    let profile = lab.record("--alloc -- ./calls allocate");
+    near(&profile, "/allocations/count", 8000.0, 2.0);
+    near(&profile, "/allocations/bytes", 80_400_000.0, 2.0);
+    // A folded line's weight is read as millionths.
+    let (bytes, counts) = (lab.selection("--mode alloc"), lab.selection("-e allocations"));
+    assert!((bytes.seconds(&["main", "large_blocks"]) / 80.0 - 1.0).abs() <= 0.02, "{bytes}");
+    assert!(
+        (counts.percent(&["main", "small_blocks", "malloc"])
+            + counts.percent(&["small_blocks", "__GI___libc_malloc"])
+            - 50.0)
+            .abs()
+            <= 2.0,
+        "{counts}"
+    );
+}
+
+#[test]
+fn system_calls_are_counted_for_each_thread() {
+    let Some(lab) = built() else { return };
+    let profile = lab.record("--syscalls -- ./calls syscalls");
+    near(&profile, "/latency/syscalls/write/count", 5000.0, 2.0);
+    near(&profile, "/latency/syscalls/write/bytes", 500_000.0, 2.0);
+    let asker = profile.report["threads"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .position(|thread| thread["name"] == "asker")
+        .unwrap();
+    near(&profile, &format!("/threads/{asker}/syscalls/getppid/count"), 3000.0, 2.0);
+    assert!(profile.report["threads"][asker]["syscalls"]["write"].is_null());
+}
+
+#[test]
+fn a_servers_delay_is_its_service_time_and_its_clients_pause_is_not() {
+    let Some(lab) = built() else { return };
+    let mut server = lab.start("calls serve");
+    let recorder = lab.attach(&server, "--syscalls");
+    server.go();
+    let delay = text(&server.finish().stdout).split_whitespace().last().unwrap().parse().unwrap();
+    let profile = lab.conclude(recorder);
+    near(&profile, "/latency/service/p50_us", delay, 20.0);
+    assert!(
+        (50.0..=100.0).contains(&profile.number("/latency/service/count"))
+            && profile.report["latency"]["service"]["estimated"] == true
+    );
+}
+
+#[test]
+fn a_storm_of_calls_is_traced_in_short_periods_and_marked() {
+    let Some(lab) = built() else { return };
+    let (profile, printed) = lab.record_with_numbers("--time descend --max-overhead 0.5 -- ./calls storm");
+    let timed = &profile.report["latency"]["functions"]["descend"];
+    assert!(
+        timed["estimated"] == true && timed["timed"].as_f64() < Some(printed[0] / 4.0),
+        "{timed} of {printed:?}"
+    );
+    assert!(
+        timed["count"].as_u64() > timed["timed"].as_u64()
+            && lab.output("report out.stall").contains("% traced"),
+        "{timed}"
+    );
+}
+
+/// The definitions of the stalltop with that id, through a mount of its own.
+fn probes(lab: &Lab, pid: u32) -> usize {
+    let script = "mount -t tracefs none /sys/kernel/tracing; cat /sys/kernel/tracing/uprobe_events";
+    let output = lab.spawn(lab.command("unshare", &format!("-m sh -c '{script}'"))).finish();
+    assert!(output.status.success(), "{output:?}");
+    text(&output.stdout).matches(&format!("_{pid}/")).count()
+}
+
+#[test]
+fn a_key_times_a_frame_and_no_probe_outlives_stalltop() {
+    let Some(lab) = built() else { return };
+    let target = lab.start("calls forever");
+    let mut terminal = Terminal::open(&lab, &format!("-p {}", target.id()));
+    let stalltop = terminal.process.id();
+    let gone =
+        || until(|| if probes(&lab, stalltop) == 0 { Ok(()) } else { Err("the probes' removal".into()) });
+    terminal.shows(&["▏parse"]);
+    terminal.press("2/parse\r").shows(&["▶parse"]);
+    terminal.press("d").shows(&["parse: entry until return", "p50 1."]);
+    assert!(probes(&lab, stalltop) > 0);
+    terminal.press("d").shows(&["stopped timing parse"]);
+    gone();
+    terminal.press("d");
+    until(|| if probes(&lab, stalltop) > 0 { Ok(()) } else { Err("the probes".into()) });
+    terminal.process.signal(Signal::KILL);
+    gone();
+    assert!(is_running(target.id()));
+}
+
+#[test]
+fn go_is_refused_and_its_heap_is_said_to_be_its_own() {
+    let Some(lab) = Lab::with_tracing() else { return };
+    let Some(go) = Workload::go(&lab) else { return };
+    let notices =
+        lab.record(&format!("-d 0.3 --time main.main --alloc -- {}", go.command(""))).report["notices"]
+            .to_string();
+    assert!(
+        notices.contains("cannot time main.main: Go moves its stacks")
+            && notices.contains("runtime's own heap"),
+        "{notices}"
+    );
+}
+
+#[test]
+fn without_root_each_tracer_says_so_and_the_rest_works() {
+    let lab = Lab::new(Level::User);
+    lab.build("calls", &[]);
+    let output = lab.run("record -o out.stall --time handle --syscalls --alloc -- ./calls rare");
+    for task in ["time handle", "trace system calls", "trace allocations"] {
+        assert!(
+            output.status.success()
+                && text(&output.stderr).contains(&format!("cannot {task}: tracing needs root; run: sudo")),
+            "{output:?}"
+        );
+    }
+    assert!(lab.profile("out.stall").percent(&["handle;parse"]) > 50.0);
+    for selection in ["--mode alloc", "--slow handle"] {
+        let refusal = lab.run(&format!("export --format folded out.stall {selection}"));
+        assert!(
+            refusal.status.code() == Some(2) && text(&refusal.stderr).contains("needs root"),
+            "{refusal:?}"
+        );
+    }
+}
