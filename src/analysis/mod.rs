@@ -29,6 +29,7 @@ mod summary;
 mod threads;
 mod tree;
 
+pub use authorship::is_own;
 pub use blame::{Allocator, Blame, Culprit, allocators};
 pub use compare::{Comparison, growth};
 pub use contrast::Contrast;

@@ -188,7 +188,7 @@ impl Collector {
             }
             EventKind::LostTraces { tracer, count } => self.traces.lose(recorder, tracer, count),
             EventKind::Used { tid, usage, cpu } => {
-                if let Some(task) = self.threads.used(recorder, tid, &usage, cpu, time) {
+                if let Some(task) = self.threads.used(recorder, &mut self.waits, tid, &usage, cpu, time) {
                     self.account_for(task, &usage, time);
                 }
             }

@@ -146,6 +146,7 @@ impl Threads {
     pub fn used(
         &mut self,
         recorder: &mut Recorder,
+        waits: &mut Waits,
         tid: Tid,
         usage: &Usage,
         cpu: Option<u32>,
@@ -160,10 +161,11 @@ impl Threads {
         if let Some(cpu) = cpu {
             recorder.task_mut(thread.task).last_cpu = Some(cpu);
             recorder.activity(thread.task).place(cpu, Nanos(usage.cpu()));
-            (thread.ran, thread.sampled) = (Nanos::ZERO, Nanos::ZERO);
             if let Some((Switch::In, since)) = &mut thread.last_switch {
-                *since = time;
+                thread.ran += time - std::mem::replace(since, time);
             }
+            waits.robbed(thread.task, thread.ran - Nanos(usage.cpu()));
+            (thread.ran, thread.sampled) = (Nanos::ZERO, Nanos::ZERO);
         }
         Some(thread.task)
     }

@@ -66,6 +66,7 @@ struct Account {
     /// In the open interval.
     pieces: Vec<Piece>,
     preempted: Vec<Range<Nanos>>,
+    stolen: Nanos,
     debt: Nanos,
 }
 
@@ -163,9 +164,9 @@ impl Account {
         let (length, ran) = (lived.end - lived.start, Nanos(usage.cpu()) + self.debt);
         self.debt = (ran - length).min(MAX_DEBT);
         let off = (length - ran).0 as f64;
-        // What a hypervisor takes from a thread that never sleeps is in none of its totals.
+        let stolen = std::mem::take(&mut self.stolen).0;
         let slept = !pieces.is_empty() || usage[Stat::Sleeps] > 0 || usage.cpu() == 0 && !self.is_running;
-        let queued = if slept { off.min(usage[Stat::Queued] as f64) } else { off };
+        let queued = if slept { off.min((usage[Stat::Queued] + stolen) as f64) } else { off };
         let is_seen = !pieces.is_empty();
         if !is_seen {
             let place = self.last.unwrap_or_else(|| Place::unknown(page.recorder));
@@ -245,6 +246,11 @@ impl Waits {
 
     pub fn preempted(&mut self, task: TaskId, span: Range<Nanos>) {
         self.accounts.entry(task).or_default().preempted.push(span.start.max(self.start)..span.end);
+    }
+
+    /// It was on a CPU for this long beyond its CPU time, since a hypervisor or interrupts had that CPU.
+    pub fn robbed(&mut self, task: TaskId, time: Nanos) {
+        self.accounts.entry(task).or_default().stolen += time;
     }
 
     /// Enters the interval that ends at `end`, once all its samples and totals are in.

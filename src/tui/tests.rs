@@ -168,7 +168,7 @@ fn a_range_narrows_every_view_and_moves_by_keys_and_clicks() {
 #[test]
 fn the_limit_of_the_slow_calls_moves_and_only_native_frames_are_timed() {
     let mut ui = Ui::new(Fixture::waiting());
-    has(&ui.press("5\n"), &["1 from 2.10 ms, against 2000", "!│parse"]);
+    has(&ui.press("5\n"), &["1 from 1.84 ms, against 2000", "!│parse"]);
     has(&ui.press("h"), &["2001 from 918 µs, against 0", "│parse"]);
     has(&ui.press("l"), &["1 from 268 ms"]);
     has(&ui.press("2m⇲d"), &["only native code"]);

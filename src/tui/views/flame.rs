@@ -88,6 +88,24 @@ fn classes(tree: &CallTree, canvas: &Canvas, width: usize) -> Line<'static> {
     (0..classes.len()).map(from).find(|line| line.width() <= width).unwrap_or_default()
 }
 
+/// As many of the largest reasons for waiting as fit in `width`. In a deep flame they are out of sight.
+fn reasons(state: &State, canvas: &Canvas, width: usize) -> Line<'static> {
+    let mut line = Line::default();
+    for source in state.data.sources().iter().filter(|source| source.own >= 0.5) {
+        let name = format!(
+            "{}{} ",
+            if line.spans.is_empty() { "" } else { "  " },
+            source.name.replace("waiting for a CPU", "queued")
+        );
+        let item = [canvas.span(name, Tone::Faint), format!("{:.0}%", source.own).bold()];
+        if line.width() + item.iter().map(Span::width).sum::<usize>() > width {
+            break;
+        }
+        line.extend(item);
+    }
+    line
+}
+
 /// Where a function is from: its line if that is known, or else its module.
 pub fn whereabouts(state: &State, function: &Function) -> String {
     state.data.line(function).map_or(function.module.to_string(), ToString::to_string)
@@ -178,6 +196,9 @@ pub fn draw(state: &State, canvas: &mut Canvas, area: Rect) {
                 canvas,
                 [(Fill::Stall(0.0), "running"), (Fill::Stall(1.0), "~stalled"), (Fill::Context, "n/a")],
             ),
+            false if state.data.window().basis() == Basis::Waits => {
+                reasons(state, canvas, room.saturating_sub(subject.len() + 2))
+            }
             false => classes(tree, canvas, room.saturating_sub(subject.len() + 2)),
         }),
         bottom: detail(

@@ -19,7 +19,7 @@ const COLUMNS: [Column; 4] = [
     Column::number("SLOW", 8, 0),
     Column::number("ORDINARY", 8, 0),
     Column::text("FUNCTION", 16, 60, 0),
-    Column::text("", 7, 17, 1),
+    Column::text("", 17, 17, 1),
 ];
 
 pub fn shown(state: &State) -> Option<Rc<Option<SlowCalls>>> {
@@ -33,7 +33,7 @@ pub fn draw(
     SlowCalls { contrast, tree, growth }: &SlowCalls,
 ) {
     let [list, graph] = match area.width {
-        130.. => Layout::horizontal([Constraint::Length(56), Constraint::Fill(1)]).areas(area),
+        130.. => Layout::horizontal([Constraint::Length(64), Constraint::Fill(1)]).areas(area),
         _ => Layout::vertical([Constraint::Length(5), Constraint::Fill(1)]).areas(area),
     };
     let subject = format!(

@@ -5,8 +5,8 @@ use ratatui::text::Span;
 use unicode_width::UnicodeWidthStr;
 
 use super::names;
-use crate::analysis::{CallTree, NodeId};
-use crate::model::Origin;
+use crate::analysis::{CallTree, NodeId, is_own};
+
 use crate::tui::canvas::{Canvas, Spot, row};
 use crate::tui::theme::{Colors, Fill};
 
@@ -63,19 +63,17 @@ impl<'a> Flame<'a> {
         self.rows.len()
     }
 
-    /// The depth from which all that matters is in libraries and the kernel, if it is partly the program's at all.
-    fn first_of_the_system(&self) -> usize {
+    /// The depth of the last large frame that the program's authors wrote.
+    fn last_own(&self) -> usize {
         let whole = self.tree.nodes[self.zoom].total;
-        let is_own = |frame: &Placed| {
+        let is_large_and_own = |frame: &Placed| {
             self.tree.nodes[frame.node].total >= whole * (1.0 - TRUNK)
-                && self.tree.function(frame.node).is_some_and(|function| {
-                    matches!(function.origin, Origin::Application | Origin::Jit | Origin::Interpreter)
-                })
+                && self.tree.function(frame.node).is_some_and(|function| is_own(function, None))
         };
         let last = self
             .rows
             .iter()
-            .rposition(|row| row.iter().any(is_own))
+            .rposition(|row| row.iter().any(is_large_and_own))
             .filter(|&last| last >= depth(self.tree, self.zoom));
         last.map_or(usize::MAX, |last| last.max(1))
     }
@@ -99,7 +97,7 @@ impl<'a> Flame<'a> {
         let best = (needed + 1)
             .min(self.depths())
             .saturating_sub(height)
-            .min(trunk.min(self.first_of_the_system()).saturating_sub(1));
+            .min(trunk.min(self.last_own()).saturating_sub(1));
         if before.abs_diff(best) <= SLACK
             && before < trunk
             && best > 0
