@@ -1,6 +1,7 @@
 //! stalltop: a live profiler for Linux terminals. `docs/architecture.md` explains the layers.
 
 mod analysis;
+mod bench;
 mod cli;
 mod code;
 mod collect;

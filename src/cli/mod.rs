@@ -2,10 +2,13 @@
 //!
 //! May import every other module.
 
+mod bench;
 mod demo;
 mod doctor;
 mod export;
 mod live;
+mod load;
+mod mock;
 mod options;
 mod record;
 mod report;
@@ -14,10 +17,13 @@ mod view;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use anyhow::{Result, anyhow};
 use clap::error::ErrorKind;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 
 use crate::model::Text;
 use crate::sys;
@@ -49,11 +55,20 @@ enum Action {
     Report(report::Args),
     /// Convert a snapshot for other tools
     Export(export::Args),
+    /// Send HTTP or gRPC load, and report throughput and latency
+    Load(load::Args),
+    /// Serve a set answer after a set time, as a backend for benchmarks
+    Mock(mock::Args),
+    /// Compare commands, or the variants of a scenario, over repeated runs
+    Bench(bench::Args),
     /// Say what this machine allows, and how to get the rest
     Doctor(doctor::Args),
     /// The server that `demo` launches, on the socket that is its standard input
     #[command(hide = true, name = demo::SERVER_SUBCOMMAND)]
     DemoServer,
+    /// Ends the process groups that `bench` names on standard input, if `bench` is killed
+    #[command(hide = true, name = crate::bench::keeper::SUBCOMMAND)]
+    BenchKeeper,
 }
 
 pub fn main() -> ExitCode {
@@ -70,6 +85,9 @@ pub fn main() -> ExitCode {
     };
     result.unwrap_or_else(|error| {
         tell(&format!("{error:#}"));
+        for line in error.downcast_ref::<crate::bench::Failure>().iter().flat_map(|failure| &failure.log) {
+            let _ = writeln!(io::stderr(), "  | {line}");
+        }
         ExitCode::from(FAILURE)
     })
 }
@@ -93,6 +111,10 @@ fn run(cli: Cli) -> Result<ExitCode> {
         Some(Action::View(args)) => view::run(&args),
         Some(Action::Report(args)) => report::run(&args),
         Some(Action::Export(args)) => export::run(&args),
+        Some(Action::Load(args)) => load::run(&args),
+        Some(Action::Mock(args)) => mock::run(args),
+        Some(Action::Bench(args)) => return bench::run(args),
+        Some(Action::BenchKeeper) => crate::bench::keeper::keep(),
         Some(Action::Doctor(args)) => doctor::run(&args),
     }
     .map(|()| ExitCode::SUCCESS)
@@ -120,6 +142,16 @@ fn one_line(error: &clap::Error) -> String {
         parts.join("; "),
         if forgot_dashes { "a command to launch goes after --; " } else { "" }
     )
+}
+
+/// Becomes true when the user or the system asks us to end.
+fn interruption() -> Result<Arc<AtomicBool>> {
+    // Handled even if our parent ignores them, as a shell does for a job in the background.
+    let interrupted = Arc::new(AtomicBool::new(false));
+    for signal in [SIGINT, SIGTERM, SIGHUP, SIGQUIT] {
+        signal_hook::flag::register(signal, interrupted.clone())?;
+    }
+    Ok(interrupted)
 }
 
 /// Prints one line on standard error, which may be closed.

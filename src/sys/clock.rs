@@ -26,3 +26,8 @@ pub fn cpu_of_thread(tid: i32) -> Option<Duration> {
     // The kernel encodes such a clock as the inverted id above "per thread" (4) and "exact" (2).
     read(!tid << 3 | 6)
 }
+
+/// The CPU time of all threads of any process, without its children's.
+pub fn cpu_of_process(pid: i32) -> Option<Duration> {
+    read(!pid << 3 | 2)
+}

@@ -1,6 +1,7 @@
 //! Looks at a child's or tracee's change of state.
 
 use std::io;
+use std::time::Duration;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Change {
@@ -39,4 +40,18 @@ pub fn peek_status(pid: i32) -> io::Result<Option<i32>> {
         // The sampler's stops are reported to every thread of ours, asked for or not.
         Some((_, Change::Trapped(_))) | None => None,
     })
+}
+
+/// The CPU time of child `pid` and of the children that it waited for, if it has ended. It is not reaped.
+pub fn peek_cpu_time(pid: i32) -> Option<Duration> {
+    // SAFETY: both are plain data, for which all zeros is a valid value.
+    let (mut info, mut usage): (libc::siginfo_t, libc::rusage) = unsafe { std::mem::zeroed() };
+    let options = libc::WEXITED | libc::WNOHANG | libc::WNOWAIT;
+    // SAFETY: the system call, unlike its wrapper, takes a fifth argument; both pointers are live.
+    let result =
+        unsafe { libc::syscall(libc::SYS_waitid, libc::P_PID, pid, &raw mut info, options, &raw mut usage) };
+    let time = |time: libc::timeval| Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1000);
+    let has_ended =
+        result == 0 && matches!(info.si_code, libc::CLD_EXITED | libc::CLD_KILLED | libc::CLD_DUMPED);
+    has_ended.then(|| time(usage.ru_utime) + time(usage.ru_stime))
 }

@@ -1,17 +1,20 @@
 //! Starts a command, held until profiling is on, and ends it with its whole process group.
 
 use std::ffi::OsString;
+use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use rustix::process::{PidfdFlags, Signal, kill_process_group, pidfd_open};
 
+use super::metrics::Pattern;
 use super::{Output, process};
-use crate::model::Pid;
+use crate::model::{Nanos, Pid};
 use crate::sys::users::{self, Identity};
 use crate::sys::{self, spawn};
 
@@ -24,10 +27,18 @@ pub struct Launch {
     pub arguments: Vec<OsString>,
     /// Added to our own.
     pub environment: Vec<(&'static str, OsString)>,
+    /// The user's, which win over those.
+    pub variables: Vec<(String, String)>,
+    /// Where it starts, instead of where we are.
+    pub folder: Option<PathBuf>,
     /// Under sudo, stay root instead of becoming the user who ran it.
     pub as_root: bool,
     /// Collect its output for the screen, instead of letting it share our terminal.
     pub capture: bool,
+    /// Gets its output, whether or not that is collected too.
+    pub log: Option<File>,
+    /// To look for in the output that is collected.
+    pub metrics: Vec<Pattern>,
     /// Replaces the usual standard input: ours, or none when the output is captured.
     pub input: Option<OwnedFd>,
 }
@@ -69,11 +80,16 @@ impl Launch {
     pub fn prepare(self) -> Result<Prepared> {
         let fail = |error| failure(&self.program, &error);
         let mut command = Command::new(&self.program);
-        command.args(&self.arguments).envs(self.environment);
-        let output = self.capture.then(Output::capture).transpose().map_err(fail)?;
-        if let Some((_, writer)) = &output {
-            command.stdin(Stdio::null());
-            command.stdout(writer.try_clone().map_err(fail)?).stderr(writer.try_clone().map_err(fail)?);
+        command.args(&self.arguments).envs(self.environment).envs(self.variables);
+        self.folder.iter().for_each(|folder| _ = command.current_dir(folder));
+        let (output, writer) = match self.capture {
+            true => Output::capture(self.metrics, self.log)
+                .map(|(output, writer)| (Some(output), Some(writer)))
+                .map_err(fail)?,
+            false => (None, self.log.map(OwnedFd::from)),
+        };
+        if let Some(writer) = writer {
+            command.stdin(Stdio::null()).stdout(writer.try_clone().map_err(fail)?).stderr(writer);
         }
         if let Some(input) = self.input {
             command.stdin(input);
@@ -83,7 +99,7 @@ impl Launch {
             command.env("HOME", account.home).env("USER", &account.name).env("LOGNAME", &account.name);
         }
         let held = spawn::hold(command, identity).map_err(fail)?;
-        Ok(Prepared { held, program: self.program, output: output.map(|(output, _)| output) })
+        Ok(Prepared { held, program: self.program, output })
     }
 }
 
@@ -100,6 +116,37 @@ impl Prepared {
 }
 
 impl Launched {
+    pub fn pid(&self) -> Pid {
+        Pid(self.child.id() as i32)
+    }
+
+    /// The processes of its session, and their descendants.
+    pub fn members(&self) -> Vec<Pid> {
+        let mut others: Vec<_> = process::all().filter_map(|pid| process::stat(pid).ok()).collect();
+        let mut members = Vec::new();
+        while let Some(at) = others
+            .iter()
+            .position(|stat| Pid(stat.session) == self.pid() || members.contains(&Pid(stat.ppid)))
+        {
+            members.push(Pid(others.swap_remove(at).pid));
+        }
+        members
+    }
+
+    /// Of its members, and of the children that they have waited for.
+    pub fn cpu_time(&self) -> Nanos {
+        // /proc has only clock ticks, which are too coarse for a short run.
+        let of_member = |pid: Pid| {
+            let ended = sys::wait::peek_cpu_time(pid.0).map(Nanos::from);
+            ended.or_else(|| {
+                let children =
+                    process::stat(pid).map(|stat| (stat.cutime + stat.cstime).max(0) as u64).ok()?;
+                Some(Nanos::from(sys::clock::cpu_of_process(pid.0)?) + process::ticks(children))
+            })
+        };
+        self.members().into_iter().filter_map(of_member).fold(Nanos::ZERO, |sum, time| sum + time)
+    }
+
     /// Its exit status, or 128 plus the signal that killed it, once it has ended.
     pub fn status(&self) -> Option<i32> {
         sys::wait::peek_status(self.child.id() as i32).ok().flatten()
@@ -116,10 +163,9 @@ impl Launched {
                 .filter_map(|pid| process::stat(pid).ok())
                 .any(|s| s.pgrp == group && process::is_alive(&s))
     }
-}
 
-impl Drop for Launched {
-    fn drop(&mut self) {
+    /// Ends its process group, unless that has ended by itself.
+    pub fn end(&self) {
         let group = rustix::process::Pid::from_child(&self.child);
         for signal in [Signal::TERM, Signal::KILL] {
             let _ = kill_process_group(group, signal);
@@ -130,6 +176,12 @@ impl Drop for Launched {
                 std::thread::sleep(Duration::from_millis(10));
             }
         }
+    }
+}
+
+impl Drop for Launched {
+    fn drop(&mut self) {
+        self.end();
         // Reaped last, so that the group's id was ours throughout.
         let _ = self.child.try_wait();
     }

@@ -6,6 +6,7 @@ mod attach;
 pub mod cgroup;
 pub mod jcmd;
 mod launch;
+pub mod metrics;
 mod opener;
 mod output;
 pub mod process;
@@ -14,7 +15,7 @@ mod runtime;
 mod sockets;
 
 pub use attach::{Candidate, Scanner, check_attachable, find_by_name};
-pub use launch::{Launch, Launched};
+pub use launch::{Launch, Launched, Prepared};
 pub use opener::Opener;
 pub use output::{Output, OutputLines};
 pub use runtime::{Jit, Runtime};

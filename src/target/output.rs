@@ -2,10 +2,14 @@
 
 use std::collections::VecDeque;
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, Read, Write};
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
+use rustix::termios::{OptionalActions, OutputModes, tcgetattr, tcsetattr};
+
+use super::metrics::{Meter, Pattern, Reading};
 use crate::model::Text;
 use crate::sys;
 
@@ -24,29 +28,67 @@ pub struct OutputLines {
 pub struct Output(Arc<Mutex<Transcript>>);
 
 impl Output {
-    /// Also returns the descriptor for the command to write to.
-    pub(super) fn capture() -> io::Result<(Self, OwnedFd)> {
+    fn new(metrics: Vec<Pattern>) -> Self {
+        Self(Arc::new(Mutex::new(Transcript { meter: Meter::new(metrics), ..Transcript::default() })))
+    }
+
+    fn transcript(&self) -> MutexGuard<'_, Transcript> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Also returns the descriptor for the command to write to. `copy` gets the output unchanged.
+    pub(super) fn capture(metrics: Vec<Pattern>, copy: Option<File>) -> io::Result<(Self, OwnedFd)> {
         // On a terminal, programs flush each line as they would for the user.
         let (reader, writer) = sys::pty::open().or_else(|_| io::pipe().map(|(r, w)| (r.into(), w.into())))?;
-        let output = Self::default();
-        let shared = output.0.clone();
-        std::thread::Builder::new().name("output".into()).spawn(move || {
-            let (mut reader, mut buffer) = (File::from(reader), vec![0; 16 << 10]);
-            loop {
-                match reader.read(&mut buffer) {
-                    Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-                    Ok(0) | Err(_) => break,
-                    Ok(length) => {
-                        shared.lock().unwrap_or_else(PoisonError::into_inner).feed(&buffer[..length])
-                    }
-                }
-            }
-        })?;
+        if let Ok(mut modes) = tcgetattr(&writer) {
+            modes.output_modes -= OutputModes::OPOST;
+            tcsetattr(&writer, OptionalActions::Now, &modes)?;
+        }
+        let output = Self::new(metrics);
+        let shared = output.clone();
+        std::thread::Builder::new()
+            .name("output".into())
+            .spawn(move || shared.follow(File::from(reader), copy))?;
         Ok((output, writer))
     }
 
+    /// Of a log that is complete.
+    pub fn of(log: impl Read, metrics: Vec<Pattern>) -> Self {
+        let output = Self::new(metrics);
+        output.follow(log, None);
+        output
+    }
+
+    fn follow(&self, mut reader: impl Read, mut copy: Option<File>) {
+        let mut buffer = vec![0; 16 << 10];
+        loop {
+            match reader.read(&mut buffer) {
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                Ok(0) | Err(_) => break,
+                Ok(length) => {
+                    copy.take_if(|copy| copy.write_all(&buffer[..length]).is_err());
+                    self.transcript().feed(&buffer[..length]);
+                }
+            }
+        }
+        self.transcript().end();
+    }
+
+    /// For a command that has ended: waits for the last of its output, unless something else holds its terminal.
+    pub fn settle(&self) {
+        let start = Instant::now();
+        while !self.transcript().has_ended && start.elapsed() < Duration::from_secs(1) {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    }
+
     pub fn lines(&self) -> OutputLines {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).lines()
+        self.transcript().lines()
+    }
+
+    /// The last value of each figure that was printed since the last call.
+    pub fn take_readings(&self) -> Vec<Reading> {
+        self.transcript().meter.take()
     }
 }
 
@@ -69,6 +111,8 @@ struct Transcript {
     /// After a carriage return, more text starts the line over, as a progress bar expects.
     returned: bool,
     escape: Escape,
+    meter: Meter,
+    has_ended: bool,
 }
 
 impl Transcript {
@@ -95,6 +139,7 @@ impl Transcript {
 
     fn print(&mut self, byte: u8) {
         if std::mem::replace(&mut self.returned, byte == b'\r') && byte != b'\r' {
+            self.meter.read(&Text::from_bytes(&self.current));
             self.current.clear();
         }
         match byte {
@@ -112,8 +157,18 @@ impl Transcript {
             self.done.lines.pop_front();
             self.done.dropped += 1;
         }
-        self.done.lines.push_back(Text::from_bytes(&self.current));
+        let line = Text::from_bytes(&self.current);
+        self.meter.read(&line);
+        self.done.lines.push_back(line);
         self.current.clear();
+        self.returned = false;
+    }
+
+    fn end(&mut self) {
+        if !self.current.is_empty() {
+            self.end_line();
+        }
+        self.has_ended = true;
     }
 
     fn lines(&self) -> OutputLines {

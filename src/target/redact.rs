@@ -35,6 +35,10 @@ static SECRET_OPTION: LazyLock<Regex> =
 static SECRET_ASSIGNMENT: LazyLock<Regex> =
     LazyLock::new(|| regex(&format!(r"^(-[\w.-]*{SECRET}(?:[_.-][\w.-]*)?=)")));
 
+/// Also with the option that gives it in front.
+static SECRET_HEADER: LazyLock<Regex> =
+    LazyLock::new(|| regex(&format!(r"^\s*(?:--header=)?[\w-]*(?:{SECRET}|jwt)[\w-]*\s*$")));
+
 /// The one-letter option with which a well-known client takes a password.
 fn password_letter(program: &str) -> Option<&'static str> {
     match program.rsplit('/').next()? {
@@ -50,10 +54,26 @@ pub fn text(raw: &str) -> String {
     RULES.iter().fold(raw.to_owned(), |text, rule| rule.replace_all(&text, &replacement).into_owned())
 }
 
+/// A line such as `Authorization: Bearer abc`.
+pub fn header(line: &str) -> String {
+    match line.split_once(':') {
+        Some((name, _)) if SECRET_HEADER.is_match(name) => format!("{name}: {HIDDEN}"),
+        _ => text(line),
+    }
+}
+
+/// The value of a variable.
+pub fn variable(name: &str, value: &str) -> String {
+    if SECRET_OPTION.is_match(&format!("-{name}")) { HIDDEN.into() } else { text(value) }
+}
+
 pub fn command(words: &[String]) -> Vec<String> {
-    let (mut letter, mut hide_next) = (None, false);
+    let (mut letter, mut hide_next, mut header_next) = (None, false, false);
     let redact = |word: &String| {
         letter = password_letter(word).or(letter);
+        let is_header = std::mem::replace(&mut header_next, word == "-H" || word == "--header")
+            || word.starts_with("-H")
+            || word.starts_with("--header=");
         let announces = SECRET_OPTION.is_match(word) || letter == Some(word);
         if std::mem::replace(&mut hide_next, announces) && !word.starts_with("--") {
             return HIDDEN.to_owned();
@@ -61,6 +81,7 @@ pub fn command(words: &[String]) -> Vec<String> {
         let prefix = SECRET_ASSIGNMENT.find(word).map(|found| found.as_str());
         match prefix.or(letter.filter(|letter| word.len() > 2 && word.starts_with(letter))) {
             Some(prefix) => format!("{prefix}{HIDDEN}"),
+            None if is_header => header(word),
             None => text(word),
         }
     };
@@ -89,6 +110,10 @@ mod tests {
             ("sh -c 'app --token hunter2; ls'", "sh -c app --token *** ls"),
             (r#"app '{"password": "hunter 2"}'"#, r#"app {"password": ***}"#),
             ("sh -c 'curl -s -u bob:hunter2 x'", "sh -c curl -s -u bob:*** x"),
+            (
+                "wrk -H X-Api-Key:hunter2 -HCookie:a=b --header=Accept:a",
+                "wrk -H X-Api-Key: *** -HCookie: *** --header=Accept:a",
+            ),
             ("mysql -phunter2 shop", "mysql -p*** shop"),
         ];
         for (line, expected) in cases {

@@ -5,7 +5,7 @@ use std::fs;
 use crate::support::{Lab, Level, Terminal, is_root, needs, text};
 
 #[track_caller]
-fn refuses(lab: &Lab, arguments: &str, cause: &str, remedy: &str) {
+pub fn refuses(lab: &Lab, arguments: &str, cause: &str, remedy: &str) {
     let output = lab.run(arguments);
     let said = text(&output.stderr);
     assert!(output.status.code() == Some(2) && output.stdout.is_empty(), "{arguments}: {output:?}");

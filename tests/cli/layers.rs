@@ -4,9 +4,10 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// A module may import only from rows below its own.
-const ROWS: [&[&str]; 8] = [
+const ROWS: [&[&str]; 9] = [
     &["cli"],
     &["tui"],
+    &["bench"],
     &["engine"],
     &["formats"],
     &["collect", "analysis"],

@@ -5,6 +5,7 @@ mod profile;
 mod runtime;
 pub mod server;
 mod terminal;
+pub mod web;
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;

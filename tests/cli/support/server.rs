@@ -36,6 +36,15 @@ pub fn http_load(port: u16) -> Option<String> {
     Some(format!("{} -t 1 -c 20 -d 3 http://127.0.0.1:{port}/", tool("wrk")?.display()))
 }
 
+/// The command that starts nginx in the lab, with these settings outside and inside its `http` block.
+pub fn nginx_with(lab: &Lab, main: &str, http: &str) -> Option<String> {
+    let folders =
+        ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"].map(|kind| format!("{kind}_temp_path temp;"));
+    let configuration = format!("daemon off; pid nginx.pid; {main} http {{ {} {http} }}", folders.concat());
+    std::fs::write(lab.path("nginx.conf"), configuration).unwrap();
+    Some(format!("{} -e stderr -p . -c nginx.conf", tool("nginx")?.display()))
+}
+
 impl Server {
     /// The command that starts it, and its port.
     pub fn redis_command() -> Option<(String, u16)> {
@@ -45,16 +54,11 @@ impl Server {
 
     pub fn nginx_command(lab: &Lab) -> Option<(String, u16)> {
         let port = free_port();
-        let folders = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
-            .map(|kind| format!("{kind}_temp_path temp;"));
-        let configuration = format!(
-            "daemon off; worker_processes 2; pid nginx.pid; events {{}}
-             http {{ access_log off; {} server {{ listen 127.0.0.1:{port};
-                location /missing {{ return 404; }} location / {{ return 200 hello; }} }} }}",
-            folders.concat()
+        let http = format!(
+            "access_log off; server {{ listen 127.0.0.1:{port};
+                location /missing {{ return 404; }} location / {{ return 200 hello; }} }}"
         );
-        std::fs::write(lab.path("nginx.conf"), configuration).unwrap();
-        Some((format!("{} -e stderr -p . -c nginx.conf", tool("nginx")?.display()), port))
+        Some((nginx_with(lab, "worker_processes 2; events {}", &http)?, port))
     }
 
     pub fn redis(lab: &Lab) -> Option<Self> {

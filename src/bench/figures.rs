@@ -1,0 +1,89 @@
+//! The figures of one run, each of which can be compared between variants.
+
+use super::run::Outcome;
+use crate::model::{Format, Text};
+use crate::target::metrics::{Better, Pattern, REQUEST_RATE, Reading};
+
+pub const WALL_TIME: &str = "wall_time";
+pub const CPU_TIME: &str = "cpu_time";
+pub const CPU_PER_REQUEST: &str = "cpu_per_request";
+pub const CPU_PER_SECOND: &str = "cpu_per_second";
+pub const RPS: &str = "rps";
+
+/// Each with its unit, and whether it is compared without being asked for.
+const BUILT_IN: [(&str, &str, Better, bool); 7] = [
+    (CPU_PER_REQUEST, "s", Better::Lower, true),
+    (WALL_TIME, "s", Better::Lower, true),
+    (RPS, "/s", Better::Higher, true),
+    ("latency_p50", "s", Better::Lower, true),
+    ("latency_p99", "s", Better::Lower, true),
+    (CPU_TIME, "s", Better::Lower, false),
+    (CPU_PER_SECOND, "cores", Better::Lower, false),
+];
+
+pub fn is_built_in(name: &str) -> bool {
+    BUILT_IN.iter().any(|known| known.0 == name)
+}
+
+pub fn is_compared(name: &str) -> bool {
+    BUILT_IN.iter().all(|known| known.0 != name || known.3)
+}
+
+/// What says most comes first: the metrics that were asked for, those that a tool printed, and then our own.
+pub fn of(outcome: &Outcome, patterns: &[Pattern]) -> Vec<Reading> {
+    let mut figures = outcome.readings.clone();
+    figures.retain(|reading| !is_built_in(&reading.name));
+    let rank = |reading: &Reading| patterns.iter().position(|pattern| pattern.name == reading.name);
+    figures.sort_by_key(|reading| (rank(reading).unwrap_or(patterns.len()), *reading.name != *REQUEST_RATE));
+    let (cpu, requests) = (outcome.cpu_time.seconds(), outcome.requests.as_ref());
+    let cores = cpu / outcome.wall_time.unwrap_or(outcome.length).as_secs_f64();
+    let rps = requests.and_then(|requests| requests.throughput().value());
+    // Only a server's time is spent on an outside generator's requests.
+    let outside =
+        figures.iter().find(|reading| *reading.name == *REQUEST_RATE && outcome.wall_time.is_none());
+    let latency = |percent| {
+        requests.and_then(|requests| requests.latency.percentile(percent)).map(|nanos| nanos.seconds())
+    };
+    let values = [
+        rps.or(outside.map(|reading| reading.value)).map(|rps| cores / rps),
+        outcome.wall_time.map(|time| time.as_secs_f64()),
+        rps,
+        latency(50.0),
+        latency(99.0),
+        outcome.wall_time.map(|_| cpu),
+        outcome.wall_time.is_none().then_some(cores),
+    ];
+    for ((name, unit, better, _), value) in BUILT_IN.into_iter().zip(values) {
+        let reading = |value| Reading { name: Text::new(name), unit: unit.into(), better, value };
+        figures.extend(value.filter(|value| value.is_finite()).map(reading));
+    }
+    figures
+}
+
+/// With three significant digits.
+pub fn show(value: f64, unit: &str) -> String {
+    match unit {
+        _ if value < 0.0 => format!("-{}", show(-value, unit)),
+        "s" if value >= 1e-7 => Format::Time.show(value * 1e9),
+        "s" => format!("{} ns", show(value * 1e9, "")),
+        "cores" => Format::Percent.show(value * 100.0),
+        _ if value >= 99.95 || value == 0.0 => format!("{}{unit}", Format::Count.show(value)),
+        _ if value < 1e-4 => format!("{value:.2e}{unit}"),
+        _ => format!("{value:.digits$}{unit}", digits = (2.0 - value.log10().floor()) as usize),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_figure_keeps_three_digits_at_any_size() {
+        let shown =
+            [(0.01234, "s"), (1.5e-9, "s"), (41_234.0, "/s"), (12.34, ""), (-0.001_234, ""), (0.5, "cores")];
+        assert_eq!(
+            shown.map(|(value, unit)| show(value, unit)),
+            ["12.3 ms", "1.50 ns", "41.2k/s", "12.3", "-0.00123", "50.0%"]
+        );
+    }
+}

@@ -1,0 +1,139 @@
+//! `stalltop bench`: repeated, interleaved runs, and a verdict.
+
+use std::num::NonZeroU32;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::builder::BoolishValueParser;
+
+use super::tell;
+use crate::bench::{self, Cpus, Gate, Overrides, Profile, Scenario};
+use crate::formats::{json, shown};
+use crate::http::{LoadOptions, Span};
+use crate::source::SamplerChoice;
+use crate::target::Jit;
+use crate::target::metrics::Pattern;
+
+const REGRESSION: u8 = 1;
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Args {
+    /// A scenario in TOML. Flags win over what it says
+    #[arg(value_name = "SCENARIO", required_unless_present = "cmd", conflicts_with = "cmd")]
+    scenario: Option<PathBuf>,
+    /// A command to measure. The first is the baseline (repeatable)
+    #[arg(long, value_name = "COMMAND")]
+    cmd: Vec<String>,
+    /// Timed runs of each variant [default: 5 of a server, 10 to 50 of a command]
+    #[arg(long, value_name = "N", env = "STALLTOP_RUNS")]
+    runs: Option<NonZeroU32>,
+    /// How long each run measures [default: 10s, or until a command ends]
+    #[arg(short, long, value_name = "TIME", env = "STALLTOP_DURATION", value_parser = Span::above_zero)]
+    duration: Option<Span>,
+    /// How long to run first, unmeasured [default: 2s, or one run of a command]
+    #[arg(long, value_name = "TIME", env = "STALLTOP_WARMUP")]
+    warmup: Option<Span>,
+    /// CPUs for what is measured, such as 2-3; or auto, to keep everything apart
+    #[arg(long, value_name = "LIST|auto", env = "STALLTOP_CPUS")]
+    cpus: Option<Cpus>,
+    /// Read a figure from the output; :higher or :lower after NAME says which is better (repeatable)
+    #[arg(long, value_name = "NAME=REGEX", env = "STALLTOP_METRIC")]
+    metric: Vec<Pattern>,
+    /// Exit with 1 if a variant is significantly worse than the first, and by more than this
+    #[arg(long, value_name = "PCT", value_parser = parse_percent)]
+    fail_on_regression: Option<f64>,
+    /// The metric to judge by (repeatable)
+    #[arg(long, value_name = "METRIC")]
+    on: Vec<String>,
+    /// A new or empty folder for the results [default: NAME-TIME.bench]
+    #[arg(short, long, value_name = "DIR")]
+    output: Option<PathBuf>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    /// Under sudo, launch everything as root instead of as the user who ran sudo
+    #[arg(long, env = "STALLTOP_AS_ROOT", value_parser = BoolishValueParser::new())]
+    as_root: bool,
+    /// Send requests to this URL; each --cmd is then a server (repeatable)
+    #[arg(long, value_name = "URL", env = "STALLTOP_LOAD", hide_env_values = true, help_heading = "Load")]
+    load: Vec<String>,
+    #[command(flatten)]
+    options: LoadOptions,
+    #[command(flatten)]
+    profile: ProfileOptions,
+}
+
+#[derive(clap::Args)]
+#[group(skip)]
+#[command(next_help_heading = "Profiled runs")]
+struct ProfileOptions {
+    /// Further runs of each variant, which are sampled and not timed [default: 1, or more of a short command]
+    #[arg(long, value_name = "N", env = "STALLTOP_PROFILE_RUNS")]
+    profile_runs: Option<u32>,
+    /// Start sampling this long after the warm-up
+    #[arg(long, value_name = "TIME", env = "STALLTOP_PROFILE_DELAY")]
+    profile_delay: Option<Span>,
+    /// Sample for this long [default: the rest of the run]
+    #[arg(long, value_name = "TIME", env = "STALLTOP_PROFILE_DURATION", value_parser = Span::above_zero)]
+    profile_duration: Option<Span>,
+    /// Samples a second of CPU time [default: 999, or 99 with ptrace]
+    #[arg(short = 'F', long, value_name = "HZ", env = "STALLTOP_FREQUENCY")]
+    frequency: Option<NonZeroU32>,
+    /// How stacks are taken
+    #[arg(long, value_enum, default_value_t, env = "STALLTOP_SAMPLER")]
+    sampler: SamplerChoice,
+    /// When to switch on what Java, Node, Python and Ruby need to show their own functions
+    #[arg(long, value_enum, default_value_t, env = "STALLTOP_JIT")]
+    jit: Jit,
+}
+
+fn parse_percent(text: &str) -> Result<f64, &'static str> {
+    let percent = text.trim_end_matches('%').parse::<f64>().ok();
+    percent.filter(|percent| percent.is_finite() && *percent >= 0.0).ok_or("give a percentage, such as 5")
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    let ProfileOptions { profile_runs, profile_delay, profile_duration, frequency, sampler, jit } =
+        args.profile;
+    let overrides = Overrides {
+        runs: args.runs,
+        duration: args.duration,
+        warmup: args.warmup,
+        cpus: args.cpus,
+        metrics: args.metric,
+        urls: args.load,
+        load: args.options,
+        profile: Profile {
+            runs: profile_runs,
+            delay: profile_delay,
+            duration: profile_duration,
+            frequency,
+            sampler,
+            jit,
+        },
+        as_root: args.as_root,
+    };
+    let scenario = match &args.scenario {
+        Some(path) => Scenario::read(path, overrides)?,
+        None => Scenario::of_commands(&args.cmd, overrides)?,
+    };
+    let gate = Gate { percent: args.fail_on_regression, metrics: args.on };
+    gate.check(&scenario)?;
+    let (report, end) = bench::run(&scenario, &gate, args.output.as_deref(), &*super::interruption()?)?;
+    if report.has_runs() {
+        super::print(|out| if args.json { json::print(&report.json(), out) } else { report.write(out) })?;
+    }
+    if end.is_ok() || report.has_runs() {
+        tell(&format!(
+            "the {}results are in {}",
+            if end.is_ok() { "" } else { "finished runs' " },
+            shown(&report.folder)
+        ));
+    }
+    end?;
+    let regressions = gate.regressions(&report)?;
+    regressions.iter().for_each(|regression| tell(regression));
+    Ok(if regressions.is_empty() { ExitCode::SUCCESS } else { ExitCode::from(REGRESSION) })
+}

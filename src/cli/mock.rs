@@ -1,0 +1,62 @@
+//! `stalltop mock`: a backend for benchmarks.
+
+use std::io::ErrorKind;
+use std::net::TcpListener;
+use std::num::NonZeroU16;
+
+use anyhow::{Result, anyhow};
+use clap::value_parser;
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+
+use crate::http::Span;
+use crate::http::mock::{Behaviour, Mock};
+use crate::sys;
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Args {
+    /// An address such as 127.0.0.1:9000, or a port on loopback. Port 0 takes any free one
+    #[arg(long, value_name = "ADDR")]
+    listen: String,
+    /// Wait this long before each answer
+    #[arg(long, value_name = "TIME", default_value = "0s")]
+    think_time: Span,
+    /// Think about only so many requests at once [default: any number]
+    #[arg(long, value_name = "N")]
+    concurrency: Option<NonZeroU16>,
+    /// The answer's body, or @ and a file that holds it
+    #[arg(long, value_name = "TEXT|@FILE", default_value = r#"{"ok":true}"#)]
+    body: String,
+    /// The answer's status
+    #[arg(long, value_name = "CODE", default_value_t = 200, value_parser = value_parser!(u16).range(200..600))]
+    status: u16,
+    /// Threads that serve
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..=1024))]
+    threads: u16,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let port = args.listen.trim_start_matches(':').parse::<u16>();
+    let address = port.map_or(args.listen, |port| format!("127.0.0.1:{port}"));
+    let listener = TcpListener::bind(&address).map_err(|error| {
+        let remedy = match error.kind() {
+            ErrorKind::AddrInUse => "stop what listens there, or choose another port",
+            _ => "give an address of this machine, such as 127.0.0.1:9000",
+        };
+        anyhow!("cannot listen on {address}: {}; {remedy}", sys::describe(&error))
+    })?;
+    let address = listener.local_addr()?;
+    let behaviour = Behaviour {
+        think_time: args.think_time.0.into(),
+        concurrency: args.concurrency.map(|seats| seats.get().into()),
+        status: args.status.try_into()?,
+        body: args.body,
+        threads: args.threads.into(),
+    };
+    let mut signals = Signals::new([SIGINT, SIGTERM, SIGHUP])?;
+    let mock = Mock::start(listener, &behaviour)?;
+    super::print(|out| writeln!(out, "listening on http://{address}/"))?;
+    signals.forever().next();
+    super::print(|out| writeln!(out, "served {} requests", mock.served()))
+}

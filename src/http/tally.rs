@@ -1,0 +1,194 @@
+//! What the load generator saw in a stretch of time.
+
+use std::collections::BTreeMap;
+
+use crate::model::{Figure, Format, Histogram, Nanos, Text};
+
+/// Above this share of the time, a thread has nothing in reserve.
+const BUSY: f64 = 0.9;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Requests {
+    /// Of every request that was answered or timed out, from when it was due.
+    pub latency: Histogram,
+    /// The same from when it was sent. Empty in a closed loop, where the two are one.
+    pub service: Histogram,
+    /// By kind, such as `timeout` or `status 503`.
+    pub errors: BTreeMap<Text, u64>,
+    /// Every answer by its status, such as `200` or `grpc OK`.
+    pub statuses: BTreeMap<Text, u64>,
+    /// Of the answers' bodies.
+    pub bytes: u64,
+    /// Requests that fell due at a set rate, and those that were sent.
+    pub due: u64,
+    pub sent: u64,
+    /// Answers that came after the load had ended, and so add nothing to its throughput.
+    pub late: u64,
+    /// How long the load ran, and the time that all requests together spent in flight.
+    pub length: Nanos,
+    pub flight: Nanos,
+    /// How long the generator's busiest thread ran, and how long it waited for a CPU.
+    pub running: Nanos,
+    pub queued: Nanos,
+    /// At the end: the connections that were open, those that were asked for, and the rate.
+    pub open: u32,
+    pub connections: u32,
+    pub rate: Option<f64>,
+}
+
+fn sum(counts: &BTreeMap<Text, u64>) -> u64 {
+    counts.values().fold(0, |sum, count| sum.saturating_add(*count))
+}
+
+impl Requests {
+    pub const TIMEOUT: &str = "timeout";
+
+    /// Takes in the stretch that follows this one.
+    pub fn merge(&mut self, next: &Self) {
+        self.latency.merge(&next.latency);
+        self.service.merge(&next.service);
+        for (mine, theirs) in [(&mut self.errors, &next.errors), (&mut self.statuses, &next.statuses)] {
+            for (kind, count) in theirs {
+                let total = mine.entry(kind.clone()).or_default();
+                *total = total.saturating_add(*count);
+            }
+        }
+        for (mine, theirs) in [
+            (&mut self.bytes, next.bytes),
+            (&mut self.due, next.due),
+            (&mut self.sent, next.sent),
+            (&mut self.late, next.late),
+        ] {
+            *mine = mine.saturating_add(theirs);
+        }
+        self.length += next.length;
+        self.flight += next.flight;
+        self.running += next.running;
+        self.queued += next.queued;
+        (self.open, self.connections, self.rate) = (next.open, next.connections, next.rate);
+    }
+
+    pub fn error_count(&self) -> u64 {
+        sum(&self.errors)
+    }
+
+    /// With any status.
+    pub fn answered(&self) -> u64 {
+        self.latency.count().saturating_sub(self.errors.get(&Self::TIMEOUT.into()).copied().unwrap_or(0))
+    }
+
+    /// Answered with a status that is no error.
+    pub fn succeeded(&self) -> u64 {
+        let is_answer = |kind: &Text| kind.starts_with("status ") || kind.starts_with("grpc ");
+        self.errors
+            .iter()
+            .filter(|(kind, _)| is_answer(kind))
+            .fold(self.answered(), |left, (_, count)| left.saturating_sub(*count))
+    }
+
+    pub fn service_time(&self) -> &Histogram {
+        if self.service.count() > 0 { &self.service } else { &self.latency }
+    }
+
+    pub fn unsent(&self) -> u64 {
+        self.due.saturating_sub(self.sent)
+    }
+
+    fn over_time(&self, amount: f64) -> Figure {
+        Figure::ratio(amount, self.length.seconds(), 1.0, "the load has not begun")
+    }
+
+    /// Answers a second.
+    pub fn throughput(&self) -> Figure {
+        self.over_time(self.answered().saturating_sub(self.late) as f64)
+    }
+
+    /// The mean number of requests that were sent and had not ended.
+    pub fn in_flight(&self) -> Figure {
+        self.over_time(self.flight.seconds())
+    }
+
+    /// The CPU time of the generator's busiest thread, in percent of a core.
+    pub fn generator_cpu(&self) -> Figure {
+        self.over_time(self.running.seconds() * 100.0)
+    }
+
+    /// As in `3 x timeout, 1 x status 503`.
+    pub fn error_list(&self) -> String {
+        self.errors.iter().map(|(kind, count)| format!("{count} x {kind}")).collect::<Vec<_>>().join(", ")
+    }
+
+    /// Why these figures are not those of the load that was asked for, if they are not.
+    pub fn strain(&self) -> Option<Strain> {
+        let seconds = Some(self.length.seconds()).filter(|&seconds| seconds >= 0.2)?;
+        let (running, queued) = (self.running.seconds() / seconds, self.queued.seconds() / seconds);
+        let is_generator = running + queued >= BUSY;
+        // A few are always about to be sent.
+        let is_behind = self.unsent() > 2 + self.due / 33;
+        let due = self.due as f64 / seconds;
+        // The set rate, unless it changed on the way.
+        let due = self.rate.filter(|rate| (rate / due - 1.0).abs() < 0.03).unwrap_or(due);
+        let rates = [self.sent as f64 / seconds, due].map(|rate| Format::Count.show(rate.round()));
+        let behind =
+            format!("The generator fell behind: it sent {} of {} requests a second", rates[0], rates[1]);
+        let [running, waiting] = [running, queued].map(|share| format!("{:.0}%", (share * 100.0).min(100.0)));
+        let (cause, remedy) = match queued >= 0.2 {
+            true => (
+                format!("its thread ran {running} of the time and waited for a CPU {waiting}"),
+                "Give it a core of its own.",
+            ),
+            false => (format!("its thread was busy {running} of the time"), "Try more --load-threads."),
+        };
+        let (evidence, advice) = match (is_behind, is_generator) {
+            (true, true) => (format!("{behind}, as {cause}"), remedy),
+            (true, false) => (
+                format!(
+                    "{behind}, as all its connections were waiting for the server, so latency grows with the length of the run"
+                ),
+                "Try a lower --rate, or more connections if the server has room.",
+            ),
+            (false, true) => (format!("The generator may be the limit, not the server: {cause}"), remedy),
+            (false, false) => return None,
+        };
+        Some(Strain { evidence, advice, is_generator })
+    }
+}
+
+/// A reason to doubt what the load shows.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Strain {
+    /// Without a full stop.
+    pub evidence: String,
+    pub advice: &'static str,
+    /// The generator was short of CPU time, rather than of free connections.
+    pub is_generator: bool,
+}
+
+impl Strain {
+    pub fn message(&self) -> String {
+        format!("{}. {}", self.evidence, self.advice)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_strain_names_the_side_that_could_not_keep_up() {
+        let strain = |sent, due, running, queued| {
+            let (running, queued) = (Nanos::millis(running), Nanos::millis(queued));
+            Requests { sent, due, running, queued, length: Nanos::SECOND, ..Requests::default() }.strain()
+        };
+        assert_eq!((strain(199, 200, 20, 0), strain(90_000, 0, 600, 100)), (None, None));
+        for (found, is_generator, words) in [
+            (strain(100, 200, 20, 0), false, "sent 100 of 200 requests a second, as all its connections"),
+            (strain(90_000, 10_000_000, 990, 0), true, "fell behind: it sent 90.0k of 10.0M"),
+            (strain(90_000, 0, 990, 0), true, "busy 99% of the time. Try more --load-threads"),
+            (strain(40_000, 0, 500, 480), true, "waited for a CPU 48%. Give it a core"),
+        ] {
+            let found = found.unwrap();
+            assert!(found.is_generator == is_generator && found.message().contains(words), "{found:?}");
+        }
+    }
+}

@@ -1,0 +1,210 @@
+//! The load generator alone, against nginx and the mock backend.
+
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+use rustix::process::{Resource, Signal, getrlimit};
+use serde_json::{Value, json};
+
+use crate::bad_input::refuses;
+use crate::support::server::free_port;
+use crate::support::web::{Mock, Nginx};
+use crate::support::{Lab, Level, Terminal, needs, text, until};
+
+fn number(report: &Value, pointer: &str) -> f64 {
+    report.pointer(pointer).and_then(Value::as_f64).unwrap_or_else(|| panic!("{pointer} in {report}"))
+}
+
+/// A busy machine may hold a request up for long.
+fn load(lab: &Lab, arguments: &str) -> Value {
+    lab.json(&format!("load --json --timeout 60 {arguments}"))
+}
+
+#[test]
+fn the_count_is_that_of_nginxs_log_in_every_protocol() {
+    let lab = Lab::new(Level::Own);
+    // It ends each connection after so many requests, which must lose none and count none twice.
+    let settings =
+        "keepalive_requests 50; log_format short '$uri $server_protocol $https'; access_log log short;";
+    let Some(nginx) = Nginx::start(&lab, settings) else { return };
+    for (url, options, logged) in [
+        (&nginx.http1, "--load-threads 2", "/1 HTTP/1.1 "),
+        (&nginx.http1, "--rate 300 -X PUT --body text", "/2 HTTP/1.1 "),
+        (&nginx.http2, "--http2 --streams 5", "/3 HTTP/2.0 "),
+        (&nginx.secure, "--insecure", "/4 HTTP/1.1 on"),
+        (&nginx.secure, "--insecure --http2", "/5 HTTP/2.0 on"),
+    ] {
+        let report = load(&lab, &format!("{url}{} -d 0.5 -c 4 {options}", &logged[1..2]));
+        let requests = report["requests"].as_u64().unwrap() as usize;
+        assert!(requests > 0 && report["errors"] == 0 && report["statuses"]["200"] == requests, "{report}");
+        assert_eq!(report["bytes"], requests * "hello".len());
+        // It writes a line just after its answer.
+        until(|| {
+            let lines =
+                fs::read_to_string(lab.path("log")).unwrap().lines().filter(|line| *line == logged).count();
+            (lines == requests).then_some(()).ok_or(format!("{lines} x {logged} for {report}"))
+        });
+    }
+}
+
+#[test]
+fn a_certificate_must_be_trusted_and_the_protocol_spoken() {
+    let lab = Lab::new(Level::Own);
+    let Some(nginx) = Nginx::start(&lab, "access_log off;") else { return };
+    refuses(&lab, &format!("load {}", nginx.secure), "certificate", "--insecure");
+    refuses(&lab, &format!("load {}", nginx.http1.replace("http", "https")), "TLS failed", "http://");
+    refuses(&lab, &format!("load --http2 {}", nginx.http1), "does not speak HTTP/2", "check the URL");
+    let mut command = lab.stalltop(&format!("load -d 0.3 --timeout 60 {}", nginx.secure));
+    command.env("SSL_CERT_FILE", "authority.pem");
+    let said = text(&lab.spawn(command).finish().stdout);
+    assert!(said.contains(" x 200") && said.contains("errors     none"), "{said}");
+}
+
+#[test]
+fn twice_what_the_server_manages_shows_both_latencies_the_rate_and_a_warning() {
+    let lab = Lab::new(Level::Own);
+    let mock = Mock::start(&lab, "--think-time 10ms --concurrency 1");
+    let arguments = format!("{} --rate 200 -c 2", mock.url);
+    let report = load(&lab, &format!("{arguments} -d 3"));
+    assert!(
+        (1.0..=100.0).contains(&number(&report, "/rps")) && number(&report, "/unsent") >= 290.0,
+        "{report}"
+    );
+    let (latency, service) = (number(&report, "/latency/p90_us"), number(&report, "/service_time/p50_us"));
+    assert!(latency > 1e6 && service >= 1e4 && service < latency / 4.0, "{report}");
+    let said = lab.output(&format!("load {arguments} -d 1"));
+    for words in
+        ["  latency  ", "  service time  ", "warning: The generator fell behind", "of 200 requests a second"]
+    {
+        assert!(said.contains(words), "{words} in {said}");
+    }
+}
+
+#[test]
+fn a_pause_of_a_second_in_ten_is_in_the_tail() {
+    let lab = Lab::new(Level::Own);
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}/", listener.local_addr().unwrap());
+    let server = thread::spawn(move || {
+        let (mut served, mut pause) = (0, Duration::ZERO);
+        // The first connection only looks for the server.
+        let mut stream = listener.incoming().nth(1).unwrap().unwrap();
+        while stream.read(&mut [0; 4096]).unwrap_or(0) > 0 {
+            served += 1;
+            if served == 100 {
+                let start = Instant::now();
+                thread::sleep(Duration::from_secs(1));
+                pause = start.elapsed();
+            }
+            stream.write_all(b"HTTP/1.1 204 No Content\r\n\r\n").unwrap();
+        }
+        pause
+    });
+    let report = load(&lab, &format!("{url} --rate 50 -c 1 -d 10"));
+    let pause = server.join().unwrap().as_secs_f64();
+    let [p99, longest, service] = ["/latency/p99_us", "/latency/max_us", "/service_time/p90_us"]
+        .map(|pointer| number(&report, pointer) / 1e6);
+    // The five requests above p99 are the first to fall due in the pause, a tenth of a second's worth.
+    assert!(longest >= pause && p99 > pause - 0.13 && p99 < longest + 0.001, "{pause} s: {report}");
+    assert!(service < pause / 4.0, "{report}");
+}
+
+#[test]
+fn ten_million_a_second_gives_the_servers_count_and_says_that_the_generator_fell_behind() {
+    let lab = Lab::new(Level::Own);
+    let mock = Mock::start(&lab, "");
+    let report = load(&lab, &format!("{} --rate 10000000 -d 2", mock.url));
+    let served = mock.stop() as f64;
+    assert_eq!(number(&report, "/requests"), served);
+    assert!((number(&report, "/rps") * number(&report, "/duration_s") - served).abs() <= 33.0, "{report}");
+    assert!(number(&report, "/latency/max_us") < 61e6 && number(&report, "/unsent") > 1e7, "{report}");
+    assert!(report["warnings"][0].as_str().unwrap().contains("generator fell behind"), "{report}");
+}
+
+#[test]
+fn timeouts_and_bad_statuses_are_counted_by_kind() {
+    let lab = Lab::new(Level::Own);
+    let silent = Mock::start(&lab, "--think-time 10m");
+    let report = lab.json(&format!("load --json {} -c 2 -d 0.5 --timeout 200ms", silent.url));
+    assert!(report["requests"] != 0 && report["errors_by_kind"]["timeout"] == report["requests"], "{report}");
+    assert!(number(&report, "/latency/p50_us") >= 199e3 && report["rps"] == 0.0, "{report}");
+    let failing = Mock::start(&lab, "--status 503");
+    let report = load(&lab, &format!("{} -d 0.3 -H 'Authorization: Bearer hunter2'", failing.url));
+    assert_eq!(report["errors_by_kind"], json!({"status 503": failing.stop()}));
+    assert_eq!(report["settings"]["header"], "authorization: ***");
+}
+
+#[test]
+fn keys_change_the_pace_and_the_load_outlives_a_restart() {
+    let lab = Lab::new(Level::Own);
+    for protocol in ["", "--http2"] {
+        let mock = Mock::start(&lab, "");
+        let (port, arguments) = (mock.port(), format!("load {} -d 10m -c 4 --rate 100 {protocol}", mock.url));
+        let mut terminal = Terminal::open(&lab, &arguments);
+        terminal.shows(&["of 100 req/s", " 4 connections"]);
+        terminal.press("+>").shows(&["of 125 req/s", " 8 connections"]);
+        mock.stop();
+        terminal.shows(&[" 0 connections"]);
+        let mock = Mock::on(&lab, port, "--status 202");
+        terminal.shows(&[" 8 connections", "!p99 -"]);
+        assert!(terminal.press("q").finish().success());
+        terminal.shows(&[&format!("{} x 202", mock.stop()), " x connect"]);
+    }
+}
+
+#[test]
+fn ten_thousand_connections_hold() {
+    let lab = Lab::new(Level::Own);
+    if needs(getrlimit(Resource::Nofile).maximum.is_none_or(|most| most > 10_100), "ulimit -Hn over 10100") {
+        let mock = Mock::start(&lab, "");
+        let arguments = format!("load {} -d 10m -c 10000 --rate 1000 --timeout 60", mock.url);
+        let mut terminal = Terminal::open(&lab, &arguments);
+        terminal.shows(&["10000 connections"]);
+        terminal.process.signal(Signal::INT);
+        assert!(terminal.finish().success());
+        terminal.shows(&[
+            "10000 of 10000 connections open",
+            "errors     none",
+            &format!("{} x 200", mock.stop()),
+        ]);
+    }
+}
+
+#[test]
+fn the_mock_thinks_and_then_answers_with_json() {
+    let lab = Lab::new(Level::Own);
+    fs::write(lab.path("reply"), r#"{"stock": 3}"#).unwrap();
+    let mock = Mock::start(&lab, "--think-time 30ms --body @reply");
+    let (mut stream, start) = (TcpStream::connect(("127.0.0.1", mock.port())).unwrap(), Instant::now());
+    stream.write_all(b"GET /any HTTP/1.0\r\n\r\n").unwrap();
+    let answer = std::io::read_to_string(stream).unwrap();
+    assert!(start.elapsed() >= Duration::from_millis(30));
+    assert!(
+        answer.contains("content-type: application/json") && answer.ends_with(r#"{"stock": 3}"#),
+        "{answer}"
+    );
+    refuses(&lab, &format!("mock --listen 127.0.0.1:{}", mock.port()), "in use", "another port");
+}
+
+#[test]
+fn a_load_that_cannot_work_is_refused() {
+    let lab = Lab::new(Level::Own);
+    let url = format!("http://127.0.0.1:{}/", free_port());
+    for (options, cause, remedy) in [
+        ("", "connection refused", "check the port"),
+        ("--rate 0", "--rate", "200"),
+        ("-c 0", "--connections", "--help"),
+        ("-H Accept", "header Accept", "Name: value"),
+        ("-X 'G T'", "method G T", "GET"),
+        ("--body @absent", "absent", "check the path"),
+        ("--streams 2", "no streams", "--http2"),
+        ("--grpc Pay", "names no method", "pkg.Service/Method"),
+        ("--grpc a.B/C --proto absent.proto", "absent.proto", "check the path"),
+    ] {
+        refuses(&lab, &format!("load {url} {options}"), cause, remedy);
+    }
+    refuses(&lab, "load 127.0.0.1:80", "does not start with http://", "give a URL");
+    refuses(&lab, "mock --listen 127.0.0.1:99999", "cannot listen", "127.0.0.1:9000");
+}
