@@ -11,6 +11,8 @@ pub const NO_LOAD: &str = "no load is running; add --load URL";
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Latency {
     Requests,
+    /// The same from when they were sent, if the load had a set rate.
+    Sent,
     Of(Span),
 }
 
@@ -91,6 +93,7 @@ impl Latency {
     pub fn label(&self) -> String {
         match self {
             Self::Requests => "requests".into(),
+            Self::Sent => "service time".into(),
             Self::Of(Span::Service) => "~service time".into(),
             Self::Of(Span::Call(function)) => function.to_string(),
             Self::Of(Span::Runqueue) => "run-queue waits".into(),
@@ -103,7 +106,8 @@ impl Latency {
     /// Which durations it covers.
     pub fn meaning(&self) -> &'static str {
         match self {
-            Self::Requests => "sent until answered",
+            Self::Requests => "due until answered",
+            Self::Sent => "sent until answered",
             Self::Of(Span::Service) => "read until the next write",
             Self::Of(Span::Call(_)) => "entry until return",
             Self::Of(Span::Runqueue) => "preempted until running",
@@ -128,6 +132,7 @@ impl Latency {
         let mut total = Histogram::default();
         match self {
             Self::Requests => interval.requests.iter().for_each(|requests| total.merge(&requests.latency)),
+            Self::Sent => interval.requests.iter().for_each(|requests| total.merge(&requests.service)),
             Self::Of(span) => scope
                 .activity_in(interval)
                 .filter_map(|row| row.1.timings.get(span))
@@ -137,10 +142,10 @@ impl Latency {
     }
 }
 
-fn requests(scope: &Scope) -> Result<Durations, Text> {
+fn requests(scope: &Scope, kind: &Latency) -> Result<Durations, Text> {
     scope.intervals.iter().find(|interval| interval.requests.is_some()).ok_or(NO_LOAD)?;
     let mut histogram = Histogram::default();
-    scope.intervals.iter().for_each(|interval| histogram.merge(&Latency::Requests.within(scope, interval)));
+    scope.intervals.iter().for_each(|interval| histogram.merge(&kind.within(scope, interval)));
     let count = histogram.count() as f64;
     let per_second = Figure::ratio(count, scope.length().seconds(), 1.0, NO_LOAD);
     Ok(Durations {
@@ -175,7 +180,9 @@ pub fn latencies(scope: &Scope) -> Vec<(Latency, Result<Durations, Text>)> {
 
     let tracers: BTreeSet<_> = wanted.iter().map(Span::tracer).collect();
     let mut found: BTreeMap<_, _> = tracers.into_iter().flat_map(|tracer| spans(scope, tracer)).collect();
-    let mut all = vec![(Latency::Requests, requests(scope))];
+    let sent = meta.settings.contains_key(&"rate".into()).then_some(Latency::Sent);
+    let of_load = [Latency::Requests].into_iter().chain(sent);
+    let mut all = Vec::from_iter(of_load.map(|kind| (kind.clone(), requests(scope, &kind))));
     for span in wanted {
         let gap = match span {
             Span::Runqueue | Span::Blocked => {

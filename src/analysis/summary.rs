@@ -1,8 +1,8 @@
 //! Figures for a scope as a whole, and how far they can be trusted.
 
 use super::latency::NO_LOAD;
-use super::{Rates, Scope};
-use crate::model::{Basis, Figure, Interval, Labels, Requests, SeriesId};
+use super::{PerRequest, Rates, Scope, readings};
+use crate::model::{Basis, Figure, Interval, Labels, Reading, Requests, SeriesId};
 
 pub struct Quality {
     pub samples: u64,
@@ -65,20 +65,28 @@ pub struct Summary {
     /// Absent when there was no load.
     pub requests: Option<Requests>,
     pub requests_per_second: Figure,
+    pub per_request: PerRequest,
+    pub readings: Vec<Reading>,
 }
 
 impl Summary {
-    pub fn of(scope: &Scope) -> Self {
+    pub(super) fn requests(scope: &Scope) -> Option<Requests> {
         let mut requests: Option<Requests> = None;
         for some in scope.intervals.iter().filter_map(|interval| interval.requests.as_ref()) {
             requests.get_or_insert_default().merge(some);
         }
-        let rate = |requests: &Requests| {
-            Figure::ratio(requests.latency.count() as f64, scope.length().seconds(), 1.0, NO_LOAD)
-        };
+        requests
+    }
+
+    pub fn of(scope: &Scope) -> Self {
+        let requests = Self::requests(scope);
         Self {
             rates: Rates::of(scope),
-            requests_per_second: requests.as_ref().map_or_else(|| Figure::absent(NO_LOAD), rate),
+            requests_per_second: requests
+                .as_ref()
+                .map_or_else(|| Figure::absent(NO_LOAD), Requests::throughput),
+            per_request: PerRequest::of(scope),
+            readings: readings(scope),
             requests,
         }
     }

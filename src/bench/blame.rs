@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 
 use super::run::Outcome;
 use super::scenario::Role;
-use crate::analysis::{Grouping, Scope, author, rows};
+use crate::analysis::{
+    BACKEND_SATURATED, CallTree, Grouping, Scope, author, findings, is_managed, own_functions, rows,
+};
 use crate::model::{Pid, SeriesId, Text};
 
 const MOST_SUSPECTS: usize = 5;
-/// In percent of the time, running or ready to: a thread with nothing in reserve, and one with plenty.
+/// In percent of the time, running or ready to: a thread with nothing in reserve.
 const BUSY: f64 = 90.0;
-const IDLE: f64 = 50.0;
 
 /// Where the measured processes spent their CPU time, over all of a variant's profiled runs.
 #[derive(Default)]
@@ -39,7 +40,8 @@ impl Outcome {
 
     /// A warning, if the figures show something else than the server.
     pub fn limit(&self) -> Option<String> {
-        let threads = rows(&Scope::whole(self.recording.as_ref()?), Grouping::Thread);
+        let scope = Scope::whole(self.recording.as_ref()?);
+        let threads = rows(&scope, Grouping::Thread);
         let busiest = |role: Role| {
             let own = threads.iter().filter_map(|row| {
                 let name = self.owner(row.pid).filter(|owner| owner.1 == role)?.0;
@@ -59,14 +61,8 @@ impl Outcome {
                 ));
             }
         }
-        let (backend, requests) = (busiest(Role::Backend)?.1, self.requests.as_ref()?);
-        let is_held_back = requests.strain().map_or(requests.rate.is_none(), |strain| !strain.is_generator);
-        (is_held_back && server.0 < IDLE).then(|| {
-            format!(
-                "The backend {backend} may be the limit, not the server: the busiest thread of {} works {:.0}% of the time, and requests mostly wait. Judge by cpu_per_request, or try more connections.",
-                server.1, server.0
-            )
-        })
+        let found = findings(&scope, &CallTree::of(&scope), &Default::default());
+        found.iter().find(|finding| finding.id == BACKEND_SATURATED).map(|finding| finding.message())
     }
 }
 
@@ -77,7 +73,13 @@ impl Shares {
             // A process that came and went unseen is taken for the server's or the job's.
             let is_measured =
                 outcome.owner(recording.tasks[entry.task].pid).is_none_or(|owner| owner.1.is_measured());
-            let Some(function) = author(recording, entry.stack).filter(|_| is_measured) else { continue };
+            if !is_measured {
+                continue;
+            }
+            // An interpreter's own functions say less than the one that it is running.
+            let managed =
+                own_functions(recording, entry.stack).find(|&id| is_managed(&recording.functions[id]));
+            let function = &recording.functions[managed.unwrap_or_else(|| author(recording, entry.stack))];
             let name = function.name.trim_end_matches("::{{closure}}");
             self.weights.entry(name.into()).or_insert((0.0, function.module.clone())).0 += weight;
             self.total += weight;

@@ -1,8 +1,8 @@
 //! The figures of one run, each of which can be compared between variants.
 
 use super::run::Outcome;
-use crate::model::{Format, Text};
-use crate::target::metrics::{Better, Pattern, REQUEST_RATE, Reading};
+use crate::model::{Better, Reading, Text};
+use crate::target::metrics::{Pattern, REQUEST_RATE};
 
 pub const WALL_TIME: &str = "wall_time";
 pub const CPU_TIME: &str = "cpu_time";
@@ -58,32 +58,4 @@ pub fn of(outcome: &Outcome, patterns: &[Pattern]) -> Vec<Reading> {
         figures.extend(value.filter(|value| value.is_finite()).map(reading));
     }
     figures
-}
-
-/// With three significant digits.
-pub fn show(value: f64, unit: &str) -> String {
-    match unit {
-        _ if value < 0.0 => format!("-{}", show(-value, unit)),
-        "s" if value >= 1e-7 => Format::Time.show(value * 1e9),
-        "s" => format!("{} ns", show(value * 1e9, "")),
-        "cores" => Format::Percent.show(value * 100.0),
-        _ if value >= 99.95 || value == 0.0 => format!("{}{unit}", Format::Count.show(value)),
-        _ if value < 1e-4 => format!("{value:.2e}{unit}"),
-        _ => format!("{value:.digits$}{unit}", digits = (2.0 - value.log10().floor()) as usize),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_figure_keeps_three_digits_at_any_size() {
-        let shown =
-            [(0.01234, "s"), (1.5e-9, "s"), (41_234.0, "/s"), (12.34, ""), (-0.001_234, ""), (0.5, "cores")];
-        assert_eq!(
-            shown.map(|(value, unit)| show(value, unit)),
-            ["12.3 ms", "1.50 ns", "41.2k/s", "12.3", "-0.00123", "50.0%"]
-        );
-    }
 }

@@ -16,9 +16,8 @@ use super::{Bench, cpus, tables};
 use crate::analysis::{CallTree, Scope};
 use crate::formats::{Export, json, shown, snapshot};
 use crate::http::Span;
-use crate::model::Machine;
+use crate::model::{Machine, Reading};
 use crate::sys::{self, users::Identity};
-use crate::target::metrics::Reading;
 use crate::target::redact;
 
 fn failure(path: &Path, error: &io::Error) -> anyhow::Error {
@@ -92,7 +91,7 @@ pub fn open(given: Option<&Path>, name: &str) -> Result<PathBuf> {
 
 pub fn write_run(folder: &Path, outcome: &Outcome, figures: &[Reading]) -> Result<()> {
     let metrics: Value = figures.iter().map(|figure| (&*figure.name, figure.value)).collect();
-    let summary = json!({"duration_s": outcome.length.as_secs_f64(), "metrics": metrics, "load": outcome.requests.as_ref().map(tables::load)});
+    let summary = json!({"duration_s": outcome.length.as_secs_f64(), "metrics": metrics, "load": outcome.requests.as_ref().map(json::requests)});
     write(&folder.join("run.json"), |out| json::print(&summary, out))?;
     if let Some(requests) = &outcome.requests {
         write(&folder.join("latency.hgrm"), |out| tables::percentiles(&requests.latency, out))?;

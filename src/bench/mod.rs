@@ -14,7 +14,7 @@ mod run;
 mod scenario;
 mod stage;
 mod stats;
-pub mod tables;
+mod tables;
 mod verdict;
 
 use std::cell::RefCell;
@@ -239,6 +239,7 @@ impl Bench<'_> {
     fn keep(&self, outcome: &Outcome, kind: Kind, folder: &Path, record: &mut Record) -> Result<String> {
         let figures = figures::of(outcome, &self.scenario.metrics);
         folder::write_run(folder, outcome, if kind == Kind::Timed { &figures } else { &[] })?;
+        outcome.limit().into_iter().for_each(|warning| record.warn(warning));
         if kind == Kind::Profiled {
             let (before, access) =
                 (record.shares.samples, outcome.recording.as_ref().map(|recording| &recording.meta.access));
@@ -258,11 +259,8 @@ impl Bench<'_> {
                 ));
             }
         }
-        outcome.limit().into_iter().for_each(|warning| record.warn(warning));
         self.gate.check_metrics(&figures)?;
-        let first = figures
-            .first()
-            .map(|first| format!(" {} {}", first.name, figures::show(first.value, &first.unit)));
+        let first = figures.first().map(|first| format!(" {} {}", first.name, first.shown()));
         record.runs.push(figures);
         Ok(format!("{}{}", record.name, first.unwrap_or_default()))
     }

@@ -1,17 +1,20 @@
 //! A line on standard error that shows how far things are.
 
 use std::io::{self, Write};
+use std::time::{Duration, Instant};
 
 use rustix::termios::tcgetwinsize;
 use unicode_width::UnicodeWidthChar;
 
-use crate::http::Requests;
-use crate::model::{Format, Text};
+use crate::model::{Format, Requests, Text};
+
+const BEAT: Duration = Duration::from_millis(500);
 
 /// Its line is taken away when it is dropped.
 #[derive(Default)]
 pub struct Progress {
     is_shown: bool,
+    last_beat: Option<Instant>,
 }
 
 impl Progress {
@@ -23,6 +26,14 @@ impl Progress {
         let fits = |c: &char| room.checked_sub(c.width().unwrap_or(0)).map(|left| room = left).is_some();
         let line: String = Text::new(line).chars().take_while(fits).collect();
         self.is_shown = io::stderr().write_all(format!("\r{line}\x1b[K").as_bytes()).is_ok();
+    }
+
+    /// The same, twice a second at most.
+    pub fn beat(&mut self, line: impl FnOnce() -> String) {
+        if self.last_beat.get_or_insert_with(Instant::now).elapsed() >= BEAT {
+            self.last_beat = None;
+            self.show(&line());
+        }
     }
 
     /// A line that stays, wherever standard error goes.
@@ -37,12 +48,14 @@ impl Progress {
         }
     }
 
-    pub fn of_load(requests: &Requests) -> String {
+    pub fn of_load(elapsed: Duration, requests: Option<&Requests>) -> String {
+        let seconds = elapsed.as_secs();
+        let Some(requests) = requests else { return format!("{seconds} s") };
         let asked = requests.rate.map(|rate| format!(" of {}", Format::Count.show(rate))).unwrap_or_default();
         let p99 =
             requests.latency.percentile(99.0).map_or("-".into(), |nanos| Format::Time.show(nanos.0 as f64));
         format!(
-            "{}{asked} req/s, p99 {p99}, {} in flight, {} connections, {} errors",
+            "{seconds} s: {}{asked} req/s, p99 {p99}, {} in flight, {} connections, {} errors",
             requests.throughput().show(Format::Count),
             requests.in_flight().show(Format::Count),
             requests.open,

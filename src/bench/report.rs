@@ -6,12 +6,11 @@ use std::path::PathBuf;
 use serde_json::{Value, json};
 
 use super::blame::{Shares, Suspect};
-use super::figures::{self, show};
+use super::figures;
 use super::scenario::Scenario;
 use super::stats::{CONFIDENCE, Spread};
 use super::verdict::{Gate, Verdict};
-use crate::model::{Format, Text};
-use crate::target::metrics::Reading;
+use crate::model::{Format, Reading, Text};
 
 /// What one variant's runs came to.
 #[derive(Default)]
@@ -124,7 +123,7 @@ impl Report {
                 };
                 let [mean, margin, min, max, deviation] =
                     [Some(mean), margin, Some(min), Some(max), deviation]
-                        .map(|value| value.map_or("n/a".into(), |value| show(value, &metric.unit)));
+                        .map(|value| value.map_or("n/a".into(), |value| metric.show(value)));
                 let margin = if values.len() > 1 { format!("±{margin}") } else { margin };
                 writeln!(
                     out,

@@ -11,16 +11,17 @@ use super::cast::Cast;
 use super::scenario::{Process, Role, Variant};
 use super::stage::Stage;
 use super::{Bench, Progress, cpus};
-use crate::engine::{Command, Session, Settings, Target};
-use crate::http::{Load, Phase, Requests};
-use crate::model::{Nanos, Pid, Recording, Text};
-use crate::target::metrics::Reading;
+use crate::engine::{Command, Session, Settings, Setup, Target};
+use crate::http::{Load, Phase};
+use crate::model::{Nanos, Pid, Reading, Recording, Requests, Text};
 use crate::target::{Jit, redact};
 
 /// How long the load waits for a server that is said to be ready.
 const LOAD_PATIENCE: Duration = Duration::from_secs(10);
 /// How long an outside generator may take beyond the duration.
 const GENERATOR_GRACE: Duration = Duration::from_secs(15);
+/// Of switch records in a profiled run, in percent of a core.
+const MAX_OVERHEAD: f64 = 2.0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -94,20 +95,18 @@ impl<'a> Run<'a> {
 
     /// Waits until `limit` after `start`, or until the job and the generators have ended.
     fn play(&mut self, start: Instant, limit: Duration, what: &str) -> Result<()> {
-        let mut shown = Instant::now();
         while let Some(left) =
             limit.checked_sub(start.elapsed()).filter(|_| self.stage.has_played() != Some(true))
         {
             self.stage.pause(left, &format!("while {what}"))?;
-            if shown.elapsed() >= Duration::from_millis(500) {
-                let load = self.load.as_ref().map(|load| format!(": {}", Progress::of_load(&load.total())));
-                self.stage.show(&format!(
-                    "{what} {} s{}",
-                    start.elapsed().as_secs(),
-                    load.unwrap_or_default()
-                ));
-                shown = Instant::now();
-            }
+            self.bench.progress.borrow_mut().beat(|| {
+                let requests = self.load.as_ref().map(|load| load.total());
+                format!(
+                    "{}: {what} {}",
+                    self.stage.label(),
+                    Progress::of_load(start.elapsed(), requests.as_ref())
+                )
+            });
         }
         Ok(())
     }
@@ -149,8 +148,11 @@ impl<'a> Run<'a> {
             sampler: profile.sampler,
             frequency: profile.frequency.map(Into::into),
             event: None,
+            tracers: Vec::new(),
+            max_overhead: MAX_OVERHEAD,
             duration: None,
-            load: None,
+            warmup: None,
+            load: self.stage.cast.plan()?,
             // These are our own processes, so a JVM may be asked for its names.
             jit: if self.kind == Kind::Profiled && profile.jit != Jit::Off { Jit::On } else { Jit::Off },
             debug_folders: Vec::new(),
@@ -158,7 +160,8 @@ impl<'a> Run<'a> {
             sudo: self.bench.sudo.clone(),
             notices: Vec::new(),
         };
-        let session = Session::start(Target::Attach(pids), settings, || ())?;
+        let session =
+            Session::start(Setup::new(Target::Attach(pids), settings)?.under(self.load.clone()), || ())?;
         if self.kind == Kind::Profiled && session.status().offers_ptrace {
             session.send(Command::UsePtrace);
         }
@@ -170,7 +173,6 @@ impl<'a> Run<'a> {
         let (scenario, is_profiled) = (self.bench.scenario, self.kind == Kind::Profiled);
         let (duration, profile) = (scenario.duration(), &scenario.profile);
         let delay = profile.delay.filter(|_| is_profiled).unwrap_or_default().0;
-        let is_recorded = is_profiled;
         let mut limit = match (scenario.has(Role::Job), scenario.has(Role::Generator)) {
             (false, false) => duration,
             _ if scenario.duration.is_none() => Duration::MAX,
@@ -182,7 +184,7 @@ impl<'a> Run<'a> {
         }
         let job =
             self.processes(Role::Job).next().map(|job| self.stage.prepare(job, duration, "")).transpose()?;
-        if is_recorded && delay.is_zero() {
+        if is_profiled && delay.is_zero() {
             self.record(job.as_ref().map(|job| job.prepared.pid()))?;
         }
         let cpu_before = self.stage.cpu_time();
@@ -218,24 +220,28 @@ impl<'a> Run<'a> {
     fn conclude(mut self, length: Duration, cpu_before: Nanos) -> Result<Outcome> {
         let cpu_time = self.stage.cpu_time() - cpu_before;
         self.session.iter().for_each(|session| session.send(Command::Finish));
-        let requests =
-            self.load.take().map(|load| load.finish(|| self.bench.interrupted.load(Ordering::Relaxed)));
+        self.load.iter().for_each(|load| load.finish(|| self.bench.interrupted.load(Ordering::Relaxed)));
+        let requests = self.load.take().map(|load| load.total());
         let job = self.stage.actors.iter().find(|actor| actor.process.role == Role::Job);
         let wall_time = job.and_then(|job| Some(job.ended? - job.started));
         let mut recording =
             self.session.take().map(|mut session| session.finish()).transpose()?.map(|finished| finished.0);
-        if let Some(recording) = &mut recording {
-            self.members.extend(self.stage.members());
-            let measured =
-                self.stage.cast.variant.processes.iter().find(|process| process.role.is_measured());
-            let words = measured.map(|process| redact::command(&process.command.words())).unwrap_or_default();
-            Arc::make_mut(&mut Arc::make_mut(recording).meta).command =
-                words.into_iter().map(Text::from).collect();
-        }
+        self.members.extend(self.stage.members());
         self.stage.pause(Duration::ZERO, "while measuring")?;
         self.check_answers(requests.as_ref())?;
         let wanted = self.bench.scenario.metrics.iter().filter(|_| self.kind == Kind::Timed);
         let readings = self.stage.strike(&Vec::from_iter(wanted.map(|metric| metric.name.clone())))?;
+        if let Some(recording) = recording.as_mut().map(Arc::make_mut) {
+            let measured =
+                self.stage.cast.variant.processes.iter().find(|process| process.role.is_measured());
+            let words = measured.map(|process| redact::command(&process.command.words())).unwrap_or_default();
+            Arc::make_mut(&mut recording.meta).command = words.into_iter().map(Text::from).collect();
+            recording
+                .intervals
+                .last_mut()
+                .into_iter()
+                .for_each(|last| Arc::make_mut(last).readings.clone_from(&readings));
+        }
         let members = self
             .members
             .iter()

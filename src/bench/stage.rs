@@ -13,9 +13,8 @@ use super::scenario::{Process, Role};
 use super::{Bench, Failure, cpus, folder};
 use crate::formats::shown;
 use crate::http::{Load, Phase, Span};
-use crate::model::{Nanos, Pid, Text};
+use crate::model::{Nanos, Pid, Reading, Text};
 use crate::sys;
-use crate::target::metrics::Reading;
 use crate::target::{Jit, Launched, Output, Prepared};
 
 const READY_TIMEOUT: Span = Span(Duration::from_secs(60));
@@ -61,7 +60,7 @@ impl Actor<'_> {
         self.output.iter().filter(|_| self.ended.is_some()).for_each(Output::settle);
         let tail = File::open(&self.log).and_then(|mut log| {
             log.seek(SeekFrom::Start(log.metadata()?.len().saturating_sub(LOG_BYTES)))?;
-            Ok(Output::of(log.take(LOG_BYTES), Vec::new()).lines().lines)
+            Ok(Output::of(log.take(LOG_BYTES), &[]).lines().lines)
         });
         let mut log = Vec::from(tail.unwrap_or_default());
         log.drain(..log.len().saturating_sub(LOG_LINES));
@@ -235,7 +234,7 @@ impl<'a> Stage<'a> {
             actor.output.iter().for_each(Output::settle);
             let mut log = File::open(&actor.log)?;
             log.seek(SeekFrom::Start(actor.mark))?;
-            for reading in Output::of(log, self.bench.scenario.metrics.clone()).take_readings() {
+            for reading in Output::of(log, &self.bench.scenario.metrics).take_readings() {
                 readings.extend(readings.iter().all(|known| known.name != reading.name).then_some(reading));
             }
         }

@@ -6,34 +6,8 @@ use serde_json::{Value, json};
 
 use super::run::Outcome;
 use crate::analysis::{Group, Grouping, Rates, Scope, rows};
-use crate::http::Requests;
+use crate::formats::json::{number, requests};
 use crate::model::{Figure, Histogram};
-
-fn histogram(histogram: &Histogram) -> Value {
-    let micros = |percent| histogram.percentile(percent).map(|nanos| nanos.0 as f64 / 1000.0);
-    json!({
-        "count": histogram.count(),
-        "p50_us": micros(50.0), "p90_us": micros(90.0), "p99_us": micros(99.0), "p999_us": micros(99.9), "max_us": micros(100.0),
-    })
-}
-
-fn number(figure: &Figure) -> Option<f64> {
-    figure.value().map(|value| (value * 1000.0).round() / 1000.0)
-}
-
-pub fn load(requests: &Requests) -> Value {
-    let counts = |counts: &std::collections::BTreeMap<crate::model::Text, u64>| {
-        counts.iter().map(|(kind, count)| (&**kind, *count)).collect::<Value>()
-    };
-    json!({
-        "requests": requests.latency.count(), "errors": requests.error_count(), "rps": number(&requests.throughput()),
-        "latency": histogram(&requests.latency), "service_time": histogram(requests.service_time()),
-        "duration_s": requests.length.seconds(), "rate": requests.rate, "unsent": requests.unsent(),
-        "in_flight": number(&requests.in_flight()), "connections": requests.open, "bytes": requests.bytes,
-        "errors_by_kind": counts(&requests.errors), "statuses": counts(&requests.statuses),
-        "generator_cpu_pct": number(&requests.generator_cpu()),
-    })
-}
 
 /// HdrHistogram's percentile table, in milliseconds.
 pub fn percentiles(histogram: &Histogram, out: &mut dyn Write) -> io::Result<()> {
@@ -115,7 +89,7 @@ pub fn counters(outcome: &Outcome, scope: &Scope, out: &mut dyn Write) -> io::Re
     Ok(())
 }
 
-/// A line of JSON for each interval, with the threads that ran in it.
+/// A line of JSON for each interval, with the threads that ran in it and the load.
 pub fn timeline(outcome: &Outcome, scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
     for interval in scope.intervals {
         let thread = |row: crate::analysis::Row| {
@@ -127,8 +101,10 @@ pub fn timeline(outcome: &Outcome, scope: &Scope, out: &mut dyn Write) -> io::Re
         };
         let threads: Value =
             rows(&scope.during(interval), Grouping::Thread).into_iter().filter_map(thread).collect();
-        let line =
-            json!({"start_s": interval.start.seconds(), "end_s": interval.end.seconds(), "threads": threads});
+        let line = json!({
+            "start_s": interval.start.seconds(), "end_s": interval.end.seconds(),
+            "threads": threads, "load": interval.requests.as_ref().map(requests),
+        });
         writeln!(out, "{line}")?;
     }
     Ok(())

@@ -7,7 +7,7 @@ use super::figures::{self, CPU_PER_REQUEST, CPU_PER_SECOND, CPU_TIME, WALL_TIME}
 use super::report::{Record, Report};
 use super::scenario::Scenario;
 use super::stats::Ratio;
-use crate::target::metrics::{Better, Reading};
+use crate::model::{Better, Reading};
 
 pub struct Verdict {
     pub variant: String,

@@ -13,7 +13,7 @@ use crate::formats::{json, shown};
 use crate::http::{LoadOptions, Span};
 use crate::source::SamplerChoice;
 use crate::target::Jit;
-use crate::target::metrics::Pattern;
+use crate::target::metrics::Wanted;
 
 const REGRESSION: u8 = 1;
 
@@ -40,7 +40,7 @@ pub struct Args {
     cpus: Option<Cpus>,
     /// Read a figure from the output; :higher or :lower after NAME says which is better (repeatable)
     #[arg(long, value_name = "NAME=REGEX", env = "STALLTOP_METRIC")]
-    metric: Vec<Pattern>,
+    metric: Vec<Wanted>,
     /// Exit with 1 if a variant is significantly worse than the first, and by more than this
     #[arg(long, value_name = "PCT", value_parser = parse_percent)]
     fail_on_regression: Option<f64>,
@@ -102,7 +102,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         duration: args.duration,
         warmup: args.warmup,
         cpus: args.cpus,
-        metrics: args.metric,
+        metrics: args.metric.into_iter().flat_map(|wanted| wanted.0).collect(),
         urls: args.load,
         load: args.options,
         profile: Profile {

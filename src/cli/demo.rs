@@ -2,13 +2,12 @@
 
 use std::net::{Ipv4Addr, TcpListener};
 use std::os::fd::AsFd;
-use std::time::Duration;
 
 use anyhow::{Context, Result};
 
 use super::options::SamplingOptions;
 use crate::engine::{Settings, Target};
-use crate::http::{self, Endpoint, LoadPlan};
+use crate::http::{self, LoadOptions, Plan};
 use crate::target::Launch;
 use crate::tui::ScreenOptions;
 
@@ -20,6 +19,8 @@ pub struct Args {
     #[command(flatten)]
     sampling: SamplingOptions,
     #[command(flatten)]
+    load: LoadOptions,
+    #[command(flatten)]
     screen: ScreenOptions,
 }
 
@@ -28,11 +29,9 @@ pub fn run(args: Args) -> Result<()> {
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))
         .context("cannot listen on loopback; bring it up with ip link set lo up")?;
     let address = listener.local_addr()?;
-    let endpoints = http::demo::PATHS
-        .iter()
-        .map(|path| Endpoint::resolve(&format!("http://{address}{path}")))
-        .collect::<Result<_>>()?;
-    let load = LoadPlan { endpoints, connections: 6, timeout: Duration::from_secs(5), await_server: true };
+    let urls = http::demo::PATHS.map(|path| format!("http://{address}{path}"));
+    let usual = LoadOptions { connections: 6.try_into().ok(), ..LoadOptions::default() };
+    let load = args.load.over(usual).plan(&urls)?.map(Plan::patient);
     let launch = Launch {
         program: std::env::current_exe().context("cannot find stalltop's own program; mount /proc")?.into(),
         arguments: vec![SERVER_SUBCOMMAND.into()],
@@ -40,7 +39,7 @@ pub fn run(args: Args) -> Result<()> {
         input: Some(listener.into()),
         ..Launch::default()
     };
-    let settings = Settings { name: Some("shop".into()), ..args.sampling.settings(Some(load)) };
+    let settings = Settings { name: Some("shop".into()), ..args.sampling.settings(load) };
     super::live::watch(Target::Launch(launch), settings, &args.screen)
 }
 

@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 
-use super::options::{LoadOptions, SamplingOptions, TargetOptions, under_sudo};
-use crate::engine::{Settings, Target};
+use super::options::{LoadOptions, SamplingOptions, TargetOptions, set_up, under_sudo};
+use crate::engine::{Settings, Setup, Target};
 use crate::formats::shown;
 use crate::model::Pid;
 use crate::tui::{self, Screen, ScreenOptions};
@@ -30,12 +30,17 @@ pub fn run(args: Args) -> Result<()> {
     let mut screen = Screen::open(&args.screen)?;
     let Some(Pid(pid)) = tui::pick(&mut screen)? else { return Ok(()) };
     settings.sudo = under_sudo(&["-p".into(), pid.to_string()]);
-    farewell(tui::watch(screen, Target::Attach(vec![Pid(pid)]), settings)?);
-    Ok(())
+    let target = Target::Attach(vec![Pid(pid)]);
+    if settings.warmup.is_some() {
+        drop(screen);
+        return watch(target, settings, &args.screen);
+    }
+    tui::watch(screen, Setup::new(target, settings)?).map(farewell)
 }
 
 pub fn watch(target: Target, settings: Settings, screen: &ScreenOptions) -> Result<()> {
-    tui::watch(Screen::open(screen)?, target, settings).map(farewell)
+    let setup = set_up(target, settings)?;
+    tui::watch(Screen::open(screen)?, setup).map(farewell)
 }
 
 /// The screen is gone by now, and with it the names of the snapshots.

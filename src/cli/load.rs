@@ -7,16 +7,15 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use rustix::termios::{self, LocalModes, OptionalActions, SpecialCodeIndex, Termios};
-use serde_json::json;
 
 use super::tell;
-use crate::bench::{Progress, tables};
-use crate::formats::json;
-use crate::http::{Load, LoadOptions, Nudge, Phase, Plan, Requests, Span};
-use crate::model::{Format, Histogram};
+use crate::bench::Progress;
+use crate::formats::{json, report};
+use crate::http::{Load, LoadOptions, Nudge, Phase, Plan, Span};
+use crate::model::{Format, Histogram, Requests, Text};
 use crate::sys;
 
-const BEAT: Duration = Duration::from_millis(500);
+const SIGNAL_CHECK: Duration = Duration::from_millis(50);
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -77,15 +76,15 @@ fn watch(
     keys: Option<&Keys>,
     interrupted: &AtomicBool,
 ) -> Result<bool> {
-    let (start, mut progress, mut shown) = (Instant::now(), Progress::default(), Instant::now());
+    let (start, mut progress) = (Instant::now(), Progress::default());
     while let Some(left) = length.0.checked_sub(start.elapsed()) {
-        sys::perf::wait_readable(keys.map(|_| io::stdin().as_raw_fd()).into_iter(), left.min(BEAT / 10));
+        sys::perf::wait_readable(keys.map(|_| io::stdin().as_raw_fd()).into_iter(), left.min(SIGNAL_CHECK));
         for key in keys.map(Keys::pressed).unwrap_or_default() {
             match key {
                 b'+' | b'=' => load.nudge(Nudge::Harder),
                 b'-' => load.nudge(Nudge::Softer),
-                b'>' => load.nudge(Nudge::MoreConnections),
-                b'<' => load.nudge(Nudge::FewerConnections),
+                b')' => load.nudge(Nudge::MoreConnections),
+                b'(' => load.nudge(Nudge::FewerConnections),
                 b'q' => return Ok(false),
                 _ => {}
             }
@@ -94,14 +93,8 @@ fn watch(
             bail!("{why}");
         } else if interrupted.swap(false, Ordering::Relaxed) {
             return Ok(false);
-        } else if shown.elapsed() >= BEAT {
-            shown = Instant::now();
-            progress.show(&format!(
-                "{label}{} s: {}",
-                start.elapsed().as_secs(),
-                Progress::of_load(&load.tally())
-            ));
         }
+        progress.beat(|| format!("{label}{}", Progress::of_load(start.elapsed(), Some(&load.take()))));
     }
     Ok(true)
 }
@@ -112,7 +105,7 @@ pub fn run(args: &Args) -> Result<()> {
     let (interrupted, keys) = (super::interruption()?, Keys::open());
     if keys.is_some() {
         let harder = if plan.pace.rate.is_some() { "+ - rate, " } else { "" };
-        tell(&format!("loading for {}; {harder}> < connections, q stops", args.duration));
+        tell(&format!("loading for {}; {harder}( ) connections, q stops", args.duration));
     }
     if !args.warmup.0.is_zero() {
         if !watch(&load, "warming up, ", args.warmup, keys.as_ref(), &interrupted)? {
@@ -122,42 +115,29 @@ pub fn run(args: &Args) -> Result<()> {
     }
     watch(&load, "", args.duration, keys.as_ref(), &interrupted)?;
     drop(keys);
-    let total = load.finish(|| interrupted.load(Ordering::Relaxed));
-    let warnings = Vec::from_iter(total.strain().map(|strain| strain.message()));
+    load.finish(|| interrupted.load(Ordering::Relaxed));
+    let total = load.total();
     if !args.json {
-        return super::print(|out| write(&plan, &total, &warnings, out));
+        return super::print(|out| write(&plan, &total, out));
     }
-    warnings.iter().for_each(|warning| tell(warning));
-    let mut report = tables::load(&total);
-    report["warnings"] = json!(warnings);
+    total.strain().iter().for_each(|strain| tell(&strain.message()));
+    let mut report = json::requests(&total);
     report["settings"] = plan.settings().into_iter().collect();
     super::print(|out| json::print(&report, out))
 }
 
-fn write(plan: &Plan, total: &Requests, warnings: &[String], out: &mut dyn Write) -> io::Result<()> {
-    let pace =
-        total.rate.map_or("closed loop".into(), |rate| format!("{} requests/s", Format::Count.show(rate)));
+fn write(plan: &Plan, total: &Requests, out: &mut dyn Write) -> io::Result<()> {
     let length = Format::Time.show(total.length.0 as f64);
-    writeln!(out, "{}", crate::model::Text::from(plan.urls()))?;
+    writeln!(out, "{}", Text::from(plan.urls()))?;
+    writeln!(out, "  load       {}, {}, {length}", plan.protocol(), report::pace(total))?;
+    writeln!(out, "  requests   {}", report::throughput(total))?;
     writeln!(
         out,
-        "  load       {}, {pace}, {} of {} connections open, {length}",
-        plan.protocol(),
-        total.open,
-        total.connections
+        "  answers    {}; {}B of bodies",
+        total.status_list(),
+        Format::Count.show(total.bytes as f64)
     )?;
-    let (rate, in_flight) = (total.throughput().show(Format::Count), total.in_flight().show(Format::Count));
-    let unsent = total.strain().map(|_| total.unsent()).filter(|&unsent| unsent > 0);
-    let unsent = unsent.map(|unsent| format!(", {unsent} due but never sent")).unwrap_or_default();
-    writeln!(out, "  requests   {}, {rate}/s, {in_flight} in flight{unsent}", total.latency.count())?;
-    let statuses = Vec::from_iter(total.statuses.iter().map(|(status, count)| format!("{count} x {status}")));
-    let statuses = if statuses.is_empty() { "none".into() } else { statuses.join(", ") };
-    writeln!(out, "  answers    {statuses}; {}B of bodies", Format::Count.show(total.bytes as f64))?;
-    writeln!(
-        out,
-        "  errors     {}",
-        if total.errors.is_empty() { "none".into() } else { total.error_list() }
-    )?;
+    writeln!(out, "  errors     {}", total.error_list())?;
     writeln!(
         out,
         "  generator  {} of a core on its busiest thread",
@@ -183,5 +163,5 @@ fn write(plan: &Plan, total: &Requests, warnings: &[String], out: &mut dyn Write
     if total.rate.is_some() {
         row("service time", &total.service)?;
     }
-    warnings.iter().try_for_each(|warning| writeln!(out, "\nwarning: {warning}"))
+    total.strain().iter().try_for_each(|strain| writeln!(out, "\nwarning: {}", strain.message()))
 }

@@ -3,17 +3,20 @@
 use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
 use clap::builder::BoolishValueParser;
 use clap::value_parser;
 
-use crate::engine::{Settings, Target};
-use crate::http::{Endpoint, LoadPlan};
+use crate::bench::Progress;
+use crate::engine::{Settings, Setup, Target};
+use crate::http::{self, Load, Plan, Span};
 use crate::model::{Pid, Text, Tracer};
 use crate::source::{EventChoice, SamplerChoice};
 use crate::target::cgroup::Cgroup;
+use crate::target::metrics::Wanted;
 use crate::target::{self, Jit, Launch, redact};
 
 #[derive(clap::Args)]
@@ -37,6 +40,9 @@ pub struct TargetOptions {
     /// Under sudo, launch the command as root instead of as the user who ran sudo
     #[arg(long, env = "STALLTOP_AS_ROOT", value_parser = BoolishValueParser::new())]
     as_root: bool,
+    /// Read a figure from the command's output; :higher or :lower after NAME says which is better (repeatable)
+    #[arg(long, value_name = "NAME=REGEX|auto", env = "STALLTOP_METRIC")]
+    metric: Vec<Wanted>,
 }
 
 #[derive(clap::Args)]
@@ -48,6 +54,9 @@ pub struct SamplingOptions {
     /// Stop recording after this long, such as 10s, 2m or 1.5
     #[arg(short, long, value_name = "TIME", env = "STALLTOP_DURATION", value_parser = parse_duration)]
     duration: Option<Duration>,
+    /// Let the target and the load run for this long first, unrecorded
+    #[arg(long, value_name = "TIME", env = "STALLTOP_WARMUP")]
+    warmup: Option<Span>,
     /// Sample this as well, and show its flame: page-faults, cache-misses, branch-misses, r01a4 and more
     #[arg(short, long, value_name = "NAME", env = "STALLTOP_EVENT")]
     event: Option<EventChoice>,
@@ -77,15 +86,11 @@ pub struct SamplingOptions {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Load")]
 pub struct LoadOptions {
-    /// Send HTTP/1.1 GET requests to this URL while recording (repeatable)
+    /// Send requests to this URL while recording (repeatable)
     #[arg(long, value_name = "URL", env = "STALLTOP_LOAD", hide_env_values = true)]
     load: Vec<String>,
-    /// Connections for --load, each with one request in flight
-    #[arg(short, long, value_name = "N", default_value_t = 16, env = "STALLTOP_CONNECTIONS", value_parser = value_parser!(u16).range(1..))]
-    connections: u16,
-    /// Give up on a request after this long
-    #[arg(long, value_name = "TIME", default_value = "5s", env = "STALLTOP_TIMEOUT", value_parser = parse_duration)]
-    timeout: Duration,
+    #[command(flatten)]
+    options: http::LoadOptions,
 }
 
 fn parse_overhead(text: &str) -> Result<f64, &'static str> {
@@ -99,11 +104,7 @@ fn parse_folder(text: &str) -> Result<PathBuf, &'static str> {
 
 /// A bare number is in seconds.
 pub fn parse_duration(text: &str) -> Result<Duration, &'static str> {
-    let duration = match text.parse::<f64>() {
-        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
-        Err(_) => humantime::parse_duration(text).ok(),
-    };
-    duration.filter(|duration| !duration.is_zero()).ok_or("give a time above zero, such as 10s, 500ms or 2m")
+    Span::above_zero(text).map(|span| span.0)
 }
 
 impl TargetOptions {
@@ -113,6 +114,11 @@ impl TargetOptions {
             || self.cgroup.is_some()
             || self.container.is_some()
             || !self.command.is_empty()
+    }
+
+    /// The names that `--metric` gives.
+    pub fn metrics(&self) -> Vec<Text> {
+        self.metric.iter().flat_map(|wanted| &wanted.0).map(|pattern| pattern.name.clone()).collect()
     }
 
     /// `capture` keeps a launched command's output off the terminal.
@@ -125,8 +131,12 @@ impl TargetOptions {
                 arguments: words.collect(),
                 as_root: self.as_root,
                 capture,
+                metrics: (!self.metric.is_empty())
+                    .then(|| self.metric.into_iter().flat_map(|wanted| wanted.0).collect()),
                 ..Launch::default()
             }));
+        } else if !self.metric.is_empty() {
+            bail!("--metric reads the output of a command that stalltop launches; give one after --");
         }
         let group =
             self.cgroup.map(|path| Cgroup::at(&path)).or(self.container.map(|id| Cgroup::of_container(&id)));
@@ -162,9 +172,20 @@ impl TargetOptions {
 }
 
 impl SamplingOptions {
-    pub fn settings(self, load: Option<LoadPlan>) -> Settings {
-        let Self { frequency, duration, event, time, syscalls, alloc, max_overhead, sampler, jit, debug_dir } =
-            self;
+    pub fn settings(self, load: Option<Plan>) -> Settings {
+        let Self {
+            frequency,
+            duration,
+            warmup,
+            event,
+            time,
+            syscalls,
+            alloc,
+            max_overhead,
+            sampler,
+            jit,
+            debug_dir,
+        } = self;
         let mut tracers: BTreeSet<_> =
             time.into_iter().map(|function| Tracer::Calls(function.into())).collect();
         tracers.extend(
@@ -180,6 +201,7 @@ impl SamplingOptions {
             tracers: tracers.into_iter().collect(),
             max_overhead,
             duration: duration.map(Into::into),
+            warmup: warmup.map(|span| span.0).filter(|warmup| !warmup.is_zero()),
             load,
             jit,
             debug_folders: debug_dir,
@@ -191,16 +213,24 @@ impl SamplingOptions {
 }
 
 impl LoadOptions {
-    pub fn plan(self) -> Result<Option<LoadPlan>> {
-        let endpoints: Vec<_> = self.load.iter().map(|url| Endpoint::resolve(url)).collect::<Result<_>>()?;
-        let plan = LoadPlan {
-            endpoints,
-            connections: self.connections.into(),
-            timeout: self.timeout,
-            await_server: false,
-        };
-        Ok(Some(plan).filter(|plan| !plan.endpoints.is_empty()))
+    pub fn plan(self) -> Result<Option<Plan>> {
+        if self.load.is_empty() && self.options.is_given() {
+            super::tell("the load options do nothing without --load URL");
+        }
+        self.options.plan(&self.load)
     }
+}
+
+/// Makes the target ready, and shows its warm-up if it has one.
+pub fn set_up(target: Target, settings: Settings) -> Result<Setup> {
+    let interrupted = settings.warmup.map(|_| super::interruption()).transpose()?;
+    let (mut setup, mut progress) = (Setup::new(target, settings)?, Progress::default());
+    setup.warm_up(|elapsed, load| {
+        progress
+            .beat(|| format!("warming up, {}", Progress::of_load(elapsed, load.map(Load::take).as_ref())));
+        !interrupted.as_ref().is_some_and(|flag| flag.load(Ordering::Relaxed))
+    })?;
+    Ok(setup)
 }
 
 /// The command that runs this program as root with `arguments`.
@@ -212,19 +242,4 @@ pub fn under_sudo(arguments: &[String]) -> Text {
     let program = program.map_or("stalltop".into(), |path| path.display().to_string());
     let words = ["sudo", &program].into_iter().chain(arguments.iter().map(String::as_str));
     shlex::try_join(words).unwrap_or_else(|_| "sudo stalltop".into()).into()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_duration_has_a_unit_or_is_in_seconds() {
-        let millis = |text| parse_duration(text).ok().map(|duration| duration.as_millis());
-        assert_eq!(
-            ["10", "1.5", "1.5s", "500ms", "2m"].map(millis),
-            [10_000, 1500, 1500, 500, 120_000].map(Some)
-        );
-        assert_eq!(["0", "-1", "nan", "1e99", "soon", ""].map(millis), [None; 6]);
-    }
 }

@@ -2,20 +2,18 @@
 
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering;
 use std::sync::mpsc;
 use std::time::Duration;
 
 use anyhow::Result;
-use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 
-use super::options::{LoadOptions, SamplingOptions, TargetOptions};
+use super::options::{LoadOptions, SamplingOptions, TargetOptions, set_up};
 use super::tell;
-use crate::analysis::Scope;
+use crate::analysis::{Scope, Summary};
 use crate::engine::{End, Session, Status};
 use crate::formats::{Destination, report, shown, snapshot};
-use crate::model::Ability;
+use crate::model::{Ability, Nanos};
 
 const SIGNAL_CHECK: Duration = Duration::from_millis(50);
 
@@ -38,18 +36,15 @@ pub fn run(args: Args) -> Result<ExitCode> {
         anyhow::bail!("cannot record to standard output, which a launched command shares; give -o a file");
     }
     let mut settings = args.sampling.settings(args.load.plan()?);
+    let metrics = args.target.metrics();
     let target = args.target.resolve(false, &mut settings)?;
     let output = args
         .output
         .map(|path| Destination::check(&path).map(|destination| (destination, path)))
         .transpose()?;
-    // Handled even if our parent ignores them, as a shell does for a job in the background.
-    let interrupted = Arc::new(AtomicBool::new(false));
-    for signal in [SIGINT, SIGTERM, SIGHUP, SIGQUIT] {
-        signal_hook::flag::register(signal, interrupted.clone())?;
-    }
+    let interrupted = super::interruption()?;
     let (wake, woken) = mpsc::sync_channel(1);
-    let mut session = Session::start(target, settings, move || _ = wake.try_send(()))?;
+    let mut session = Session::start(set_up(target, settings)?, move || _ = wake.try_send(()))?;
     let mut narrator = Narrator::default();
     while !session.is_over() && !interrupted.load(Ordering::Relaxed) {
         if woken.recv_timeout(SIGNAL_CHECK).is_ok() {
@@ -71,6 +66,18 @@ pub fn run(args: Args) -> Result<ExitCode> {
         },
     };
     tell(&format!("saved {}: {}", shown(&path), report::sampling(&Scope::whole(&recording))));
+    session.close();
+    let Summary { requests, readings, .. } = Summary::of(&Scope::whole(&recording));
+    for name in metrics.iter().filter(|name| readings.iter().all(|reading| reading.name != **name)) {
+        tell(&format!("the command printed no number that the metric {name} matches"));
+    }
+    if let Some(requests) = requests {
+        if requests.length == Nanos::ZERO && end == End::Duration {
+            anyhow::bail!("the load never began, so the recording has no requests; check --load");
+        }
+        tell(&format!("requests {}; errors {}", report::throughput(&requests), requests.error_list()));
+        requests.strain().iter().for_each(|strain| tell(&strain.message()));
+    }
     Ok(if let End::Exited(status) = end { ExitCode::from(status as u8) } else { ExitCode::SUCCESS })
 }
 

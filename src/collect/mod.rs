@@ -200,6 +200,7 @@ impl Collector {
                 self.traces.lose(recorder, Tracer::Switches, count);
                 self.threads.forget_switches();
             }
+            EventKind::Reading(reading) => reading.update(&mut self.open.readings),
             EventKind::Requests(requests) => self.open.requests.get_or_insert_default().merge(&requests),
             EventKind::Access(access) => self.adopt(*access),
             EventKind::Notice(notice) => notify(recorder, notice),

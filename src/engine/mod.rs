@@ -8,27 +8,28 @@
 mod fitter;
 mod prober;
 mod pump;
+mod setup;
 mod tracers;
+mod traffic;
 
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
-use std::time::SystemTime;
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 
 use self::pump::{Pump, Remote};
-
+pub use self::setup::Setup;
 use self::tracers::Tracers;
 use crate::collect::Collector;
-use crate::http::{Load, LoadPlan};
-use crate::model::{Ability, Event, EventKind, Meta, Nanos, Pid, Recording, Text, Tracer, Wishes};
-use crate::source::{self, EventChoice, Request, SamplerChoice, Watch};
+use crate::http::{Nudge, Plan};
+use crate::model::{Ability, Event, EventKind, Nanos, Pid, Recording, Text, Tracer, Wishes};
+use crate::source::{EventChoice, Request, SamplerChoice, Watch};
 use crate::target::cgroup::Cgroup;
-use crate::target::{Jit, Launch, Output, OutputLines, process, redact};
+use crate::target::{Jit, Launch, Output, OutputLines};
 
 /// Batches that may wait for the collector before samples are dropped and counted.
 const QUEUE_BATCHES: usize = 64;
@@ -49,7 +50,9 @@ pub struct Settings {
     /// What tracing may cost the target, in percent of a core.
     pub max_overhead: f64,
     pub duration: Option<Nanos>,
-    pub load: Option<LoadPlan>,
+    /// For [`Setup::warm_up`].
+    pub warmup: Option<Duration>,
+    pub load: Option<Plan>,
     pub jit: Jit,
     pub debug_folders: Vec<PathBuf>,
     /// Names the recording, instead of the target's program.
@@ -65,6 +68,8 @@ pub enum Command {
     FetchJavaMaps,
     /// Starts timing a function, or stops.
     Time(Text),
+    /// Changes the load's pace.
+    Nudge(Nudge),
     /// Ends the recording, with all the names that can still be had.
     Finish,
     /// Ends it at once.
@@ -108,39 +113,20 @@ fn lock(status: &Mutex<Status>) -> MutexGuard<'_, Status> {
 
 impl Session {
     /// `published` is called on another thread whenever the status has changed.
-    pub fn start(target: Target, settings: Settings, published: impl Fn() + Send + 'static) -> Result<Self> {
-        let mut meta = describe(&target, &settings);
-        let program =
-            if let Target::Launch(launch) = &target { Some(PathBuf::from(&launch.program)) } else { None };
-        let (roots, group, mut prepared) = match target {
-            Target::Attach(pids) => (pids, None, None),
-            Target::Group(group) => (group.members(), Some(group), None),
-            Target::Launch(mut launch) => {
-                launch.equip(settings.jit);
-                launch.prepare().map(|prepared| (vec![prepared.pid()], None, Some(prepared)))?
-            }
-        };
-        meta.pids.clone_from(&roots);
-        let output = prepared.as_mut().and_then(|prepared| prepared.output.take());
-        let tracers = Tracers::start(&settings, &roots, program);
-        let Settings {
-            sampler,
-            frequency,
-            event,
-            max_overhead,
-            duration,
-            load,
-            sudo,
-            jit,
-            debug_folders,
-            ..
-        } = settings;
+    pub fn start(mut setup: Setup, published: impl Fn() + Send + 'static) -> Result<Self> {
+        let (meta, output) = (setup.meta.clone(), setup.output.clone());
+        let (roots, group) = (meta.pids.clone(), setup.group.take());
+        let program = setup.held.as_ref().map(|held| held.1.clone());
+        let (is_held, is_warm) = (setup.held.is_some(), setup.launched.is_some());
+        let tracers = Tracers::start(&setup.settings, &roots, program);
+        let Settings { sampler, frequency, event, max_overhead, sudo, jit, debug_folders, .. } =
+            setup.settings.clone();
         let wishes = Wishes::default();
         let mut first = Vec::new();
         let request = Request {
             roots,
             group,
-            launched: prepared.is_some(),
+            launched: is_held,
             sampler,
             frequency,
             event,
@@ -149,7 +135,12 @@ impl Session {
             wishes: wishes.clone(),
         };
         let (mut watch, start) = Watch::start(request, &mut first)?;
-        let fetches = jit == Jit::On || (jit == Jit::Auto && prepared.is_some());
+        // What a load did before now is no part of the recording.
+        setup.load.iter().for_each(|load| _ = load.take());
+        if is_warm && watch.could_use_ptrace() {
+            watch.start_ptrace(&mut first)?;
+        }
+        let fetches = jit == Jit::On || (jit == Jit::Auto && (is_held || is_warm));
         if fetches {
             watch.fetch_java_maps();
         }
@@ -177,9 +168,8 @@ impl Session {
         })?;
         collecting.recv()?.context("cannot start a thread")?;
 
-        let launched = prepared.map(|prepared| prepared.release()).transpose()?;
-        let load = load.map(Load::start).transpose().context("cannot start the load generator")?;
-        let (pump, remote) = Pump::new(watch, tracers, launched, load, start, duration)?;
+        setup.release()?;
+        let (pump, remote) = Pump::new(watch, tracers, setup, start)?;
         let pump = thread::Builder::new().name("pump".into()).spawn(move || pump.run(first, &batches))?;
         Ok(Self { remote, status, output, unasked, threads: vec![pump, collector] })
     }
@@ -191,6 +181,13 @@ impl Session {
     /// The launched command's output, if it is being captured.
     pub fn output(&self) -> Option<OutputLines> {
         self.output.as_ref().map(Output::lines)
+    }
+
+    /// Ends a launched command, and lets the last of its output pass through.
+    pub fn close(self) {
+        let output = self.output.clone();
+        drop(self);
+        output.iter().for_each(Output::settle);
     }
 
     pub fn send(&self, command: Command) {
@@ -251,60 +248,6 @@ fn collect(
         } else if ticked {
             publish(collector.recording().clone(), None);
         }
-    }
-}
-
-fn describe(target: &Target, settings: &Settings) -> Meta {
-    let (program, command): (Option<String>, Vec<String>) = match target {
-        Target::Attach(pids) => {
-            let first = pids.first().copied();
-            let name = first.and_then(|pid| process::stat(pid).ok()).map(|stat| stat.comm);
-            (name, first.map(process::command_line).unwrap_or_default())
-        }
-        Target::Group(group) => (
-            Some(group.name()),
-            group.members().first().map(|&pid| process::command_line(pid)).unwrap_or_default(),
-        ),
-        Target::Launch(launch) => {
-            let words = std::iter::once(&launch.program).chain(&launch.arguments);
-            let name =
-                std::path::Path::new(&launch.program).file_name().map(|name| name.display().to_string());
-            (name, words.map(|word| word.display().to_string()).collect())
-        }
-    };
-    let load = settings.load.as_ref();
-    let urls =
-        |load: &LoadPlan| load.endpoints.iter().map(|to| to.shown.as_str()).collect::<Vec<_>>().join(" ");
-    let options = [
-        ("sampler", Some(format!("{:?}", settings.sampler).to_lowercase())),
-        ("jit", Some(format!("{:?}", settings.jit).to_lowercase())),
-        (
-            "cgroup",
-            if let Target::Group(group) = target { Some(group.folder.display().to_string()) } else { None },
-        ),
-        ("event", settings.event.as_ref().map(|event| event.name.to_string())),
-        ("max-overhead", Some(settings.max_overhead.to_string())),
-        ("frequency", settings.frequency.map(|hertz| hertz.to_string())),
-        (
-            "duration",
-            settings.duration.map(|duration| humantime::format_duration(duration.into()).to_string()),
-        ),
-        ("load", load.map(urls)),
-        ("connections", load.map(|load| load.connections.to_string())),
-        ("timeout", load.map(|load| humantime::format_duration(load.timeout).to_string())),
-    ];
-    Meta {
-        name: settings.name.clone().or(program.map(Text::from)).unwrap_or_default(),
-        command: redact::command(&command).into_iter().map(Text::from).collect(),
-        started: SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs()),
-        version: env!("CARGO_PKG_VERSION").into(),
-        machine: source::machine(),
-        settings: options
-            .into_iter()
-            .filter_map(|(name, value)| Some((name.into(), value?.into())))
-            .collect::<BTreeMap<_, _>>(),
-        notices: settings.notices.clone(),
-        ..Meta::default()
     }
 }
 

@@ -6,20 +6,20 @@ use std::os::fd::AsRawFd;
 use std::sync::mpsc::{self, Receiver, Sender, SyncSender, TryRecvError, TrySendError};
 
 use super::tracers::Tracers;
-use super::{Batch, Command, End};
-use crate::http::Load;
+use super::traffic::Traffic;
+use super::{Batch, Command, End, Setup};
 use crate::model::{Counted, Event, EventKind, Nanos, Tracer, Weight};
 use crate::source::{Watch, now};
 use crate::sys::clock;
-use crate::target::Launched;
+use crate::target::{Launched, Output};
 
 const INTERVAL: Nanos = Nanos::millis(500);
 /// Interval ends before the first full one, so that the first screen comes early.
 const EARLY_TICKS: [Nanos; 2] = [Nanos::millis(100), Nanos::millis(250)];
 /// A short-lived process's files must be opened soon after it maps them.
 const DRAIN_PERIOD: Nanos = Nanos::millis(50);
-/// How long a launched server may take to listen before the user is told.
-const SERVER_PATIENCE: Nanos = Nanos::millis(5000);
+/// How long the requests in flight are waited for, when the user has ended a recording.
+const LAST_ANSWERS: Nanos = Nanos::millis(250);
 
 /// Sends commands to the pump and wakes it.
 pub struct Remote {
@@ -37,10 +37,11 @@ impl Remote {
 
 /// Fields drop in this order: the load stops before its server, and events close before the kill.
 pub struct Pump {
-    load: Option<Load>,
+    traffic: Option<Traffic>,
     watch: Watch,
     tracers: Tracers,
     launched: Option<Launched>,
+    output: Option<Output>,
     commands: Receiver<Command>,
     bell: PipeReader,
     start: Nanos,
@@ -52,29 +53,28 @@ pub struct Pump {
 }
 
 impl Pump {
-    pub fn new(
-        watch: Watch,
-        tracers: Tracers,
-        launched: Option<Launched>,
-        load: Option<Load>,
-        start: Nanos,
-        duration: Option<Nanos>,
-    ) -> io::Result<(Self, Remote)> {
+    pub fn new(watch: Watch, tracers: Tracers, setup: Setup, start: Nanos) -> io::Result<(Self, Remote)> {
         let ((sender, commands), (bell, ringer)) = (mpsc::channel(), io::pipe()?);
-        let deadline = duration.map(|duration| start + duration);
-        let pump = Self {
-            load,
+        let mut pump = Self {
+            traffic: setup.load.map(|load| Traffic::new(load, start)),
             watch,
             tracers,
-            launched,
+            launched: setup.launched,
+            output: setup.output,
             commands,
             bell,
             start,
-            deadline,
-            spent: clock::process_cpu().into(),
+            deadline: setup.settings.duration.map(|duration| start + duration),
+            spent: Nanos::ZERO,
             hurried: false,
         };
+        pump.spent = pump.own_cpu_time();
         Ok((pump, Remote { commands: sender, bell: ringer }))
+    }
+
+    fn own_cpu_time(&self) -> Nanos {
+        Nanos::from(clock::process_cpu())
+            - self.traffic.as_ref().map_or(Nanos::ZERO, |traffic| traffic.load.cpu_time())
     }
 
     pub fn run(mut self, mut events: Vec<Event>, batches: &SyncSender<Batch>) {
@@ -101,14 +101,14 @@ impl Pump {
             let known = events.len();
             self.tracers.drain(&mut self.watch, time, &mut events);
             if end.is_some() || time >= due || self.watch.roots_just_ended() {
-                self.tick(time, end.is_some(), &mut events);
+                self.tick(time, end, &mut events);
                 due = self.start + next_tick(time - self.start);
                 end = end.or((self.launched.is_none() && self.watch.all_ended()).then_some(End::Gone));
             }
             self.tracers.observe(&events[known..], &self.watch);
             if end.is_some() {
                 if !self.hurried {
-                    self.load = None;
+                    self.traffic = None;
                     self.tracers.finish(&mut events);
                     self.watch.finish(&mut events);
                 }
@@ -136,6 +136,11 @@ impl Pump {
                 self.tracers.toggle(function, &self.watch);
                 None
             }
+            Ok(Command::Nudge(nudge)) => {
+                let _ = self.bell.read(&mut [0]);
+                self.traffic.iter().for_each(|traffic| traffic.load.nudge(nudge));
+                None
+            }
             Ok(Command::UsePtrace) => {
                 let _ = self.bell.read(&mut [0]);
                 if self.watch.could_use_ptrace()
@@ -151,19 +156,29 @@ impl Pump {
         }
     }
 
-    fn tick(&mut self, time: Nanos, is_last: bool, events: &mut Vec<Event>) {
+    fn tick(&mut self, time: Nanos, end: Option<End>, events: &mut Vec<Event>) {
         self.watch.poll(time, events);
-        let mut spent = Nanos::from(clock::process_cpu());
-        if let Some(load) = &self.load {
-            spent = spent - load.cpu_time();
-            events.push(EventKind::Requests(load.take().into()).at(time));
-            if !load.has_connected() && (is_last || time - self.start > SERVER_PATIENCE) {
-                events.push(
-                    EventKind::Notice("the load had to wait for its server; check the port in --load".into())
-                        .at(time),
-                );
+        if let Some(traffic) = &mut self.traffic {
+            // The requests that are still in flight are the slowest, and must not be missing from the tail.
+            if end.is_some() && !self.hurried {
+                traffic.load.finish(|| match end {
+                    Some(End::Duration) => {
+                        matches!(self.commands.try_recv(), Ok(Command::Finish | Command::Stop))
+                    }
+                    _ => now() - time > LAST_ANSWERS,
+                });
             }
+            traffic.tick(time, end.is_some(), &self.watch, events);
         }
+        if let Some(output) = &self.output {
+            if matches!(end, Some(End::Exited(_))) {
+                output.settle();
+            }
+            events.extend(
+                output.take_readings().into_iter().map(|reading| EventKind::Reading(reading.into()).at(time)),
+            );
+        }
+        let spent = self.own_cpu_time();
         events.push(EventKind::Tick { cost: spent - self.spent }.at(time));
         self.spent = self.spent.max(spent);
     }

@@ -1,8 +1,7 @@
 //! One thread's accounts: when its requests are due, and what became of them.
 
-use super::Requests;
 use super::connection::{Answer, Status};
-use crate::model::Nanos;
+use crate::model::{Nanos, Requests};
 
 /// Evenly spaced times at which requests are due. It never waits for them to be sent.
 #[derive(Clone, Copy)]

@@ -15,15 +15,13 @@ mod opening;
 mod options;
 mod plan;
 mod reflection;
-mod tally;
 mod tls;
 mod worker;
 
 pub use endpoint::Endpoint;
 pub use load::{Load, Phase};
 pub use options::{LoadOptions, Span};
-pub use plan::{LoadPlan, Nudge, Plan};
-pub use tally::Requests;
+pub use plan::{Nudge, Plan};
 
 use crate::model::Nanos;
 

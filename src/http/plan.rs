@@ -65,34 +65,6 @@ pub struct Plan {
     pub(super) insecure: bool,
 }
 
-/// Plain GETs in a closed loop.
-#[derive(Clone, Debug)]
-pub struct LoadPlan {
-    pub endpoints: Vec<Endpoint>,
-    pub connections: usize,
-    pub timeout: Duration,
-    pub await_server: bool,
-}
-
-impl From<LoadPlan> for Plan {
-    fn from(LoadPlan { endpoints, connections, timeout, await_server }: LoadPlan) -> Self {
-        Self {
-            endpoints,
-            pace: Pace { connections: connections as u32, rate: None },
-            threads: 1,
-            timeout,
-            await_server,
-            method: Method::GET,
-            headers: HeaderMap::new(),
-            body: Bytes::new(),
-            streams: None,
-            grpc: None,
-            tls: None,
-            insecure: false,
-        }
-    }
-}
-
 impl Plan {
     /// The same for a server that is still starting.
     pub fn patient(self) -> Self {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::{
-    Access, Confines, FileOffset, Nanos, Pid, Reason, Registers, Requests, Text, Tid, Tracer, Usage,
+    Access, Confines, FileOffset, Nanos, Pid, Reading, Reason, Registers, Requests, Text, Tid, Tracer, Usage,
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -89,6 +89,8 @@ pub enum EventKind {
     LostSwitches(u64),
     /// Requests that completed since the last such event.
     Requests(Box<Requests>),
+    /// A figure that the target printed.
+    Reading(Box<Reading>),
     /// What can be measured from now on.
     Access(Box<Access>),
     /// Something the user should know about this recording.

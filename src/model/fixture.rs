@@ -57,10 +57,44 @@ impl Fixture {
                 activity.timing(Span::Blocked).histogram.record_many(Nanos(300_000 + round * 50_000), 140);
             }
             run.spend(flusher, "flush;libc`write;kernel`vfs_write", 20 + round as u32);
-            let latency = &mut run.open.requests.get_or_insert_default().latency;
+            let latency = &mut run.load(1000).latency;
             latency.record_many(Nanos(500_000 + round * 20_000), 980);
             latency.record_many(Nanos(8_000_000 + round * 100_000), 20);
             run.open.cost = Nanos::millis(3);
+            run.tick();
+        }
+        run.finish()
+    }
+
+    /// Half a second of a closed loop that sent so many requests. Their latency is left to the caller.
+    pub fn load(&mut self, sent: u64) -> &mut Requests {
+        self.open.requests.insert(Requests {
+            statuses: [("200".into(), sent)].into(),
+            sent,
+            length: Nanos::millis(500),
+            flight: Nanos::millis(4000),
+            running: Nanos::millis(50),
+            open: 8,
+            connections: 8,
+            ..Requests::default()
+        })
+    }
+
+    /// A second of a server that is behind its set rate, calls a backend and prints a figure.
+    pub fn paced() -> Recording {
+        let mut run = Self::new();
+        run.recorder.meta_mut().settings.insert("rate".into(), "200".into());
+        let worker = run.thread(100, 101, "worker-1");
+        for round in 1..=2 {
+            let requests = run.spend(worker, "run;handle", 25).load(50);
+            (requests.rate, requests.due, requests.bytes) = (Some(200.0), 100, 550);
+            requests.latency.record_many(Nanos::millis(250 * round), 50);
+            requests.service.record_many(Nanos::millis(80), 50);
+            requests.backends.insert((Pid(100), "127.0.0.1:5432".into()));
+            run.recorder.activity(worker).usage[Stat::Switches] = 100;
+            let value = 600.0 * round as f64;
+            run.open.readings =
+                vec![Reading { name: "orders".into(), better: Better::Higher, unit: "/s".into(), value }];
             run.tick();
         }
         run.finish()

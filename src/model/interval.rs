@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::{
-    Confines, Coverage, Histogram, Id, Nanos, SeriesId, Span, StackId, TaskId, Text, Timing, Tracer, Usage,
+    Confines, Coverage, Id, Nanos, Reading, Requests, SeriesId, Span, StackId, TaskId, Timing, Tracer, Usage,
 };
 
 /// Facts about samples that queries need without walking their stacks.
@@ -89,29 +89,6 @@ impl Activity {
     }
 }
 
-/// Results of the load generator.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Requests {
-    /// Of every request that was answered or timed out.
-    pub latency: Histogram,
-    /// By kind, such as `timeout` or `status 503`.
-    pub errors: BTreeMap<Text, u64>,
-}
-
-impl Requests {
-    pub fn merge(&mut self, other: &Self) {
-        self.latency.merge(&other.latency);
-        for (kind, count) in &other.errors {
-            let total = self.errors.entry(kind.clone()).or_default();
-            *total = total.saturating_add(*count);
-        }
-    }
-
-    pub fn error_count(&self) -> u64 {
-        self.errors.values().fold(0, |sum, count| sum.saturating_add(*count))
-    }
-}
-
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Interval {
     /// Since the start of the recording.
@@ -123,6 +100,8 @@ pub struct Interval {
     pub activity: Vec<(TaskId, Activity)>,
     /// Absent when no load was running.
     pub requests: Option<Requests>,
+    /// The last value of each figure that the target printed.
+    pub readings: Vec<Reading>,
     pub confines: Confines,
     /// Of each tracer that was asked for.
     pub coverage: BTreeMap<Tracer, Coverage>,
@@ -166,6 +145,7 @@ impl Interval {
         if let Some(requests) = &next.requests {
             self.requests.get_or_insert_default().merge(requests);
         }
+        next.readings.iter().for_each(|reading| reading.clone().update(&mut self.readings));
         self.confines.absorb(&next.confines);
         for (tracer, coverage) in &next.coverage {
             self.coverage.entry(tracer.clone()).or_default().merge(coverage);

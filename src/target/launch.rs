@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, ErrorKind};
-use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
@@ -37,8 +37,8 @@ pub struct Launch {
     pub capture: bool,
     /// Gets its output, whether or not that is collected too.
     pub log: Option<File>,
-    /// To look for in the output that is collected.
-    pub metrics: Vec<Pattern>,
+    /// To look for in its output. If that is not collected, it is then read on its way to ours.
+    pub metrics: Option<Vec<Pattern>>,
     /// Replaces the usual standard input: ours, or none when the output is captured.
     pub input: Option<OwnedFd>,
 }
@@ -82,12 +82,15 @@ impl Launch {
         let mut command = Command::new(&self.program);
         command.args(&self.arguments).envs(self.environment).envs(self.variables);
         self.folder.iter().for_each(|folder| _ = command.current_dir(folder));
-        let (output, writer) = match self.capture {
-            true => Output::capture(self.metrics, self.log)
-                .map(|(output, writer)| (Some(output), Some(writer)))
-                .map_err(fail)?,
-            false => (None, self.log.map(OwnedFd::from)),
-        };
+        let (mut output, metrics) = (None::<Output>, self.metrics.as_deref().unwrap_or_default());
+        let mut capture = |copy| output.get_or_insert_default().capture(metrics, copy);
+        let writer =
+            if self.capture { Some(capture(self.log).map_err(fail)?) } else { self.log.map(OwnedFd::from) };
+        if writer.is_none() && self.metrics.is_some() {
+            let mut relay = |ours: BorrowedFd| capture(Some(ours.try_clone_to_owned()?.into()));
+            command.stdout(relay(io::stdout().as_fd()).map_err(fail)?);
+            command.stderr(relay(io::stderr().as_fd()).map_err(fail)?);
+        }
         if let Some(writer) = writer {
             command.stdin(Stdio::null()).stdout(writer.try_clone().map_err(fail)?).stderr(writer);
         }

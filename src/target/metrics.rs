@@ -5,33 +5,7 @@ use std::sync::LazyLock;
 
 use regex_lite::{Captures, Regex};
 
-use crate::model::Text;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Better {
-    Higher,
-    Lower,
-}
-
-impl Better {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Higher => "higher",
-            Self::Lower => "lower",
-        }
-    }
-}
-
-/// A figure that the target printed.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Reading {
-    pub name: Text,
-    pub better: Better,
-    /// `s` for a time, `/s` for a rate, or empty if it is not known.
-    pub unit: Text,
-    pub value: f64,
-}
+use crate::model::{Better, Reading, Text};
 
 /// What `--metric` says.
 #[derive(Clone, Debug)]
@@ -62,7 +36,6 @@ fn number(text: &str) -> Option<f64> {
         "k" | "K" => 1e3,
         "M" => 1e6,
         "G" => 1e9,
-
         _ => 1.0,
     };
     Some(found[1].replace([',', '_'], "").parse::<f64>().ok()? * scale).filter(|value| value.is_finite())
@@ -118,6 +91,18 @@ impl FromStr for Pattern {
             Some((name, "lower")) => Self::new(name, Some(Better::Lower), pattern),
             Some(_) => Err("after the name, write :higher or :lower to say which is better".into()),
         }
+    }
+}
+
+/// The value of `--metric`. `auto` is no pattern, and asks only for the output of known tools to be read.
+#[derive(Clone, Debug)]
+pub struct Wanted(pub Option<Pattern>);
+
+impl FromStr for Wanted {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        (text != "auto").then(|| text.parse()).transpose().map(Self)
     }
 }
 
@@ -186,9 +171,6 @@ pub struct Meter {
 }
 
 impl Meter {
-    /// More can only come from a program that makes up names.
-    const MOST: usize = 500;
-
     pub fn new(patterns: Vec<Pattern>) -> Self {
         Self { patterns, ..Self::default() }
     }
@@ -201,11 +183,7 @@ impl Meter {
             known.value.is_finite() && self.patterns.iter().all(|pattern| pattern.name != known.name)
         });
         for reading in self.patterns.iter().filter_map(|pattern| pattern.read(line)).chain(known) {
-            match self.readings.iter().position(|old| old.name == reading.name) {
-                Some(at) => self.readings[at] = reading,
-                None if self.readings.len() < Self::MOST => self.readings.push(reading),
-                None => {}
-            }
+            reading.update(&mut self.readings);
         }
     }
 

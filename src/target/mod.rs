@@ -3,6 +3,7 @@
 //! May import `model` and `sys`.
 
 mod attach;
+mod backends;
 pub mod cgroup;
 pub mod jcmd;
 mod launch;
@@ -15,6 +16,7 @@ mod runtime;
 mod sockets;
 
 pub use attach::{Candidate, Scanner, check_attachable, find_by_name};
+pub use backends::backends;
 pub use launch::{Launch, Launched, Prepared};
 pub use opener::Opener;
 pub use output::{Output, OutputLines};

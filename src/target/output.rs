@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 
 use rustix::termios::{OptionalActions, OutputModes, tcgetattr, tcsetattr};
 
-use super::metrics::{Meter, Pattern, Reading};
-use crate::model::Text;
+use super::metrics::{Meter, Pattern};
+use crate::model::{Reading, Text};
 use crate::sys;
 
 const MAX_LINES: usize = 5000;
@@ -24,71 +24,76 @@ pub struct OutputLines {
     pub lines: VecDeque<Text>,
 }
 
+/// A transcript for each terminal that the command writes to. The screen shows the first.
 #[derive(Clone, Default)]
-pub struct Output(Arc<Mutex<Transcript>>);
+pub struct Output(Vec<Arc<Mutex<Transcript>>>);
+
+fn lock(transcript: &Mutex<Transcript>) -> MutexGuard<'_, Transcript> {
+    transcript.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn follow(transcript: &Mutex<Transcript>, mut reader: impl Read, mut copy: Option<File>) {
+    let mut buffer = vec![0; 16 << 10];
+    loop {
+        match reader.read(&mut buffer) {
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Ok(0) | Err(_) => break,
+            Ok(length) => {
+                lock(transcript).feed(&buffer[..length]);
+                copy.take_if(|copy| copy.write_all(&buffer[..length]).is_err());
+            }
+        }
+    }
+    lock(transcript).end();
+}
 
 impl Output {
-    fn new(metrics: Vec<Pattern>) -> Self {
-        Self(Arc::new(Mutex::new(Transcript { meter: Meter::new(metrics), ..Transcript::default() })))
+    fn add(&mut self, metrics: &[Pattern]) -> Arc<Mutex<Transcript>> {
+        let transcript =
+            Arc::new(Mutex::new(Transcript { meter: Meter::new(metrics.into()), ..Transcript::default() }));
+        self.0.push(transcript.clone());
+        transcript
     }
 
-    fn transcript(&self) -> MutexGuard<'_, Transcript> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// Also returns the descriptor for the command to write to. `copy` gets the output unchanged.
-    pub(super) fn capture(metrics: Vec<Pattern>, copy: Option<File>) -> io::Result<(Self, OwnedFd)> {
+    /// Returns a descriptor for the command to write to. `copy` gets what it writes there, unchanged.
+    pub(super) fn capture(&mut self, metrics: &[Pattern], copy: Option<File>) -> io::Result<OwnedFd> {
         // On a terminal, programs flush each line as they would for the user.
         let (reader, writer) = sys::pty::open().or_else(|_| io::pipe().map(|(r, w)| (r.into(), w.into())))?;
         if let Ok(mut modes) = tcgetattr(&writer) {
             modes.output_modes -= OutputModes::OPOST;
             tcsetattr(&writer, OptionalActions::Now, &modes)?;
         }
-        let output = Self::new(metrics);
-        let shared = output.clone();
+        let transcript = self.add(metrics);
         std::thread::Builder::new()
             .name("output".into())
-            .spawn(move || shared.follow(File::from(reader), copy))?;
-        Ok((output, writer))
+            .spawn(move || follow(&transcript, File::from(reader), copy))?;
+        Ok(writer)
     }
 
     /// Of a log that is complete.
-    pub fn of(log: impl Read, metrics: Vec<Pattern>) -> Self {
-        let output = Self::new(metrics);
-        output.follow(log, None);
+    pub fn of(log: impl Read, metrics: &[Pattern]) -> Self {
+        let mut output = Self::default();
+        follow(&output.add(metrics), log, None);
         output
-    }
-
-    fn follow(&self, mut reader: impl Read, mut copy: Option<File>) {
-        let mut buffer = vec![0; 16 << 10];
-        loop {
-            match reader.read(&mut buffer) {
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-                Ok(0) | Err(_) => break,
-                Ok(length) => {
-                    copy.take_if(|copy| copy.write_all(&buffer[..length]).is_err());
-                    self.transcript().feed(&buffer[..length]);
-                }
-            }
-        }
-        self.transcript().end();
     }
 
     /// For a command that has ended: waits for the last of its output, unless something else holds its terminal.
     pub fn settle(&self) {
         let start = Instant::now();
-        while !self.transcript().has_ended && start.elapsed() < Duration::from_secs(1) {
+        while !self.0.iter().all(|transcript| lock(transcript).has_ended)
+            && start.elapsed() < Duration::from_secs(1)
+        {
             std::thread::sleep(Duration::from_millis(1));
         }
     }
 
     pub fn lines(&self) -> OutputLines {
-        self.transcript().lines()
+        self.0.first().map(|transcript| lock(transcript).lines()).unwrap_or_default()
     }
 
     /// The last value of each figure that was printed since the last call.
     pub fn take_readings(&self) -> Vec<Reading> {
-        self.transcript().meter.take()
+        self.0.iter().flat_map(|transcript| lock(transcript).meter.take()).collect()
     }
 }
 

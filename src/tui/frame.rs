@@ -9,9 +9,9 @@ use super::header;
 use super::keymap::{Action, BINDINGS};
 use super::state::State;
 use super::theme::Tone;
-use super::views::{self, help};
+use super::views::{self, help, load};
 use crate::engine::End;
-use crate::model::Text;
+use crate::model::{Requests, Text};
 
 const SMALLEST: (u16, u16) = (40, 12);
 const MAX_NOTICE_LINES: usize = 2;
@@ -70,7 +70,10 @@ fn notice(state: &State) -> (Tone, String) {
         End::Gone => format!("{} has ended", meta.name),
         End::Duration | End::Stopped => "recording has ended".into(),
     });
-    let errors = state.data.summary().requests.as_ref().filter(|requests| requests.error_count() > 0);
+    let requests = state.data.summary().requests.as_ref();
+    let errors = requests.filter(|requests| requests.error_count() > 0);
+    // A generator that is short of CPU time is a finding.
+    let strain = requests.and_then(Requests::strain).filter(|strain| !strain.is_generator);
     if let Some(ending) = ending {
         let output = if state.output.as_ref().is_some_and(|output| !output.lines.is_empty()) {
             "o shows its output, "
@@ -83,8 +86,9 @@ fn notice(state: &State) -> (Tone, String) {
     } else if state.status.offers_java_maps {
         (Tone::Warning, "Java methods have no names; J asks the JVM for them with jcmd".into())
     } else if let Some(requests) = errors {
-        let kinds: Vec<_> = requests.errors.iter().map(|(kind, count)| format!("{count} x {kind}")).collect();
-        (Tone::Bad, format!("requests failed: {}", kinds.join(", ")))
+        (Tone::Bad, format!("requests failed: {}", requests.error_list()))
+    } else if let Some(strain) = strain {
+        (Tone::Warning, strain.evidence)
     } else if let Some(notice) = meta.warnings().pop() {
         (Tone::Warning, notice)
     } else {
@@ -104,11 +108,14 @@ fn footer(state: &State, canvas: &mut Canvas, mut area: Rect) {
         .filter(|binding| {
             !matches!(binding.keys[0].1, Action::Pause | Action::TimeCalls) || state.is_live() || state.paused
         })
+        .filter(|binding| !matches!(binding.keys[0].1, Action::Nudge(_)) || load::is_running(state))
         .filter_map(|binding| {
             let (_, word) =
                 binding.hints.iter().find(|(view, _)| view.is_none_or(|view| view == state.view))?;
             let key = match binding.keys[0].1 {
-                Action::Sort(_) | Action::Shift(_) | Action::Stretch(_) => binding.label.replace(", ", ""),
+                Action::Sort(_) | Action::Shift(_) | Action::Stretch(_) | Action::Nudge(_) => {
+                    binding.label.replace(", ", "")
+                }
                 _ => binding.label.split(", ").next()?.into(),
             };
             let line = vec![canvas.span(key, Tone::Accent).bold(), format!(" {word}  ").into()];

@@ -146,8 +146,7 @@ fn figures(state: &State, canvas: &mut Canvas, area: Rect) {
         rate("stalled", Format::Percent, Tone::Bad, |rates| &rates.stalled),
     ];
     if summary.requests.is_some() {
-        let throughput: Reading =
-            Box::new(|at| Some(at.requests.as_ref()?.latency.count() as f64 / at.length().seconds()));
+        let throughput: Reading = Box::new(|at| at.requests.as_ref()?.throughput().value());
         let tail: Reading = Box::new(|at| Some(at.requests.as_ref()?.latency.percentile(99.0)?.0 as f64));
         items.push(("req/s", summary.requests_per_second.clone(), Format::Count, Tone::Accent, throughput));
         items.push(("p99", summary.request_percentile(99.0), Format::Time, Tone::Warning, tail));

@@ -3,6 +3,8 @@
 use crossterm::event::KeyCode::{self, Char};
 use crossterm::event::{KeyEvent, KeyModifiers};
 
+use crate::http;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ViewId {
     Overview,
@@ -78,6 +80,7 @@ pub enum Action {
     Group,
     Sort(Way),
     Reverse,
+    Nudge(http::Nudge),
     Ptrace,
     JavaMaps,
     Help,
@@ -100,6 +103,7 @@ const CTRL_L: KeyCode = Char('\x0c');
 use Action::*;
 use ViewId::{Code, Flame, Hot, Latency, Locks, Output, Overview, Threads, Time};
 use Way::{Backward, Forward};
+use http::Nudge::{FewerConnections, Harder, MoreConnections, Softer};
 
 /// A narrow footer drops hints from the end, except for the last two.
 #[rustfmt::skip]
@@ -140,6 +144,12 @@ pub const BINDINGS: &[Binding] = &[
     ] },
     Binding { label: "m", help: "what the flame weighs: CPU, off-CPU or wall time, page faults, allocations or an event", keys: &[(Char('m'), Mode)], hints: &[
         (Some(Overview), "mode"), (Some(Flame), "mode"), (Some(Hot), "mode"),
+    ] },
+    Binding { label: "+, -", help: "raise or lower the load's rate by a quarter; without a rate, its connections", hints: &[(Some(Latency), "load")], keys: &[
+        (Char('+'), Nudge(Harder)), (Char('='), Nudge(Harder)), (Char('-'), Nudge(Softer)),
+    ] },
+    Binding { label: "(, )", help: "halve or double the load's connections", hints: &[(Some(Latency), "connections")], keys: &[
+        (Char(')'), Nudge(MoreConnections)), (Char('('), Nudge(FewerConnections)),
     ] },
     Binding { label: "s", help: "save a snapshot of the whole run", keys: &[(Char('s'), Snapshot)], hints: &[(None, "snapshot")] },
     Binding { label: "g", help: "group threads by pool, by process, or not at all", keys: &[(Char('g'), Group)], hints: &[(Some(Threads), "group")] },

@@ -15,7 +15,7 @@ use super::picker::{Choice, Picker};
 use super::state::State;
 use super::terminal::{Input, Screen};
 use super::update::{self, Effect};
-use crate::engine::{Session, Settings, Status, Target};
+use crate::engine::{Session, Setup, Status};
 use crate::formats::{self, snapshot};
 use crate::model::{Pid, Recording};
 use crate::target::{Scanner, check_attachable};
@@ -55,8 +55,8 @@ pub fn pick(screen: &mut Screen) -> Result<Option<Pid>> {
 }
 
 /// Shows a recording as it is made. Returns the snapshots that were saved.
-pub fn watch(screen: Screen, target: Target, settings: Settings) -> Result<Vec<PathBuf>> {
-    let session = Session::start(target, settings, screen.waker())?;
+pub fn watch(screen: Screen, setup: Setup) -> Result<Vec<PathBuf>> {
+    let session = Session::start(setup, screen.waker())?;
     show(screen, State::new(session.status(), None), Some(&session))
 }
 

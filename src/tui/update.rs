@@ -152,6 +152,9 @@ fn act(state: &mut State, action: Action) -> Option<Effect> {
         }
         Action::Mode => cycle_series(state),
         Action::Idle => toggle_idle(state),
+        Action::Nudge(nudge) => {
+            return views::load::nudge(state, nudge).then_some(Effect::Send(Command::Nudge(nudge)));
+        }
         Action::TimeCalls => return time_calls(state),
         Action::Shift(way) => time::shift(state, way),
         Action::Stretch(way) => time::stretch(state, way),

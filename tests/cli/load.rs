@@ -144,7 +144,7 @@ fn keys_change_the_pace_and_the_load_outlives_a_restart() {
         let (port, arguments) = (mock.port(), format!("load {} -d 10m -c 4 --rate 100 {protocol}", mock.url));
         let mut terminal = Terminal::open(&lab, &arguments);
         terminal.shows(&["of 100 req/s", " 4 connections"]);
-        terminal.press("+>").shows(&["of 125 req/s", " 8 connections"]);
+        terminal.press("+)").shows(&["of 125 req/s", " 8 connections"]);
         mock.stop();
         terminal.shows(&[" 0 connections"]);
         let mock = Mock::on(&lab, port, "--status 202");

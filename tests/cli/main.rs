@@ -15,6 +15,7 @@ mod findings;
 mod grpc;
 mod layers;
 mod load;
+mod loaded;
 mod names;
 mod record;
 mod runtimes;

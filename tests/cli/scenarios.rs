@@ -60,7 +60,7 @@ fn the_example_runs_as_it_is_and_fills_its_folder() {
     let profile = lab.profile("out/scan/profile-1/snapshot.stall");
     assert!(profile.percent(&["checkout::price_by_scan"]) > 10.0, "{profile}");
     assert!(read(&lab, "out/scan/profile-1/flame.svg").contains("price_by_scan"));
-    for run in ["out/scan/profile-1"] {
+    for run in ["out/search/profile-1", "out/scan/profile-1"] {
         let threads = read(&lab, &format!("{run}/threads.csv"));
         assert!(threads.contains("\nbaskets,") && threads.matches("\ncheckout,").count() > 8, "{threads}");
         assert!(read(&lab, &format!("{run}/counters.txt")).contains("switches_per_s"));

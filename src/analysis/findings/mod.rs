@@ -3,6 +3,7 @@
 mod case;
 mod code;
 mod habits;
+mod load;
 mod machine;
 mod stalls;
 mod waits;
@@ -73,6 +74,8 @@ fn percent(value: f64) -> String {
     if value < 9.5 { Format::Percent.show(value) } else { format!("{value:.0}%") }
 }
 
+pub const BACKEND_SATURATED: &str = "backend-saturated";
+
 /// The most important first. `tree` and `lines` are the scope's.
 pub fn findings(scope: &Scope, tree: &CallTree, lines: &FxHashMap<Function, SourceLine>) -> Vec<Finding> {
     if scope.series != SeriesId::PRIMARY {
@@ -88,6 +91,7 @@ pub fn findings(scope: &Scope, tree: &CallTree, lines: &FxHashMap<Function, Sour
         let stake = waiting.stake.max(fighting.map_or(0.0, |fighting| fighting.1.stake));
         verdicts.push(("lock-contention", Verdict { stake, ..waiting }, &[]));
     }
+    verdicts.extend(load::limit(scope).map(|(id, verdict)| (id, verdict, &[][..])));
     let stakes: Vec<_> = verdicts.iter().map(|(id, verdict, _)| (*id, verdict.stake)).collect();
     verdicts.retain(|(_, verdict, causes)| {
         !stakes.iter().any(|(id, stake)| causes.contains(id) && *stake >= verdict.stake / 2.0)

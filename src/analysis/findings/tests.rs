@@ -208,3 +208,33 @@ fn the_manual_has_every_rule() {
     let manual = include_str!("../../../docs/findings.md");
     assert!(RULES.iter().all(|rule| manual.contains(&format!("| `{}` |", rule.0))));
 }
+
+#[test]
+fn a_busy_generator_is_the_limit_only_while_the_server_has_room() {
+    let message = check("load-generator-saturated", None, |run, [thread, _], ill| {
+        run.spend(thread, "serve", if ill { 200 } else { 490 }).load(9000).running = Nanos::millis(495);
+    });
+    assert!(message.contains("busy 99% of the time. Try more --load-threads"), "{message}");
+}
+
+#[test]
+fn a_server_that_calls_another_and_has_time_to_spare_is_held_back_by_it() {
+    // What makes it healthy: no backend, no time to spare, or a rate that it holds.
+    for cure in 0..3 {
+        let message = check("backend-saturated", None, |run, [thread, _], ill| {
+            let is_cured_by = |way| !ill && cure == way;
+            let requests = run.spend(thread, "serve", if is_cured_by(1) { 400 } else { 10 }).load(100);
+            requests.latency.record_many(Nanos::millis(40), 100);
+            requests
+                .backends
+                .extend((!is_cured_by(0)).then(|| (crate::model::Pid(100), "127.0.0.1:5432".into())));
+            requests.rate = is_cured_by(2).then_some(200.0);
+        });
+        assert!(
+            message.contains(
+                "takes 40.0 ms and only 100 µs of CPU time, and no thread that calls 127.0.0.1:5432"
+            ),
+            "{message}"
+        );
+    }
+}

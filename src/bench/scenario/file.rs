@@ -12,7 +12,8 @@ use toml::Spanned;
 use super::{Command, Load, Port, Process, Profile, Role, Variant};
 use crate::bench::Cpus;
 use crate::http::{LoadOptions, Span};
-use crate::target::metrics::{Better, Pattern};
+use crate::model::Better;
+use crate::target::metrics::Pattern;
 
 /// What is wrong, and the bytes of the file that it is about.
 pub type Mistake = (Option<Range<usize>>, String);

@@ -2,15 +2,18 @@
 
 mod waits;
 
+use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use serde_json::{Value, json};
 
 use crate::analysis::{
-    CallTree, Cost, Costs, Finding, Group, Grouping, Hot, Quality, Rates, Region, Room, Row, Scope, Source,
-    Stalls, Summary, busiest_lines, findings, latencies, regions, rows, sources,
+    CallTree, Cost, Costs, Finding, Group, Grouping, Hot, PerRequest, Quality, Rates, Region, Room, Row,
+    Scope, Source, Stalls, Summary, busiest_lines, findings, latencies, regions, rows, sources,
 };
-use crate::model::{Access, Basis, Cause, Figure, Histogram, Id, Machine, Provenance, SeriesId};
+use crate::model::{
+    Access, Basis, Cause, Figure, Histogram, Id, Machine, Provenance, Reading, Requests, SeriesId, Text,
+};
 
 const REGIONS: usize = 20;
 
@@ -18,7 +21,7 @@ fn round(value: f64) -> f64 {
     (value * 1000.0).round() / 1000.0
 }
 
-fn number(figure: &Figure) -> Option<f64> {
+pub fn number(figure: &Figure) -> Option<f64> {
     figure.value().map(round)
 }
 
@@ -116,6 +119,35 @@ fn thread(row: &Row, access: &Access) -> Value {
     })
 }
 
+pub fn requests(requests: &Requests) -> Value {
+    let counts = |counts: &BTreeMap<Text, u64>| {
+        counts.iter().map(|(kind, count)| (&**kind, *count)).collect::<Value>()
+    };
+    json!({
+        "requests": requests.latency.count(), "errors": requests.error_count(), "rps": number(&requests.throughput()),
+        "latency": histogram(&requests.latency), "service_time": histogram(requests.service_time()),
+        "duration_s": requests.length.seconds(), "rate": requests.rate, "unsent": requests.unsent(),
+        "in_flight": number(&requests.in_flight()), "connections": requests.open, "bytes": requests.bytes,
+        "errors_by_kind": counts(&requests.errors), "statuses": counts(&requests.statuses),
+        "generator_cpu_pct": number(&requests.generator_cpu()),
+        "warnings": Vec::from_iter(requests.strain().map(|strain| strain.message())),
+    })
+}
+
+/// The same with what each request cost the target.
+fn load(summary: &Summary) -> Option<Value> {
+    let (mut load, PerRequest { cpu, switches, instructions }) =
+        (requests(summary.requests.as_ref()?), &summary.per_request);
+    load["per_request"] = json!({
+        "cpu_us": cpu.value().map(|nanos| round(nanos / 1e3)), "switches": number(switches), "instructions": number(instructions),
+    });
+    Some(load)
+}
+
+fn reading(Reading { name, better, unit, value }: &Reading) -> Value {
+    json!({"name": **name, "value": value, "unit": **unit, "better": better.name()})
+}
+
 fn report(scope: &Scope) -> Value {
     let (recording, meta, costs) = (scope.recording, &scope.recording.meta, Costs::of(scope));
     let (quality, summary, tree) = (Quality::of(scope), Summary::of(scope), CallTree::of(scope));
@@ -152,15 +184,7 @@ fn report(scope: &Scope) -> Value {
     let modules = hot.modules.iter().map(|module| {
         with_cost(json!({"name": *module.name, "self_pct": round(module.own)}), costs.module(&module.name))
     });
-    let load = summary.requests.as_ref().map(|requests| {
-        json!({
-            "requests": requests.latency.count(), "errors": requests.error_count(), "rps": number(&summary.requests_per_second),
-            "errors_by_kind": requests.errors.iter().map(|(kind, count)| (&**kind, *count)).collect::<Value>(),
-            // In a closed loop a request is sent the moment it is due.
-            "latency": histogram(&requests.latency), "service_time": histogram(&requests.latency),
-        })
-    });
-    let texts = |texts: &[crate::model::Text]| texts.iter().map(|text| &**text).collect::<Value>();
+    let texts = |texts: &[Text]| texts.iter().map(|text| &**text).collect::<Value>();
     json!({
         "schema": 1,
         "name": *meta.name,
@@ -196,7 +220,8 @@ fn report(scope: &Scope) -> Value {
         "spinning": waits::spinning(scope),
         "spikes": waits::spikes(scope, &latencies),
         "allocations": waits::allocations(scope),
-        "load": load,
+        "load": load(&summary),
+        "metrics": summary.readings.iter().map(reading).collect::<Value>(),
         "findings": findings(scope, &tree, &lines).iter().map(finding).collect::<Value>(),
     })
 }

@@ -47,6 +47,8 @@ pub fn latency(scope: &Scope, latencies: &Latencies) -> Value {
     for (kind, found) in latencies {
         let mut object = json!(found.as_ref().ok().map(durations));
         let place = match (kind, found) {
+            // It is in `load`.
+            (Latency::Sent, _) => continue,
             (Latency::Requests, _) => &mut all["request"],
             (Latency::Of(Span::Runqueue), _) => &mut all["runqueue"],
             (Latency::Of(Span::Wakeup), _) => &mut all["wakeup"],

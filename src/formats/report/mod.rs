@@ -9,10 +9,12 @@ use std::time::{Duration, SystemTime};
 use rustc_hash::FxHashMap;
 
 use crate::analysis::{
-    CallTree, Cost, Costs, Group, Grouping, Hot, Quality, Rates, Room, Scope, Stalls, Summary, busiest_lines,
-    findings, regions, rows, sources,
+    CallTree, Cost, Costs, Group, Grouping, Hot, PerRequest, Quality, Rates, Room, Scope, Stalls, Summary,
+    busiest_lines, findings, regions, rows, sources,
 };
-use crate::model::{Ability, Basis, Figure, Format, Function, Machine, Meta, SeriesId, SourceLine, Unnamed};
+use crate::model::{
+    Ability, Basis, Figure, Format, Function, Machine, Meta, Requests, SeriesId, SourceLine, Unnamed,
+};
 
 const ROWS: usize = 15;
 const REGIONS: usize = 5;
@@ -74,6 +76,52 @@ pub fn stalled(figure: &Figure, stalls: &Stalls, format: Format) -> String {
     figure.show(format) + &cause.map(|cause| format!(" ({})", cause.name())).unwrap_or_default()
 }
 
+/// As in `closed loop, 16 of 16 connections open`.
+pub fn pace(requests: &Requests) -> String {
+    let rate = requests
+        .rate
+        .map_or("closed loop".into(), |rate| format!("{} requests/s asked for", Format::Count.show(rate)));
+    format!("{rate}, {} of {} connections open", requests.open, requests.connections)
+}
+
+/// As in `4000, 2.00k/s, 8 in flight`.
+pub fn throughput(requests: &Requests) -> String {
+    let [rate, in_flight] =
+        [requests.throughput(), requests.in_flight()].map(|figure| figure.show(Format::Count));
+    let is_behind = requests.strain().is_some_and(|strain| strain.is_behind);
+    let unsent = is_behind.then(|| format!(", {} due but never sent", requests.unsent()));
+    format!("{}, {rate}/s, {in_flight} in flight{}", requests.latency.count(), unsent.unwrap_or_default())
+}
+
+fn write_load(summary: &Summary, out: &mut dyn Write) -> io::Result<()> {
+    if let Some(requests) = &summary.requests {
+        writeln!(out, "  load      {}", pace(requests))?;
+        writeln!(out, "  requests  {}", throughput(requests))?;
+        writeln!(out, "  answers   {}", requests.status_list())?;
+        writeln!(out, "  errors    {}", requests.error_list())?;
+        let PerRequest { cpu, switches, instructions } = &summary.per_request;
+        let [switches, instructions] = [switches, instructions].map(|count| count.show(Format::Count));
+        writeln!(
+            out,
+            "  each      CPU {}, switches {switches}, instructions {instructions} per request",
+            cpu.show(Format::Time)
+        )?;
+        // A generator that is short of CPU time is a finding.
+        if let Some(strain) = requests.strain().filter(|strain| !strain.is_generator) {
+            writeln!(out, "  warning   {}", strain.message())?;
+        }
+    }
+    summary.readings.iter().try_for_each(|reading| {
+        writeln!(
+            out,
+            "  metric    {} {} ({} is better)",
+            reading.name,
+            reading.shown(),
+            reading.better.name()
+        )
+    })
+}
+
 pub fn write(scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
     let (meta, tree, lines) = (&scope.recording.meta, CallTree::of(scope), busiest_lines(scope));
     let summary = Summary::of(scope);
@@ -111,17 +159,7 @@ pub fn write(scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
             .collect();
         writeln!(out, "  cgroup    {}", known.join("  "))?;
     }
-    if let Some(requests) = &summary.requests {
-        let kinds: String =
-            requests.errors.iter().map(|(kind, count)| format!(", {count} x {kind}")).collect();
-        let rate = summary.requests_per_second.show(Format::Count);
-        writeln!(
-            out,
-            "  load      {} requests, {rate}/s, {} errors{kinds}",
-            requests.latency.count(),
-            requests.error_count()
-        )?;
-    }
+    write_load(&summary, out)?;
     for note in meta.warnings().into_iter().chain(meta.access.explanations()) {
         writeln!(out, "  note      {note}")?;
     }

@@ -203,7 +203,7 @@ mod tests {
 
     #[test]
     fn a_recording_comes_back_unchanged() {
-        for recording in [Fixture::server(), Fixture::waiting()] {
+        for recording in [Fixture::server(), Fixture::waiting(), Fixture::paced()] {
             assert_eq!(read(&mut &bytes(&recording)[..]).unwrap(), recording);
         }
     }
@@ -229,8 +229,8 @@ mod tests {
     proptest::proptest! {
         /// Damage under a correct checksum reaches the checks behind it.
         #[test]
-        fn whatever_opens_can_be_reported(timeline: bool, at: usize, byte: u8) {
-            let file = bytes(&Fixture::waiting());
+        fn whatever_opens_can_be_reported(timeline: bool, paced: bool, at: usize, byte: u8) {
+            let file = bytes(&if paced { Fixture::paced() } else { Fixture::waiting() });
             let mut forged = file[..12].to_vec();
             let sections = read_sections(&mut &file[12..]).unwrap();
             for tag in [ABOUT, TABLES, TIMELINE, CODE, END] {

@@ -2,13 +2,15 @@
 //!
 //! Fields are stored by position: changing their order changes the format.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use super::about::StoredTracer;
 use super::tables::row_of;
 use crate::model::{
-    Activity, Confines, Coverage, Entry, Histogram, Interval, Labels, Nanos, Recording, Requests, Span,
-    Timing, Tracer, Track, Usage,
+    Activity, Better, Confines, Coverage, Entry, Histogram, Interval, Labels, Nanos, Pid, Reading, Recording,
+    Requests, Span, Text, Timing, Tracer, Track, Usage,
 };
 
 /// A century. It keeps arithmetic on times clear of overflow.
@@ -23,7 +25,8 @@ struct StoredInterval {
     /// The time observed, and the entries.
     tracks: Vec<(u64, Vec<StoredEntry>)>,
     activity: Vec<StoredActivity>,
-    requests: Option<(StoredHistogram, Vec<(String, u64)>)>,
+    requests: Option<StoredRequests>,
+    readings: Vec<StoredReading>,
     confines: StoredConfines,
     /// The time wanted and traced, and the records kept and lost.
     coverage: Vec<(StoredTracer, [u64; 4])>,
@@ -137,6 +140,93 @@ impl StoredHistogram {
     }
 }
 
+#[derive(Serialize, Deserialize)]
+struct StoredRequests {
+    /// From when each was due, and from when it was sent.
+    histograms: [StoredHistogram; 2],
+    /// Errors and statuses.
+    kinds: [Vec<(String, u64)>; 2],
+    /// Bytes; requests due, sent and late; nanoseconds of load, in flight, running and queued.
+    counts: [u64; 8],
+    /// Open, and asked for.
+    connections: [u32; 2],
+    rate: Option<f64>,
+    backends: Vec<(i32, String)>,
+}
+
+impl StoredRequests {
+    fn of(it: &Requests) -> Self {
+        let kinds = |kinds: &BTreeMap<Text, u64>| {
+            kinds.iter().map(|(kind, &count)| (kind.to_string(), count)).collect()
+        };
+        Self {
+            histograms: [&it.latency, &it.service].map(StoredHistogram::of),
+            kinds: [&it.errors, &it.statuses].map(kinds),
+            counts: [it.bytes, it.due, it.sent, it.late, it.length.0, it.flight.0, it.running.0, it.queued.0],
+            connections: [it.open, it.connections],
+            rate: it.rate,
+            backends: it.backends.iter().map(|(pid, address)| (pid.0, address.to_string())).collect(),
+        }
+    }
+
+    fn restore(self) -> Requests {
+        let [latency, service] = self.histograms.map(StoredHistogram::restore);
+        let [errors, statuses] =
+            self.kinds.map(|kinds| kinds.into_iter().map(|(kind, count)| (kind.into(), count)).collect());
+        let [bytes, due, sent, late, times @ ..] = self.counts;
+        let ([length, flight, running, queued], [open, connections]) = (times.map(Nanos), self.connections);
+        let rate = self.rate.filter(|rate| rate.is_finite());
+        let backends = self.backends.into_iter().map(|(pid, address)| (Pid(pid), address.into())).collect();
+        Requests {
+            latency,
+            service,
+            errors,
+            statuses,
+            bytes,
+            due,
+            sent,
+            late,
+            length,
+            flight,
+            running,
+            queued,
+            open,
+            connections,
+            rate,
+            backends,
+        }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct StoredReading {
+    name: String,
+    is_better_higher: bool,
+    unit: String,
+    value: f64,
+}
+
+impl StoredReading {
+    fn of(Reading { name, better, unit, value }: &Reading) -> Self {
+        Self {
+            name: name.to_string(),
+            is_better_higher: *better == Better::Higher,
+            unit: unit.to_string(),
+            value: *value,
+        }
+    }
+
+    fn restore(self) -> Option<Reading> {
+        let better = if self.is_better_higher { Better::Higher } else { Better::Lower };
+        self.value.is_finite().then(|| Reading {
+            name: self.name.into(),
+            better,
+            unit: self.unit.into(),
+            value: self.value,
+        })
+    }
+}
+
 impl Timeline {
     pub fn of(recording: &Recording) -> Self {
         let track = |track: &Track| {
@@ -147,12 +237,6 @@ impl Timeline {
                 StoredEntry { task: task.0, stack_step, labels: labels.0, tag, count, weight }
             };
             (track.observed.0, track.entries.iter().map(entry).collect())
-        };
-        let requests = |requests: &Requests| {
-            (
-                StoredHistogram::of(&requests.latency),
-                requests.errors.iter().map(|(kind, &count)| (kind.to_string(), count)).collect(),
-            )
         };
         let timing = |(span, timing): (&Span, &Timing)| {
             (
@@ -173,7 +257,8 @@ impl Timeline {
                 timings: activity.timings.iter().map(timing).collect(),
                 placement: activity.placement.iter().map(|&(cpu, time)| (cpu, time.0)).collect(),
             })),
-            requests: interval.requests.as_ref().map(requests),
+            requests: interval.requests.as_ref().map(StoredRequests::of),
+            readings: interval.readings.iter().map(StoredReading::of).collect(),
             confines: StoredConfines::of(interval.confines),
             coverage: interval.coverage.iter().map(coverage).collect(),
             lost_samples: interval.lost_samples,
@@ -217,10 +302,8 @@ impl Timeline {
                 end: Some(start + Nanos(stored.length)).filter(|&end| end <= MAX_DURATION)?,
                 tracks: stored.tracks.into_iter().map(track).collect::<Option<_>>()?,
                 activity: stored.activity.into_iter().map(activity).collect::<Option<_>>()?,
-                requests: stored.requests.map(|(latency, errors)| Requests {
-                    latency: latency.restore(),
-                    errors: errors.into_iter().map(|(kind, count)| (kind.into(), count)).collect(),
-                }),
+                requests: stored.requests.map(StoredRequests::restore),
+                readings: stored.readings.into_iter().map(StoredReading::restore).collect::<Option<_>>()?,
                 confines: stored.confines.restore(),
                 coverage: stored.coverage.into_iter().map(coverage).collect(),
                 lost_samples: stored.lost_samples,

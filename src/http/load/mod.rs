@@ -1,5 +1,6 @@
 //! A running load: its threads, its pace and its results.
 
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, mpsc};
 use std::thread::{self, JoinHandle};
 
@@ -11,8 +12,8 @@ use super::book::{Book, Schedule};
 use super::opening::{self, Route};
 use super::plan::{MAX_CONNECTIONS, Pace};
 use super::worker::{Worker, lock};
-use super::{Nudge, Plan, Requests, now};
-use crate::model::{Nanos, Text};
+use super::{Nudge, Plan, now};
+use crate::model::{Nanos, Requests, Text};
 use crate::sys::{clock, limits};
 
 /// Descriptors that connections leave for everything else, and for each thread.
@@ -37,6 +38,8 @@ struct Shared {
     pace: watch::Sender<Pace>,
     /// When results were last taken. Absent before the load begins and after it has ended.
     taken: Mutex<Option<Nanos>>,
+    /// The threads that have not seen their last request end.
+    working: AtomicU32,
 }
 
 struct Thread {
@@ -107,8 +110,8 @@ impl Thread {
 
 impl Load {
     /// Fails if a server cannot be reached, unless the plan is to wait for it.
-    pub fn start(plan: impl Into<Plan>) -> Result<Self> {
-        let plan = Arc::new(plan.into());
+    pub fn start(plan: Plan) -> Result<Self> {
+        let plan = Arc::new(plan);
         let descriptors = limits::raise_descriptors();
         let room =
             descriptors.saturating_sub(SPARE_DESCRIPTORS.0 + SPARE_DESCRIPTORS.1 * plan.threads as usize);
@@ -126,6 +129,7 @@ impl Load {
             books: (0..plan.threads).map(|_| Arc::default()).collect(),
             pace: watch::Sender::new(plan.pace),
             taken: Mutex::new(None),
+            working: plan.threads.into(),
             plan: plan.clone(),
         });
         let mut load = Self {
@@ -158,8 +162,14 @@ impl Load {
             let tasks = LocalSet::new();
             // As a task, it is polled only when it is woken.
             let work = tasks.spawn_local(async move {
+                // The thread stays, so that its CPU time can still be read.
+                let work = async {
+                    shared.work(number).await;
+                    shared.working.fetch_sub(1, Ordering::Release);
+                    std::future::pending().await
+                };
                 tokio::select! {
-                    () = shared.work(number) => {}
+                    () = work => {}
                     _ = abort.wait_for(|&abort| abort) => {}
                 }
             });
@@ -191,13 +201,7 @@ impl Load {
     }
 
     /// The results since the last call.
-    pub fn take(&self) -> crate::model::Requests {
-        let Requests { latency, errors, .. } = self.tally();
-        crate::model::Requests { latency, errors }
-    }
-
-    /// The results since the last call.
-    pub fn tally(&self) -> Requests {
+    pub fn take(&self) -> Requests {
         std::mem::take(&mut self.gather()[0])
     }
 
@@ -225,10 +229,19 @@ impl Load {
         }
         let length = lock(&self.shared.taken).as_mut().map(|taken| now - std::mem::replace(taken, now));
         let times = self.threads.iter().map(Thread::take_times).max_by_key(|times| times[0] + times[1]);
-        let ([running, queued], pace) =
-            (times.filter(|_| length.is_some()).unwrap_or_default(), *self.shared.pace.borrow());
-        let length = length.unwrap_or_default();
-        Requests { length, running, queued, open, connections: pace.connections, rate: pace.rate, ..total }
+        let ([running, queued], pace) = (times.unwrap_or_default(), *self.shared.pace.borrow());
+        match length {
+            Some(length) => Requests {
+                length,
+                running,
+                queued,
+                open,
+                connections: pace.connections,
+                rate: pace.rate,
+                ..total
+            },
+            None => Requests { late: total.answered(), flight: Nanos::ZERO, ..total },
+        }
     }
 
     /// Ends a warm-up: forgets the results so far, and the requests that are overdue.
@@ -237,22 +250,17 @@ impl Load {
         *self.gather() = Default::default();
     }
 
-    /// Sends no more, waits until the requests in flight have ended or `give_up` holds, and returns
-    /// all results. The wait is not part of their length.
-    pub fn finish(&self, give_up: impl Fn() -> bool) -> Requests {
-        let mut total = self.total();
+    /// Sends no more, and waits until the requests in flight have ended or `give_up` holds. The wait
+    /// is not part of the results' length.
+    pub fn finish(&self, give_up: impl Fn() -> bool) {
+        let results = self.gather();
         *lock(&self.shared.taken) = None;
         self.shared.pace.send_modify(|pace| pace.connections = 0);
         self.shared.reschedule(None);
-        while self.has_connected()
-            && !self.threads.iter().all(|thread| thread.handle.is_finished())
-            && !give_up()
-        {
+        drop(results);
+        while self.has_connected() && self.shared.working.load(Ordering::Acquire) > 0 && !give_up() {
             thread::sleep(std::time::Duration::from_millis(1));
         }
-        let (rest, open, connections) = (self.turn_pages(), total.open, total.connections);
-        total.merge(&Requests { flight: Nanos::ZERO, late: rest.answered(), open, connections, ..rest });
-        total
     }
 
     /// Of all its threads.

@@ -41,7 +41,7 @@ fn until(load: &Load, done: impl Fn(&Requests) -> bool) -> Requests {
     let (mut total, start) = (Requests::default(), Instant::now());
     while !done(&total) {
         assert!(start.elapsed() < Duration::from_secs(60), "{total:?}");
-        total.merge(&load.tally());
+        total.merge(&load.take());
         thread::sleep(Duration::from_millis(1));
     }
     total
@@ -91,7 +91,8 @@ fn a_timeout_stays_in_the_tail_even_at_the_end() {
         start(LoadOptions { timeout: Some(Span(Duration::from_millis(200))), ..options() }, &["/"]);
     let _silent = accept(&listener);
     until(&load, |total| total.sent > 0);
-    let total = load.finish(|| false);
+    load.finish(|| false);
+    let total = load.total();
     assert!(total.latency.percentile(0.0).unwrap() >= Nanos::millis(199));
     assert_eq!(
         (total.latency.count(), total.errors[&"timeout".into()], total.answered()),
@@ -142,7 +143,7 @@ fn connections_and_rate_follow_a_nudge() {
             until(&load, |total| total.open == open);
         }
         load.nudge(Nudge::Harder);
-        load.tally();
+        load.take();
         let total = until(&load, |total| total.answered() > 100);
         assert!((total.due as f64 - 500.0 * total.length.seconds()).abs() <= 3.0, "{total:?}");
         assert_eq!((total.rate, total.error_count()), (Some(500.0), 0));

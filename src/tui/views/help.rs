@@ -16,7 +16,7 @@ use crate::tui::widgets::table::scrollbar;
 pub const MAX_LINES: usize = 10_000;
 const TERM_WIDTH: u16 = 17;
 
-const FIGURES: [(&str, &str); 29] = [
+const FIGURES: [(&str, &str); 31] = [
     ("CPU", "Time on a CPU, in percent of one core. A thread at 100 can go no faster without doing less."),
     (
         "user, system",
@@ -57,6 +57,14 @@ const FIGURES: [(&str, &str); 29] = [
         "p50, p99",
         "Half of all, and 99 in 100, were faster than this. A p99 over ten times p50 has its own cause.",
     ),
+    (
+        "CPU/req, CS/req",
+        "The CPU time, switches and instructions of the threads shown, for each answer to the load. Less leaves room for more.",
+    ),
+    (
+        "in flight",
+        "Requests that are sent and not answered. Once every connection has one, a set rate is not held.",
+    ),
     ("run-queue waits", "From being preempted to running again. Milliseconds here go straight into latency."),
     ("wake-ups", "From being woken to running. Without root, that is part of blocked time."),
     (
@@ -69,7 +77,7 @@ const FIGURES: [(&str, &str); 29] = [
     ),
     (
         "service time",
-        "From a read on an accepted socket to the next write on it: a server's own view of its requests.",
+        "From sending a request to its answer, without its wait to be sent. With ~, from a read on an accepted socket to the next write.",
     ),
     (
         "traced",

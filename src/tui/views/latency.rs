@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use ratatui::layout::{Constraint, Layout, Margin, Rect};
 
-use super::slow_calls;
+use super::{load, slow_calls};
 use crate::analysis::{Durations, Latency, history};
 use crate::model::{Figure, Format, Interval, Nanos, Text};
 use crate::tui::canvas::{Canvas, Labels, List, Spot};
@@ -160,6 +160,7 @@ pub fn draw(state: &State, canvas: &mut Canvas, area: Rect) {
         large(state, canvas, upper, &kind, axis([find(state, &kind)]), Some(slow.contrast.least()));
         return slow_calls::draw(state, canvas, lower, slow);
     }
+    let area = load::draw(state, canvas, area, usize::from(area.height / 10).max(1) + 1);
     let rows = (all.len().min(99) as u16 + 3).min(area.height / 2);
     let [upper, lower] = Layout::vertical([Constraint::Length(rows), Constraint::Fill(1)]).areas(area);
     list(state, canvas, upper);

@@ -7,6 +7,7 @@ pub mod flame;
 pub mod help;
 mod hot;
 pub mod latency;
+pub mod load;
 mod locks;
 mod output;
 mod overview;

@@ -1,15 +1,15 @@
 //! Threads, one histogram and the flame together.
 
 use ratatui::layout::{Constraint, Layout, Rect};
-use ratatui::style::Stylize;
-use ratatui::text::{Line, Span};
+use ratatui::text::Line;
 
-use super::{findings, flame, latency, threads};
+use super::{findings, flame, latency, load, threads};
 use crate::analysis::Room;
 use crate::tui::canvas::{Canvas, Spot};
 use crate::tui::keymap::{Action, Motion, Way};
 use crate::tui::state::State;
 use crate::tui::theme::Tone;
+use crate::tui::widgets::strip;
 
 /// Draws the cgroup's figures if they matter or there is room, and returns the rest of `area`.
 fn room(state: &State, canvas: &mut Canvas, area: Rect) -> Rect {
@@ -18,7 +18,7 @@ fn room(state: &State, canvas: &mut Canvas, area: Rect) -> Rect {
     let is_shown = room.matters
         || area.height >= 30
         || room.readings.iter().any(|reading| reading.key == "steal_pct" && reading.is_tight);
-    let mut lines = Vec::<Line>::new();
+    let mut items = Vec::<Line>::new();
     for reading in known.filter(|_| is_shown) {
         let value = reading.figure.show(reading.format);
         let value = if reading.is_tight { canvas.span(value, Tone::Bad) } else { value.into() };
@@ -27,22 +27,18 @@ fn room(state: &State, canvas: &mut Canvas, area: Rect) -> Rect {
         } else {
             reading.label.into()
         };
-        let item = [canvas.span(format!(" {label} "), Tone::Faint), value.bold(), " ".into()];
+        let item = strip::item(canvas, &label, value);
         // A limit stays with its usage.
-        let width =
-            item.iter().map(Span::width).sum::<usize>() + if reading.key == "memory_bytes" { 12 } else { 0 };
-        match lines.last_mut().filter(|line| line.width() + width <= usize::from(area.width) + 1) {
-            Some(line) => line.extend(item),
-            None => lines.push(Vec::from(item).into()),
+        match items.last_mut().filter(|_| reading.key == "memory_limit_bytes") {
+            Some(usage) => usage.extend(item),
+            None => items.push(item),
         }
     }
-    let [top, rest] =
-        Layout::vertical([Constraint::Length(lines.len() as u16), Constraint::Fill(1)]).areas(area);
-    lines.into_iter().zip(top.rows()).for_each(|(line, row)| _ = canvas.line(row, line));
-    rest
+    strip::draw(canvas, area, items, usize::MAX)
 }
 
 pub fn draw(state: &State, canvas: &mut Canvas, area: Rect) {
+    let area = load::draw(state, canvas, area, 1);
     let area = room(state, canvas, area);
     let rest = findings::draw(state, canvas, area);
     let most = area.height * 2 / 5 + 1;

@@ -4,4 +4,5 @@ pub mod chart;
 pub mod flame;
 pub mod histogram;
 pub mod names;
+pub mod strip;
 pub mod table;

@@ -1,11 +1,12 @@
 //! What the load generator saw in a stretch of time.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use crate::model::{Figure, Format, Histogram, Nanos, Text};
+use super::{Figure, Format, Histogram, Nanos, Pid, Text};
 
 /// Above this share of the time, a thread has nothing in reserve.
 const BUSY: f64 = 0.9;
+const MAX_BACKENDS: usize = 256;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Requests {
@@ -34,10 +35,18 @@ pub struct Requests {
     pub open: u32,
     pub connections: u32,
     pub rate: Option<f64>,
+    /// The target's processes that had connections of their own open, each with an address that they went to.
+    pub backends: BTreeSet<(Pid, Text)>,
 }
 
 fn sum(counts: &BTreeMap<Text, u64>) -> u64 {
     counts.values().fold(0, |sum, count| sum.saturating_add(*count))
+}
+
+/// As in `3 x timeout, 1 x status 503`.
+fn list(counts: &BTreeMap<Text, u64>) -> String {
+    let items = counts.iter().map(|(kind, count)| format!("{count} x {kind}"));
+    items.reduce(|list, item| format!("{list}, {item}")).unwrap_or("none".into())
 }
 
 impl Requests {
@@ -65,7 +74,11 @@ impl Requests {
         self.flight += next.flight;
         self.running += next.running;
         self.queued += next.queued;
-        (self.open, self.connections, self.rate) = (next.open, next.connections, next.rate);
+        if next.length > Nanos::ZERO {
+            (self.open, self.connections, self.rate) = (next.open, next.connections, next.rate);
+        }
+        self.backends
+            .extend(next.backends.iter().take(MAX_BACKENDS.saturating_sub(self.backends.len())).cloned());
     }
 
     pub fn error_count(&self) -> u64 {
@@ -75,6 +88,10 @@ impl Requests {
     /// With any status.
     pub fn answered(&self) -> u64 {
         self.latency.count().saturating_sub(self.errors.get(&Self::TIMEOUT.into()).copied().unwrap_or(0))
+    }
+
+    pub fn answered_in_time(&self) -> u64 {
+        self.answered().saturating_sub(self.late)
     }
 
     /// Answered with a status that is no error.
@@ -100,7 +117,7 @@ impl Requests {
 
     /// Answers a second.
     pub fn throughput(&self) -> Figure {
-        self.over_time(self.answered().saturating_sub(self.late) as f64)
+        self.over_time(self.answered_in_time() as f64)
     }
 
     /// The mean number of requests that were sent and had not ended.
@@ -113,9 +130,17 @@ impl Requests {
         self.over_time(self.running.seconds() * 100.0)
     }
 
-    /// As in `3 x timeout, 1 x status 503`.
     pub fn error_list(&self) -> String {
-        self.errors.iter().map(|(kind, count)| format!("{count} x {kind}")).collect::<Vec<_>>().join(", ")
+        list(&self.errors)
+    }
+
+    pub fn status_list(&self) -> String {
+        list(&self.statuses)
+    }
+
+    /// The server's pace decides the throughput, and not the generator's or a set rate.
+    pub fn is_held_back(&self) -> bool {
+        self.strain().map_or(self.rate.is_none(), |strain| !strain.is_generator)
     }
 
     /// Why these figures are not those of the load that was asked for, if they are not.
@@ -150,7 +175,7 @@ impl Requests {
             (false, true) => (format!("The generator may be the limit, not the server: {cause}"), remedy),
             (false, false) => return None,
         };
-        Some(Strain { evidence, advice, is_generator })
+        Some(Strain { evidence, advice, is_generator, is_behind })
     }
 }
 
@@ -162,6 +187,8 @@ pub struct Strain {
     pub advice: &'static str,
     /// The generator was short of CPU time, rather than of free connections.
     pub is_generator: bool,
+    /// It did not hold the set rate.
+    pub is_behind: bool,
 }
 
 impl Strain {

@@ -1,0 +1,41 @@
+//! Finds the TCP connections that a target has opened itself, as opposed to those that it accepted.
+
+use std::collections::BTreeSet;
+
+use procfs::net::TcpState;
+use procfs::process::{FDTarget, Process};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::model::{Pid, Text};
+
+/// Looking at more would hold up the rings.
+const MAX_DESCRIPTORS: usize = 2000;
+
+/// Each process with each address that it is connected to. All are taken to share the first one's network.
+pub fn backends(pids: &[Pid]) -> BTreeSet<(Pid, Text)> {
+    let processes = || pids.iter().filter_map(|&pid| Some((pid, Process::new(pid.0).ok()?)));
+    let descriptors = processes()
+        .flat_map(|(pid, process)| process.fd().into_iter().flatten().flatten().map(move |open| (pid, open)));
+    let owners: FxHashMap<u64, Pid> = descriptors
+        .take(MAX_DESCRIPTORS)
+        .filter_map(
+            |(pid, open)| if let FDTarget::Socket(inode) = open.target { Some((inode, pid)) } else { None },
+        )
+        .collect();
+    let first = processes().next().filter(|_| !owners.is_empty());
+    let sockets = Vec::from_iter(
+        first.iter().flat_map(|(_, process)| [process.tcp(), process.tcp6()]).flatten().flatten(),
+    );
+    let listening: FxHashSet<u16> = sockets
+        .iter()
+        .filter(|socket| socket.state == TcpState::Listen)
+        .map(|socket| socket.local_address.port())
+        .collect();
+    sockets
+        .iter()
+        .filter(|socket| {
+            socket.state == TcpState::Established && !listening.contains(&socket.local_address.port())
+        })
+        .filter_map(|socket| Some((*owners.get(&socket.inode)?, socket.remote_address.to_string().into())))
+        .collect()
+}

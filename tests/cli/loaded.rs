@@ -1,0 +1,148 @@
+//! `--load`, `--warmup` and `--metric` in a recording.
+
+use std::fs;
+
+use serde_json::{Value, json};
+
+use crate::bad_input::refuses;
+use crate::support::server::free_port;
+use crate::support::web::Mock;
+use crate::support::{Lab, Level, Terminal, text};
+
+fn finding<'a>(report: &'a Value, id: &str) -> Option<&'a str> {
+    report["findings"].as_array().unwrap().iter().find(|finding| finding["id"] == id)?["message"].as_str()
+}
+
+/// The options that launch the mock backend under load.
+fn launch(lab: &Lab, options: &str) -> String {
+    let (port, stalltop) = (free_port(), lab.stalltop("").get_program().display().to_string());
+    format!(
+        "--load http://127.0.0.1:{port}/ -- sh -c 'sleep 0.2; exec {stalltop} mock --listen {port} {options}'"
+    )
+}
+
+#[test]
+fn a_recording_has_the_servers_count_its_cost_for_each_request_and_no_secret() {
+    let lab = Lab::new(Level::Own);
+    let mock = Mock::start(&lab, "--think-time 1ms");
+    let options =
+        "-d 2 --http2 --rate 200 --timeout 60 -X PUT --body hunter2 -H 'Authorization: Bearer hunter2'";
+    let profile = lab.record(&format!("{options} --load {} -p {}", mock.url, mock.process.id()));
+    let (report, number) = (&profile.report, |pointer| profile.number(pointer));
+    assert_eq!(report["load"]["statuses"], json!({"200": mock.stop()}));
+    assert!(number("/load/service_time/p50_us") >= 1000.0 && report["load"]["rate"] == 200.0, "{report}");
+    let each = number("/processes/0/cpu_pct") * 1e4 / number("/load/rps");
+    assert!((0.5..2.0).contains(&(number("/load/per_request/cpu_us") / each)), "{each} in {report}");
+    assert!(number("/load/per_request/switches") > 0.0, "{report}");
+    assert!(report["settings"]["header"] == "authorization: ***" && !report.to_string().contains("hunter2"));
+    let said = lab.output("report out.stall");
+    assert!(said.contains(" per request") && said.contains("service time"), "{said}");
+}
+
+#[test]
+fn requests_that_hang_at_the_end_are_timeouts_and_not_missing() {
+    let lab = Lab::new(Level::Own);
+    let mock = Mock::start(&lab, "--think-time 10m");
+    let profile = lab.record(&format!("-d 1 -c 3 --timeout 2 --load {} -p {}", mock.url, mock.process.id()));
+    assert_eq!(profile.report["load"]["errors_by_kind"], json!({"timeout": 3}));
+    assert!(profile.number("/latency/request/p50_us") >= 1.99e6);
+}
+
+#[test]
+fn a_warm_up_waits_for_the_server_and_is_left_out() {
+    for level in [Level::Own, Level::Locked] {
+        let lab = Lab::new(level);
+        let said =
+            lab.output(&format!("record -o out.stall --warmup 1 -d 0.5 --timeout 60 {}", launch(&lab, "")));
+        let served: f64 = said.split_whitespace().nth_back(1).unwrap().parse().unwrap();
+        let profile = lab.profile("out.stall");
+        let requests = profile.number("/load/requests");
+        assert!(0.0 < requests && requests < served - 16.0, "{requests} of {served}");
+        assert!(
+            profile.number("/samples/total") > 0.0 && profile.report["processes"][0]["name"] == "stalltop",
+            "{profile}"
+        );
+    }
+    refuses(&Lab::new(Level::Own), "record --warmup 10m -- false", "status 1 during the warm-up", "--warmup");
+}
+
+#[test]
+fn a_load_that_never_begins_is_an_error_and_the_recording_is_kept() {
+    let lab = Lab::new(Level::Own);
+    let load = format!("record -o out.stall -d 0.5 --load http://127.0.0.1:{}/", free_port());
+    let target = lab.spawn(lab.line("sleep 600"));
+    refuses(&lab, &format!("{load} -p {}", target.id()), "connection refused", "check the port");
+    let output = lab.run(&format!("{load} -- sleep 600"));
+    assert!(output.status.code() == Some(2) && text(&output.stderr).contains("never began"), "{output:?}");
+    assert!(lab.output("report out.stall").contains("connection refused"));
+}
+
+#[test]
+fn a_server_that_waits_for_its_backend_is_told_from_one_that_only_waits() {
+    let lab = Lab::new(Level::Own);
+    lab.build_example("checkout", "-O");
+    let (backend, port) = (Mock::start(&lab, "--think-time 50ms --concurrency 1"), free_port());
+    let server = format!("--load http://127.0.0.1:{port}/ -- ./checkout {port} {} search", backend.port());
+    let report = lab.record(&format!("--warmup 0.1 -d 2 -c 4 {server}")).report;
+    let message = finding(&report, "backend-saturated").unwrap_or_else(|| panic!("{report}"));
+    assert!(message.contains(&format!("127.0.0.1:{}", backend.port())), "{message}");
+    let report = lab.record(&format!("-d 1 -c 4 --load {} -p {}", backend.url, backend.process.id())).report;
+    assert_eq!(finding(&report, "backend-saturated"), None);
+}
+
+#[test]
+fn a_generator_that_is_the_limit_is_a_finding() {
+    let lab = Lab::new(Level::Own);
+    let (mock, idle) = (Mock::start(&lab, "--threads 2"), lab.spawn(lab.line("sleep 600")));
+    // Each request costs the generator a copy of its body, and it always has a connection to write to.
+    fs::write(lab.path("body"), vec![b'x'; 1 << 20]).unwrap();
+    let record = |options| {
+        lab.record(&format!("-d 2 --timeout 60 {options} --load {} -p {}", mock.url, idle.id())).report
+    };
+    let report = record("-c 64 --rate 10M --body @body");
+    let is_busy = report["load"]["generator_cpu_pct"].as_f64() >= Some(90.0);
+    let message = finding(&report, "load-generator-saturated")
+        .or(report["load"]["warnings"][0].as_str().filter(|_| !is_busy));
+    assert!(message.is_some_and(|message| message.contains("generator fell behind")), "{report}");
+    assert_eq!(finding(&record("--rate 10"), "load-generator-saturated"), None);
+}
+
+#[test]
+fn the_screen_shows_the_cost_of_a_request_and_keys_change_the_load() {
+    let lab = Lab::new(Level::Own);
+    let mut terminal = Terminal::open(&lab, &format!("-c 4 --rate 100 {}", launch(&lab, "")));
+    terminal.shows(&["CPU/req ", "!CPU/req n/a", "CS/req ", "rate 100 ", "conns 4 "]);
+    terminal.press("+)").shows(&["rate 125 ", "conns 8 "]);
+    terminal.press("5-((").shows(&["rate 100 ", "conns 2 ", "service time", " x 200"]);
+    assert!(terminal.press("q").finish().success());
+}
+
+#[test]
+fn a_programs_own_figures_reach_the_screen_and_the_snapshot() {
+    let lab = Lab::new(Level::Own);
+    let script =
+        "echo 7 orders/s; echo 'pause: 3 ms' >&2; echo Requests/sec: 1500; printf '9 orders/s'; exit 3";
+    fs::write(lab.path("work"), script).unwrap();
+    let metrics =
+        "--metric 'orders=([0-9]+) orders' --metric 'pause=pause: ([0-9]+)' --metric 'lost=lost ([0-9]+)'";
+    let output = lab.run(&format!("record -o out.stall {metrics} -- sh work"));
+    assert_eq!(
+        (output.status.code(), text(&output.stdout)),
+        (Some(3), "7 orders/s\nRequests/sec: 1500\n9 orders/s".into())
+    );
+    let said = text(&output.stderr);
+    assert!(
+        said.contains("pause: 3 ms\n") && said.contains("no number that the metric lost matches"),
+        "{said}"
+    );
+    let report = lab.json("report --json out.stall");
+    for (name, value, unit, better) in
+        [("orders", 9.0, "", "higher"), ("pause", 3.0, "", "lower"), ("requests/s", 1500.0, "/s", "higher")]
+    {
+        let expected = json!({"name": name, "value": value, "unit": unit, "better": better});
+        assert!(report["metrics"].as_array().unwrap().contains(&expected), "{}", report["metrics"]);
+    }
+    Terminal::open(&lab, "view out.stall").shows(&["orders 9", "pause 3"]);
+    Terminal::open(&lab, "-- sh work").shows(&["requests/s 1.50k/s"]);
+    refuses(&lab, &format!("record --metric auto -p {}", std::process::id()), "--metric", "after --");
+}
