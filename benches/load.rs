@@ -8,9 +8,9 @@ mod support;
 
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use support::web::Nginx;
-use support::{Lab, Level, text, tool};
+use support::{Lab, Level, median, text, tool};
 
-/// Each is one run of both, a second or two long.
+/// Each is one run of both, of two seconds.
 const ROUNDS: usize = 15;
 const LEAST_RATIO: f64 = 0.85;
 
@@ -19,12 +19,6 @@ fn pin(cpu: usize) {
     let mut set = CpuSet::new();
     set.set(cpu);
     sched_setaffinity(None, &set).unwrap();
-}
-
-/// The lowest, the median and the highest.
-fn spread(mut values: Vec<f64>) -> [f64; 3] {
-    values.sort_by(f64::total_cmp);
-    [0, values.len() / 2, values.len() - 1].map(|at| values[at])
 }
 
 fn rate_of_peer(lab: &Lab, command: &str) -> f64 {
@@ -49,8 +43,10 @@ fn race(lab: &Lab, title: &str, options: &str, peer: &str, rounds: usize) -> f64
         }
     };
     let rates = Vec::from_iter((0..rounds).map(round));
-    let [low, ratio, high] = spread(rates.iter().map(|(ours, theirs)| ours / theirs).collect());
-    let theirs = spread(rates.iter().map(|rates| rates.1).collect())[1];
+    let ratios = || rates.iter().map(|(ours, theirs)| ours / theirs);
+    let [low, high] = [f64::min, f64::max].map(|pick| ratios().reduce(pick).unwrap());
+    let ratio = median(ratios().collect()).unwrap();
+    let theirs = median(rates.iter().map(|rates| rates.1).collect()).unwrap();
     println!("| {title} | {theirs:.0} | {ratio:.2} | {low:.2} to {high:.2} |");
     ratio
 }

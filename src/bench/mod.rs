@@ -94,8 +94,7 @@ pub fn run(
     let scratch = tempfile::tempdir().context("cannot make a temporary folder; set TMPDIR")?;
     folder::hand_over(scratch.path());
     scenario.variants.iter().try_for_each(|variant| Cast::new(scenario, variant, scratch.path())?.check())?;
-    let arguments =
-        redact::command(&Vec::from_iter(std::env::args_os().map(|word| word.display().to_string())));
+    let arguments = redact::own_arguments();
     let bench = Bench {
         scenario,
         gate,
@@ -106,7 +105,7 @@ pub fn run(
         progress: RefCell::default(),
         allowed: allowed.iter().map(|cpu| cpu.number).collect(),
         layouts,
-        sudo: format!("sudo {}", shlex::try_join(arguments.iter().map(String::as_str))?).into(),
+        sudo: format!("sudo stalltop {}", shlex::try_join(arguments.iter().map(String::as_str))?).into(),
         arguments,
     };
     folder::write(&bench.folder.join("machine.json"), |out| json::print(&folder::machine(&machine), out))?;

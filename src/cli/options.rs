@@ -191,9 +191,7 @@ impl SamplingOptions {
         tracers.extend(
             syscalls.then_some(Tracer::Syscalls).into_iter().chain(alloc.then_some(Tracer::Allocations)),
         );
-        let arguments: Vec<String> =
-            std::env::args_os().skip(1).map(|word| word.display().to_string()).collect();
-        let sudo = under_sudo(&redact::command(&arguments));
+        let sudo = under_sudo(&redact::own_arguments());
         Settings {
             sampler,
             frequency,

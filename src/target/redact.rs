@@ -88,6 +88,21 @@ pub fn command(words: &[String]) -> Vec<String> {
     words.iter().map(redact).collect()
 }
 
+/// stalltop's own arguments. A request's body may hold anything, so it is hidden too.
+pub fn own_arguments() -> Vec<String> {
+    let mut words =
+        command(&Vec::from_iter(std::env::args_os().skip(1).map(|word| word.display().to_string())));
+    let mut is_body = false;
+    for word in words.iter_mut().take_while(|word| *word != "--") {
+        let follows_option = std::mem::replace(&mut is_body, word == "--body");
+        let from = if word.starts_with("--body=") { "--body=".len() } else { 0 };
+        if (follows_option || from > 0) && !word[from..].starts_with('@') {
+            word.replace_range(from.., HIDDEN);
+        }
+    }
+    words
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

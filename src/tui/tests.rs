@@ -446,3 +446,21 @@ proptest::proptest! {
         assert!(size.0 < 40 || size.1 < 12 || screen.contains("q quit"), "{screen}");
     }
 }
+
+#[test]
+fn a_load_has_its_cost_its_warning_and_its_keys() {
+    let mut ui = Ui::new(Fixture::paced());
+    let figures = ["CPU/req 500 µs", "CS/req 2 ", "ins/req n/a", "rate 200 ", "conns 8 ", "orders 1.20k/s"];
+    has(&ui.draw(), &figures);
+    has(&ui.draw(), &["A backend may be the limit", "The generator fell behind: it sent 100 of 200"]);
+    has(
+        &ui.press("5"),
+        &["in flight 8", "answers 100 x 200", "service time", "due until answered", "+- load"],
+    );
+    let effect = update::key(&mut ui.state, key('+'));
+    assert!(matches!(effect, Some(Effect::Send(Command::Nudge(crate::http::Nudge::Harder)))));
+
+    let mut idle = Ui::new(Fixture::waiting());
+    assert!(update::key(&mut idle.state, key('+')).is_none());
+    has(&idle.draw(), &["no load is running", "!CPU/req"]);
+}

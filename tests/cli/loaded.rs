@@ -23,7 +23,8 @@ fn launch(lab: &Lab, options: &str) -> String {
 
 #[test]
 fn a_recording_has_the_servers_count_its_cost_for_each_request_and_no_secret() {
-    let lab = Lab::new(Level::Own);
+    // Without root, the snapshot also holds this very command, to suggest it under sudo.
+    let lab = Lab::new(Level::User);
     let mock = Mock::start(&lab, "--think-time 1ms");
     let options =
         "-d 2 --http2 --rate 200 --timeout 60 -X PUT --body hunter2 -H 'Authorization: Bearer hunter2'";

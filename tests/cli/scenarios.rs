@@ -95,7 +95,7 @@ fn variants_differ_in_environment_cpus_and_load_and_no_secret_is_saved() {
         load.rate = 40"#
     );
     scenario(&lab, "echo $MODE; grep Cpus_allowed_list /proc/self/status", &rest);
-    lab.output("bench shop.toml -o out --profile-runs 1 -H 'Cookie: hunter2'");
+    lab.output("bench shop.toml -o out --profile-runs 1 -H 'Cookie: hunter2' --body=hunter2");
     assert!(read(&lab, "out/free/run-2/shop.log").starts_with("plain\n"));
     assert!(
         read(&lab, "out/pinned/run-2/shop.log").starts_with(&format!("fancy\nCpus_allowed_list:\t{cpu}\n"))
