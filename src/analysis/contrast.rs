@@ -1,6 +1,6 @@
 //! The slow calls of a timed function, against its ordinary ones.
 
-use super::Scope;
+use super::{Scope, share};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::CallTree;
@@ -33,6 +33,17 @@ fn common(calls: &Scope) -> FxHashSet<FunctionId> {
         *totals.entry(function).or_default() += node.total;
     }
     totals.into_iter().filter(|total| total.1 * 100.0 >= tree.total()).map(|total| total.0).collect()
+}
+
+/// For each node of `tree`, by how many points its share is above that of the same stack in `baseline`.
+pub fn growth(baseline: &CallTree, tree: &CallTree) -> Vec<f64> {
+    let mut twins = vec![Some(CallTree::ROOT)];
+    for (id, node) in tree.nodes.iter().enumerate().skip(1) {
+        twins.push(node.parent().and_then(|parent| baseline.child(twins[parent]?, tree.function(id)?)));
+    }
+    let before =
+        |twin: Option<usize>| twin.map_or(0.0, |twin| share(baseline.nodes[twin].total, baseline.total()));
+    tree.nodes.iter().zip(twins).map(|(node, twin)| share(node.total, tree.total()) - before(twin)).collect()
 }
 
 impl Contrast {

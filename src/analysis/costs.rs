@@ -63,7 +63,8 @@ impl Costs {
         let (recording, estimate) = (scope.recording, scope.estimate());
         let mut frames = FxHashMap::<_, Cost>::default();
         let leaf = |entry: &Entry| recording.stacks[entry.stack].frame;
-        for (entry, weight) in scope.entries(SeriesId::PRIMARY) {
+        for (entry, weight) in scope.entries(SeriesId::PRIMARY).take_while(|_| !recording.meta.is_imported())
+        {
             frames.entry(leaf(entry)).or_default().stalls += estimate.weigh(recording, entry, weight);
         }
         let kinds = [(Series::CYCLES, Stat::Cycles), (Series::INSTRUCTIONS, Stat::Instructions)];

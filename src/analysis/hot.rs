@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
 
-use super::{CallTree, NodeId, share};
-use crate::model::{Function, Id, Text};
+use super::tree::Node;
+use super::{CallTree, share};
+use crate::model::{Function, FunctionId, Text};
 
 /// Shares are percentages of the whole tree.
 #[derive(Clone, Debug, PartialEq)]
@@ -34,23 +35,16 @@ pub struct Hot {
 impl Hot {
     pub fn of(tree: &CallTree) -> Self {
         let mut weights = FxHashMap::<_, (f64, f64)>::default();
-        let mut on_stack = vec![0_u32; tree.functions.len()];
-        let mut work = vec![(CallTree::ROOT, true)];
-        while let Some((id, entering)) = work.pop() {
-            let node = &tree.nodes[id];
-            if entering {
-                work.push((id, false));
-                work.extend(node.children.iter().map(|&child| (child, true)));
-            }
-            let Some(function) = node.function else { continue };
-            let depth = &mut on_stack[function.index()];
-            if entering {
+        tree.each_outermost(
+            |node| node.function,
+            |id, is_outermost| {
+                let node = &tree.nodes[id];
+                let Some(function) = node.function else { return };
                 let (own, total) = weights.entry(function).or_default();
                 *own += node.own;
-                *total += if *depth == 0 { node.total } else { 0.0 };
-            }
-            *depth = if entering { *depth + 1 } else { *depth - 1 };
-        }
+                *total += if is_outermost { node.total } else { 0.0 };
+            },
+        );
         let hot = |(function, (own, total))| HotFunction {
             function: Function::clone(&tree.functions[function]),
             own: share(own, tree.total()),
@@ -74,6 +68,22 @@ impl Hot {
     }
 }
 
+/// The weight that goes through each call of one function by another.
+pub struct Calls(Vec<([FunctionId; 2], f64)>);
+
+impl Calls {
+    pub fn of(tree: &CallTree) -> Self {
+        let call = |node: &Node| Some([tree.nodes[node.parent()?].function?, node.function?]);
+        let mut calls = FxHashMap::<_, f64>::default();
+        tree.each_outermost(call, |id, is_outermost| {
+            if let Some(call) = call(&tree.nodes[id]).filter(|_| is_outermost) {
+                *calls.entry(call).or_default() += tree.nodes[id].total;
+            }
+        });
+        Self(calls.into_iter().collect())
+    }
+}
+
 /// A function's callers and callees, each with the share of the tree that goes through that call.
 pub struct Neighbours {
     pub callers: Vec<(Function, f64)>,
@@ -81,30 +91,13 @@ pub struct Neighbours {
 }
 
 impl Neighbours {
-    pub fn of(tree: &CallTree, function: &Function) -> Self {
-        let call =
-            |id: NodeId| Some((tree.nodes[tree.nodes[id].parent?].function?, tree.nodes[id].function?));
+    pub fn of(tree: &CallTree, calls: &Calls, function: &Function) -> Self {
         let subject = tree.functions.iter().find(|(_, candidate)| *candidate == function).map(|(id, _)| id);
-        let (mut callers, mut callees) = (FxHashMap::default(), FxHashMap::default());
-        for (id, node) in tree.nodes.iter().enumerate() {
-            let Some((caller, callee)) =
-                call(id).filter(|&(from, to)| subject == Some(from) || subject == Some(to))
-            else {
-                continue;
-            };
-            // In a recursion, the outermost call already holds the weight of the inner ones.
-            if tree.lineage(id).skip(1).any(|outer| call(outer) == Some((caller, callee))) {
-                continue;
-            }
-            for (list, this, other) in [(&mut callers, callee, caller), (&mut callees, caller, callee)] {
-                if subject == Some(this) {
-                    *list.entry(other).or_default() += share(node.total, tree.total());
-                }
-            }
-        }
-        let [callers, callees] = [callers, callees].map(|list: FxHashMap<_, f64>| {
-            let mut list: Vec<_> =
-                list.into_iter().map(|(id, share)| (Function::clone(&tree.functions[id]), share)).collect();
+        let [callers, callees] = [0, 1].map(|other| {
+            let its = calls.0.iter().filter(|(call, _)| Some(call[1 - other]) == subject);
+            let mut list = Vec::from_iter(its.map(|(call, weight)| {
+                (Function::clone(&tree.functions[call[other]]), share(*weight, tree.total()))
+            }));
             list.sort_by(|a, b| b.1.total_cmp(&a.1).then_with(|| a.0.cmp(&b.0)));
             list
         });
@@ -129,7 +122,8 @@ mod tests {
         let names = |list: Vec<(Function, f64)>| {
             list.iter().map(|(f, share)| format!("{} {share}", f.name)).collect::<Vec<_>>()
         };
-        let Neighbours { callers, callees } = Neighbours::of(&tree, &hot.functions[0].function);
+        let Neighbours { callers, callees } =
+            Neighbours::of(&tree, &Calls::of(&tree), &hot.functions[0].function);
         assert_eq!(names(callers), ["main 75", "f 50"]);
         assert_eq!(names(callees), ["f 50", "g 25"]);
     }

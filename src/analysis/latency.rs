@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::Scope;
 use super::duty::Duty;
+use super::rates::NOT_IN_FILE;
 use crate::model::{Ability, Basis, Figure, Format, Histogram, Interval, Span, Text, Timing, Tracer};
 
 pub const NO_LOAD: &str = "no load is running; add --load URL";
@@ -185,6 +186,7 @@ pub fn latencies(scope: &Scope) -> Vec<(Latency, Result<Durations, Text>)> {
     let mut all = Vec::from_iter(of_load.map(|kind| (kind.clone(), requests(scope, &kind))));
     for span in wanted {
         let gap = match span {
+            _ if meta.is_imported() => Some(NOT_IN_FILE.into()),
             Span::Runqueue | Span::Blocked => {
                 meta.access.gap(Ability::Switches).map(|gap| format!("no switch records: {}", gap.reason))
             }

@@ -8,6 +8,9 @@ use crate::model::{Function, Id, SourceLine};
 /// Where each function runs most or, if it was never seen running, where it makes its heaviest call.
 pub fn busiest_lines(scope: &Scope) -> FxHashMap<Function, SourceLine> {
     let recording = scope.recording;
+    if !recording.has_code() {
+        return FxHashMap::default();
+    }
     // Own and total weight by stack. Callers have lower ids, so one pass downwards adds them up.
     let mut weights = std::collections::BTreeMap::<_, (f64, f64)>::new();
     for (entry, weight) in scope.entries(scope.series) {

@@ -70,7 +70,12 @@ struct Spot {
 
 fn spots(scope: &Scope, function: &Function) -> Vec<Spot> {
     let recording = scope.recording;
-    let Some((id, _)) = recording.functions.iter().find(|(_, candidate)| *candidate == function) else {
+    let Some((id, _)) = recording
+        .functions
+        .iter()
+        .find(|(_, candidate)| *candidate == function)
+        .filter(|_| recording.has_code())
+    else {
         return Vec::new();
     };
     let (mut frames, mut total) = (BTreeMap::<FrameId, Heat>::new(), 0.0);

@@ -67,6 +67,9 @@ pub fn locks(scope: &Scope) -> Vec<Contention> {
 pub fn spinners(scope: &Scope) -> Vec<(Cause, Culprit)> {
     let scope = scope.clone().showing(SeriesId::PRIMARY);
     let mut spinners = Vec::new();
+    if !scope.is_cpu_time() {
+        return spinners;
+    }
     for cause in [Cause::Spin, Cause::Atomic] {
         let stalled = scope
             .weighed()

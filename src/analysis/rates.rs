@@ -1,7 +1,9 @@
 //! What threads did, as rates and shares.
 
 use super::{Scope, Stalls};
-use crate::model::{Ability, Access, Figure, Nanos, SeriesId, StallUnit, Stat, Usage};
+use crate::model::{Ability, Access, Figure, Nanos, Sampler, SeriesId, StallUnit, Stat, Usage};
+
+pub const NOT_IN_FILE: &str = "the imported file does not say";
 
 /// Times are percentages of one core over the whole scope; counts are per second.
 #[derive(Clone, Debug, PartialEq)]
@@ -44,8 +46,44 @@ impl Rates {
         Self::new(&scope.usage(), estimate, scope.length(), Nanos::ZERO, &scope.recording.meta.access)
     }
 
+    /// Another tool's file has samples only, whose sums are estimates.
+    fn imported(usage: &Usage, length: Nanos) -> Self {
+        let absent = || Figure::absent(NOT_IN_FILE);
+        let ratio = |part: u64, whole: f64| match part {
+            0 => absent(),
+            _ => Figure::ratio(part as f64, whole, 1.0, NOT_IN_FILE).estimated_if(true),
+        };
+        Self {
+            cpu: ratio(usage.cpu(), length.0 as f64 / 100.0),
+            cycles: ratio(usage[Stat::Cycles], length.seconds()),
+            instructions: ratio(usage[Stat::Instructions], length.seconds()),
+            ipc: ratio(usage[Stat::Instructions], usage[Stat::Cycles] as f64),
+            user: absent(),
+            system: absent(),
+            queued: absent(),
+            blocked: absent(),
+            switches: absent(),
+            migrations: absent(),
+            faults: absent(),
+            major_faults: absent(),
+            mean_wait: absent(),
+            ghz: absent(),
+            branch_misses: absent(),
+            cache_misses: absent(),
+            counted: absent(),
+            stalled: absent(),
+            frontend: absent(),
+            backend: absent(),
+            stall_unit: "user_time",
+            estimate: Stalls::default(),
+        }
+    }
+
     /// `lived` is the time that the threads existed within `length`, summed.
     pub fn new(usage: &Usage, estimate: Stalls, length: Nanos, lived: Nanos, access: &Access) -> Self {
+        if access.sampler == Sampler::Imported {
+            return Self::imported(usage, length);
+        }
         let stat = |stat: Stat| usage[stat] as f64;
         let per_second = |count: f64| Figure::ratio(count, length.seconds(), 1.0, "nothing is recorded yet");
         let percent = |nanos: f64| per_second(nanos / 1e7);

@@ -49,6 +49,9 @@ fn author(recording: &Recording, frame: &Frame) -> (Function, Option<SourceLine>
 
 /// The `most` hottest, the hottest first.
 pub fn regions(scope: &Scope, most: usize) -> Vec<Region> {
+    if !scope.recording.has_code() {
+        return Vec::new();
+    }
     let (recording, mut total) = (scope.recording, 0.0);
     let mut routines = FxHashMap::<Location, BTreeMap<u64, (f64, Stalls, FrameId)>>::default();
     for (entry, weight, stalls) in scope.weighed() {

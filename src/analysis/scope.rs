@@ -156,8 +156,20 @@ impl<'a> Scope<'a> {
 
     /// Any one interval of the recording, judged by the whole scope's estimate.
     pub fn during(&self, interval: &'a Arc<Interval>) -> Self {
+        self.part(std::slice::from_ref(interval))
+    }
+
+    fn part(&self, intervals: &'a [Arc<Interval>]) -> Self {
         self.estimate();
-        Self { intervals: std::slice::from_ref(interval), ..self.clone() }
+        Self { intervals, ..self.clone() }
+    }
+
+    /// Up to `most` parts in a row, of about equal length.
+    pub fn blocks(&self, most: u64) -> Vec<Self> {
+        let length = self.length().0 / most + 1;
+        let block =
+            |interval: &Interval| (interval.start.0.midpoint(interval.end.0) - self.start().0) / length;
+        self.intervals.chunk_by(|a, b| block(a) == block(b)).map(|intervals| self.part(intervals)).collect()
     }
 
     pub(super) fn estimate(&self) -> &Estimate {
@@ -172,6 +184,15 @@ impl<'a> Scope<'a> {
         self.unit() == Unit::Nanoseconds
     }
 
+    pub fn has_fractions(&self) -> bool {
+        self.about(self.series).is_some_and(|series| series.decimals > 0)
+    }
+
+    /// What stacks weigh is CPU time that stalltop sampled, which goes without saying.
+    pub fn is_cpu_time(&self) -> bool {
+        self.series == SeriesId::PRIMARY && !self.recording.meta.is_imported()
+    }
+
     /// A weight in its unit, marked if it is an estimate.
     pub fn show(&self, weight: f64) -> String {
         let is_scaled =
@@ -184,12 +205,16 @@ impl<'a> Scope<'a> {
             Unit::Count => Format::Count,
             Unit::Bytes => Format::Bytes,
         };
-        format!("{}{}", if is_estimate { "~" } else { "" }, format.show(weight.round()))
+        format!(
+            "{}{}",
+            if is_estimate { "~" } else { "" },
+            format.show(if self.has_fractions() { weight } else { weight.round() })
+        )
     }
 
     /// What stacks weigh, as in `CPU time` or `page-faults`.
     pub fn measure(&self) -> String {
-        let Some(series) = self.about(self.series).filter(|_| self.series != SeriesId::PRIMARY) else {
+        let Some(series) = self.about(self.series).filter(|_| !self.is_cpu_time()) else {
             return "CPU time".into();
         };
         let idle = if self.hides_idle { " less idle" } else { "" };
@@ -238,6 +263,7 @@ impl<'a> Scope<'a> {
     fn own_entries(&self, series: SeriesId) -> impl Iterator<Item = (&'a Entry, f64)> {
         let duty = self.about(series).and_then(Series::tracer).map(|tracer| self.duty(tracer));
         let hides_idle = self.hides_idle && Some(series) == self.recording.waits();
+        let multiple = 10_f64.powi(self.about(series).map_or(0, |series| series.decimals.into()));
         let tracks =
             self.intervals.iter().filter_map(move |interval| Some((interval, interval.track(series)?)));
         tracks.flat_map(move |(interval, track)| {
@@ -246,7 +272,7 @@ impl<'a> Scope<'a> {
             } else {
                 1.0
             };
-            let scale = duty.as_ref().map_or(sampled, |duty| duty.scale(interval));
+            let scale = duty.as_ref().map_or(sampled, |duty| duty.scale(interval)) / multiple;
             let is_included = move |entry: &&Entry| {
                 self.includes(entry.task) && !(hides_idle && self.purpose(entry.stack) == Purpose::Idle)
             };
@@ -264,7 +290,7 @@ impl<'a> Scope<'a> {
 
     /// The entries of the scope's series, with their weights and, if that is CPU time, their stalls.
     pub fn weighed(&self) -> impl Iterator<Item = (&'a Entry, f64, Stalls)> {
-        let estimate = (self.series == SeriesId::PRIMARY).then(|| self.estimate());
+        let estimate = self.is_cpu_time().then(|| self.estimate());
         self.entries(self.series).map(move |(entry, weight)| {
             (
                 entry,

@@ -25,14 +25,15 @@ impl Matches {
             matches.regex = RegexBuilder::new(query).case_insensitive(true).build().ok();
         }
         matches.found = names().map(|name| matches.finds(name)).collect();
-        let mut work = vec![CallTree::ROOT];
-        while let Some(node) = work.pop().map(|id| &tree.nodes[id]) {
-            match node.function.is_some_and(|function| matches.contains(function)) {
-                true => matches.share += share(node.total, tree.total()),
-                false => work.extend(&node.children),
-            }
+        // In order of id, which is far quicker on a large tree than following its branches.
+        let mut is_below = vec![false; if matches.found.contains(&true) { tree.nodes.len() } else { 0 }];
+        let mut weight = 0.0;
+        for (id, node) in tree.nodes.iter().enumerate().take(is_below.len()) {
+            let Some((parent, function)) = node.parent().zip(node.function) else { continue };
+            is_below[id] = is_below[parent] | matches.contains(function);
+            weight += node.own * f64::from(u8::from(is_below[id]));
         }
-        matches
+        Self { share: share(weight, tree.total()), ..matches }
     }
 
     pub fn contains(&self, function: FunctionId) -> bool {

@@ -114,9 +114,10 @@ pub fn sources(tree: &CallTree) -> Vec<Source> {
             function.wait_reason().map_or(&*function.module, |reason| reason.name())
         };
         *weights.entry((Class::of(function), name)).or_default() +=
-            node.own - node.own_mix.chores.iter().sum::<f64>();
+            node.own - tree.own_mix(id).chores.iter().sum::<f64>();
         for (chore, name) in Chore::ALL.into_iter().zip(["GC threads", "compiler threads"]) {
-            *weights.entry((Class::Chore(chore), name)).or_default() += node.own_mix.chores[chore as usize];
+            *weights.entry((Class::Chore(chore), name)).or_default() +=
+                tree.own_mix(id).chores[chore as usize];
         }
     }
     // What is left of a subtraction may be a rounding error.

@@ -91,7 +91,8 @@ impl Estimate {
     pub(super) fn of(scope: &Scope) -> Self {
         let recording = scope.recording;
         let mut frames = FxHashMap::<FrameId, (u64, f64)>::default();
-        for (entry, weight) in scope.clone().only(None).entries(SeriesId::PRIMARY) {
+        let all = scope.clone().only(None);
+        for (entry, weight) in all.entries(SeriesId::PRIMARY).take_while(|_| !recording.meta.is_imported()) {
             let sums = frames.entry(recording.stacks[entry.stack].frame).or_default();
             *sums = (sums.0 + u64::from(entry.count), sums.1 + weight);
         }

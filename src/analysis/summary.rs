@@ -1,6 +1,7 @@
 //! Figures for a scope as a whole, and how far they can be trusted.
 
 use super::latency::NO_LOAD;
+use super::rates::NOT_IN_FILE;
 use super::{PerRequest, Rates, Scope, readings};
 use crate::model::{Basis, Figure, Interval, Labels, Reading, Requests, SeriesId};
 
@@ -42,20 +43,21 @@ impl Quality {
         let sum = |field: fn(&Interval) -> u64| {
             scope.intervals.iter().fold(0_u64, |sum, at| sum.saturating_add(field(at)))
         };
+        let own = |figure| if recording.meta.is_imported() { Figure::absent(NOT_IN_FILE) } else { figure };
         let of_samples = |count: u64| Figure::ratio(count as f64, samples as f64, 100.0, "no samples");
         Self {
             samples,
             lost: sum(|interval| interval.lost_samples),
             lost_switches: sum(|interval| interval.lost_switches),
-            whole: of_samples(whole),
-            stitched: of_samples(stitched),
+            whole: own(of_samples(whole)),
+            stitched: own(of_samples(stitched)),
             named: of_samples(named),
-            cost: Figure::ratio(
+            cost: own(Figure::ratio(
                 sum(|interval| interval.cost.0) as f64,
                 scope.length().0 as f64,
                 100.0,
                 "nothing is recorded yet",
-            ),
+            )),
         }
     }
 }

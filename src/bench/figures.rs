@@ -1,22 +1,19 @@
 //! The figures of one run, each of which can be compared between variants.
 
 use super::run::Outcome;
+use crate::analysis::metric::{
+    CPU_PER_REQUEST, CPU_PER_SECOND, CPU_TIME, LATENCY_P50, LATENCY_P99, RPS, WALL_TIME,
+};
 use crate::model::{Better, Reading, Text};
 use crate::target::metrics::{Pattern, REQUEST_RATE};
-
-pub const WALL_TIME: &str = "wall_time";
-pub const CPU_TIME: &str = "cpu_time";
-pub const CPU_PER_REQUEST: &str = "cpu_per_request";
-pub const CPU_PER_SECOND: &str = "cpu_per_second";
-pub const RPS: &str = "rps";
 
 /// Each with its unit, and whether it is compared without being asked for.
 const BUILT_IN: [(&str, &str, Better, bool); 7] = [
     (CPU_PER_REQUEST, "s", Better::Lower, true),
     (WALL_TIME, "s", Better::Lower, true),
     (RPS, "/s", Better::Higher, true),
-    ("latency_p50", "s", Better::Lower, true),
-    ("latency_p99", "s", Better::Lower, true),
+    (LATENCY_P50, "s", Better::Lower, true),
+    (LATENCY_P99, "s", Better::Lower, true),
     (CPU_TIME, "s", Better::Lower, false),
     (CPU_PER_SECOND, "cores", Better::Lower, false),
 ];

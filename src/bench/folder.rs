@@ -12,8 +12,9 @@ use serde_json::{Value, json};
 use super::cast::Cast;
 use super::run::Outcome;
 use super::scenario::{Port, Process, Variant};
-use super::{Bench, cpus, tables};
-use crate::analysis::{CallTree, Scope};
+use super::{Bench, cpus};
+use crate::analysis::Scope;
+use crate::formats::export::{hgrm, tables};
 use crate::formats::{Export, json, shown, snapshot};
 use crate::http::Span;
 use crate::model::{Machine, Reading};
@@ -94,19 +95,20 @@ pub fn write_run(folder: &Path, outcome: &Outcome, figures: &[Reading]) -> Resul
     let summary = json!({"duration_s": outcome.length.as_secs_f64(), "metrics": metrics, "load": outcome.requests.as_ref().map(json::requests)});
     write(&folder.join("run.json"), |out| json::print(&summary, out))?;
     if let Some(requests) = &outcome.requests {
-        write(&folder.join("latency.hgrm"), |out| tables::percentiles(&requests.latency, out))?;
+        write(&folder.join("latency.hgrm"), |out| hgrm::write(&requests.latency, out))?;
         if requests.rate.is_some() {
-            write(&folder.join("service-time.hgrm"), |out| tables::percentiles(&requests.service, out))?;
+            write(&folder.join("service-time.hgrm"), |out| hgrm::write(&requests.service, out))?;
         }
     }
     let Some(recording) = &outcome.recording else { return Ok(()) };
     let scope = Scope::whole(recording);
+    let owner = |pid| outcome.owner(pid).map(|owner| owner.0.clone());
     write(&folder.join("snapshot.stall"), |out| snapshot::write(recording, out))?;
-    write(&folder.join("threads.csv"), |out| tables::threads(outcome, &scope, out))?;
-    write(&folder.join("counters.txt"), |out| tables::counters(outcome, &scope, out))?;
-    write(&folder.join("timeline.jsonl"), |out| tables::timeline(outcome, &scope, out))?;
-    if CallTree::of(&scope).total() > 0.0 {
-        write(&folder.join("flame.svg"), |out| Export::Svg.write(&scope, out))?;
+    write(&folder.join("threads.csv"), |out| tables::threads(&scope, &owner, out))?;
+    write(&folder.join("counters.txt"), |out| tables::counters(&scope, &owner, out))?;
+    write(&folder.join("timeline.jsonl"), |out| tables::timeline(&scope, &owner, out))?;
+    if let Ok(flame) = Export::Svg.of(&scope, None) {
+        write(&folder.join("flame.svg"), flame)?;
     }
     Ok(())
 }

@@ -13,8 +13,7 @@ mod report;
 mod run;
 mod scenario;
 mod stage;
-mod stats;
-mod tables;
+
 mod verdict;
 
 use std::cell::RefCell;

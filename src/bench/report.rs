@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 use super::blame::{Shares, Suspect};
 use super::figures;
 use super::scenario::Scenario;
-use super::stats::{CONFIDENCE, Spread};
 use super::verdict::{Gate, Verdict};
+use crate::analysis::stats::{CONFIDENCE, Spread};
 use crate::model::{Format, Reading, Text};
 
 /// What one variant's runs came to.

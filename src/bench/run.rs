@@ -157,6 +157,8 @@ impl<'a> Run<'a> {
             jit: if self.kind == Kind::Profiled && profile.jit != Jit::Off { Jit::On } else { Jit::Off },
             debug_folders: Vec::new(),
             name: Some(format!("{} {}", self.bench.scenario.name, variant.name).into()),
+            label: variant.name.as_str().into(),
+            note: Default::default(),
             sudo: self.bench.sudo.clone(),
             notices: Vec::new(),
         };

@@ -3,11 +3,13 @@
 use anyhow::{Result, bail};
 
 use super::blame::{Suspect, suspects};
-use super::figures::{self, CPU_PER_REQUEST, CPU_PER_SECOND, CPU_TIME, WALL_TIME};
+use super::figures;
 use super::report::{Record, Report};
 use super::scenario::Scenario;
-use super::stats::Ratio;
-use crate::model::{Better, Reading};
+use crate::analysis::metric::{CPU_PER_REQUEST, CPU_PER_SECOND, CPU_TIME, WALL_TIME};
+use crate::analysis::stats::Ratio;
+
+use crate::model::Reading;
 
 pub struct Verdict {
     pub variant: String,
@@ -47,7 +49,7 @@ impl Verdict {
 
     /// Above 1 when the variant is worse.
     fn slowdown(&self) -> Option<Ratio> {
-        self.ratio.map(|ratio| if self.metric.better == Better::Higher { ratio.inverse() } else { ratio })
+        self.ratio.map(|ratio| ratio.slowdown(self.metric.better))
     }
 
     pub fn sentence(&self) -> String {
@@ -143,25 +145,22 @@ impl Gate {
     /// A sentence for each.
     pub fn regressions(&self, report: &Report) -> Result<Vec<String>> {
         let Some(percent) = self.percent else { return Ok(Vec::new()) };
-        let (mut regressions, mut doubt, limit) = (Vec::new(), None, 1.0 + percent / 100.0);
+        let (mut regressions, mut doubt) = (Vec::new(), None);
         for metric in &report.judged {
             for record in &report.records[1..] {
                 let verdict = report
                     .verdicts
                     .iter()
                     .find(|verdict| verdict.variant == record.name && *verdict.metric.name == **metric);
-                match verdict
-                    .and_then(|verdict| Some((verdict, verdict.slowdown()?, verdict.slowdown()?.interval?)))
+                match verdict.and_then(|verdict| Some((verdict, verdict.slowdown()?.is_regression(percent)?)))
                 {
-                    Some((_, slowdown, _)) if slowdown.value <= limit => {}
-                    Some((verdict, slowdown, _)) if slowdown.is_significant() => {
+                    Some((_, false)) => {}
+                    Some((verdict, true)) => {
                         regressions.push(format!(
                             "regression of over {percent}% in {metric}: {}",
                             verdict.sentence()
                         ));
                     }
-                    // It looks like a regression, and the runs could not have shown even a doubling.
-                    Some((.., [_, high])) if high < 2.0 * limit => {}
                     _ => {
                         doubt = Some(format!(
                             "too little data to judge {metric} of {}; give more --runs, or another metric with --on",
@@ -181,6 +180,7 @@ impl Gate {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::model::Better;
 
     fn record(name: &str, better: Better, values: &[f64]) -> Record {
         let run = |&value| vec![Reading { name: "speed".into(), unit: "".into(), better, value }];

@@ -7,6 +7,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::builder::BoolishValueParser;
 
+use super::options::parse_percent;
 use super::tell;
 use crate::bench::{self, Cpus, Gate, Overrides, Profile, Scenario};
 use crate::formats::{json, shown};
@@ -14,8 +15,6 @@ use crate::http::{LoadOptions, Span};
 use crate::source::SamplerChoice;
 use crate::target::Jit;
 use crate::target::metrics::Wanted;
-
-const REGRESSION: u8 = 1;
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -89,11 +88,6 @@ struct ProfileOptions {
     jit: Jit,
 }
 
-fn parse_percent(text: &str) -> Result<f64, &'static str> {
-    let percent = text.trim_end_matches('%').parse::<f64>().ok();
-    percent.filter(|percent| percent.is_finite() && *percent >= 0.0).ok_or("give a percentage, such as 5")
-}
-
 pub fn run(args: Args) -> Result<ExitCode> {
     let ProfileOptions { profile_runs, profile_delay, profile_duration, frequency, sampler, jit } =
         args.profile;
@@ -133,7 +127,5 @@ pub fn run(args: Args) -> Result<ExitCode> {
         ));
     }
     end?;
-    let regressions = gate.regressions(&report)?;
-    regressions.iter().for_each(|regression| tell(regression));
-    Ok(if regressions.is_empty() { ExitCode::SUCCESS } else { ExitCode::from(REGRESSION) })
+    Ok(super::regressed(&gate.regressions(&report)?))
 }

@@ -1,17 +1,17 @@
 //! `stalltop export`: a file in another tool's format.
 
+use std::io::IsTerminal;
 use std::path::PathBuf;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 
 use super::selection::Selection;
-use crate::analysis::CallTree;
-use crate::formats::{self, Destination, Export, report, shown};
+use crate::formats::{Export, report, shown};
 
 #[derive(clap::Args)]
 #[group(skip)]
 pub struct Args {
-    /// A snapshot, or - for standard input
+    /// A snapshot or another profile, or - for standard input
     file: PathBuf,
     /// What to write
     #[arg(long, value_enum)]
@@ -19,29 +19,28 @@ pub struct Args {
     /// Write to this file instead of standard output
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
+    /// For hgrm: which one, as the report names it [default: the first]
+    #[arg(long, value_name = "NAME")]
+    histogram: Option<String>,
     #[command(flatten)]
     selection: Selection,
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let recording = formats::open(&args.file)?;
+    let recording = super::open(&args.file)?;
     let scope = args.selection.of(&recording)?;
-    if CallTree::of(&scope).total() == 0.0 {
-        let message = format!("{} has {}", shown(&args.file), report::sampling(&scope));
-        match args.format {
-            Export::Folded => super::tell(&message),
-            Export::Svg => bail!("{message}; record a busier target to get a flame"),
-        }
+    let write = args
+        .format
+        .of(&scope, args.histogram.as_deref())
+        .with_context(|| format!("cannot export {}", shown(&args.file)))?;
+    if scope.total() == 0.0 && args.format != Export::Hgrm {
+        super::tell(&format!("{} has {}", shown(&args.file), report::sampling(&scope)));
     }
-    match args.output.as_deref().filter(|path| path.as_os_str() != "-") {
-        Some(path)
-            if path
-                .canonicalize()
-                .is_ok_and(|path| args.file.canonicalize().is_ok_and(|file| file == path)) =>
-        {
-            bail!("cannot write {}: it is the snapshot being read; choose another path with -o", shown(path))
+    match super::destination(args.output.as_deref().unwrap_or("-".as_ref()), &[&args.file])? {
+        Some(destination) => destination.write(&write),
+        None if args.format == Export::Pprof && std::io::stdout().is_terminal() => {
+            bail!("pprof's format is not text; give -o a file")
         }
-        Some(path) => Destination::check(path)?.write(&|out| args.format.write(&scope, out)),
-        None => super::print(|out| args.format.write(&scope, out)),
+        None => super::print(write),
     }
 }

@@ -4,6 +4,7 @@
 
 mod bench;
 mod demo;
+mod diff;
 mod doctor;
 mod export;
 mod live;
@@ -16,20 +17,24 @@ mod selection;
 mod view;
 
 use std::io::{self, Write};
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, bail};
 use clap::error::ErrorKind;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 
-use crate::model::Text;
+use crate::formats::{self, Destination};
+use crate::model::{Recording, Text};
 use crate::sys;
 
 /// stalltop's own failure, as opposed to a launched command's.
 const FAILURE: u8 = 2;
+/// `--fail-on-regression` tripped.
+const REGRESSION: u8 = 1;
 
 /// A live profiler for Linux: threads, stalls, latency and a flame graph in the terminal.
 ///
@@ -49,12 +54,14 @@ enum Action {
     Demo(demo::Args),
     /// Record to a snapshot, with no screen
     Record(record::Args),
-    /// Show the screen on a snapshot, or compare two
+    /// Show the screen on a snapshot or another profile, or compare two
     View(view::Args),
-    /// Summarise a snapshot
+    /// Summarise a snapshot or another profile
     Report(report::Args),
-    /// Convert a snapshot for other tools
+    /// Convert a snapshot or another profile for other tools
     Export(export::Args),
+    /// Compare two snapshots or other profiles
+    Diff(diff::Args),
     /// Send HTTP or gRPC load, and report throughput and latency
     Load(load::Args),
     /// Serve a set answer after a set time, as a backend for benchmarks
@@ -111,6 +118,7 @@ fn run(cli: Cli) -> Result<ExitCode> {
         Some(Action::View(args)) => view::run(&args),
         Some(Action::Report(args)) => report::run(&args),
         Some(Action::Export(args)) => export::run(&args),
+        Some(Action::Diff(args)) => return diff::run(&args),
         Some(Action::Load(args)) => load::run(&args),
         Some(Action::Mock(args)) => mock::run(args),
         Some(Action::Bench(args)) => return bench::run(args),
@@ -152,6 +160,33 @@ fn interruption() -> Result<Arc<AtomicBool>> {
         signal_hook::flag::register(signal, interrupted.clone())?;
     }
     Ok(interrupted)
+}
+
+/// Reads a file, and says what had to be left out of an imported one.
+fn open(path: &Path) -> Result<Recording> {
+    let recording = formats::open(path)?;
+    let notices = recording.meta.notices.iter().filter(|_| recording.meta.is_imported());
+    notices.for_each(|notice| tell(&format!("{}: {notice}", formats::shown(path))));
+    Ok(recording)
+}
+
+/// Where a result goes, unless that is standard output. It may not be one of the `inputs`.
+fn destination(path: &Path, inputs: &[&Path]) -> Result<Option<Destination>> {
+    let is_input =
+        |path: PathBuf| inputs.iter().any(|input| input.canonicalize().is_ok_and(|input| input == path));
+    if path.canonicalize().is_ok_and(is_input) {
+        bail!(
+            "cannot write {}: it is the file being read; choose another path with -o",
+            formats::shown(path)
+        );
+    }
+    (path.as_os_str() != "-").then(|| Destination::check(path)).transpose()
+}
+
+/// The status for what a gate found.
+fn regressed(regressions: &[String]) -> ExitCode {
+    regressions.iter().for_each(|regression| tell(regression));
+    if regressions.is_empty() { ExitCode::SUCCESS } else { ExitCode::from(REGRESSION) }
 }
 
 /// Prints one line on standard error, which may be closed.

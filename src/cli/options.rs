@@ -81,6 +81,12 @@ pub struct SamplingOptions {
     /// Look for debug files here too, by build id and by name (repeatable)
     #[arg(long, value_name = "DIR", env = "STALLTOP_DEBUG_DIR", value_delimiter = ':', value_parser = parse_folder)]
     debug_dir: Vec<PathBuf>,
+    /// A few words to know the snapshot by, such as a version
+    #[arg(long, value_name = "TEXT", env = "STALLTOP_LABEL")]
+    label: Option<String>,
+    /// A note to keep with the snapshot
+    #[arg(long, value_name = "TEXT", env = "STALLTOP_NOTE")]
+    note: Option<String>,
 }
 
 #[derive(clap::Args)]
@@ -96,6 +102,11 @@ pub struct LoadOptions {
 fn parse_overhead(text: &str) -> Result<f64, &'static str> {
     let percent = text.strip_suffix('%').unwrap_or(text).parse().ok();
     percent.filter(|percent| (0.01..=100.0).contains(percent)).ok_or("give a percentage from 0.01 to 100")
+}
+
+pub fn parse_percent(text: &str) -> Result<f64, &'static str> {
+    let percent = text.trim_end_matches('%').parse::<f64>().ok();
+    percent.filter(|percent| percent.is_finite() && *percent >= 0.0).ok_or("give a percentage, such as 5")
 }
 
 fn parse_folder(text: &str) -> Result<PathBuf, &'static str> {
@@ -185,6 +196,8 @@ impl SamplingOptions {
             sampler,
             jit,
             debug_dir,
+            label,
+            note,
         } = self;
         let mut tracers: BTreeSet<_> =
             time.into_iter().map(|function| Tracer::Calls(function.into())).collect();
@@ -204,6 +217,8 @@ impl SamplingOptions {
             jit,
             debug_folders: debug_dir,
             name: None,
+            label: label.unwrap_or_default().into(),
+            note: note.unwrap_or_default().into(),
             sudo,
             notices: Vec::new(),
         }

@@ -5,12 +5,12 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 use super::selection::Selection;
-use crate::formats::{self, json, report};
+use crate::formats::{json, report};
 
 #[derive(clap::Args)]
 #[group(skip)]
 pub struct Args {
-    /// A snapshot, or - for standard input
+    /// A snapshot or another profile, or - for standard input
     file: PathBuf,
     /// Print JSON, with every thread and function
     #[arg(long)]
@@ -20,7 +20,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let recording = formats::open(&args.file)?;
+    let recording = super::open(&args.file)?;
     let scope = args.selection.of(&recording)?;
     super::print(|out| if args.json { json::write(&scope, out) } else { report::write(&scope, out) })
 }

@@ -49,6 +49,38 @@ fn parse_start(text: &str) -> Result<Duration, &'static str> {
     if ["0", "0s", "0.0"].contains(&text) { Ok(Duration::ZERO) } else { parse_duration(text) }
 }
 
+/// Times after the start of a recording.
+#[derive(Clone, Copy)]
+pub struct Range {
+    from: Option<Duration>,
+    to: Option<Duration>,
+}
+
+impl Range {
+    pub fn parse(text: &str) -> Result<Self, &'static str> {
+        let (from, to) =
+            text.split_once("..").ok_or("give two times, such as 2s..5s; either may be left out")?;
+        let end = |text: &str, parse: fn(&str) -> _| (!text.is_empty()).then(|| parse(text)).transpose();
+        Ok(Self { from: end(from, parse_start)?, to: end(to, parse_duration)? })
+    }
+
+    fn window(self, recording: &Recording) -> Result<Window> {
+        let (from, to) =
+            (self.from.map_or(Nanos::ZERO, Nanos::from), self.to.map_or(recording.duration(), Nanos::from));
+        if self.from.or(self.to).is_none() {
+            return Ok(Window::Whole);
+        } else if recording.meta.is_imported() && recording.intervals.len() == 1 {
+            bail!("the file does not say when its samples were taken; leave out the times");
+        } else if from >= to.min(recording.duration()) {
+            bail!(
+                "those times leave nothing of a recording of {}",
+                Format::Time.show(recording.duration().0 as f64)
+            );
+        }
+        Ok(Window::Range(from, to))
+    }
+}
+
 /// Why a tracer left nothing in the file.
 fn untraced(recording: &Recording, tracer: &Tracer, option: &str) -> anyhow::Error {
     match recording.meta.refusals.get(tracer) {
@@ -58,15 +90,19 @@ fn untraced(recording: &Recording, tracer: &Tracer, option: &str) -> anyhow::Err
 }
 
 fn named(recording: &Recording, event: &str) -> Result<SeriesId> {
-    if let Some((series, _)) = recording.flames().find(|(_, series)| series.name.eq_ignore_ascii_case(event))
-    {
+    let find = |name: fn(&Series) -> &str| {
+        recording.flames().find(|(_, series)| name(series).eq_ignore_ascii_case(event))
+    };
+    if let Some((series, _)) = find(|series| &series.name).or_else(|| find(Series::event)) {
         return Ok(series);
     }
     if [Series::ALLOCATED, Series::ALLOCATIONS].contains(&event) {
         return Err(untraced(recording, &Tracer::Allocations, "--alloc"));
     }
     let names: Vec<_> = recording.flames().map(|(_, series)| &*series.name).collect();
-    let remedy = if event == Series::WALL {
+    let remedy = if recording.meta.is_imported() {
+        "choose one with -e".into()
+    } else if event == Series::WALL {
         "see: stalltop doctor".into()
     } else {
         format!("record again with -e {event}")
@@ -78,22 +114,14 @@ fn named(recording: &Recording, event: &str) -> Result<SeriesId> {
 }
 
 impl Selection {
-    fn window(&self, recording: &Recording) -> Result<Window> {
-        let (from, to) =
-            (self.from.map_or(Nanos::ZERO, Nanos::from), self.to.map_or(recording.duration(), Nanos::from));
-        if self.from.or(self.to).is_none() {
-            return Ok(Window::Whole);
-        } else if from >= to.min(recording.duration()) {
-            bail!(
-                "--from and --to leave nothing of a recording of {}",
-                Format::Time.show(recording.duration().0 as f64)
-            );
-        }
-        Ok(Window::Range(from, to))
+    pub fn of<'a>(&self, recording: &'a Recording) -> Result<Scope<'a>> {
+        self.within(recording, None)
     }
 
-    pub fn of<'a>(&self, recording: &'a Recording) -> Result<Scope<'a>> {
-        let scope = Scope::new(recording, self.window(recording)?).hiding_idle(self.hide_idle);
+    /// `range` takes the place of `--from` and `--to`.
+    pub fn within<'a>(&self, recording: &'a Recording, range: Option<Range>) -> Result<Scope<'a>> {
+        let window = range.unwrap_or(Range { from: self.from, to: self.to }).window(recording)?;
+        let scope = Scope::new(recording, window).hiding_idle(self.hide_idle);
         if let Some(function) = &self.slow {
             let missing = || {
                 untraced(recording, &Tracer::Calls(function.as_str().into()), &format!("--time {function}"))

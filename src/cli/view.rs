@@ -4,15 +4,14 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use crate::formats;
 use crate::tui::{self, Screen, ScreenOptions};
 
 #[derive(clap::Args)]
 #[group(skip)]
 pub struct Args {
-    /// A snapshot, or - for standard input
+    /// A snapshot or another profile, or - for standard input
     file: PathBuf,
-    /// A second snapshot, to compare with the first as the baseline
+    /// A second one, to compare with the first as the baseline
     #[arg(value_name = "FILE2")]
     second: Option<PathBuf>,
     #[command(flatten)]
@@ -20,7 +19,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let open = |path: &PathBuf| formats::open(path).map(|recording| (path.clone(), recording));
+    let open = |path: &PathBuf| super::open(path).map(|recording| (path.clone(), recording));
     let first = open(&args.file)?;
     let (shown, baseline) = match &args.second {
         Some(second) => (open(second)?, Some(first)),

@@ -30,6 +30,10 @@ pub fn kernel_addresses_are_visible() -> bool {
     lines().take(100).any(|line| parse(&line).is_some())
 }
 
+pub fn kernel_address(symbol: &str) -> Option<u64> {
+    lines().find_map(|line| parse(&line).filter(|found| found.2 == symbol).map(|found| found.0))
+}
+
 impl KernelSymbols {
     pub fn read() -> Self {
         Self::from_lines(lines())

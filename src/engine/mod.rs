@@ -57,6 +57,8 @@ pub struct Settings {
     pub debug_folders: Vec<PathBuf>,
     /// Names the recording, instead of the target's program.
     pub name: Option<Text>,
+    pub label: Text,
+    pub note: Text,
     /// This very command under sudo, to suggest where root would help.
     pub sudo: Text,
     pub notices: Vec<Text>,
@@ -231,7 +233,10 @@ fn collect(
     offers_java_maps: impl Fn() -> bool,
     published: impl Fn(),
 ) {
-    let publish = |recording: Recording, end: Option<End>| {
+    let publish = |mut recording: Recording, end: Option<End>| {
+        if let Some(End::Exited(status)) = end {
+            Arc::make_mut(&mut recording.meta).exit_status = Some(status);
+        }
         let mut status = lock(status);
         status.offers_ptrace &= recording.meta.access.gap(Ability::Stacks).is_some() && end.is_none();
         status.offers_java_maps = offers_java_maps() && end.is_none();

@@ -111,6 +111,8 @@ fn describe(target: &Target, settings: &Settings) -> Meta {
             (name, words.map(|word| word.display().to_string()).collect())
         }
     };
+    let patterns = if let Target::Launch(launch) = target { launch.metrics.as_deref() } else { None };
+    let metrics = patterns.into_iter().flatten().map(|pattern| pattern.name.to_string());
     let options = [
         ("sampler", Some(format!("{:?}", settings.sampler).to_lowercase())),
         ("jit", Some(format!("{:?}", settings.jit).to_lowercase())),
@@ -119,6 +121,7 @@ fn describe(target: &Target, settings: &Settings) -> Meta {
             if let Target::Group(group) = target { Some(group.folder.display().to_string()) } else { None },
         ),
         ("event", settings.event.as_ref().map(|event| event.name.to_string())),
+        ("metric", metrics.reduce(|all, name| format!("{all}, {name}"))),
         ("max-overhead", Some(settings.max_overhead.to_string())),
         ("frequency", settings.frequency.map(|hertz| hertz.to_string())),
         (
@@ -130,6 +133,8 @@ fn describe(target: &Target, settings: &Settings) -> Meta {
     let load = settings.load.iter().flat_map(Plan::settings);
     Meta {
         name: settings.name.clone().or(program.map(Text::from)).unwrap_or_default(),
+        label: settings.label.clone(),
+        note: settings.note.clone(),
         command: redact::command(&command).into_iter().map(Text::from).collect(),
         started: SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs()),
         version: env!("CARGO_PKG_VERSION").into(),

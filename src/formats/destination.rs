@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::fchown;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use anyhow::{Result, anyhow};
 use tempfile::NamedTempFile;
@@ -82,9 +83,26 @@ impl Destination {
         written.map_err(|error| failure(&self.path, &error))
     }
 
+    /// Writes `NAME-TIME.EXTENSION` in the working directory or, if that fails, somewhere that works.
+    pub fn write_anywhere(name: &str, extension: &str, content: Content) -> Result<PathBuf> {
+        // A process name may hold anything, `../` included.
+        let safe = |c: char| if c.is_ascii_alphanumeric() || "_-.".contains(c) { c } else { '_' };
+        let name: String = name.chars().take(40).map(safe).collect();
+        let name =
+            Some(name.trim_start_matches(['.', '-'])).filter(|name| !name.is_empty()).unwrap_or("stalltop");
+        let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string().replace(['-', ':'], "");
+        let folders = [Some(PathBuf::new()), std::env::home_dir(), Some(std::env::temp_dir())];
+        Self::write_new(
+            &Vec::from_iter(folders.into_iter().flatten()),
+            &format!("{name}-{time}"),
+            extension,
+            content,
+        )
+    }
+
     /// Writes `STEM.EXTENSION` into the first of `folders` that takes it, with a number added to
     /// the stem if that name is taken.
-    pub fn write_new(folders: &[PathBuf], stem: &str, extension: &str, content: Content) -> Result<PathBuf> {
+    fn write_new(folders: &[PathBuf], stem: &str, extension: &str, content: Content) -> Result<PathBuf> {
         let write = |folder: &PathBuf| {
             let mut draft = finished_draft(&folder.join(stem), content)?;
             for number in 1.. {

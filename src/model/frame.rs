@@ -29,6 +29,8 @@ pub enum Unnamed {
     NotInJitMap,
     Reused,
     Probed,
+    /// The tool that recorded it gave it none.
+    Imported,
     Marker(Marker),
 }
 
@@ -46,6 +48,9 @@ impl Unnamed {
             Self::HiddenKernel => "/proc/kallsyms does not show it to this user",
             Self::NotInJitMap => "it is generated code that no perf map or jitdump names",
             Self::Reused => "other generated code took its address at about the time of the sample",
+            Self::Imported => {
+                "the imported file has no name for it, and the same build is not on this machine"
+            }
             Self::Probed => "the kernel runs the instruction under a probe here",
             Self::Marker(Marker::Cut) => "the outer part of these stacks could not be found",
             Self::Marker(Marker::Stitched) => {

@@ -8,6 +8,11 @@ use super::{Pid, Text, Tracer};
 pub struct Meta {
     /// The target's short name.
     pub name: Text,
+    /// What the user calls this recording, and what they wrote about it.
+    pub label: Text,
+    pub note: Text,
+    /// Of a launched command that ended by itself, and so ended the recording.
+    pub exit_status: Option<i32>,
     /// The processes that were asked for; their children are not listed.
     pub pids: Vec<Pid>,
     /// The target's command line, with secrets redacted.
@@ -28,6 +33,17 @@ pub struct Meta {
 }
 
 impl Meta {
+    /// Another tool recorded it.
+    pub fn is_imported(&self) -> bool {
+        self.access.sampler == Sampler::Imported
+    }
+
+    pub fn is_same_run(&self, other: &Self) -> bool {
+        !self.pids.is_empty()
+            && (self.started, &self.pids, &self.machine.host)
+                == (other.started, &other.pids, &other.machine.host)
+    }
+
     /// The notices, and a sentence for each refusal.
     pub fn warnings(&self) -> Vec<String> {
         let refusals = self.refusals.iter().map(|(tracer, why)| format!("cannot {}: {why}", tracer.task()));
@@ -85,6 +101,8 @@ pub enum Sampler {
         per_second: u64,
     },
     Ptrace,
+    /// Those of another tool, whose file was read.
+    Imported,
 }
 
 impl Sampler {
@@ -94,6 +112,7 @@ impl Sampler {
             Self::CpuClock => "cpu-clock",
             Self::Cycles { .. } => "cycles",
             Self::Ptrace => "ptrace",
+            Self::Imported => "imported",
         }
     }
 
@@ -177,9 +196,10 @@ impl Access {
         self.gaps.get(&ability)
     }
 
-    /// `full`, `user` or `locked`.
+    /// `full`, `user` or `locked`; or `imported`, if that is not known.
     pub fn level(&self) -> &'static str {
         match self.gap(Ability::KernelStacks) {
+            _ if self.sampler == Sampler::Imported => "imported",
             _ if !self.sampler.is_perf() => "locked",
             Some(_) => "user",
             None => "full",
@@ -188,6 +208,9 @@ impl Access {
 
     /// One sentence for each cause, most important first: what is missing, why, and what to run.
     pub fn explanations(&self) -> Vec<String> {
+        if self.sampler == Sampler::Imported {
+            return vec!["an imported file has stacks, but no waits, stalls or code".into()];
+        }
         let mut causes: Vec<(&Gap, Vec<&str>)> = Vec::new();
         for (ability, gap) in &self.gaps {
             match causes.iter_mut().find(|cause| cause.0 == gap) {

@@ -5,6 +5,7 @@
 mod bounds;
 mod confines;
 mod event;
+mod fields;
 mod figure;
 #[cfg(test)]
 pub mod fixture;
@@ -31,6 +32,7 @@ pub use confines::{Confines, Delay, Delays};
 pub use event::{
     Counted, Edge, Event, EventKind, FileId, Mapping, Peek, Sample, Switch, Trace, Tracing, Wait, Weight,
 };
+pub use fields::Fields;
 pub use figure::{Figure, Format};
 pub use frame::{Frame, Function, Location, Marker, Module, Origin, SourceLine, Unnamed};
 pub use histogram::Histogram;

@@ -38,6 +38,10 @@ impl Recorder {
         &self.recording
     }
 
+    pub fn finish(self) -> Recording {
+        self.recording
+    }
+
     pub fn meta_mut(&mut self) -> &mut Meta {
         Arc::make_mut(&mut self.recording.meta)
     }

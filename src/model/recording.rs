@@ -43,6 +43,8 @@ pub struct Series {
     pub provenance: Provenance,
     /// Otherwise each entry has only the running function, which makes no flame.
     pub has_stacks: bool,
+    /// Weights are whole numbers, so fractions are multiplied by ten this many times.
+    pub decimals: u8,
 }
 
 impl Series {
@@ -53,6 +55,16 @@ impl Series {
     pub const WALL: &str = "wall";
     pub const ALLOCATED: &str = "allocated";
     pub const ALLOCATIONS: &str = "allocations";
+    /// Of a file that does not say what it counts.
+    pub const SAMPLES: &str = "samples";
+
+    /// Its name without what perf adds to an event's, as in `cpu_core/cycles:ppp/` or `cycles:u`.
+    pub fn event(&self) -> &str {
+        let name =
+            self.name.split('/').nth(1).and_then(|inner| inner.split(',').next()).unwrap_or(&self.name);
+        let is_modifier = |letter| "ukhIGHpPSDWeb".contains(letter);
+        name.rsplit_once(':').filter(|split| split.1.chars().all(is_modifier)).map_or(name, |split| split.0)
+    }
 
     /// The tracer that it depends on.
     pub fn tracer(&self) -> Option<Tracer> {
@@ -66,7 +78,7 @@ impl Series {
     pub fn new(name: &str, unit: Unit, basis: Basis) -> Self {
         let is_measured = matches!(basis, Basis::Samples | Basis::Allocations);
         let provenance = if is_measured { Provenance::Measured } else { Provenance::Estimated };
-        Self { name: name.into(), unit, basis, provenance, has_stacks: true }
+        Self { name: name.into(), unit, basis, provenance, has_stacks: true, decimals: 0 }
     }
 }
 
@@ -85,6 +97,11 @@ pub struct Task {
     pub name: Text,
     pub end: Option<Nanos>,
     pub last_cpu: Option<u32>,
+}
+
+impl Task {
+    /// The name of the one task of a file that does not tell threads apart.
+    pub const ALL: &str = "[all]";
 }
 
 /// A stack is its innermost frame and the stack of its callers, which always has a lower id.
@@ -116,9 +133,24 @@ impl Recording {
         self.intervals.last().map_or(Nanos::ZERO, |last| last.end)
     }
 
+    /// It is from a file that does not say how long it took.
+    pub fn is_timeless(&self) -> bool {
+        self.meta.is_imported() && self.duration() == Nanos::ZERO
+    }
+
+    pub fn has_threads(&self) -> bool {
+        !self.meta.is_imported() || self.tasks.rows().any(|task| *task.name != *Task::ALL)
+    }
+
+    /// Any frame has a line or an instruction.
+    pub fn has_code(&self) -> bool {
+        self.frames.rows().any(|frame| frame.site.is_some() || !frame.lines.is_empty())
+    }
+
     /// But for that of a function's calls, which may have any name.
     pub fn series_named(&self, name: &str) -> Option<SeriesId> {
         self.series_where(|series| *series.name == *name && series.basis != Basis::Calls)
+            .or_else(|| self.series_where(|series| series.event() == name && series.basis == Basis::Samples))
     }
 
     pub fn calls_of(&self, function: &str) -> Option<SeriesId> {

@@ -5,11 +5,11 @@ use ratatui::style::Stylize;
 use ratatui::text::Line;
 
 use super::canvas::{Canvas, row, wrap};
-use super::header;
-use super::keymap::{Action, BINDINGS};
+use super::keymap::{Action, BINDINGS, ViewId};
 use super::state::State;
 use super::theme::Tone;
 use super::views::{self, help, load};
+use super::{header, menu};
 use crate::engine::End;
 use crate::model::{Requests, Text};
 
@@ -40,6 +40,8 @@ pub fn draw(state: &State, canvas: &mut Canvas) {
         Some(top) => help::draw(state, canvas, body, top),
         None => (views::of(state.view).draw)(state, canvas, body),
     }
+    state.menu.iter().for_each(|menu| menu::draw(state, menu, canvas, body));
+
     // A message covers the view instead of squeezing it, so that nothing moves.
     let (tone, lines) = match &state.message {
         Some((tone, message)) => (*tone, wrap(&Text::new(message), area.width - 4)),
@@ -74,7 +76,12 @@ fn notice(state: &State) -> (Tone, String) {
     let errors = requests.filter(|requests| requests.error_count() > 0);
     // A generator that is short of CPU time is a finding.
     let strain = requests.and_then(Requests::strain).filter(|strain| !strain.is_generator);
-    if let Some(ending) = ending {
+    if let Some(comparison) = (state.view == ViewId::Compare).then(|| state.data.comparison()).flatten() {
+        comparison.warnings.first().map_or(
+            (Tone::Faint, "* is beyond the noise, but two single runs cannot show run-to-run noise".into()),
+            |_| (Tone::Warning, comparison.warnings.join("; ")),
+        )
+    } else if let Some(ending) = ending {
         let output = if state.output.as_ref().is_some_and(|output| !output.lines.is_empty()) {
             "o shows its output, "
         } else {

@@ -58,16 +58,24 @@ fn identity(state: &State, canvas: &mut Canvas, area: Rect) {
             ("live, ptrace", Tone::Good)
         }
         _ if state.is_live() => ("live", Tone::Good),
+        _ if recording.meta.is_imported() => ("imported", Tone::Faint),
         _ if state.file.is_some() => ("saved", Tone::Faint),
         _ => ("ended", Tone::Warning),
     };
-    let time = [format!("  {} ", clock(recording.duration())).into(), canvas.span(word, tone).bold()];
+    let length =
+        if recording.is_timeless() { "  ".into() } else { format!("  {} ", clock(recording.duration())) };
+    let time = [length.into(), canvas.span(word, tone).bold()];
     let quality = quality(state, canvas);
     let room = usize::from(area.width)
         .saturating_sub(quality.width() + time.iter().map(Span::width).sum::<usize>() + 1);
 
     let living = recording.tasks.rows().filter(|task| task.end.is_none());
-    let others = living.map(|task| task.pid).collect::<rustc_hash::FxHashSet<_>>().len().saturating_sub(1);
+    let others = living
+        .filter(|_| !recording.meta.is_imported())
+        .map(|task| task.pid)
+        .collect::<rustc_hash::FxHashSet<_>>()
+        .len()
+        .saturating_sub(1);
     let mut ids = recording.meta.pids.first().map(|pid| format!(" ({pid})")).unwrap_or_default();
     ids += &if others > 0 { format!(" +{others}") } else { String::new() };
     let name = Span::from(names::cut(&recording.meta.name, room.saturating_sub(ids.len()).max(4))).bold();
@@ -81,7 +89,7 @@ fn identity(state: &State, canvas: &mut Canvas, area: Rect) {
     let file = state
         .file
         .iter()
-        .filter(|_| spare >= 12)
+        .filter(|_| spare >= 12 && !recording.meta.is_imported())
         .map(|path| names::cut(&format!(" in {}", shown(path)), spare));
     line.extend(file.map(|file| canvas.span(file, Tone::Faint)));
     canvas.line(area, line);
@@ -117,6 +125,7 @@ fn tabs(state: &State, canvas: &mut Canvas, mut area: Rect) {
     let access = &state.data.recording().meta.access;
     let (sampler, rate) = (access.sampler.name(), access.frequency);
     let spellings = match access.sampler {
+        Sampler::Imported => Default::default(),
         Sampler::None => ["no sampler ".into(), String::new()],
         Sampler::Ptrace => [format!("{sampler} at {rate} Hz "), format!("{sampler} ")],
         _ => [format!("{sampler} at {rate} Hz "), format!("{rate} Hz ")],

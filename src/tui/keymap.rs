@@ -67,6 +67,11 @@ pub enum Action {
     Pause,
     Snapshot,
     Compare,
+    Flip,
+    Normalise,
+    Annotate,
+    Export,
+    Copy,
     Window,
     Invert,
     Mode,
@@ -151,10 +156,12 @@ pub const BINDINGS: &[Binding] = &[
     Binding { label: "(, )", help: "halve or double the load's connections", hints: &[(Some(Latency), "connections")], keys: &[
         (Char(')'), Nudge(MoreConnections)), (Char('('), Nudge(FewerConnections)),
     ] },
+    Binding { label: "b", help: "in a comparison, flip the flame between B's widths and A's", keys: &[(Char('b'), Flip)], hints: &[(Some(ViewId::Compare), "flip")] },
+    Binding { label: "u", help: "compare shares, time in each second, or time per request", keys: &[(Char('u'), Normalise)], hints: &[(Some(ViewId::Compare), "unit")] },
     Binding { label: "s", help: "save a snapshot of the whole run", keys: &[(Char('s'), Snapshot)], hints: &[(None, "snapshot")] },
     Binding { label: "g", help: "group threads by pool, by process, or not at all", keys: &[(Char('g'), Group)], hints: &[(Some(Threads), "group")] },
     Binding { label: "<, >", help: "sort by the previous or next column; in code, go to a hotter or cooler line; in time, change the heat map", hints: &[
-        (Some(Threads), "sort"), (Some(Hot), "sort"), (Some(Code), "hot lines"), (Some(Time), "heat map"),
+        (Some(Threads), "sort"), (Some(Hot), "sort"), (Some(ViewId::Compare), "self/total"), (Some(Code), "hot lines"), (Some(Time), "heat map"),
     ], keys: &[
         (Char('>'), Sort(Forward)), (Char('<'), Sort(Backward)),
     ] },
@@ -164,7 +171,10 @@ pub const BINDINGS: &[Binding] = &[
     Binding { label: "z", help: "hide or show waits for work, such as a pool's idle threads", keys: &[(Char('z'), Idle)], hints: &[(Some(Flame), "idle"), (Some(Locks), "idle")] },
     Binding { label: "d", help: "time each call of the selected function, or stop (needs root)", keys: &[(Char('d'), TimeCalls)], hints: &[(Some(Flame), "time"), (Some(Hot), "time")] },
     Binding { label: "x", help: "colour the flame by stalls, or by whose code it is", keys: &[(Char('x'), Colour)], hints: &[(Some(Flame), "stalls")] },
-    Binding { label: "c", help: "compare with the newest snapshot; again for an older one", keys: &[(Char('c'), Compare)], hints: &[(None, "compare")] },
+    Binding { label: "c", help: "compare with a snapshot, or with the time range; again to choose another", keys: &[(Char('c'), Compare)], hints: &[(Some(ViewId::Compare), "choose"), (None, "compare")] },
+    Binding { label: "a", help: "in that list, give a snapshot a label and a note", keys: &[(Char('a'), Annotate)], hints: &[] },
+    Binding { label: "e", help: "export what is shown", keys: &[(Char('e'), Export)], hints: &[(None, "export")] },
+    Binding { label: "y", help: "copy the selected stack, or else a summary, to the terminal's clipboard", keys: &[(Char('y'), Action::Copy)], hints: &[] },
     Binding { label: "w", help: "window: the last 10 s, the whole run, 60 s or 2 s", keys: &[(Char('w'), Window)], hints: &[(None, "window")] },
     Binding { label: "Space", help: "pause the screen; recording goes on", keys: &[(Char(' '), Pause)], hints: &[(None, "pause")] },
     Binding { label: "t, T", help: "narrow to the next or previous thread", hints: &[(Some(Flame), "thread"), (Some(Hot), "thread"), (Some(Latency), "thread")], keys: &[

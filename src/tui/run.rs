@@ -1,21 +1,22 @@
 //! The loops that connect the terminal, a session and the disk to the pure parts of the screen.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::mpsc::{Sender, channel};
 use std::thread::{self, Scope};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
-use super::data::Opened;
-use super::frame;
+use super::data::Baseline;
 use super::keymap::ViewId;
 use super::picker::{Choice, Picker};
 use super::state::State;
 use super::terminal::{Input, Screen};
 use super::update::{self, Effect};
+use super::{frame, menu};
 use crate::engine::{Session, Setup, Status};
+use crate::formats::snapshot::Card;
 use crate::formats::{self, snapshot};
 use crate::model::{Pid, Recording};
 use crate::target::{Scanner, check_attachable};
@@ -68,7 +69,7 @@ pub fn view(
 ) -> Result<Vec<PathBuf>> {
     let mut state = State::new(Status { recording: Arc::new(shown.1), ..Status::default() }, Some(shown.0));
     if let Some((path, recording)) = baseline {
-        update::opened(&mut state, Ok(Opened { path, recording: Arc::new(recording) }));
+        update::opened(&mut state, Ok(Baseline::file(path, recording)));
         state.view = ViewId::Compare;
     }
     show(screen, state, None)
@@ -77,7 +78,9 @@ pub fn view(
 /// The result of work on the disk, which is done on other threads so that the screen goes on.
 enum Done {
     Saved(Result<PathBuf>),
-    Opened(Result<Opened>),
+    Opened(Result<Baseline>),
+    Listed(Vec<Card>),
+    Exported(Result<PathBuf>),
 }
 
 impl Done {
@@ -85,6 +88,8 @@ impl Done {
         match self {
             Self::Saved(result) => update::saved(state, result),
             Self::Opened(result) => update::opened(state, result),
+            Self::Listed(cards) => menu::listed(state, cards),
+            Self::Exported(result) => update::exported(state, result),
         }
     }
 }
@@ -113,6 +118,10 @@ fn show(screen: Screen, mut state: State, session: Option<&Session>) -> Result<V
             }
             done.try_iter().for_each(|done| done.apply(&mut state));
             state.drawn = screen.draw(|canvas| frame::draw(&state, canvas))?;
+            if let Some(trees) = state.data.unprepared().filter(|_| session.is_none()) {
+                // Nothing waits for it at the end.
+                thread::spawn(move || trees.prepare());
+            }
             let effect = match screen.next(Duration::MAX) {
                 Input::Key(key) => update::key(&mut state, key),
                 Input::Mouse(event) => update::mouse(&mut state, event),
@@ -130,36 +139,39 @@ fn show(screen: Screen, mut state: State, session: Option<&Session>) -> Result<V
                 Some(Effect::Save(recording)) => {
                     start(jobs, &screen, &results, move || Done::Saved(snapshot::save_new(&recording)))
                 }
-                Some(Effect::OpenBaseline { after }) => {
-                    let (saved, shown) = (state.saved.clone(), state.file.clone());
-                    start(jobs, &screen, &results, move || {
-                        Done::Opened(open_baseline(saved, shown.as_deref(), after.as_deref()))
+                Some(Effect::Copy(text)) => screen.copy(&text),
+                Some(Effect::Export(job)) => start(jobs, &screen, &results, || Done::Exported(job())),
+                Some(Effect::Open(path)) => start(jobs, &screen, &results, || open(path)),
+                Some(Effect::List { quick }) => {
+                    let list = lister(&state);
+                    start(jobs, &screen, &results, move || match list() {
+                        cards if quick && cards.len() == 1 => open(cards[0].path.clone()),
+                        cards => Done::Listed(cards),
+                    });
+                }
+                Some(Effect::Annotate(path, [label, note])) => {
+                    let list = lister(&state);
+                    start(jobs, &screen, &results, move || match snapshot::annotate(&path, &label, &note) {
+                        Ok(()) => Done::Listed(list()),
+                        Err(error) => Done::Exported(Err(error)),
                     });
                 }
             }
         }
     })?;
     for done in done.try_iter() {
-        if let Done::Saved(result) = done {
+        if let Done::Saved(result) | Done::Exported(result) = done {
             state.saved.push(result?);
         }
     }
     Ok(state.saved)
 }
 
-/// Goes through the snapshots of this run and then those in the working directory, newest first,
-/// and passes over any that cannot be read.
-fn open_baseline(mut paths: Vec<PathBuf>, shown: Option<&Path>, after: Option<&Path>) -> Result<Opened> {
-    paths.reverse();
-    let others: Vec<_> = snapshot::at_hand().into_iter().filter(|path| !paths.contains(path)).collect();
-    paths.extend(others);
-    let shown = shown.and_then(|path| path.canonicalize().ok());
-    paths.retain(|path| path.canonicalize().ok() != shown);
-    let next = paths.iter().position(|path| Some(path.as_path()) == after).map_or(0, |at| at + 1);
-    paths.rotate_left(next);
-    let mut attempts =
-        paths.into_iter().map(|path| Ok(Opened { recording: Arc::new(formats::open(&path)?), path }));
-    let first: Result<Opened> =
-        attempts.next().context("there is no snapshot to compare with; s saves one")?;
-    first.or_else(|error| attempts.find(Result::is_ok).unwrap_or(Err(error)))
+fn open(path: PathBuf) -> Done {
+    Done::Opened(formats::open(&path).map(|recording| Baseline::file(path, recording)))
+}
+
+fn lister(state: &State) -> impl FnOnce() -> Vec<Card> + Send + use<> {
+    let (saved, shown) = (state.saved.clone(), state.file.clone());
+    move || snapshot::at_hand(&saved, shown.as_deref())
 }

@@ -9,6 +9,7 @@ use super::keymap::ViewId;
 use super::theme::Tone;
 use crate::analysis::{Group, Latency, Window};
 use crate::engine::Status;
+use crate::formats::snapshot::Card;
 use crate::model::{Function, Location, Nanos, SourceLine, Tempo};
 use crate::target::OutputLines;
 
@@ -60,6 +61,32 @@ impl Default for CodeState {
     }
 }
 
+#[derive(Default)]
+pub struct CompareState {
+    pub cursor: Option<Function>,
+    /// Functions are in order of the change of their total, not of their own.
+    pub by_total: bool,
+    /// The flame has A's widths.
+    pub is_flipped: bool,
+    pub zooms: Vec<Trail>,
+    /// Of the panes beside the functions, where there is no room for all; the histograms follow the last.
+    pub page: usize,
+}
+
+pub enum Choices {
+    Exports,
+    /// The range, if one is selected, comes before these.
+    Baselines(Vec<Card>),
+}
+
+/// A list that covers the view, and takes the keys.
+pub struct Menu {
+    pub choices: Choices,
+    pub cursor: usize,
+    /// The label and the note of the selected snapshot, while they are typed.
+    pub draft: Option<String>,
+}
+
 pub struct State {
     pub data: Data,
     /// The newest, which is ahead of `data` during a pause.
@@ -93,7 +120,8 @@ pub struct State {
     /// By its tag.
     pub lock: Option<u16>,
     pub timeline_top: usize,
-    pub changes_top: usize,
+    pub compare: CompareState,
+    pub menu: Option<Menu>,
     /// The first line of output shown, counted from the very first. Absent while following the end.
     pub output_top: Option<usize>,
     /// Where things were when the screen was last drawn.
@@ -127,7 +155,8 @@ impl State {
             tail: None,
             lock: None,
             timeline_top: 0,
-            changes_top: 0,
+            compare: CompareState::default(),
+            menu: None,
             output_top: None,
             drawn: Spots::default(),
         }

@@ -8,15 +8,18 @@ use ratatui::layout::Rect;
 use ratatui::style::{Color, Modifier};
 
 use super::canvas::Canvas;
-use super::data::Opened;
+use super::data::Baseline;
 use super::keymap::BINDINGS;
 use super::picker::{Choice, Picker};
 use super::state::State;
 use super::theme::{Colors, Theme};
 use super::update::{self, Effect};
 use crate::engine::{Command, End, Status};
+use crate::formats::snapshot::Card;
 use crate::model::fixture::Fixture;
-use crate::model::{Ability, Cause, Excerpt, Gap, Pid, Recording, Role, Sampler, StallUnit, Stat};
+use crate::model::{
+    Ability, Cause, Excerpt, Gap, Meta, Nanos, Pid, Recording, Role, Sampler, StallUnit, Stat,
+};
 use crate::target::{Candidate, OutputLines};
 
 const PLAIN: Theme = Theme { colors: Colors::None, ascii: false };
@@ -110,7 +113,7 @@ fn has(screen: &str, words: &[&str]) {
 fn every_view_is_complete_at_80_by_24() {
     let mut ui = Ui::new(Fixture::server());
     let baseline = Fixture::of(&[("run;handle;Index::lookup", 100), ("run;handle;to_json;libc`memcpy", 300)]);
-    update::opened(&mut ui.state, Ok(Opened { path: "before.stall".into(), recording: Arc::new(baseline) }));
+    update::opened(&mut ui.state, Ok(Baseline::file("before.stall".into(), baseline)));
     insta::assert_snapshot!(["1", "2", "3", "4", "5", "7", "?"].map(|key| ui.press(key)).join("\n"));
 }
 
@@ -426,11 +429,11 @@ proptest::proptest! {
     fn any_keys_at_any_size_leave_a_way_out(
         size in (0_u16..170, 0_u16..50),
         presses in proptest::collection::vec(proptest::num::usize::ANY, 0..40),
-        which in 0..4,
+        which in 0..5,
     ) {
         let keys: Vec<_> = BINDINGS.iter().flat_map(|binding| binding.keys).map(|bound| bound.0).collect();
-        let mut ui = Ui::new([Recording::default, Fixture::server, stalling, Fixture::waiting][which as usize]());
-        update::opened(&mut ui.state, Ok(Opened { path: "a".into(), recording: Arc::new(Fixture::of(&[("run", 1)])) }));
+        let mut ui = Ui::new([Recording::default, Fixture::server, stalling, Fixture::waiting, imported][which as usize]());
+        update::opened(&mut ui.state, Ok(Baseline::file("a".into(), Fixture::paced())));
         ui.state.output = Some(OutputLines { dropped: 3, lines: ["漢字".repeat(99).into()].into() });
         ui.area = Rect::new(0, 0, size.0, size.1);
         for press in presses {
@@ -463,4 +466,82 @@ fn a_load_has_its_cost_its_warning_and_its_keys() {
     let mut idle = Ui::new(Fixture::waiting());
     assert!(update::key(&mut idle.state, key('+')).is_none());
     has(&idle.draw(), &["no load is running", "!CPU/req"]);
+}
+
+/// Ten seconds in which `parse` takes so many of each half second's milliseconds, and `last` 30.
+fn shop(parse: u32, last: &str) -> Recording {
+    let mut run = Fixture::new();
+    let worker = run.thread(100, 101, "worker-1");
+    run.recorder.meta_mut().started = parse.into();
+    for _ in 0..20 {
+        run.spend(worker, "run;handle;parse", parse)
+            .spend(worker, "run;handle;lookup", 200)
+            .spend(worker, last, 30);
+        let latency = &mut run.load(1000).latency;
+        (1..=10).for_each(|step| latency.record_many(Nanos(u64::from(parse) * 2000 * step), 100));
+        run.tick();
+    }
+    run.finish()
+}
+
+#[test]
+fn a_comparison_marks_flips_normalises_and_zooms() {
+    let mut ui = Ui::new(shop(200, "run;flush"));
+    update::opened(&mut ui.state, Ok(Baseline::file("before.stall".into(), shop(100, "run;compact"))));
+    insta::assert_snapshot!(["7", "buul", "l>j\n"].map(|keys| ui.press(keys)).join("\n"));
+    has(&ui.press("\x1b\x1b/compact\n"), &["compact  A 30.0 µs  B 0 ns", "(gone)"]);
+    ui.area = Rect::new(0, 0, 160, 48);
+    has(&ui.draw(), &["99% CI", "Pools", "worker-*", "Latency: requests", "parse"]);
+}
+
+#[test]
+fn one_time_is_compared_with_another() {
+    let mut ui = Ui::new(Fixture::waiting());
+    has(&ui.press("]}}}c"), &["A is 0.0 to 2.0 s", "B is the last 10 s"]);
+    has(&ui.press("\x1b"), &["overlap in time"]);
+    has(&ui.press("[[[[[[[[["), &["B is 5.5 to 6.0 s", "reload", "!overlap"]);
+}
+
+#[test]
+fn the_menus_choose_a_snapshot_a_label_and_a_format() {
+    let mut ui = Ui::new(Fixture::server());
+    let meta = Meta { label: "v1.2".into(), note: "no cache".into(), ..Meta::default() };
+    let cards =
+        [("new.stall", Err("it comes from a newer stalltop".into())), ("old.stall", Ok(Arc::new(meta)))];
+    super::menu::listed(&mut ui.state, cards.map(|(path, meta)| Card { path: path.into(), meta }).into());
+    has(&ui.draw(), &["Compare with", "unreadable", "v1.2", "no cache"]);
+    has(&ui.press("ja, q"), &["v1.2: no cache, q"]);
+    let [annotated, chosen] = [(); 2].map(|()| update::key(&mut ui.state, KeyCode::Enter));
+    assert!(
+        matches!(annotated, Some(Effect::Annotate(path, texts)) if path == *"old.stall" && texts == ["v1.2", "no cache, q"])
+    );
+    assert!(matches!(chosen, Some(Effect::Open(path)) if path == *"old.stall"));
+    has(&ui.press("2e"), &["Export: last 10 s", "html", "hgrm"]);
+    has(&ui.press("\x1b"), &["!Export"]);
+}
+
+#[test]
+fn y_copies_the_selected_stack_or_else_the_report() {
+    let mut ui = Ui::new(Fixture::server());
+    let mut copied = |keys| {
+        ui.press(keys);
+        let Some(Effect::Copy(text)) = update::key(&mut ui.state, key('y')) else {
+            panic!("nothing was copied")
+        };
+        text
+    };
+    has(&copied("1"), &["samples", "worker-1"]);
+    assert_eq!(copied("2/memcpy\n"), "memcpy  (libc)\nto_json  (shop)\nhandle  (shop)\nrun  (shop)\n");
+}
+
+#[test]
+fn a_folded_file_shows_its_flame_and_claims_nothing_else() {
+    let mut ui = Ui::new(imported());
+    insta::assert_snapshot!(["1", "3", "9["].map(|keys| ui.press(keys)).join("\n"));
+}
+
+fn imported() -> Recording {
+    let file = tempfile::tempdir().unwrap();
+    std::fs::write(file.path().join("old.folded"), "main;parse 30\nmain;write;sys_write_[k] 10.5\n").unwrap();
+    crate::formats::open(&file.path().join("old.folded")).unwrap()
 }

@@ -6,11 +6,12 @@ use std::sync::Arc;
 use crossterm::event::{KeyCode, MouseButton, MouseEvent, MouseEventKind};
 
 use super::canvas::{List, Spot};
-use super::data::Opened;
+use super::data::Baseline;
 use super::keymap::{self, Action, Motion, ViewId, Way};
-use super::state::{FlameState, State, WINDOWS};
+use super::state::{Choices, FlameState, Menu, State, WINDOWS};
 use super::theme::Tone;
 use super::views::{self, findings, help, time};
+use super::{menu, share};
 use crate::analysis::{Grouping, Latency, Window};
 use crate::engine::{Command, Status};
 use crate::formats::shown;
@@ -22,10 +23,16 @@ pub enum Effect {
     Repaint,
     Send(Command),
     Save(Arc<Recording>),
-    /// Read the newest snapshot, or the next older than this one.
-    OpenBaseline {
-        after: Option<PathBuf>,
+    Open(PathBuf),
+    /// List the snapshots at hand. If `quick`, a lone one is opened instead.
+    List {
+        quick: bool,
     },
+    /// Give a snapshot a label and a note, and list them anew.
+    Annotate(PathBuf, [String; 2]),
+    /// Write a file, and say where.
+    Export(Box<dyn FnOnce() -> anyhow::Result<PathBuf> + Send>),
+    Copy(String),
 }
 
 pub fn published(state: &mut State, status: Status, output: Option<OutputLines>) {
@@ -55,19 +62,28 @@ pub fn saved(state: &mut State, result: anyhow::Result<PathBuf>) {
     }
 }
 
-pub fn opened(state: &mut State, result: anyhow::Result<Opened>) {
+pub fn opened(state: &mut State, result: anyhow::Result<Baseline>) {
     match result {
         Ok(baseline) => {
             state.data.set_baseline(baseline);
-            (state.stale_baseline, state.changes_top) = (false, 0);
+            (state.stale_baseline, state.compare.cursor, state.compare.zooms) = (false, None, Vec::new());
         }
         Err(error) => state.say(Tone::Warning, format!("{error:#}")),
     }
 }
 
+pub fn exported(state: &mut State, result: anyhow::Result<PathBuf>) {
+    match result {
+        Ok(path) => state.say(Tone::Good, format!("wrote {}", shown(&path))),
+        Err(error) => state.say(Tone::Bad, format!("{error:#}")),
+    }
+}
+
 pub fn key(state: &mut State, key: KeyCode) -> Option<Effect> {
     state.message = None;
-    if state.typing {
+    if state.menu.is_some() {
+        return menu::key(state, key);
+    } else if state.typing {
         if keymap::edit(&mut state.data.ask().search, key) {
             return None;
         }
@@ -90,6 +106,7 @@ pub fn mouse(state: &mut State, event: MouseEvent) -> Option<Effect> {
         MouseEventKind::Down(MouseButton::Right) => Action::Back,
         MouseEventKind::Down(MouseButton::Left) => match state.drawn.at((event.column, event.row).into())? {
             Spot::Button(action) => action,
+            spot if state.menu.is_some() => return menu::click(state, spot),
             spot => {
                 (state.message, state.typing) = (None, false);
                 (views::of(state.view).click)(state, spot);
@@ -106,16 +123,20 @@ fn act(state: &mut State, action: Action) -> Option<Effect> {
     match action {
         Action::Quit => return Some(Effect::Quit),
         Action::Repaint => return Some(Effect::Repaint),
+        _ if state.menu.is_some() => return menu::act(state, action),
         Action::Help => state.help = state.help.is_none().then_some(0),
         Action::Back | Action::Enter if state.help.is_some() => state.help = None,
         Action::Move(motion) if state.help.is_some() => {
             state.help = Some(state.drawn.scrolled(List::Help, help::MAX_LINES, motion));
         }
         Action::Compare if state.view == ViewId::Compare && !state.stale_baseline => {
-            return Some(Effect::OpenBaseline {
-                after: state.data.baseline().map(|opened| opened.path.clone()),
-            });
+            return Some(Effect::List { quick: false });
         }
+        Action::Compare if state.view != ViewId::Compare && state.data.query().range.is_some() => {
+            menu::compare_with_range(state)
+        }
+        Action::Export => state.menu = Some(Menu { choices: Choices::Exports, cursor: 0, draft: None }),
+        Action::Copy => return Some(Effect::Copy(share::copy(state))),
         Action::Compare => return show(state, ViewId::Compare),
         Action::Show(view) => return show(state, view),
         Action::CycleView(way) => {
@@ -139,9 +160,12 @@ fn act(state: &mut State, action: Action) -> Option<Effect> {
         Action::Find(_) if state.data.query().search.is_empty() => {
             state.say(Tone::Faint, "press / to search")
         }
+        Action::Window | Action::Shift(_) | Action::Stretch(_) if state.data.recording().is_timeless() => {
+            state.say(Tone::Faint, "the imported file does not say when its samples were taken")
+        }
         Action::Window => {
             let current = WINDOWS.iter().position(|&window| window == state.data.query().window);
-            let query = state.data.ask();
+            let mut query = state.data.ask();
             if query.range.take().is_none() {
                 query.window = WINDOWS[Way::Forward.step(current, WINDOWS.len())?];
             }
@@ -194,8 +218,11 @@ fn show(state: &mut State, view: ViewId) -> Option<Effect> {
         views::code::open(state, function);
     }
     (state.view, state.help) = (view, None);
-    let wants_baseline = view == ViewId::Compare && (state.stale_baseline || state.data.baseline().is_none());
-    wants_baseline.then_some(Effect::OpenBaseline { after: None })
+    match state.saved.last().filter(|_| state.stale_baseline) {
+        _ if view != ViewId::Compare => None,
+        Some(path) => Some(Effect::Open(path.clone())),
+        None => state.data.baseline().is_none().then_some(Effect::List { quick: true }),
+    }
 }
 
 fn cycle_series(state: &mut State) {
@@ -248,7 +275,12 @@ fn time_calls(state: &mut State) -> Option<Effect> {
 /// Goes through the threads that are in the flame, in an order that does not change, and then back to all.
 fn cycle_filter(state: &mut State, way: Way) {
     let has_waits = matches!(state.data.window().basis(), Basis::Waits | Basis::Wall);
-    let ran = state.data.rows().iter().filter(|row| has_waits || row.rates.cpu.value() > Some(0.0));
+    let has_threads = state.data.recording().has_threads();
+    let ran = state
+        .data
+        .rows()
+        .iter()
+        .filter(|row| has_threads && (has_waits || row.rates.cpu.value() != Some(0.0)));
     let mut filters: Vec<_> = ran.map(|row| Some(row.group.clone())).chain([None]).collect();
     filters.sort();
     let current = filters.iter().position(|filter| *filter == state.data.query().filter);

@@ -46,7 +46,7 @@ fn the_demo_shows_a_flame_without_perf_events() {
     let mut terminal = Terminal::open(&lab, "demo");
     terminal.shows(&["ptrace", "worker-1", "all  total 100%", "req/s", "p50"]);
     terminal.finds("lookup");
-    terminal.press("5").shows(&["mean wait", "no switch records"]);
+    terminal.press("5j").shows(&["mean wait", "no switch records"]);
     assert!(terminal.press("q").finish().success());
 }
 

@@ -85,7 +85,7 @@ fn a_damaged_snapshot_is_refused() {
     for command in ["report", "view", "export --format svg"] {
         refuses(&lab, &format!("{command} cut"), "cut short", "again");
         refuses(&lab, &format!("{command} flipped"), "damaged", "again");
-        refuses(&lab, &format!("{command} empty"), "not a stalltop snapshot", "stalltop record");
+        refuses(&lab, &format!("{command} empty"), "it is empty", "stalltop record");
         refuses(&lab, &format!("{command} absent"), "no such file", "check the path");
     }
 }

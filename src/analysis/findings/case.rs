@@ -55,7 +55,7 @@ fn walk(tree: &CallTree, lines: &FxHashMap<Function, SourceLine>) -> Spent {
         }
         let is_kernel = tree.function(id).is_some_and(|function| function.origin == Origin::Kernel);
         let is_leaf = node.total < tree.total() * NEGLIGIBLE;
-        let (weight, mix) = if is_leaf { (node.total, &node.mix) } else { (node.own, &node.own_mix) };
+        let (weight, mix) = if is_leaf { (node.total, tree.mix(id)) } else { (node.own, tree.own_mix(id)) };
         let whole = [Some(Topic::Anything), is_kernel.then_some(Topic::Kernel), habit.map(Topic::Habit)];
         let is_explained = habit.is_some_and(Habit::explains_stalls);
         let stalls = Cause::ALL
@@ -65,7 +65,7 @@ fn walk(tree: &CallTree, lines: &FxHashMap<Function, SourceLine>) -> Spent {
         for (topic, weight) in parts.filter(|part| part.1 > 0.0) {
             *spent.entry((topic, author)).or_default() += weight;
         }
-        work.extend(node.children.iter().filter(|_| !is_leaf).map(|&child| (child, author, habit)));
+        work.extend(tree.children(id).filter(|_| !is_leaf).map(|child| (child, author, habit)));
     }
     spent
 }
@@ -87,7 +87,7 @@ impl<'a> Case<'a> {
     ) -> Option<Self> {
         let (usage, rates) = (scope.usage(), Summary::of(scope).rates);
         let demand = rates.cpu.value()? + rates.queued.value().unwrap_or(0.0);
-        (demand >= BUSY && usage.cpu() >= ENOUGH).then(|| Self {
+        (demand >= BUSY && usage.cpu() >= ENOUGH && scope.is_time()).then(|| Self {
             scope,
             tree,
             usage,
@@ -107,7 +107,7 @@ impl<'a> Case<'a> {
     }
 
     pub fn chore(&self, chore: Chore) -> f64 {
-        share(self.tree.nodes[CallTree::ROOT].mix.chores[chore as usize], self.tree.total())
+        share(self.tree.mix(CallTree::ROOT).chores[chore as usize], self.tree.total())
     }
 
     pub fn responsible(&self, topic: Topic) -> Option<Function> {

@@ -17,7 +17,7 @@ use crate::model::{
 
 const REGIONS: usize = 20;
 
-fn round(value: f64) -> f64 {
+pub(super) fn round(value: f64) -> f64 {
     (value * 1000.0).round() / 1000.0
 }
 
@@ -25,7 +25,7 @@ pub fn number(figure: &Figure) -> Option<f64> {
     figure.value().map(round)
 }
 
-fn histogram(histogram: &Histogram) -> Value {
+pub(super) fn histogram(histogram: &Histogram) -> Value {
     let micros = |percent| histogram.percentile(percent).map(|nanos| nanos.0 as f64 / 1000.0);
     json!({
         "count": histogram.count(),
@@ -34,7 +34,9 @@ fn histogram(histogram: &Histogram) -> Value {
 }
 
 pub fn machine(machine: &Machine) -> Value {
-    json!({"host": *machine.host, "kernel": *machine.kernel, "arch": *machine.arch, "cpu": *machine.cpu, "cpus": machine.cpus})
+    let [host, kernel, arch, cpu] = [&machine.host, &machine.kernel, &machine.arch, &machine.cpu]
+        .map(|text| Some(&**text).filter(|text| !text.is_empty()));
+    json!({"host": host, "kernel": kernel, "arch": arch, "cpu": cpu, "cpus": (machine.cpus > 0).then_some(machine.cpus)})
 }
 
 /// Each missing ability with its reason and remedy.
@@ -157,6 +159,7 @@ fn report(scope: &Scope) -> Value {
     let rows = |grouping| {
         rows(scope, grouping)
             .iter()
+            .filter(|_| recording.has_threads())
             .map(|row| waits::with_states(thread(row, &meta.access), scope, row))
             .collect::<Value>()
     };
@@ -170,7 +173,7 @@ fn report(scope: &Scope) -> Value {
         let entries = scope.entries(SeriesId::from_index(index));
         let (samples, total) =
             entries.fold((0, 0.0), |sum, (entry, weight)| (sum.0 + u64::from(entry.count), sum.1 + weight));
-        json!({"name": *series.name, "samples": samples, "total": total as u64})
+        json!({"name": *series.name, "samples": samples, "total": if series.decimals > 0 { json!((total * 1e6).round() / 1e6) } else { json!(total as u64) }})
     });
     let lines = busiest_lines(scope);
     let functions = hot.functions.iter().map(|hot| {
@@ -189,8 +192,11 @@ fn report(scope: &Scope) -> Value {
         "schema": 1,
         "name": *meta.name,
         "command": texts(&meta.command),
-        "started": super::report::started(meta),
-        "duration_s": round(scope.length().seconds()),
+        "label": *meta.label,
+        "note": *meta.note,
+        "started": (meta.started > 0).then(|| super::report::started(meta)),
+        "duration_s": (!recording.is_timeless()).then(|| round(scope.length().seconds())),
+        "exit_status": meta.exit_status,
         "measure": scope.measure(),
         "machine": machine(&meta.machine),
         "settings": meta.settings.iter().map(|(name, value)| (&**name, &**value)).collect::<Value>(),

@@ -13,7 +13,8 @@ use crate::analysis::{
     busiest_lines, findings, regions, rows, sources,
 };
 use crate::model::{
-    Ability, Basis, Figure, Format, Function, Machine, Meta, Requests, SeriesId, SourceLine, Unnamed,
+    Ability, Access, Basis, Figure, Format, Function, Machine, Meta, Reading, Requests, Sampler, SourceLine,
+    Text, Unnamed,
 };
 
 const ROWS: usize = 15;
@@ -33,16 +34,42 @@ pub fn command(meta: &Meta) -> String {
     meta.command.iter().map(|word| &**word).collect::<Vec<_>>().join(" ")
 }
 
+/// Empty if nothing is known of it.
 pub fn machine(machine: &Machine) -> String {
-    format!("{}, {} x {}, Linux {}", machine.host, machine.cpus, machine.cpu, machine.kernel)
+    let known = |text: &Text, part: String| (!text.is_empty()).then_some(part);
+    let parts = [
+        known(&machine.host, machine.host.to_string()),
+        known(&machine.cpu, format!("{} x {}", machine.cpus, machine.cpu)),
+        known(&machine.kernel, format!("Linux {}", machine.kernel)),
+    ];
+    Vec::from_iter(parts.into_iter().flatten()).join(", ")
+}
+
+/// Its name, its label and when it began, as far as it has those.
+pub fn title(meta: &Meta) -> String {
+    let label = (!meta.label.is_empty()).then(|| format!(" ({})", meta.label));
+    let date = (meta.started > 0).then(|| format!(", recorded {}", started(meta)));
+    format!("{}{}{}", meta.name, label.unwrap_or_default(), date.unwrap_or_default())
 }
 
 /// One line on how much was sampled and how well, or why nothing was.
 pub fn sampling(scope: &Scope) -> String {
-    let (recording, quality) = (scope.recording, Quality::of(scope));
+    sampled(scope, &Quality::of(scope))
+}
+
+/// The same, given the scope's `quality`.
+pub fn sampled(scope: &Scope, quality: &Quality) -> String {
+    let recording = scope.recording;
     let (access, length) = (&recording.meta.access, Format::Time.show(scope.length().0 as f64));
     let is_sampled = matches!(scope.basis(), Basis::Samples | Basis::Allocations);
     match quality.samples {
+        samples if recording.meta.is_imported() => format!(
+            "{samples} sample{}{} (imported), {} named, {} lost",
+            if samples == 1 { "" } else { "s" },
+            if recording.is_timeless() { String::new() } else { format!(" in {length}") },
+            quality.named.show(Format::Percent),
+            quality.lost
+        ),
         _ if !is_sampled && scope.total() == 0.0 => format!("nothing of {} in {length}", scope.measure()),
         0 if access.gap(Ability::Stacks).is_some() => {
             format!("no samples in {length}: stacks were not available")
@@ -93,76 +120,96 @@ pub fn throughput(requests: &Requests) -> String {
     format!("{}, {rate}/s, {in_flight} in flight{}", requests.latency.count(), unsent.unwrap_or_default())
 }
 
-fn write_load(summary: &Summary, out: &mut dyn Write) -> io::Result<()> {
+type Facts = Vec<(&'static str, String)>;
+
+fn load(summary: &Summary) -> Facts {
+    let mut facts = Facts::new();
     if let Some(requests) = &summary.requests {
-        writeln!(out, "  load      {}", pace(requests))?;
-        writeln!(out, "  requests  {}", throughput(requests))?;
-        writeln!(out, "  answers   {}", requests.status_list())?;
-        writeln!(out, "  errors    {}", requests.error_list())?;
         let PerRequest { cpu, switches, instructions } = &summary.per_request;
         let [switches, instructions] = [switches, instructions].map(|count| count.show(Format::Count));
-        writeln!(
-            out,
-            "  each      CPU {}, switches {switches}, instructions {instructions} per request",
+        let each = format!(
+            "CPU {}, switches {switches}, instructions {instructions} per request",
             cpu.show(Format::Time)
-        )?;
+        );
+        facts.extend([("load", pace(requests)), ("requests", throughput(requests))]);
+        facts.extend([
+            ("answers", requests.status_list()),
+            ("errors", requests.error_list()),
+            ("each", each),
+        ]);
         // A generator that is short of CPU time is a finding.
-        if let Some(strain) = requests.strain().filter(|strain| !strain.is_generator) {
-            writeln!(out, "  warning   {}", strain.message())?;
-        }
+        facts.extend(
+            requests
+                .strain()
+                .filter(|strain| !strain.is_generator)
+                .map(|strain| ("warning", strain.message())),
+        );
     }
-    summary.readings.iter().try_for_each(|reading| {
-        writeln!(
-            out,
-            "  metric    {} {} ({} is better)",
-            reading.name,
-            reading.shown(),
-            reading.better.name()
-        )
-    })
+    let metric =
+        |it: &Reading| ("metric", format!("{} {} ({} is better)", it.name, it.shown(), it.better.name()));
+    facts.into_iter().chain(summary.readings.iter().map(metric)).collect()
+}
+
+fn usage(rates: &Rates, access: &Access) -> Facts {
+    let (cpu, ipc) = (rates.cpu.show(Format::Percent), rates.ipc.show(Format::Ratio));
+    let stalled = stalled(&rates.stalled, &rates.estimate, Format::Percent);
+    let mut facts = vec![("usage", format!("CPU {cpu} of a core, IPC {ipc}, stalled {stalled}"))];
+    if rates.ipc.value().is_some() && access.sampler != Sampler::Imported {
+        let Rates { frontend, backend, branch_misses, cache_misses, counted, ghz, .. } = rates;
+        let [frontend, backend, branches, cache, counted] =
+            [frontend, backend, branch_misses, cache_misses, counted]
+                .map(|figure| figure.show(Format::Percent));
+        let (ghz, unit) = (ghz.show(Format::Ratio), access.stall_unit.name());
+        facts.push(("stalls", format!("front end {frontend}, back end {backend} of {unit}")));
+        facts.push((
+            "counters",
+            format!(
+                "{ghz} GHz, branch misses {branches}, cache misses {cache}, counted {counted} of the time"
+            ),
+        ));
+    }
+    facts
+}
+
+/// The head of a report, each line with its name.
+pub fn facts(scope: &Scope) -> Facts {
+    let (meta, summary, room) = (&scope.recording.meta, Summary::of(scope), Room::of(scope));
+    let mut facts = vec![
+        ("about", meta.note.to_string()),
+        ("command", command(meta)),
+        ("machine", machine(&meta.machine)),
+        ("samples", sampling(scope)),
+    ];
+    facts.extend(
+        (!scope.is_cpu_time())
+            .then(|| ("shown", format!("{}, {} in all", scope.measure(), scope.show(scope.total())))),
+    );
+    if meta.is_imported() && scope.recording.series.len() > 1 {
+        facts.push((
+            "events",
+            Vec::from_iter(scope.recording.series.iter().map(|series| &*series.name)).join(", "),
+        ));
+    }
+    facts.extend(usage(&summary.rates, &meta.access));
+    if !meta.is_imported() {
+        facts.push((
+            "cost",
+            format!("{} of a core for stalltop", Quality::of(scope).cost.show(Format::Percent)),
+        ));
+    }
+    let known = room.readings.iter().filter(|reading| room.matters && reading.figure.value().is_some());
+    let known = known.map(|reading| format!("{} {}", reading.label, reading.figure.show(reading.format)));
+    facts.push(("cgroup", Vec::from_iter(known).join("  ")));
+    facts.extend(load(&summary));
+    facts.extend(meta.warnings().into_iter().chain(meta.access.explanations()).map(|note| ("note", note)));
+    facts.retain(|fact| !fact.1.is_empty());
+    facts
 }
 
 pub fn write(scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
     let (meta, tree, lines) = (&scope.recording.meta, CallTree::of(scope), busiest_lines(scope));
-    let summary = Summary::of(scope);
-    writeln!(out, "{}, recorded {}", meta.name, started(meta))?;
-    writeln!(out, "  command   {}", command(meta))?;
-    writeln!(out, "  machine   {}", machine(&meta.machine))?;
-    writeln!(out, "  samples   {}", sampling(scope))?;
-    if scope.series != SeriesId::PRIMARY {
-        writeln!(out, "  shown     {}, {} in all", scope.measure(), scope.show(tree.total()))?;
-    }
-    let (cpu, ipc) = (summary.rates.cpu.show(Format::Percent), summary.rates.ipc.show(Format::Ratio));
-    writeln!(
-        out,
-        "  usage     CPU {cpu} of a core, IPC {ipc}, stalled {}",
-        stalled(&summary.rates.stalled, &summary.rates.estimate, Format::Percent)
-    )?;
-    if summary.rates.ipc.value().is_some() {
-        let Rates { frontend, backend, branch_misses, cache_misses, counted, ghz, .. } = &summary.rates;
-        let [frontend, backend, branches, cache, counted] =
-            [frontend, backend, branch_misses, cache_misses, counted]
-                .map(|figure| figure.show(Format::Percent));
-        let (ghz, unit) = (ghz.show(Format::Ratio), meta.access.stall_unit.name());
-        writeln!(out, "  stalls    front end {frontend}, back end {backend} of {unit}")?;
-        writeln!(
-            out,
-            "  counters  {ghz} GHz, branch misses {branches}, cache misses {cache}, counted {counted} of the time"
-        )?;
-    }
-    writeln!(out, "  cost      {} of a core for stalltop", Quality::of(scope).cost.show(Format::Percent))?;
-    let room = Room::of(scope);
-    if room.matters {
-        let known = room.readings.iter().filter(|reading| reading.figure.value().is_some());
-        let known: Vec<_> = known
-            .map(|reading| format!("{} {}", reading.label, reading.figure.show(reading.format)))
-            .collect();
-        writeln!(out, "  cgroup    {}", known.join("  "))?;
-    }
-    write_load(&summary, out)?;
-    for note in meta.warnings().into_iter().chain(meta.access.explanations()) {
-        writeln!(out, "  note      {note}")?;
-    }
+    writeln!(out, "{}", title(meta))?;
+    facts(scope).iter().try_for_each(|(name, value)| writeln!(out, "  {name:10}{value}"))?;
     for (rank, finding) in (1..).zip(findings(scope, &tree, &lines)) {
         writeln!(
             out,
@@ -173,10 +220,12 @@ pub fn write(scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
             finding.advice
         )?;
     }
-    write_threads(scope, out)?;
+    if scope.recording.has_threads() {
+        write_threads(scope, out)?;
+    }
     write_hot(scope, &tree, &lines, out)?;
     write_regions(scope, out)?;
-    waits::write(scope, &summary, out)
+    if meta.is_imported() { Ok(()) } else { waits::write(scope, &Summary::of(scope), out) }
 }
 
 fn columns<const N: usize>(cells: [impl AsRef<str>; N], width: usize) -> String {

@@ -12,6 +12,9 @@ use crate::model::{
 #[derive(Serialize, Deserialize)]
 pub struct About {
     name: String,
+    label: String,
+    note: String,
+    exit_status: Option<i32>,
     pids: Vec<i32>,
     command: Vec<String>,
     started: u64,
@@ -85,6 +88,7 @@ enum StoredSampler {
     CpuClock,
     Cycles(u64),
     Ptrace,
+    Imported,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -104,6 +108,7 @@ struct StoredSeries {
     basis: Basis,
     estimated: bool,
     has_stacks: bool,
+    decimals: u8,
 }
 
 impl About {
@@ -118,10 +123,14 @@ impl About {
             unit: series.unit,
             basis: series.basis,
             has_stacks: series.has_stacks,
+            decimals: series.decimals,
             estimated: series.provenance == Provenance::Estimated,
         };
         Self {
             name: meta.name.to_string(),
+            label: meta.label.to_string(),
+            note: meta.note.to_string(),
+            exit_status: meta.exit_status,
             pids: meta.pids.iter().map(|pid| pid.0).collect(),
             command: strings(&meta.command),
             started: meta.started,
@@ -143,6 +152,7 @@ impl About {
                 Sampler::CpuClock => StoredSampler::CpuClock,
                 Sampler::Cycles { per_second } => StoredSampler::Cycles(per_second),
                 Sampler::Ptrace => StoredSampler::Ptrace,
+                Sampler::Imported => StoredSampler::Imported,
             },
             frequency: meta.access.frequency,
             event: meta.access.event.as_ref().map(Text::to_string),
@@ -176,12 +186,14 @@ impl About {
             StoredSampler::CpuClock => Sampler::CpuClock,
             StoredSampler::Cycles(per_second) => Sampler::Cycles { per_second },
             StoredSampler::Ptrace => Sampler::Ptrace,
+            StoredSampler::Imported => Sampler::Imported,
         };
         let series = |stored: StoredSeries| Series {
             name: stored.name.into(),
             unit: stored.unit,
             basis: stored.basis,
             has_stacks: stored.has_stacks,
+            decimals: stored.decimals,
             provenance: if stored.estimated { Provenance::Estimated } else { Provenance::Measured },
         };
         let [host, kernel, arch, cpu] = [self.host, self.kernel, self.arch, self.cpu].map(Text::from);
@@ -190,6 +202,9 @@ impl About {
         let stall_unit = if self.stalls_in_slots { StallUnit::Slots } else { StallUnit::Cycles };
         let meta = Meta {
             name: self.name.into(),
+            label: self.label.into(),
+            note: self.note.into(),
+            exit_status: self.exit_status,
             pids: self.pids.into_iter().map(Pid).collect(),
             command: texts(self.command),
             started: self.started,

@@ -3,21 +3,20 @@
 
 mod about;
 mod code;
+mod shelf;
 mod tables;
 mod timeline;
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::io::{self, Read, Write};
-use std::path::{Path, PathBuf};
-use std::time::SystemTime;
-use std::{fmt, fs};
 
-use super::Destination;
+pub use self::shelf::{Card, annotate, at_hand, save_new};
 use crate::model::Recording;
 
 const MAGIC: &[u8; 8] = b"STALLTOP";
 const VERSION: u32 = 1;
-const EXTENSION: &str = "stall";
+
 /// A reader that does not know such a section must refuse the file instead of skipping it.
 const REQUIRED: u32 = 1;
 const COMPRESSION_LEVEL: i32 = 3;
@@ -34,7 +33,6 @@ const END: Tag = *b"END.";
 #[derive(Debug)]
 pub enum Error {
     Io(io::Error),
-    NotASnapshot,
     Newer,
     Cut,
     Damaged(&'static str),
@@ -44,13 +42,15 @@ impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Io(error) => write!(f, "{}; check the path", crate::sys::describe(error)),
-            Self::NotASnapshot => write!(f, "it is not a stalltop snapshot; make one with stalltop record"),
+
             Self::Newer => write!(f, "it comes from a newer stalltop; upgrade to open it"),
             Self::Cut => write!(f, "the snapshot is cut short; copy or record it again"),
             Self::Damaged(what) => write!(f, "the snapshot is damaged ({what}); copy or record it again"),
         }
     }
 }
+
+const UNREADABLE: Error = Error::Damaged("a section does not parse");
 
 impl From<io::Error> for Error {
     fn from(error: io::Error) -> Self {
@@ -101,48 +101,58 @@ fn read_array<const N: usize>(input: &mut dyn Read) -> io::Result<[u8; N]> {
     input.read_exact(&mut bytes).map(|()| bytes)
 }
 
-/// The sections that this version knows, still compressed.
+/// A section's tag, its flags, and its body, still compressed.
+fn read_section(input: &mut dyn Read) -> Result<(Tag, u32, Vec<u8>), Error> {
+    let (tag, flags, length): (Tag, _, _) = (read_array(input)?, read_array(input)?, read_array(input)?);
+    if u64::from_le_bytes(length) > MAX_SECTION_BYTES {
+        return Err(Error::Damaged("a section is too long"));
+    }
+    let mut body = Vec::new();
+    input.take(u64::from_le_bytes(length)).read_to_end(&mut body)?;
+    if read_array(input)? != checksum(&[&tag[..], &flags, &length].concat(), &body) {
+        return Err(Error::Damaged("a checksum does not match"));
+    }
+    Ok((tag, u32::from_le_bytes(flags), body))
+}
+
+/// The sections that this version knows.
 fn read_sections(input: &mut dyn Read) -> Result<BTreeMap<Tag, Vec<u8>>, Error> {
     let mut sections = BTreeMap::new();
     while !sections.contains_key(&END) {
-        let (tag, flags, length): (Tag, _, _) = (read_array(input)?, read_array(input)?, read_array(input)?);
-        if u64::from_le_bytes(length) > MAX_SECTION_BYTES {
-            return Err(Error::Damaged("a section is too long"));
-        }
-        let mut body = Vec::new();
-        input.take(u64::from_le_bytes(length)).read_to_end(&mut body)?;
-        if read_array(input)? != checksum(&[&tag[..], &flags, &length].concat(), &body) {
-            return Err(Error::Damaged("a checksum does not match"));
-        }
+        let (tag, flags, body) = read_section(input)?;
         if [ABOUT, TABLES, TIMELINE, CODE, END].contains(&tag) {
             sections.insert(tag, body);
-        } else if u32::from_le_bytes(flags) & REQUIRED != 0 {
+        } else if flags & REQUIRED != 0 {
             return Err(Error::Newer);
         }
     }
     Ok(sections)
 }
 
+fn unpack(body: &[u8]) -> Result<Vec<u8>, Error> {
+    let mut content = Vec::new();
+    let unpacked = zstd::Decoder::new(body)
+        .and_then(|decoder| decoder.take(MAX_SECTION_BYTES).read_to_end(&mut content));
+    unpacked.map(|_| content).map_err(|_| Error::Damaged("a section does not unpack"))
+}
+
+/// However short `head` is.
+pub fn is_one(head: &[u8]) -> bool {
+    head.starts_with(MAGIC) || MAGIC.starts_with(head)
+}
+
+fn read_header(input: &mut dyn Read) -> Result<(), Error> {
+    match (read_array(input)? == *MAGIC, u32::from_le_bytes(read_array(input)?)) {
+        (true, VERSION) => Ok(()),
+        (false, _) | (_, 0) => Err(Error::Damaged("it has no header")),
+        _ => Err(Error::Newer),
+    }
+}
+
 pub fn read(input: &mut dyn Read) -> Result<Recording, Error> {
-    match read_array(input).map_err(Error::from) {
-        Ok(magic) if magic == *MAGIC => {}
-        Ok(_) | Err(Error::Cut) => return Err(Error::NotASnapshot),
-        Err(error) => return Err(error),
-    }
-    match u32::from_le_bytes(read_array(input)?) {
-        0 => return Err(Error::Damaged("it has no version")),
-        VERSION => {}
-        _ => return Err(Error::Newer),
-    }
+    read_header(input)?;
     let sections = read_sections(input)?;
-    let unpack = |tag: Tag| {
-        let mut content = Vec::new();
-        let body = sections.get(&tag).ok_or(Error::Damaged("a section is missing"))?;
-        let unpacked = zstd::Decoder::new(&body[..])
-            .and_then(|decoder| decoder.take(MAX_SECTION_BYTES).read_to_end(&mut content));
-        unpacked.map(|_| content).map_err(|_| Error::Damaged("a section does not unpack"))
-    };
-    const UNREADABLE: Error = Error::Damaged("a section does not parse");
+    let unpack = |tag: Tag| unpack(sections.get(&tag).ok_or(Error::Damaged("a section is missing"))?);
     let about: about::About = serde_json::from_slice(&unpack(ABOUT)?).map_err(|_| UNREADABLE)?;
     let tables: tables::Tables = postcard::from_bytes(&unpack(TABLES)?).map_err(|_| UNREADABLE)?;
     let timeline: timeline::Timeline = postcard::from_bytes(&unpack(TIMELINE)?).map_err(|_| UNREADABLE)?;
@@ -154,40 +164,12 @@ pub fn read(input: &mut dyn Read) -> Result<Recording, Error> {
     Ok(recording)
 }
 
-/// Saves `NAME-TIME.stall` in the working directory or, if that fails, somewhere that works.
-pub fn save_new(recording: &Recording) -> anyhow::Result<PathBuf> {
-    // A process name may hold anything, `../` included.
-    let safe = |c: char| if c.is_ascii_alphanumeric() || "_-.".contains(c) { c } else { '_' };
-    let name: String = recording.meta.name.chars().take(40).map(safe).collect();
-    let name =
-        Some(name.trim_start_matches(['.', '-'])).filter(|name| !name.is_empty()).unwrap_or("stalltop");
-    let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string().replace(['-', ':'], "");
-    let folders: Vec<PathBuf> = [Some(PathBuf::new()), std::env::home_dir(), Some(std::env::temp_dir())]
-        .into_iter()
-        .flatten()
-        .collect();
-    Destination::write_new(&folders, &format!("{name}-{time}"), EXTENSION, &|out| write(recording, out))
-}
-
-/// The snapshots in the working directory, newest first.
-pub fn at_hand() -> Vec<PathBuf> {
-    let entries = fs::read_dir(".").into_iter().flatten().flatten();
-    let mut found: Vec<_> = entries
-        .map(|entry| PathBuf::from(entry.file_name()))
-        .filter(|path| path.extension().is_some_and(|extension| extension == EXTENSION))
-        .filter_map(|path| {
-            Some((Path::metadata(&path).ok().filter(fs::Metadata::is_file)?.modified().ok()?, path))
-        })
-        .collect();
-    found.sort();
-    found.into_iter().rev().map(|(_, path)| path).collect()
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::formats::json;
     use crate::model::fixture::Fixture;
+    use crate::model::{Better, Cause, Excerpt, Lock, Nanos, Pid, Reading, Reason, Role, Tracer};
 
     fn bytes(recording: &Recording) -> Vec<u8> {
         let mut bytes = Vec::new();
@@ -206,6 +188,74 @@ mod tests {
         for recording in [Fixture::server(), Fixture::waiting(), Fixture::paced()] {
             assert_eq!(read(&mut &bytes(&recording)[..]).unwrap(), recording);
         }
+    }
+
+    /// Something of all that version 1 holds.
+    fn first_version() -> Recording {
+        let mut run = Fixture::new();
+        let (worker, meta) = (run.thread(100, 101, "worker-1"), run.recorder.meta_mut());
+        (meta.label, meta.note, meta.exit_status, meta.started) =
+            ("v1".into(), "a note".into(), Some(7), 1_800_000_000);
+        (meta.machine.arch, meta.command) = ("x86_64".into(), vec!["shop".into(), "--fast".into()]);
+        meta.refusals.insert(Tracer::Syscalls, "it needs root".into());
+        let lock =
+            run.recorder.add_lock(Lock { pid: Pid(100), address: 0x4040, name: Some("accounts".into()) });
+        let lines = [(11, "node = node.next;".into())].into();
+        run.recorder
+            .listings_mut()
+            .sources
+            .insert("/src/shop.rs".into(), Excerpt { lines, is_newer: true }.into());
+        for _ in 0..2 {
+            run.spend_in_block(
+                worker,
+                "run;lookup",
+                &[(Role::Ordinary, 10), (Role::After(Cause::Memory), 90)],
+            );
+            run.call(worker, "handle", "run;handle;kernel`vfs_write", 2, 50).wait(
+                worker,
+                "run",
+                Reason::Lock,
+                lock,
+                300,
+            );
+            run.load(1000).latency.record_many(Nanos::millis(4), 1000);
+            run.open.readings = vec![Reading {
+                name: "orders".into(),
+                better: Better::Higher,
+                unit: "/s".into(),
+                value: 0.5,
+            }];
+            (run.open.confines.quota, run.open.lost_samples, run.open.cost) =
+                (Some(1500), 3, Nanos::millis(2));
+            run.tick();
+        }
+        run.finish()
+    }
+
+    /// The file must never be written anew.
+    #[test]
+    fn a_file_of_each_version_opens_whole() {
+        if std::env::var_os("WRITE_V1").is_some() {
+            std::fs::write("tests/snapshots/v1.stall", bytes(&first_version())).unwrap();
+        }
+        assert_eq!(
+            read(&mut &include_bytes!("../../../tests/snapshots/v1.stall")[..]).unwrap(),
+            first_version()
+        );
+    }
+
+    #[test]
+    fn a_new_label_changes_nothing_else() {
+        let (file, mut recording) = (tempfile::NamedTempFile::new().unwrap(), Fixture::paced());
+        let mut saved = bytes(&recording);
+        let end = saved.len() - 29;
+        saved = [&saved[..end], &with_section_first(&saved, *b"NEW!", 0)[12..56], &saved[end..]].concat();
+        std::fs::write(&file, &saved).unwrap();
+        annotate(file.path(), "v2", "with the cache").unwrap();
+        let (meta, changed) = (std::sync::Arc::make_mut(&mut recording.meta), std::fs::read(&file).unwrap());
+        (meta.label, meta.note) = ("v2".into(), "with the cache".into());
+        assert_eq!(read(&mut &changed[..]).unwrap(), recording);
+        assert!(changed.ends_with(&saved[end..]) && saved[end..].starts_with(b"NEW!"));
     }
 
     #[test]
@@ -227,6 +277,8 @@ mod tests {
     }
 
     proptest::proptest! {
+        #![proptest_config(proptest::test_runner::Config { rng_seed: proptest::test_runner::RngSeed::Fixed(7), ..Default::default() })]
+
         /// Damage under a correct checksum reaches the checks behind it.
         #[test]
         fn whatever_opens_can_be_reported(timeline: bool, paced: bool, at: usize, byte: u8) {

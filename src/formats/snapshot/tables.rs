@@ -16,7 +16,7 @@ use crate::model::{
 const ORIGINS: [Origin; 6] =
     [Origin::Application, Origin::Library, Origin::Kernel, Origin::Jit, Origin::Marker, Origin::Interpreter];
 const LOOKS: [Look; 3] = [Look::Plain, Look::Unoptimised, Look::SipHash];
-const REASONS: [Unnamed; 8] = [
+const REASONS: [Unnamed; 9] = [
     Unnamed::Pending,
     Unnamed::Stripped,
     Unnamed::Unreadable,
@@ -25,6 +25,7 @@ const REASONS: [Unnamed; 8] = [
     Unnamed::NotInJitMap,
     Unnamed::Reused,
     Unnamed::Probed,
+    Unnamed::Imported,
 ];
 static MARKERS: LazyLock<Vec<Marker>> = LazyLock::new(|| {
     [&[Marker::Cut, Marker::Kernel, Marker::Other, Marker::Stitched][..], &Reason::all().map(Marker::Wait)]

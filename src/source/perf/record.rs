@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
 use crate::model::{
-    Counted, EventKind, FileId, FileOffset, Mapping, Nanos, Pid, Sample, Switch, Text, Tid, Weight,
+    Counted, EventKind, Fields, FileId, FileOffset, Mapping, Nanos, Pid, Sample, Switch, Text, Tid, Weight,
 };
 
 const LOST: u32 = 2;
@@ -42,35 +42,6 @@ pub const REGISTER_MASK: u64 = (1 << 33) - 1;
 #[cfg(target_arch = "aarch64")]
 fn register_numbers() -> impl Iterator<Item = u16> {
     0..33
-}
-
-struct Fields<'a>(&'a [u8]);
-
-impl<'a> Fields<'a> {
-    fn bytes(&mut self, length: u64) -> Option<&'a [u8]> {
-        self.0.split_off(..usize::try_from(length).ok()?)
-    }
-
-    fn u32(&mut self) -> Option<u32> {
-        self.bytes(4)?.first_chunk().copied().map(u32::from_ne_bytes)
-    }
-
-    fn id(&mut self) -> Option<i32> {
-        self.u32().map(u32::cast_signed)
-    }
-
-    fn u64(&mut self) -> Option<u64> {
-        self.bytes(8)?.first_chunk().copied().map(u64::from_ne_bytes)
-    }
-
-    fn chain(&mut self) -> Option<Self> {
-        let depth = self.u64()?;
-        self.bytes(depth.checked_mul(8)?).map(Self)
-    }
-
-    fn string(&self) -> &'a [u8] {
-        self.0.split(|&byte| byte == 0).next().unwrap_or_default()
-    }
 }
 
 /// Who wrote a record, and when.
@@ -176,8 +147,8 @@ impl<'a> Traced<'a> {
 }
 
 /// `fields` begin with the registers.
-fn sample(pid: Pid, tid: Tid, weight: Weight, mut chain: Fields, mut fields: Fields) -> Option<Sample> {
-    let mut addresses = std::iter::from_fn(|| chain.u64());
+fn sample(pid: Pid, tid: Tid, weight: Weight, chain: Fields, mut fields: Fields) -> Option<Sample> {
+    let mut addresses = chain.words();
     let is_address = |address: &u64| *address < FIRST_CONTEXT_MARK;
     let kernel = addresses.by_ref().take_while(|&address| address != USER_MARK).filter(is_address).collect();
     // The first is the program counter.

@@ -9,6 +9,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use base64::prelude::{BASE64_STANDARD, Engine};
 use crossterm::event::{Event, KeyCode, KeyEventKind, MouseEvent};
 use crossterm::terminal::{disable_raw_mode, enable_raw_mode};
 use ratatui::buffer::Buffer;
@@ -114,6 +115,11 @@ impl Screen {
 
     pub fn next(&self, timeout: Duration) -> Input {
         self.inputs.recv_timeout(timeout).unwrap_or(Input::Wake)
+    }
+
+    /// Asks the terminal to put `text` on its own machine's clipboard (OSC 52). It never says whether it did.
+    pub fn copy(&self, text: &str) {
+        let _ = send(format!("\x1b]52;c;{}\x07", BASE64_STANDARD.encode(text)).as_bytes());
     }
 
     /// Makes the next frame a whole one.

@@ -7,18 +7,21 @@ use ratatui::layout::Rect;
 use ratatui::style::Stylize;
 use ratatui::text::{Line, Span};
 
-use crate::analysis::{CallTree, Class, NodeId, share};
+use crate::analysis::{CallTree, Class, Matches, NodeId, share};
 use crate::formats::report;
 use crate::model::{Ability, Basis, Format, Function, Origin, SeriesId, Text};
 use crate::tui::canvas::{Canvas, Labels, Spot, row, wrap};
 use crate::tui::keymap::{Action, Motion, Way};
-use crate::tui::state::{FlameState, State};
+use crate::tui::state::{FlameState, State, Trail};
 use crate::tui::theme::{Fill, Tone};
 use crate::tui::widgets::flame::{Flame, depth};
 use crate::tui::widgets::names;
 
 /// A frame with less of the zoomed one than this is zoomed towards when a search goes to it.
 const LEGIBLE: f64 = 0.04;
+/// A frame with less of the whole than this. A large file has millions.
+const SLIVER: f64 = 0.0001;
+const MAX_SLIVERS: usize = 1000;
 
 fn zoom(state: &State) -> NodeId {
     state.flame.zooms.last().map_or(CallTree::ROOT, |trail| state.data.flame().nearest(trail))
@@ -46,7 +49,7 @@ pub fn emptiness(state: &State) -> Vec<String> {
         None if recording.intervals.is_empty() && state.is_live() => {
             vec!["Waiting for the first samples.".into()]
         }
-        None if state.data.window().series != SeriesId::PRIMARY => {
+        None if !state.data.window().is_cpu_time() => {
             vec![format!("No samples ({}); m shows another flame.", state.data.subject())]
         }
         None => vec![format!("No samples ({}): it hardly ran.", state.data.subject())],
@@ -79,7 +82,7 @@ pub fn legend(
 
 /// The classes in the tree. If not all fit in `width`, the commonplace ones are left out.
 fn classes(tree: &CallTree, canvas: &Canvas, width: usize) -> Line<'static> {
-    let visible = (1..tree.nodes.len()).filter(|&node| tree.nodes[node].total > tree.total() / 200.0);
+    let visible = tree.wider_than(0.005).skip(1);
     let classes: BTreeSet<_> =
         visible.map(|node| tree.class(node)).filter(|&class| class != Class::Code(Origin::Marker)).collect();
     let short = |class: Class| class.label().replace("application", "app");
@@ -141,7 +144,7 @@ fn detail(state: &State, canvas: &Canvas, node: NodeId, width: usize) -> Line<'s
     if function.is_some() && !state.data.query().inverted {
         figures.splice(0..0, [canvas.span("  self ", Tone::Faint), percent(tree.nodes[node].own)]);
     }
-    let stalls = &tree.nodes[node].mix.stalls;
+    let stalls = &tree.mix(node).stalls;
     let stalled = [
         canvas.span("  stalled ", Tone::Faint),
         report::stalled(&stalls.percent(), stalls, Format::Percent).bold(),
@@ -211,7 +214,7 @@ pub fn draw(state: &State, canvas: &mut Canvas, area: Rect) {
     };
     let border = labels.bottom.to_string();
     let inside = canvas.pane(area, labels);
-    flame.draw(canvas, inside, top, cursor, |node| match tree.nodes[node].mix.stalls.percent().value() {
+    flame.draw(canvas, inside, top, cursor, |node| match tree.mix(node).stalls.percent().value() {
         _ if is_found(state, node) => Fill::Found,
         _ if !state.colours_stalls => Fill::Class(tree.class(node)),
         stalled => stalled.map_or(Fill::Context, |percent| Fill::Stall(percent / 100.0)),
@@ -228,7 +231,7 @@ fn moved(state: &State, from: NodeId, motion: Motion) -> NodeId {
     let towards_zoom: Vec<_> = tree.lineage(zoom).collect();
     let down = |&node: &NodeId| match towards_zoom.iter().position(|&step| step == node) {
         Some(above @ 1..) => Some(towards_zoom[above - 1]),
-        _ => heaviest(tree, tree.nodes[node].children.iter().copied()),
+        _ => heaviest(tree, tree.children(node)),
     };
     let depths = || state.drawn.frames().map(|frame| frame.1);
     let page = depths().max().unwrap_or(0) - depths().min().unwrap_or(0) + 1;
@@ -237,7 +240,7 @@ fn moved(state: &State, from: NodeId, motion: Motion) -> NodeId {
         state.drawn.frames().filter(move |frame| frame.1 == level).map(|frame| frame.0)
     };
     let to = match motion {
-        Motion::Up => tree.nodes[from].parent,
+        Motion::Up => tree.nodes[from].parent(),
         Motion::PageUp => tree.lineage(from).take(page + 1).last(),
         Motion::First => Some(CallTree::ROOT),
         Motion::Down => down(&from),
@@ -249,10 +252,14 @@ fn moved(state: &State, from: NodeId, motion: Motion) -> NodeId {
     to.unwrap_or(from)
 }
 
+/// Those that are not around it are dropped.
+pub fn push_zoom(zooms: &mut Vec<Trail>, trail: Trail) {
+    zooms.retain(|outer| outer.len() < trail.len() && trail.starts_with(outer));
+    zooms.extend((!trail.is_empty()).then_some(trail));
+}
+
 fn zoom_to(state: &mut State, node: NodeId) {
-    let trail = state.data.flame().path(node);
-    state.flame.zooms.retain(|outer| outer.len() < trail.len() && trail.starts_with(outer));
-    state.flame.zooms.extend((!trail.is_empty()).then_some(trail));
+    push_zoom(&mut state.flame.zooms, state.data.flame().path(node));
 }
 
 /// Puts the cursor on `node`, and changes the zoom only if it could not be read otherwise.
@@ -272,7 +279,7 @@ pub fn weigh(state: &mut State, series: Option<SeriesId>, tags: Option<RangeIncl
     if tags.is_some() {
         state.flame = FlameState::default();
     }
-    let query = state.data.ask();
+    let mut query = state.data.ask();
     (query.series, query.tags) = (series, tags);
 }
 
@@ -299,21 +306,36 @@ pub fn still(
     inside
 }
 
+/// The frames that are `wanted`, the widest first. Slivers are looked at only if nothing else is.
+pub fn widest(tree: &CallTree, wanted: impl Fn(NodeId) -> bool) -> Vec<NodeId> {
+    let mut found = Vec::from_iter(tree.wider_than(SLIVER).filter(|&node| wanted(node)));
+    if found.is_empty() {
+        found.extend((0..tree.nodes.len()).filter(|&node| wanted(node)).take(MAX_SLIVERS));
+    }
+    found.sort_by(|&a, &b| tree.nodes[b].total.total_cmp(&tree.nodes[a].total).then(a.cmp(&b)));
+    found
+}
+
+/// Its widest frame.
+pub fn frame_of(tree: &CallTree, function: &Function) -> Option<NodeId> {
+    let id = tree.functions.iter().find(|(_, candidate)| *candidate == function)?.0;
+    widest(tree, |node| tree.nodes[node].function == Some(id)).first().copied()
+}
+
 /// Goes to the widest frame of `function`.
 pub fn go_to(state: &mut State, function: &Function) {
-    let tree = state.data.flame();
-    if let Some(node) =
-        heaviest(tree, (0..tree.nodes.len()).filter(|&node| tree.function(node) == Some(function)))
-    {
+    if let Some(node) = frame_of(state.data.flame(), function) {
         reveal(state, node);
     }
 }
 
 /// Visits the matches from the widest to the narrowest.
 fn find(state: &mut State, way: Way) {
-    let tree = state.data.flame();
-    let mut found: Vec<_> = (0..tree.nodes.len()).filter(|&node| is_found(state, node)).collect();
-    found.sort_by(|&a, &b| tree.nodes[b].total.total_cmp(&tree.nodes[a].total));
+    let (tree, matches) = (state.data.flame(), state.data.matches().filter(|matches| matches.share > 0.0));
+    let is_match = |matches: &Matches, node: NodeId| {
+        tree.nodes[node].function.is_some_and(|function| matches.contains(function))
+    };
+    let found = matches.map(|matches| widest(tree, |node| is_match(matches, node))).unwrap_or_default();
     let cursor = cursor(state);
     match way.step(found.iter().position(|&node| Some(node) == cursor), found.len()) {
         Some(next) => reveal(state, found[next]),

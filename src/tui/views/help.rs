@@ -4,7 +4,6 @@ use ratatui::layout::{Constraint, Layout, Margin, Rect};
 use ratatui::style::Stylize;
 use ratatui::text::Line;
 
-use crate::analysis::Scope;
 use crate::formats::report;
 use crate::tui::canvas::{Canvas, Labels, List, Spot, row, wrap};
 use crate::tui::keymap::BINDINGS;
@@ -16,7 +15,7 @@ use crate::tui::widgets::table::scrollbar;
 pub const MAX_LINES: usize = 10_000;
 const TERM_WIDTH: u16 = 17;
 
-const FIGURES: [(&str, &str); 31] = [
+const FIGURES: [(&str, &str); 32] = [
     ("CPU", "Time on a CPU, in percent of one core. A thread at 100 can go no faster without doing less."),
     (
         "user, system",
@@ -91,6 +90,10 @@ const FIGURES: [(&str, &str); 31] = [
         "steal, pressure",
         "Time that the hypervisor took, and time that some thread waited for a resource (PSI). Mind either above 10%.",
     ),
+    (
+        "A, B, *",
+        "The baseline, what is shown, and a change beyond the noise within the two. Only stalltop bench knows the noise between runs.",
+    ),
     ("[cut] [stitched]", "The outer part of a stack is missing, or was found apart from the sample."),
     ("cost", "stalltop's own CPU time, in percent of one core, without the load generator's."),
     (
@@ -119,16 +122,18 @@ fn section<'a>(
 }
 
 fn about(state: &State) -> Vec<(&'static str, String)> {
-    let (recording, meta) = (state.data.recording(), &state.data.recording().meta);
+    let meta = &state.data.recording().meta;
     let notes = meta.warnings().into_iter().chain(meta.access.explanations());
     let facts = [
+        ("label", meta.label.to_string()),
+        ("about", meta.note.to_string()),
         ("command", report::command(meta)),
-        ("started", report::started(meta)),
+        ("started", if meta.started > 0 { report::started(meta) } else { String::new() }),
         ("machine", report::machine(&meta.machine)),
         ("access", meta.access.level().into()),
-        ("samples", report::sampling(&Scope::whole(recording))),
+        ("samples", state.data.sampling().into()),
     ];
-    facts.into_iter().chain(notes.map(|note| ("note", note))).collect()
+    facts.into_iter().filter(|fact| !fact.1.is_empty()).chain(notes.map(|note| ("note", note))).collect()
 }
 
 pub fn draw(state: &State, canvas: &mut Canvas, area: Rect, top: usize) {
@@ -145,7 +150,7 @@ pub fn draw(state: &State, canvas: &mut Canvas, area: Rect, top: usize) {
     let about = section(canvas, areas[0].width, "This recording", about(state));
     let columns = match areas.len() {
         1 => vec![[keys, figures, about].concat()],
-        _ => vec![[keys, about].concat(), figures],
+        _ => vec![keys, [about, figures].concat()],
     };
     let length = columns.iter().map(Vec::len).max().unwrap_or(1) - 1;
     let top = top.min(length.saturating_sub(inside.height.into()));

@@ -43,7 +43,7 @@ static VIEWS: [View; 10] = [
     View { id: ViewId::Threads, key: '4', title: "Threads", draw: threads::draw, act: threads::act, click: threads::click },
     View { id: ViewId::Latency, key: '5', title: "Latency", draw: latency::draw, act: latency::act, click: latency::click },
     View { id: ViewId::Code, key: '6', title: "Code", draw: code::draw, act: code::act, click: code::click },
-    View { id: ViewId::Compare, key: '7', title: "Compare", draw: compare::draw, act: compare::act, click: no_clicks },
+    View { id: ViewId::Compare, key: '7', title: "Compare", draw: compare::draw, act: compare::act, click: compare::click },
     View { id: ViewId::Locks, key: '8', title: "Locks", draw: locks::draw, act: locks::act, click: locks::click },
     View { id: ViewId::Time, key: '9', title: "Time", draw: time::draw, act: time::act, click: time::click },
     View { id: ViewId::Output, key: 'o', title: "Output", draw: output::draw, act: output::act, click: no_clicks },
@@ -56,7 +56,11 @@ pub fn of(id: ViewId) -> &'static View {
 /// The function under the current view's cursor, if that has been put on one.
 pub fn selected_function(state: &State) -> Option<Function> {
     match state.view {
-        ViewId::Flame => state.flame.cursor.as_ref()?.last().cloned(),
+        ViewId::Flame | ViewId::Overview
+            if state.view == ViewId::Flame || !state.data.recording().has_threads() =>
+        {
+            state.flame.cursor.as_ref()?.last().cloned()
+        }
         ViewId::Hot => state.hot.cursor.clone(),
         _ => None,
     }

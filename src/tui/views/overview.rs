@@ -38,13 +38,17 @@ fn room(state: &State, canvas: &mut Canvas, area: Rect) -> Rect {
 }
 
 pub fn draw(state: &State, canvas: &mut Canvas, area: Rect) {
+    if !state.data.recording().has_threads() {
+        return flame::draw(state, canvas, area);
+    }
     let area = load::draw(state, canvas, area, 1);
     let area = room(state, canvas, area);
     let rest = findings::draw(state, canvas, area);
     let most = area.height * 2 / 5 + 1;
     let upper = (state.data.rows().len().min(99) as u16 + 3).max(area.height / 4).max(7).min(most);
     let [upper, lower] = Layout::vertical([Constraint::Length(upper), Constraint::Fill(1)]).areas(rest);
-    let side = if area.width < 70 { 0 } else { area.width * 3 / 8 };
+    let side =
+        if area.width < 70 || state.data.recording().meta.is_imported() { 0 } else { area.width * 3 / 8 };
     let [left, right] = Layout::horizontal([Constraint::Fill(1), Constraint::Length(side)]).areas(upper);
     threads::list(state, canvas, left);
     latency::small(state, canvas, right);
@@ -53,6 +57,7 @@ pub fn draw(state: &State, canvas: &mut Canvas, area: Rect) {
 
 pub fn act(state: &mut State, action: Action) -> bool {
     match action {
+        _ if !state.data.recording().has_threads() => flame::act(state, action),
         _ if findings::act(state, action) => true,
         Action::Move(side @ (Motion::Left | Motion::Right)) => {
             let way = if side == Motion::Left { Way::Backward } else { Way::Forward };

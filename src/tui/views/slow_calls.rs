@@ -4,8 +4,8 @@ use std::rc::Rc;
 
 use ratatui::layout::{Constraint, Layout, Rect};
 
-use super::compare::STRONG;
 use super::{flame, latency};
+use crate::formats::diff::STRONG;
 use crate::model::{Format, Nanos, Tempo};
 use crate::tui::canvas::{Canvas, Labels, List};
 use crate::tui::data::SlowCalls;

@@ -43,7 +43,7 @@ impl<'a> Flame<'a> {
         while !level.is_empty() {
             let (mut next, mut placed) = (Vec::new(), Vec::new());
             for (parent, mut start) in level {
-                for &node in &tree.nodes[parent].children {
+                for node in tree.children(parent) {
                     let end = start + tree.nodes[node].total;
                     // A sliver would come and go with the rounding.
                     if column(end) > column(start) && column(end - start) > 0 {
@@ -57,6 +57,11 @@ impl<'a> Flame<'a> {
             level = next;
         }
         Self { tree, zoom, rows }
+    }
+
+    /// Those that are wide enough to draw.
+    pub fn frames(&self) -> impl Iterator<Item = NodeId> {
+        self.rows.iter().flatten().map(|frame| frame.node)
     }
 
     pub fn depths(&self) -> usize {

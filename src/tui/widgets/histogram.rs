@@ -12,6 +12,7 @@ use crate::tui::theme::Tone;
 const MIN_DECADES: u32 = 3;
 /// The longest label of the axis, and a space.
 const LABEL_WIDTH: usize = 7;
+pub const OUTLINE: &str = "●";
 
 /// Whole powers of ten, in nanoseconds, so that the axis seldom moves.
 #[derive(Clone, Copy)]
@@ -50,6 +51,34 @@ fn label(decade: u32) -> String {
     format!("{}{}", 10_u64.pow(decade - unit * 3), ["ns", "µs", "ms", "s"][unit as usize])
 }
 
+fn counts(histogram: &Histogram, axis: Axis, width: usize) -> Vec<Option<f64>> {
+    let mut counts = vec![None; width];
+    for (value, count) in histogram.buckets() {
+        *counts[axis.column(value, width)].get_or_insert(0.0) += count as f64;
+    }
+    counts
+}
+
+/// B's columns under the outline of A's. Each is in parts of its own count, so that their lengths do not matter.
+pub fn overlaid(canvas: &mut Canvas, area: Rect, both: &[Histogram; 2]) {
+    let (axis, height) = (Axis::covering(both), usize::from(area.height.saturating_sub(1)));
+    if area.is_empty() || height == 0 {
+        return;
+    }
+    let [a, b] = both.each_ref().map(|histogram| {
+        let counts = counts(histogram, axis, area.width.into()).into_iter();
+        Vec::from_iter(counts.map(|count| Some(count? / histogram.count() as f64)))
+    });
+    let peak = chart::peak(&a, chart::peak(&b, 0.0));
+    chart::columns(canvas, Rect { height: area.height - 1, ..area }, &b, peak, |_| Tone::Accent);
+    for (part, column) in a.into_iter().zip(area.columns()).filter_map(|(part, column)| Some((part?, column)))
+    {
+        let level = ((part / peak * height as f64) as usize).min(height - 1);
+        canvas.line(row(column, height - 1 - level), canvas.span(OUTLINE, Tone::Warning));
+    }
+    draw_axis(canvas, area, axis);
+}
+
 /// Columns up to the median, up to p99 and beyond it each have a colour, unless all from `selected` on
 /// are set apart. The last row is the axis.
 pub fn draw(canvas: &mut Canvas, area: Rect, histogram: &Histogram, axis: Axis, selected: Option<Nanos>) {
@@ -57,10 +86,7 @@ pub fn draw(canvas: &mut Canvas, area: Rect, histogram: &Histogram, axis: Axis, 
     if area.is_empty() {
         return;
     }
-    let mut counts = vec![None; width];
-    for (value, count) in histogram.buckets() {
-        *counts[axis.column(value, width)].get_or_insert(0.0) += count as f64;
-    }
+    let counts = counts(histogram, axis, width);
     let [median, tail] =
         [50.0, 99.0].map(|percent| axis.column(histogram.percentile(percent).unwrap_or_default(), width));
     let selected = selected.map(|from| axis.column(from, width));
@@ -90,6 +116,12 @@ pub fn draw(canvas: &mut Canvas, area: Rect, histogram: &Histogram, axis: Axis, 
             canvas.line(Rect { width: area.right() - place.x, ..place }, canvas.span("▶ slow", Tone::Bad));
         }
     }
+    draw_axis(canvas, area, axis);
+}
+
+/// On the last row.
+fn draw_axis(canvas: &mut Canvas, area: Rect, axis: Axis) {
+    let width = usize::from(area.width);
     let (line, mut free) = (row(area, usize::from(area.height) - 1), 0);
     for step in 0..axis.decades {
         let (at, label) = (step as usize * width / axis.decades as usize, label(axis.first + step));

@@ -65,7 +65,7 @@ fn steps<'a>(state: &State, scope: &Scope<'a>, width: u16) -> Vec<Step<'a>> {
     (0..width).map(step).collect()
 }
 
-/// The largest part that was not idle, as high as its share.
+/// The largest part that was not idle, as high as its share. Sleep stays low.
 fn cell(canvas: &Canvas, states: &States) -> Span<'static> {
     let part = |reasons: &[Reason]| {
         if reasons.is_empty() {
@@ -78,8 +78,8 @@ fn cell(canvas: &Canvas, states: &States) -> Span<'static> {
     // A little work matters more than much sleep.
     let rank = |state: &(f64, &str, Tone)| if state.2 == Tone::Border { state.0 / 8.0 } else { state.0 };
     match shares.into_iter().filter(|state| state.0 >= VISIBLE).max_by(|a, b| rank(a).total_cmp(&rank(b))) {
-        Some((share, _, tone)) if canvas.theme.has_shades() => {
-            canvas.span(chart::spark(&[Some(share)], 1.0), tone)
+        Some(state) if canvas.theme.has_shades() => {
+            canvas.span(chart::spark(&[Some(rank(&state))], 1.0), state.2)
         }
         Some((_, letter, tone)) => canvas.span(letter, tone),
         None => canvas.span(if states.total() > 0.0 { "·" } else { " " }, Tone::Border),
@@ -233,6 +233,10 @@ fn spikes(state: &State, canvas: &mut Canvas, area: Rect) {
 }
 
 pub fn draw(state: &State, canvas: &mut Canvas, area: Rect) {
+    if state.data.recording().is_timeless() {
+        let inside = canvas.pane(area, Labels { title: "Time", ..Labels::default() });
+        return canvas.explain(inside, &["The imported file does not say when its samples were taken."]);
+    }
     let scope = state.data.timeline();
     let steps = steps(state, &scope, area.width.saturating_sub(MARGIN + 4));
     let listed = (state.data.spikes().len() as u16 + 2).max(2).min(area.height / 5) + 1;

@@ -1,45 +1,29 @@
 //! The answers that views draw. Each is worked out when it is first needed, and kept until the
 //! recording or the question changes.
 
+mod query;
+mod trees;
+
 use std::cell::{OnceCell, RefCell};
-use std::ops::RangeInclusive;
-use std::path::PathBuf;
+use std::ops::{Deref, DerefMut};
 use std::rc::Rc;
 use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+pub use self::query::{Baseline, Query};
+pub use self::trees::Trees;
 use crate::analysis::{
-    CallTree, Comparison, Contention, Contrast, Costs, Culprit, Durations, Finding, Group, Grouping, Hot,
-    HotFunction, Latency, Listing, Matches, Memo, Neighbours, Quality, Region, Row, Scope, Source, Spike,
-    Summary, Window, busiest_lines, findings, growth, latencies, locks, regions, rows, sources, spikes,
-    spinners,
+    CallTree, Comparison, Contention, Contrast, Costs, Culprit, Durations, Finding, Group, Hot, HotFunction,
+    Latency, Listing, Matcher, Matches, Memo, Neighbours, Quality, Region, Row, Scope, Source, Spike,
+    Summary, Window, busiest_lines, findings, growth, latencies, locks, regions, rows, spikes, spinners,
 };
-use crate::model::{Ability, Cause, Function, Nanos, Origin, Recording, SeriesId, SourceLine, Tempo, Text};
-
-/// A snapshot that was read from a file.
-pub struct Opened {
-    pub path: PathBuf,
-    pub recording: Arc<Recording>,
-}
-
-#[derive(Clone, PartialEq)]
-pub struct Query {
-    pub window: Window,
-    /// Takes the place of the window.
-    pub range: Option<(Nanos, Nanos)>,
-    pub filter: Option<Group>,
-    /// Unless it is the default.
-    pub series: Option<SeriesId>,
-    /// Of that series: one lock, or the slow calls.
-    pub tags: Option<RangeInclusive<u16>>,
-    pub hides_idle: bool,
-    pub inverted: bool,
-    pub grouping: Grouping,
-    pub search: String,
-}
+use crate::formats::report;
+use crate::model::{Ability, Cause, Function, Origin, Recording, SeriesId, SourceLine, Tempo, Text};
 
 const REGIONS: usize = 50;
+/// In nodes.
+const LARGE_TREE: usize = 50_000;
 
 /// With less than this part of a core there is no flame of CPU time to speak of, and the waits are shown.
 const ASLEEP: f64 = 0.005;
@@ -86,10 +70,9 @@ struct Answers {
     spinners: OnceCell<Vec<(Cause, Culprit)>>,
     spikes: OnceCell<Vec<Spike>>,
     timeline_rows: OnceCell<Vec<Row>>,
-    tree: OnceCell<CallTree>,
-    inverted: OnceCell<CallTree>,
-    hot: OnceCell<Hot>,
-    sources: OnceCell<Vec<Source>>,
+    trees: OnceCell<Arc<Trees>>,
+    is_prepared: bool,
+    sampling: OnceCell<String>,
     lines: OnceCell<FxHashMap<Function, SourceLine>>,
     matches: OnceCell<Option<Matches>>,
     rows: OnceCell<Vec<Row>>,
@@ -100,9 +83,48 @@ struct Answers {
 
 pub struct Data {
     recording: Arc<Recording>,
-    baseline: Option<Opened>,
+    baseline: Option<Baseline>,
     query: Query,
     answers: Answers,
+    matcher: RefCell<Matcher>,
+}
+
+/// The query, to be changed. The answers that a change outdates are dropped when this is.
+pub struct Asking<'a> {
+    data: &'a mut Data,
+    before: Query,
+}
+
+impl Deref for Asking<'_> {
+    type Target = Query;
+
+    fn deref(&self) -> &Query {
+        &self.data.query
+    }
+}
+
+impl DerefMut for Asking<'_> {
+    fn deref_mut(&mut self) -> &mut Query {
+        &mut self.data.query
+    }
+}
+
+impl Drop for Asking<'_> {
+    fn drop(&mut self) {
+        let (Data { recording, query, answers, .. }, before) = (&mut *self.data, &self.before);
+        if !query.selects_like(before, recording) {
+            *answers = Answers::default();
+        }
+        if query.search != before.search {
+            answers.matches.take();
+        }
+        if query.grouping != before.grouping {
+            (answers.rows, answers.timeline_rows) = Default::default();
+        }
+        if query.norm != before.norm {
+            answers.comparison.take();
+        }
+    }
 }
 
 /// The default series, unless the target is asleep and its waits have stacks.
@@ -118,25 +140,27 @@ fn most_telling(scope: &Scope) -> SeriesId {
 
 impl Data {
     pub fn new(recording: Arc<Recording>, window: Window) -> Self {
-        let query = Query {
-            window,
-            range: None,
-            filter: None,
-            series: None,
-            tags: None,
-            hides_idle: false,
-            inverted: false,
-            grouping: Grouping::Thread,
-            search: String::new(),
-        };
-        Self { recording, baseline: None, query, answers: Answers::default() }
+        Self {
+            recording,
+            baseline: None,
+            query: Query::new(window),
+            answers: Answers::default(),
+            matcher: RefCell::default(),
+        }
+    }
+
+    /// Makes the same on another thread, with the series that is shown now.
+    pub fn twin(&self) -> impl FnOnce() -> Self + Send + use<> {
+        let query = Query { series: Some(self.window().series), ..self.query.clone() };
+        let (recording, baseline) = (self.recording.clone(), self.baseline.clone());
+        move || Self { baseline, query, ..Self::new(recording, Window::Whole) }
     }
 
     pub fn recording(&self) -> &Arc<Recording> {
         &self.recording
     }
 
-    pub fn baseline(&self) -> Option<&Opened> {
+    pub fn baseline(&self) -> Option<&Baseline> {
         self.baseline.as_ref()
     }
 
@@ -150,21 +174,21 @@ impl Data {
         }
     }
 
-    pub fn set_baseline(&mut self, baseline: Opened) {
-        (self.baseline, self.answers) = (Some(baseline), Answers::default());
+    pub fn set_baseline(&mut self, baseline: Baseline) {
+        self.baseline = Some(baseline);
+        self.answers.comparison.take();
     }
 
-    pub fn ask(&mut self) -> &mut Query {
-        self.answers = Answers::default();
-        &mut self.query
+    pub fn ask(&mut self) -> Asking<'_> {
+        Asking { before: self.query.clone(), data: self }
     }
 
     /// The range or else the window, with every thread.
     pub fn window(&self) -> Scope<'_> {
-        let Query { window, range, series, ref tags, hides_idle, .. } = self.query;
-        let scope = Scope::new(&self.recording, range.map_or(window, |(from, to)| Window::Range(from, to)));
+        let (Query { series, tags, hides_idle, .. }, scope) =
+            (&self.query, Scope::new(&self.recording, self.query.time()));
         let series = *self.answers.series.get_or_init(|| series.unwrap_or_else(|| most_telling(&scope)));
-        scope.showing(series).tagged(tags.clone()).hiding_idle(hides_idle).remembering(&self.answers.memo)
+        scope.showing(series).tagged(tags.clone()).hiding_idle(*hides_idle).remembering(&self.answers.memo)
     }
 
     /// The window, widened to hold the range.
@@ -251,24 +275,40 @@ impl Data {
         self.window().only(self.query.filter.as_ref())
     }
 
+    fn trees(&self) -> &Arc<Trees> {
+        self.answers.trees.get_or_init(|| Trees::new(CallTree::of(&self.scope())).into())
+    }
+
+    /// Once for each tree that is too large to be read between a key and the next frame.
+    pub fn unprepared(&mut self) -> Option<Arc<Trees>> {
+        let trees = self.answers.trees.get().filter(|trees| trees.tree.nodes.len() > LARGE_TREE)?;
+        (!std::mem::replace(&mut self.answers.is_prepared, true)).then(|| trees.clone())
+    }
+
     pub fn tree(&self) -> &CallTree {
-        self.answers.tree.get_or_init(|| CallTree::of(&self.scope()))
+        &self.trees().tree
     }
 
     /// The tree in the order that the flame shows.
     pub fn flame(&self) -> &CallTree {
-        match self.query.inverted {
-            true => self.answers.inverted.get_or_init(|| self.tree().inverted()),
-            false => self.tree(),
-        }
+        if self.query.inverted { self.trees().inverted() } else { self.tree() }
     }
 
     pub fn hot(&self) -> &Hot {
-        self.answers.hot.get_or_init(|| Hot::of(self.tree()))
+        self.trees().hot()
     }
 
     pub fn sources(&self) -> &[Source] {
-        self.answers.sources.get_or_init(|| sources(self.tree()))
+        self.trees().sources()
+    }
+
+    /// Of the whole recording.
+    pub fn sampling(&self) -> &str {
+        self.answers.sampling.get_or_init(|| {
+            let whole = Scope::whole(&self.recording);
+            let is_shown = whole.length() == self.window().length() && whole.series == self.window().series;
+            if is_shown { report::sampled(&whole, self.quality()) } else { report::sampling(&whole) }
+        })
     }
 
     fn lines(&self) -> &FxHashMap<Function, SourceLine> {
@@ -296,7 +336,7 @@ impl Data {
     }
 
     pub fn neighbours(&self, function: &Function) -> Rc<Neighbours> {
-        self.answers.neighbours.get(function, || Neighbours::of(self.tree(), function))
+        self.answers.neighbours.get(function, || Neighbours::of(self.tree(), self.trees().calls(), function))
     }
 
     pub fn matches(&self) -> Option<&Matches> {
@@ -320,26 +360,36 @@ impl Data {
         self.answers.quality.get_or_init(|| Quality::of(&self.window()))
     }
 
-    /// Of all threads, since those of one run are not those of another.
+    /// A and B. One run's threads and processes are not another's, so only a pool narrows both then.
+    pub fn sides(&self) -> Option<[Scope<'_>; 2]> {
+        let baseline = self.baseline.as_ref()?;
+        let a = Scope::new(&baseline.recording, baseline.window).hiding_idle(self.query.hides_idle);
+        Some([a, self.window()].map(|scope| scope.only(self.shared_filter())))
+    }
+
+    pub fn shared_filter(&self) -> Option<&Group> {
+        let is_same_run = self
+            .baseline
+            .as_ref()
+            .is_some_and(|it| it.path.is_none() || it.recording.meta.is_same_run(&self.recording.meta));
+        self.query.filter.as_ref().filter(|filter| is_same_run || matches!(filter, Group::Pool(_)))
+    }
+
     pub fn comparison(&self) -> Option<&Comparison> {
-        let compare = |baseline: &Opened| Comparison::of(&Scope::whole(&baseline.recording), &self.window());
-        self.answers.comparison.get_or_init(|| self.baseline.as_ref().map(compare)).as_ref()
+        let compare = |sides: [Scope; 2]| {
+            Comparison::of(sides.each_ref(), self.query.norm, &mut self.matcher.borrow_mut())
+        };
+        self.answers.comparison.get_or_init(|| self.sides().map(compare)).as_ref()
     }
 
     /// As in `last 10 s`.
     pub fn when(&self) -> String {
-        match (self.query.range, self.query.window) {
-            (Some((from, to)), _) | (_, Window::Range(from, to)) => {
-                format!("{:.1} to {:.1} s", from.seconds(), to.seconds())
-            }
-            (_, Window::Last(length)) => format!("last {:.0} s", length.seconds()),
-            (_, Window::Whole) => "whole run".into(),
-        }
+        query::when(self.query.time())
     }
 
-    /// As in `last 10 s, thread worker-1`.
-    pub fn time_and_threads(&self) -> String {
-        let who = match &self.query.filter {
+    /// As in `thread worker-1 (101)`.
+    pub fn who(&self, filter: Option<&Group>) -> String {
+        match filter {
             None => "all threads".into(),
             Some(Group::Pool(name)) => format!("pool {name}"),
             Some(Group::Process(pid)) => format!("process {pid}"),
@@ -349,14 +399,18 @@ impl Data {
                     format!("thread {} ({})", task.name, key.tid)
                 })
             }
-        };
-        format!("{}, {who}", self.when())
+        }
+    }
+
+    /// As in `last 10 s, all threads`.
+    pub fn time_and_threads(&self) -> String {
+        format!("{}, {}", self.when(), self.who(self.query.filter.as_ref()))
     }
 
     /// The same after what the stacks weigh, unless that is CPU time.
     pub fn subject(&self) -> String {
         match self.window() {
-            scope if scope.series == SeriesId::PRIMARY => self.time_and_threads(),
+            scope if scope.is_cpu_time() => self.time_and_threads(),
             scope => format!("{}, {}", scope.measure(), self.time_and_threads()),
         }
     }

@@ -1,6 +1,8 @@
-//! Means and ratios across runs, with 99% confidence intervals.
+//! Means and ratios, with 99% confidence intervals.
 
 use std::f64::consts::FRAC_PI_2;
+
+use crate::model::Better;
 
 pub const CONFIDENCE: f64 = 0.99;
 /// With fewer rounds, pairing costs more degrees of freedom than it saves in noise.
@@ -21,10 +23,16 @@ fn coverage(angle: f64, freedom: usize) -> f64 {
 
 /// How many standard errors the interval reaches to each side.
 fn critical(freedom: usize) -> f64 {
+    critical_among(1, freedom)
+}
+
+/// The same if so many `tests` are made, all of which together are to be as certain as one.
+pub(super) fn critical_among(tests: usize, freedom: usize) -> f64 {
+    let confidence = 1.0 - (1.0 - CONFIDENCE) / tests.max(1) as f64;
     let (freedom, mut low, mut high) = (freedom.clamp(1, 1000), 0.0, FRAC_PI_2);
     for _ in 0..50 {
         let middle = f64::midpoint(low, high);
-        *(if coverage(middle, freedom) < CONFIDENCE { &mut low } else { &mut high }) = middle;
+        *(if coverage(middle, freedom) < confidence { &mut low } else { &mut high }) = middle;
     }
     (freedom as f64).sqrt() * low.tan()
 }
@@ -115,6 +123,21 @@ impl Ratio {
 
     pub fn is_significant(self) -> bool {
         self.interval.is_some_and(|[low, high]| low > 1.0 + 1e-9 || high < 1.0 - 1e-9)
+    }
+
+    /// Turned so that it is above 1 when B is worse.
+    pub fn slowdown(self, better: Better) -> Self {
+        if better == Better::Higher { self.inverse() } else { self }
+    }
+
+    /// Whether this slowdown is significant and above `percent`. `None` if there is too little data to say.
+    pub fn is_regression(self, percent: f64) -> Option<bool> {
+        let (limit, [_, high]) = (1.0 + percent / 100.0, self.interval?);
+        match self.value > limit {
+            // It looks like a regression, and the data could not have shown even a doubling.
+            true if !self.is_significant() => (high < 2.0 * limit).then_some(false),
+            is_above => Some(is_above),
+        }
     }
 
     pub fn inverse(self) -> Self {

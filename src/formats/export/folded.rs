@@ -1,0 +1,70 @@
+//! Folded stacks: `thread;outer;inner weight`, one line for each distinct stack. Time is in microseconds,
+//! but an imported file keeps its own unit.
+
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+
+use rustc_hash::FxHashMap;
+
+use crate::analysis::Scope;
+
+/// A semicolon would split a frame, as in Rust's `[u8; 4]`.
+pub fn frame(name: &str) -> String {
+    name.replace(';', ":")
+}
+
+/// Readers skip a line that starts like a comment, and trim one that starts with a space.
+pub fn stack(mut frames: Vec<String>) -> String {
+    if frames[0].is_empty() || frames[0].starts_with(['#', ' ']) {
+        frames[0].insert(0, '_');
+    }
+    frames.join(";")
+}
+
+pub fn stacks(scope: &Scope) -> BTreeMap<String, f64> {
+    let (recording, has_threads) = (scope.recording, scope.recording.has_threads());
+    let mut stacks = FxHashMap::<_, f64>::default();
+    for (entry, weight) in scope.entries(scope.series) {
+        *stacks.entry((entry.task, entry.stack)).or_default() += weight;
+    }
+    let mut folded = BTreeMap::<String, f64>::new();
+    for ((task, id), weight) in stacks {
+        let functions = recording.functions_of(id).map(|function| &recording.functions[function].name);
+        let mut frames = Vec::from_iter(
+            functions.chain(has_threads.then(|| &recording.tasks[task].name)).map(|name| frame(name)),
+        );
+        frames.reverse();
+        *folded.entry(stack(frames)).or_default() += weight;
+    }
+    folded
+}
+
+fn lines(scope: &Scope) -> Vec<String> {
+    let unit = if scope.is_time() && !scope.recording.meta.is_imported() { 1000.0 } else { 1.0 };
+    let line = |(stack, weight): (String, f64)| match scope.has_fractions() {
+        true => format!("{stack} {}", format!("{weight:.9}").trim_end_matches('0').trim_end_matches('.')),
+        false => format!("{stack} {:.0}", (weight / unit).max(1.0)),
+    };
+    stacks(scope).into_iter().map(line).collect()
+}
+
+pub fn write(scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
+    lines(scope).iter().try_for_each(|line| writeln!(out, "{line}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::fixture::Fixture;
+
+    #[test]
+    fn threads_of_one_name_share_a_line_and_names_cannot_break_one() {
+        let mut run = Fixture::new();
+        let threads = [run.thread(1, 1, "w;\n"), run.thread(1, 2, "w;\n"), run.thread(1, 3, "# x")];
+        threads.into_iter().for_each(|thread| _ = run.spend(thread, "main;work", 2));
+        assert_eq!(
+            lines(&Scope::whole(&run.tick().finish())),
+            ["_# x;main;work 2000", "w:\\x0a;main;work 4000"]
+        );
+    }
+}

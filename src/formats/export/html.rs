@@ -1,0 +1,181 @@
+//! One page that needs nothing else: the findings, the flame, the threads, the functions and the histograms.
+//!
+//! Its only script is the flame's, and its policy lets it load nothing.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+
+use super::svg;
+use crate::analysis::{
+    CallTree, Costs, Group, Grouping, Hot, Scope, busiest_lines, findings, latencies, rows,
+};
+use crate::formats::report;
+use crate::model::{Format, Histogram, Nanos};
+
+const POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'";
+const ROWS: usize = 50;
+const COLUMNS_A_DECADE: u32 = 16;
+
+fn text(raw: impl Display) -> String {
+    raw.to_string().replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;")
+}
+
+/// Parts in percent, each with the name of its colour.
+fn bar(parts: &[(f64, &str)]) -> String {
+    let parts = parts
+        .iter()
+        .map(|(percent, colour)| format!("<i style=\"width:{percent:.1}%;background:var(--{colour})\"></i>"));
+    format!("<div class=bar>{}</div>", String::from_iter(parts))
+}
+
+/// Cells are markup. A title that starts with a space is that of a column of text.
+fn table<const N: usize>(
+    out: &mut dyn Write,
+    heading: &str,
+    titles: [&str; N],
+    rows: Vec<[String; N]>,
+) -> io::Result<()> {
+    if rows.is_empty() {
+        return Ok(());
+    }
+    let class = titles.map(|title| if title.starts_with(' ') { " class=text" } else { "" });
+    let row = |tag: &str, cells: [&str; N]| {
+        String::from_iter((0..N).map(|at| format!("<{tag}{}>{}", class[at], cells[at])))
+    };
+    writeln!(out, "<h2>{heading}</h2>\n<table><thead><tr>{}<tbody>", row("th", titles))?;
+    rows.iter()
+        .take(ROWS)
+        .try_for_each(|cells| writeln!(out, "<tr>{}", row("td", cells.each_ref().map(String::as_str))))?;
+    writeln!(out, "</table>")?;
+    if rows.len() > ROWS { writeln!(out, "<small>and {} more</small>", rows.len() - ROWS) } else { Ok(()) }
+}
+
+fn threads(scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
+    let threads = rows(scope, Grouping::Thread)
+        .into_iter()
+        .filter(|_| scope.recording.has_threads())
+        .filter_map(|row| {
+            let (Group::Thread(key), rates) = (&row.group, &row.rates) else { return None };
+            let [cpu, system, queued, stalled] = [&rates.cpu, &rates.system, &rates.queued, &rates.stalled]
+                .map(|it| it.value().unwrap_or(0.0));
+            let stalled = (cpu - system) * stalled / 100.0;
+            Some([
+                key.tid.to_string(),
+                text(&row.name),
+                rates.cpu.show(Format::Share),
+                bar(&[
+                    (cpu - system - stalled, "good"),
+                    (stalled, "bad"),
+                    (system, "kernel"),
+                    (queued, "warning"),
+                ]),
+                rates.system.show(Format::Share),
+                rates.queued.show(Format::Share),
+                report::stalled(&rates.stalled, &rates.estimate, Format::Share),
+                rates.ipc.show(Format::Ratio),
+                rates.switches.show(Format::Count),
+            ])
+        });
+    let legend = " user, stalled, kernel, queued";
+    table(
+        out,
+        "Threads",
+        ["TID", " name", "CPU %", legend, "system %", "queued %", "stalled %", "IPC", "switches/s"],
+        threads.collect(),
+    )
+}
+
+fn histogram(histogram: &Histogram) -> String {
+    let at = |percent| histogram.percentile(percent).unwrap_or_default();
+    let [first, last] = [0.0, 100.0].map(|percent| at(percent).0.max(1).ilog10());
+    let mut counts = vec![0.0; ((last + 1 - first) * COLUMNS_A_DECADE) as usize];
+    let most = counts.len() - 1;
+    let column = |value: Nanos| {
+        ((((value.0 as f64).log10() - f64::from(first)) * f64::from(COLUMNS_A_DECADE)) as usize).min(most)
+    };
+    histogram.buckets().for_each(|(value, count)| counts[column(value)] += count as f64);
+    let (peak, limits) =
+        (counts.iter().copied().fold(1.0, f64::max), [50.0, 99.0].map(|percent| column(at(percent))));
+    let columns = counts.iter().enumerate().map(|(column, &count)| {
+        let height = if count > 0.0 { (count / peak * 100.0).max(2.0) } else { 0.0 };
+        let colour = ["accent", "warning", "bad"][limits.partition_point(|&limit| limit < column)];
+        format!("<i title=\"{count}\" style=\"height:{height:.0}%;background:var(--{colour})\"></i>")
+    });
+    let axis = (first..=last)
+        .map(|decade| format!("<span>{}</span>", Format::Time.show(10_f64.powi(decade as i32))));
+    let percentiles = [("p50", 50.0), ("p90", 90.0), ("p99", 99.0), ("max", 100.0)]
+        .map(|(name, percent)| format!("<small>{name}</small> {}", Format::Time.show(at(percent).0 as f64)));
+    format!(
+        "<div class=columns>{}</div><div class=axis>{}</div>{}",
+        String::from_iter(columns),
+        String::from_iter(axis),
+        percentiles.join(" &ensp;")
+    )
+}
+
+fn histograms(scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
+    let known = latencies(scope)
+        .into_iter()
+        .filter_map(|(kind, found)| Some((kind, found.ok().filter(|it| it.histogram.count() > 0)?)));
+    let panes = String::from_iter(known.take(ROWS).map(|(kind, found)| {
+        let (count, chart) = (found.count.show(Format::Count), histogram(&found.histogram));
+        format!(
+            "<div><h3>{} <small>{count}, {}</small></h3>{chart}</div>\n",
+            text(kind.label()),
+            kind.meaning()
+        )
+    }));
+    if panes.is_empty() {
+        Ok(())
+    } else {
+        writeln!(out, "<h2>Latency</h2>\n<div class=histograms>\n{panes}</div>")
+    }
+}
+
+pub fn write(scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
+    let (tree, lines, costs) = (CallTree::of(scope), busiest_lines(scope), Costs::of(scope));
+    let title = text(report::title(&scope.recording.meta));
+    writeln!(
+        out,
+        "<!DOCTYPE html>\n<html lang=en>\n<meta charset=utf-8>\n<meta name=viewport content=\"width=device-width\">"
+    )?;
+    writeln!(out, "<meta http-equiv=Content-Security-Policy content=\"{POLICY}\">\n<title>{title}</title>")?;
+    writeln!(out, "<style>\n{}</style>\n<h1>{title}</h1>\n<dl>", include_str!("report.css"))?;
+    report::facts(scope)
+        .iter()
+        .try_for_each(|(name, value)| writeln!(out, "<dt>{name}<dd>{}", text(value)))?;
+    let found = findings(scope, &tree, &lines)
+        .into_iter()
+        .map(|it| format!("<li>{} <em>{}</em>\n", text(it.evidence), text(it.advice)));
+    let found = Some(String::from_iter(found)).filter(|items| !items.is_empty());
+    writeln!(
+        out,
+        "</dl>\n<h2>Findings</h2>\n{}",
+        found.map_or("<p>Nothing stands out.".into(), |items| format!("<ol>\n{items}</ol>"))
+    )?;
+    if tree.total() > 0.0 {
+        let mut flame = Vec::new();
+        svg::write(scope, &mut flame)?;
+        let flame = String::from_utf8_lossy(&flame);
+        writeln!(
+            out,
+            "<h2>Flame <small>click a frame to zoom</small></h2>\n{}",
+            &flame[flame.find("<svg").unwrap_or(0)..]
+        )?;
+    }
+    threads(scope, out)?;
+    histograms(scope, out)?;
+    let functions = Hot::of(&tree).functions.into_iter().filter(|hot| hot.own > 0.0).map(|hot| {
+        let stalls = costs.function(&hot.function).stalls;
+        [
+            Format::Share.show(hot.own),
+            Format::Share.show(hot.total),
+            bar(&[(hot.own, "warning"), (hot.total - hot.own, "line")]),
+            report::stalled(&stalls.percent(), &stalls, Format::Share),
+            text(&hot.function.name),
+            text(lines.get(&hot.function).map_or(hot.function.module.to_string(), ToString::to_string)),
+        ]
+    });
+    table(out, "Functions", ["self %", "total %", "", "stalled %", " function", " in"], functions.collect())?;
+    writeln!(out, "<p><small>Made by stalltop {}. ~ marks an estimate.</small>", env!("CARGO_PKG_VERSION"))
+}

@@ -1,0 +1,47 @@
+//! A flame graph for a browser, drawn by inferno.
+
+use std::io::{self, Write};
+
+use inferno::flamegraph::{Options, from_lines};
+
+use super::{folded, whole_unit};
+use crate::analysis::Scope;
+
+/// `stacks` are folded, and their weights are rounded.
+pub fn draw(
+    mut options: Options,
+    stacks: impl IntoIterator<Item = (String, f64)>,
+    out: &mut dyn Write,
+) -> io::Result<()> {
+    options.deterministic = true;
+    // inferno would read a name that ends in a number as the first count of a differential line.
+    let line = |(stack, weight): (String, f64)| {
+        let guard = if stack
+            .rsplit(' ')
+            .next()
+            .is_some_and(|word| word.chars().all(|it| it.is_ascii_digit() || it == '.'))
+        {
+            "\u{200b}"
+        } else {
+            ""
+        };
+        format!("{stack}{guard} {:.0}", weight.max(1.0))
+    };
+    let lines = Vec::from_iter(stacks.into_iter().map(line));
+    from_lines(&mut options, lines.iter().map(String::as_str), out)
+}
+
+/// Weights are scaled down if their sum would be too large for it.
+pub fn write(scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
+    let (meta, (scale, unit), mut options) = (&scope.recording.meta, whole_unit(scope), Options::default());
+    let (scale, unit) =
+        if scope.total() * scale > 1e17 { (1e17 / scope.total(), "parts".into()) } else { (scale, unit) };
+    options.title = format!("{}: {}", meta.name, scope.measure());
+    let length = (!scope.recording.is_timeless()).then(|| format!("{:.1} s", scope.length().seconds()));
+    let host = (!meta.machine.host.is_empty()).then(|| format!("on {}", meta.machine.host));
+    let label = (!meta.label.is_empty()).then(|| format!("{}:", meta.label));
+    options.subtitle =
+        [label, length, host].into_iter().flatten().reduce(|all, part| format!("{all} {part}"));
+    options.count_name = unit;
+    draw(options, folded::stacks(scope).into_iter().map(|(stack, weight)| (stack, weight * scale)), out)
+}

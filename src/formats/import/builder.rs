@@ -1,0 +1,202 @@
+//! Makes a [`Recording`] of what an imported file holds.
+
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use rustc_hash::FxHashMap;
+
+use crate::model::{
+    Access, Activity, Basis, Entry, FrameId, Function, Id, Interval, Labels, Location, Meta, Nanos, Pid,
+    Recorder, Recording, Sampler, Series, SeriesId, StackId, Stat, Task, TaskId, TaskKey, Text, Tid, Track,
+    Unit,
+};
+
+pub const MAX_DEPTH: usize = 16_384;
+/// Of samples, and of the distinct beginnings of stacks.
+const MAX_ROWS: usize = 50_000_000;
+const MAX_EVENTS: usize = 256;
+/// A file's time is cut into about this many intervals.
+const INTERVALS: u64 = 80;
+/// A century. It keeps arithmetic on times clear of overflow.
+const MAX_LENGTH: Nanos = Nanos(100 * 365 * 86_400 * Nanos::SECOND.0);
+
+#[derive(Clone, Copy)]
+pub struct Sample {
+    /// On any clock.
+    pub time: Option<Nanos>,
+    pub series: SeriesId,
+    pub task: TaskId,
+    pub stack: StackId,
+    pub count: u32,
+    pub weight: f64,
+}
+
+pub struct Import {
+    pub recorder: Recorder,
+    /// How long it took, if its samples have no times that tell.
+    pub length: Nanos,
+    pub lost: u64,
+    /// Otherwise the number of samples follows their rate, and says nothing of cycles or time.
+    has_periods: bool,
+    samples: Vec<Sample>,
+    tasks: FxHashMap<(Tid, Text), TaskId>,
+}
+
+/// The running total of a thread that a series adds to.
+fn stat(series: &Series) -> Option<Stat> {
+    match (series.event(), series.unit) {
+        ("cpu" | "cpu-clock" | "task-clock" | "cpu-time", Unit::Nanoseconds) => Some(Stat::CpuInferred),
+        (Series::CYCLES | "cpu-cycles", _) => Some(Stat::Cycles),
+        (Series::INSTRUCTIONS, _) => Some(Stat::Instructions),
+        _ => None,
+    }
+}
+
+impl Import {
+    pub fn new(name: &str) -> Self {
+        let access = Access { sampler: Sampler::Imported, ..Access::default() };
+        let recorder = Recorder::new(Meta { name: name.into(), access, ..Meta::default() });
+        Self {
+            recorder,
+            length: Nanos::ZERO,
+            lost: 0,
+            has_periods: true,
+            samples: Vec::new(),
+            tasks: FxHashMap::default(),
+        }
+    }
+
+    pub fn notice(&mut self, notice: impl Into<Text>) {
+        self.recorder.meta_mut().notices.push(notice.into());
+    }
+
+    pub fn series(&mut self, name: &str, unit: Unit) -> Result<SeriesId> {
+        let series = self.recorder.series(Series::new(name, unit, Basis::Samples));
+        ensure!(series.index() < MAX_EVENTS, "it has more than {MAX_EVENTS} events; record fewer");
+        Ok(series)
+    }
+
+    /// Of one of perf's events. Without periods, each sample counts as one.
+    pub fn event(&mut self, name: &str, has_periods: bool) -> Result<SeriesId> {
+        let series = self.series(name, Unit::Count)?;
+        let found = &mut self.recorder.series_mut()[series.index()];
+        if has_periods && ["cpu-clock", "task-clock"].contains(&found.event()) {
+            found.unit = Unit::Nanoseconds;
+        }
+        self.has_periods &= has_periods;
+        Ok(series)
+    }
+
+    /// A thread that took another name counts as a new one.
+    pub fn task(&mut self, pid: Pid, tid: Tid, name: Text) -> TaskId {
+        let key = TaskKey { tid, start: Nanos(self.tasks.len() as u64) };
+        let task = |(_, name): &(Tid, Text)| Task { key, pid, name: name.clone(), end: None, last_cpu: None };
+        *self.tasks.entry((tid, name)).or_insert_with_key(|new| self.recorder.add_task(task(new)))
+    }
+
+    /// For a file that does not tell threads apart.
+    pub fn all_threads(&mut self) -> TaskId {
+        self.task(Pid(0), Tid(0), Task::ALL.into())
+    }
+
+    pub fn frame(&mut self, function: Function) -> FrameId {
+        let function = self.recorder.function(function);
+        self.recorder.frame(Location::Named(function)).0
+    }
+
+    pub fn check_depth(&self, depth: usize) -> Result<()> {
+        ensure!(
+            depth <= MAX_DEPTH,
+            "a stack is more than {MAX_DEPTH} frames deep; record with a limit on depth"
+        );
+        ensure!(
+            self.recorder.recording().stacks.len() < MAX_ROWS,
+            "it has more than {MAX_ROWS} distinct frames; record less"
+        );
+        Ok(())
+    }
+
+    /// `frames` begin at the root.
+    pub fn stack(&mut self, frames: impl IntoIterator<Item = FrameId>) -> Result<StackId> {
+        let (mut stack, mut depth) = (None, 0);
+        for frame in frames {
+            depth += self.recorder.recording().frames[frame].functions.len();
+            self.check_depth(depth)?;
+            stack = Some(self.recorder.stack(stack, frame));
+        }
+        Ok(stack.unwrap_or_else(|| {
+            let unknown = self.frame(super::frames::function("[unknown]", None));
+            self.recorder.stack(None, unknown)
+        }))
+    }
+
+    pub fn add(&mut self, sample: Sample) -> Result<()> {
+        ensure!(self.samples.len() < MAX_ROWS, "it has more than {MAX_ROWS} samples; record less");
+        self.samples.push(sample);
+        Ok(())
+    }
+
+    /// Empty intervals that cover the samples, and which of them a time is in.
+    fn timeline(&self, series: usize) -> (Vec<Interval>, impl Fn(Option<Nanos>) -> usize + use<>) {
+        let times = || self.samples.iter().filter_map(|sample| sample.time);
+        let first = times().min().unwrap_or_default();
+        let span = (times().max().unwrap_or_default() - first).min(MAX_LENGTH);
+        let count = (span.0 / Nanos::millis(10).0).clamp(1, INTERVALS);
+        let length = if span > Nanos::ZERO { span } else { self.length.min(MAX_LENGTH) };
+        let edge = |at: u64| Nanos(if at == count { length.0 } else { length.0 / count * at });
+        let interval = |at| {
+            let (start, end) = (edge(at), edge(at + 1));
+            let tracks = vec![Track { observed: end - start, entries: Vec::new() }; series];
+            Interval { start, end, tracks, ..Interval::default() }
+        };
+        let place = move |time: Option<Nanos>| {
+            ((time.unwrap_or(first) - first).0 / (length.0 / count).max(1)).min(count - 1) as usize
+        };
+        ((0..count).map(interval).collect(), place)
+    }
+
+    pub fn finish(mut self) -> Recording {
+        let mut series = std::mem::take(self.recorder.series_mut());
+        let mut sums = vec![(0.0, false); series.len()];
+        for sample in &self.samples {
+            let sum = &mut sums[sample.series.index()];
+            *sum = (sum.0 + sample.weight, sum.1 || sample.weight.fract() != 0.0);
+        }
+        for (series, (total, has_fractions)) in series.iter_mut().zip(&sums) {
+            series.decimals = if *has_fractions { (1e15 / total).log10().clamp(0.0, 9.0) as u8 } else { 0 };
+        }
+        let (mut intervals, place) = self.timeline(series.len());
+        let stats = Vec::from_iter(series.iter().map(|it| stat(it).filter(|_| self.has_periods)));
+        let mut activity = FxHashMap::<_, Activity>::default();
+        for Sample { time, series: id, task, stack, count, weight } in self.samples {
+            let (at, weight) =
+                (place(time), (weight * 10_f64.powi(series[id.index()].decimals.into())).round() as u64);
+            intervals[at].tracks[id.index()].entries.push(Entry {
+                task,
+                stack,
+                labels: Labels::NONE,
+                tag: 0,
+                count,
+                weight,
+            });
+            if let Some(stat) = stats[id.index()] {
+                let used = &mut activity.entry((at, task)).or_default().usage[stat];
+                *used = used.saturating_add(weight);
+            }
+        }
+        activity.into_iter().for_each(|((at, task), activity)| intervals[at].activity.push((task, activity)));
+        intervals[0].lost_samples = self.lost;
+        // The first is the one that is shown, and so must have something to show.
+        let shown = sums.iter().position(|sum| sum.0 > 0.0).filter(|&at| at > 0);
+        shown.iter().for_each(|&at| series[..=at].rotate_right(1));
+        for interval in &mut intervals {
+            shown.iter().for_each(|&at| interval.tracks[..=at].rotate_right(1));
+            interval.fold();
+        }
+        Recording {
+            series,
+            intervals: intervals.into_iter().map(Arc::new).collect(),
+            ..self.recorder.finish()
+        }
+    }
+}

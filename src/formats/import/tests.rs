@@ -1,0 +1,268 @@
+use std::io::Write;
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::*;
+use crate::analysis::{Comparison, Matcher, Norm, Scope};
+use crate::formats::{Export, diff, json};
+use crate::model::fixture::Fixture;
+
+fn import(bytes: &[u8]) -> Result<Recording> {
+    read(Box::new(bytes), "test")
+}
+
+fn export(recording: &Recording, format: Export) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    format.of(&Scope::whole(recording), None).unwrap()(&mut bytes).unwrap();
+    bytes
+}
+
+#[track_caller]
+fn folded(bytes: impl AsRef<[u8]>) -> String {
+    String::from_utf8(export(&import(bytes.as_ref()).unwrap(), Export::Folded)).unwrap()
+}
+
+#[track_caller]
+fn refusal(bytes: impl AsRef<[u8]>) -> String {
+    let error = import(bytes.as_ref()).unwrap_err();
+    error.downcast_ref().map_or(error.to_string(), explain)
+}
+
+fn gzip(bytes: &[u8]) -> Vec<u8> {
+    let mut packed = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    packed.write_all(bytes).unwrap();
+    packed.finish().unwrap()
+}
+
+const FOLDED: &str = "main;größe 3\nmain;operator new(unsigned long) 4\n";
+const SCRIPT: &str = "\
+GC Thread 1 70/71 [002] 5.000100:       1000 cpu-clock:u: \n\
+\tffffffff81000010 clear_page+0x7 ([kernel.kallsyms])\n\
+\t    4010 copy (inlined)\n\
+\t    4020 _ZN4shop3runEv+0x20 (/opt/my shop/shop (deleted))\n\
+\n\
+GC Thread 1 70/71 [002] 5.500100:       2000 cpu-clock:u: \n\
+\t    7f00 [unknown] (/lib/libc.so.6)\n";
+const STACKPROF: &str = r#"{"mode": "cpu", "frames": {"1": {"name": "main"}, "2": {"name": "Cart#total", "file": "cart.rb", "line": 3}},
+ "raw": [2, 1, 2, 3, 1, 1, 1], "raw_timestamp_deltas": [1000, 1000, 1000, 1000]}"#;
+
+/// A pipe of perf.data in which each sample of `cycles` reads `instructions` too.
+fn perf_data(readings: &[[u64; 2]]) -> Vec<u8> {
+    let words = |words: &[u64]| Vec::from_iter(words.iter().flat_map(|word| word.to_le_bytes()));
+    let record =
+        |kind: u64, body: &[u8]| [&words(&[kind | 2 << 32 | (body.len() as u64 + 8) << 48]), body].concat();
+    // The address, the thread, the time, the counters, the call chain and the id.
+    let attr = |event: u64| record(64, &words(&[64 << 32, event, 1000, 0x77, 0b1100, 0, 0, 0, 11 + event]));
+    let thread = 7 << 32 | 7;
+    let sample = |(time, [cycles, instructions]): (u64, &[u64; 2])| {
+        record(
+            9,
+            &words(&[
+                0x1010,
+                thread,
+                time * 1_000_000,
+                11,
+                2,
+                *cycles,
+                11,
+                *instructions,
+                12,
+                3,
+                -512_i64 as u64,
+                0x1010,
+                0x9000,
+            ]),
+        )
+    };
+    let start = [
+        [&b"PERFILE2"[..], &words(&[16])].concat(),
+        attr(0),
+        attr(1),
+        record(3, &[&words(&[thread])[..], b"shop\0\0\0\0"].concat()),
+        record(1, &[&words(&[thread, 0x1000, 0x1000, 0])[..], b"/nowhere/shop\0\0\0"].concat()),
+    ];
+    start.into_iter().chain((1..).zip(readings).map(sample)).flatten().collect()
+}
+
+#[test]
+fn a_text_reads_the_same_however_it_was_saved() {
+    let utf16 = |text: &str, order: fn(u16) -> [u8; 2]| {
+        Vec::from_iter(format!("\u{feff}{text}").encode_utf16().flat_map(order))
+    };
+    for clean in [FOLDED, SCRIPT, STACKPROF] {
+        let windows = clean.replace('\n', "\r\n");
+        let mut forms = vec![
+            windows.clone().into_bytes(),
+            format!("\u{feff}{clean}").into(),
+            format!("\n\n{}", clean.trim_end()).into(),
+        ];
+        forms.extend([
+            utf16(&windows, u16::to_le_bytes),
+            utf16(clean, u16::to_be_bytes),
+            clean.replace('\t', "    ").into(),
+        ]);
+        forms.extend((clean != STACKPROF).then(|| format!("# took 5\n\n{clean}\n# end\n").into()));
+        for form in forms {
+            assert_eq!([folded(&form), folded(gzip(&form))], [(); 2].map(|()| folded(clean)), "{form:?}");
+            assert!(import(&form).unwrap().meta.notices.is_empty());
+        }
+    }
+    assert_eq!(folded("main;größe\t3  \n main ; operator new(unsigned long)   4"), FOLDED);
+}
+
+#[test]
+fn each_format_gives_its_stacks() {
+    assert_eq!(folded(SCRIPT), "GC Thread 1;[libc.so.6] 2000\nGC Thread 1;shop::run;copy;clear_page 1000\n");
+    assert_eq!(
+        folded(
+            "  sh 7 1.5: 3 cycles:  4010 main+0x1 (/bin/sh)\n  sh 7 1.6: 4 cycles:  4010 main (/bin/sh)\n"
+        ),
+        "sh;main 7\n"
+    );
+    assert_eq!(folded(STACKPROF), "main 1\nmain;Cart#total 3\n");
+    assert_eq!(
+        folded("Shop.run_[j];read_[k] 2\n 3\nwork (app.py:12) 1"),
+        "Shop.run;read 2\n[unknown] 3\nwork (app.py:12) 1\n"
+    );
+    assert_eq!(folded("a 1 5\na;b 2 0\n"), "a 5\n");
+    assert_eq!(folded("worker 1 5\na;b 2\n"), "a;b 2\nworker 1 5\n");
+}
+
+#[test]
+fn fractions_add_up() {
+    let file = "main;memcpy@GLIBC_2.2.5 0.5\r\nmain;work 34.\r\nmain;memcpy@GLIBC_2.2.5 .25";
+    assert_eq!(folded(file), "main;memcpy@GLIBC_2.2.5 0.75\nmain;work 34\n");
+}
+
+#[test]
+fn counters_that_a_sample_reads_give_ipc() {
+    let recording = import(&perf_data(&[[1000, 500], [3000, 1500]])).unwrap();
+    assert_eq!(crate::analysis::Rates::of(&Scope::whole(&recording)).ipc.value(), Some(0.5));
+    assert_eq!(export(&recording, Export::Folded), b"shop;[unknown];[shop] 3000\n");
+}
+
+#[test]
+fn a_line_that_cannot_be_read_is_named() {
+    let notices = |text: &str| {
+        Vec::from_iter(import(text.as_bytes()).unwrap().meta.notices.iter().map(ToString::to_string))
+    };
+    assert_eq!(notices("a 1\n\nb -2\nc 3"), ["line 3 was left out, as it does not end in a count: b -2"]);
+    assert_eq!(notices(&"a 1\nb nan\n".repeat(7)).last().unwrap(), "2 more lines were left out: 12, 14");
+    assert_eq!(
+        notices(&format!("{SCRIPT}Warning: lost\n")),
+        ["line 8 was left out, as it is neither a sample nor one of its frames: Warning: lost"]
+    );
+}
+
+#[test]
+fn what_is_unknown_cut_or_too_large_is_refused() {
+    let pprof = export(&Fixture::server(), Export::Pprof);
+    let pipe = perf_data(&[[1, 1]]);
+    for (file, why) in [
+        ("Dear reader,\nthis is no profile.\n".into(), "it is no snapshot"),
+        (r#"{"traceEvents": []}"#.into(), "it is no snapshot"),
+        (b"\x7fELF\x02\x01\x01\0\0\0\0\0".to_vec(), "it is no snapshot"),
+        ("# nothing\n".into(), "only blank lines"),
+        (r#"{"mode": "cpu", "frames": {}, "samples": 3}"#.into(), "raw: true"),
+        (STACKPROF[..60].into(), "cut short"),
+        (pprof[..pprof.len() - 9].into(), "cut short"),
+        (pipe[..pipe.len() - 9].into(), "cut short"),
+        (b"STALLTOP\x02\0\0\0".to_vec(), "newer stalltop"),
+        (b"2ELIFREP".to_vec(), "big-endian"),
+        (
+            format!("{} 1", "f;".repeat(builder::MAX_DEPTH + 1)).into(),
+            "line 1: a stack is more than 16384 frames deep",
+        ),
+        (format!("a 1\n{}", "f".repeat(17 << 20)).into(), "line 2 is longer than 16 MiB"),
+    ] {
+        assert!(refusal(&file).contains(why), "{why}: {}", refusal(&file));
+    }
+    assert_eq!(
+        Capped(io::repeat(0), 9).read_exact(&mut [0; 10]).unwrap_err().kind(),
+        ErrorKind::FileTooLarge
+    );
+}
+
+#[test]
+fn the_deepest_stack_goes_through_every_writer() {
+    survives(format!("{} 1", "f;".repeat(builder::MAX_DEPTH)).as_bytes());
+}
+
+/// Whatever opens can be reported, saved, compared and exported.
+fn survives(file: &[u8]) {
+    let Ok(recording) = import(file) else { return };
+    let (scope, mut saved) = (Scope::whole(&recording), Vec::new());
+    json::write(&scope, &mut io::sink()).unwrap();
+    diff::json(&Comparison::of([&scope; 2], Norm::Second, &mut Matcher::default()));
+    for format in <Export as clap::ValueEnum>::value_variants() {
+        format.of(&scope, None).into_iter().for_each(|write| write(&mut io::sink()).unwrap());
+    }
+    snapshot::write(&recording, &mut saved).unwrap();
+    assert_eq!(export(&import(&saved).unwrap(), Export::Folded), export(&recording, Export::Folded));
+}
+
+fn stacks() -> impl Strategy<Value = Vec<(Vec<String>, u32)>> {
+    prop::collection::vec(
+        (prop::collection::vec("[a-c<&é][a-c :(),]{0,20}[a-c)]", 1..6), 1..1_000_000_u32),
+        1..20,
+    )
+}
+
+/// As it is exported: in order, and with each stack once.
+fn expected(stacks: &[(Vec<String>, u32)], thread: &str) -> String {
+    let mut sums = std::collections::BTreeMap::<_, u64>::new();
+    stacks.iter().for_each(|(frames, count)| *sums.entry(frames.join(";")).or_default() += u64::from(*count));
+    sums.into_iter().map(|(stack, count)| format!("{thread}{stack} {count}\n")).collect()
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn folded_stacks_come_back_and_so_they_do_through_pprof(stacks in stacks()) {
+        let file = String::from_iter(stacks.iter().map(|(frames, count)| format!("{} {count}\n", frames.join(";"))));
+        prop_assert_eq!(folded(&file), expected(&stacks, ""));
+        prop_assert_eq!(folded(export(&import(file.as_bytes()).unwrap(), Export::Pprof)), expected(&stacks, ""));
+    }
+
+    #[test]
+    fn perf_script_gives_the_same_stacks(stacks in stacks()) {
+        let sample = |(frames, count): &(Vec<String>, u32)| {
+            let frames = String::from_iter(frames.iter().rev().map(|frame| format!("\t 4010 {frame}+0x1f (/bin/app)\n")));
+            format!("my app 7 1.000001: {count} cycles:\n{frames}\n")
+        };
+        prop_assert_eq!(folded(String::from_iter(stacks.iter().map(sample))), expected(&stacks, "my app;"));
+    }
+
+    #[test]
+    fn stackprof_gives_the_same_stacks(stacks in stacks()) {
+        let (mut frames, mut raw) = (serde_json::Map::new(), Vec::new());
+        for (names, count) in &stacks {
+            raw.push(names.len());
+            for name in names {
+                raw.push(frames.len());
+                frames.insert(frames.len().to_string(), serde_json::json!({"name": name}));
+            }
+            raw.push(*count as usize);
+        }
+        prop_assert_eq!(folded(serde_json::json!({"mode": "wall", "frames": frames, "raw": raw}).to_string()), expected(&stacks, ""));
+    }
+
+    #[test]
+    fn perf_data_adds_up_to_its_last_reading(steps in prop::collection::vec(1..1_000_000_u64, 1..50)) {
+        let readings = Vec::from_iter(steps.iter().scan(0, |sum, step| { *sum += step; Some([*sum, 0]) }));
+        prop_assert_eq!(folded(perf_data(&readings)), format!("shop;[unknown];[shop] {}\n", steps.iter().sum::<u64>()));
+    }
+
+    #[test]
+    fn no_damage_makes_a_reader_or_a_writer_panic(changes in prop::collection::vec(any::<(usize, u8)>(), 1..4), cut: Option<usize>) {
+        let mut pprof = Vec::new();
+        MultiGzDecoder::new(&export(&Fixture::of(&[("main;f", 3), ("main", 1)]), Export::Pprof)[..]).read_to_end(&mut pprof).unwrap();
+        for mut file in [FOLDED.into(), SCRIPT.into(), STACKPROF.into(), perf_data(&[[5, 6], [7, 8]]), pprof] {
+            let length = file.len();
+            changes.iter().for_each(|&(at, byte)| file[at % length] = byte);
+            survives(&file[..cut.map_or(length, |cut| cut % length)]);
+        }
+    }
+}

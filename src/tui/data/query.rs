@@ -1,0 +1,100 @@
+//! What the screen asks about, and what with.
+
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use crate::analysis::{Group, Grouping, Norm, Scope, Window};
+use crate::formats::shown;
+use crate::model::{Nanos, Recording, SeriesId};
+
+/// What the screen is compared with.
+#[derive(Clone)]
+pub struct Baseline {
+    /// Absent for another time of the same run.
+    pub path: Option<PathBuf>,
+    pub recording: Arc<Recording>,
+    pub window: Window,
+}
+
+impl Baseline {
+    pub fn file(path: PathBuf, recording: Recording) -> Self {
+        Self { path: Some(path), recording: Arc::new(recording), window: Window::Whole }
+    }
+
+    pub fn name(&self) -> String {
+        match (&self.path, &self.recording.meta.label) {
+            (None, _) => when(self.window),
+            (Some(path), label) if label.is_empty() => {
+                shown(path.file_name().map_or(path.as_path(), AsRef::as_ref)).to_string()
+            }
+            (_, label) => label.to_string(),
+        }
+    }
+}
+
+/// As in `last 10 s`.
+pub fn when(window: Window) -> String {
+    match window {
+        Window::Range(from, to) => format!("{:.1} to {:.1} s", from.seconds(), to.seconds()),
+        Window::Last(length) => format!("last {:.0} s", length.seconds()),
+        Window::Whole => "whole run".into(),
+    }
+}
+
+#[derive(Clone, PartialEq)]
+pub struct Query {
+    pub window: Window,
+    /// Takes the place of the window.
+    pub range: Option<(Nanos, Nanos)>,
+    pub filter: Option<Group>,
+    /// Unless it is the default.
+    pub series: Option<SeriesId>,
+    /// Of that series: one lock, or the slow calls.
+    pub tags: Option<RangeInclusive<u16>>,
+    pub hides_idle: bool,
+    pub inverted: bool,
+    pub grouping: Grouping,
+    pub search: String,
+    /// Of a comparison.
+    pub norm: Norm,
+}
+
+impl Query {
+    pub fn new(window: Window) -> Self {
+        Self {
+            window,
+            range: None,
+            filter: None,
+            series: None,
+            tags: None,
+            hides_idle: false,
+            inverted: false,
+            grouping: Grouping::Thread,
+            search: String::new(),
+            norm: Norm::Share,
+        }
+    }
+
+    /// The range, or else the window.
+    pub fn time(&self) -> Window {
+        self.range.map_or(self.window, |(from, to)| Window::Range(from, to))
+    }
+
+    /// Whether the two take the same entries of `recording`, however they show them.
+    pub fn selects_like(&self, other: &Self, recording: &Recording) -> bool {
+        let [mine, theirs] = [self, other].map(|it| {
+            let times = [it.time(), it.window]
+                .map(|window| Scope::new(recording, window))
+                .map(|scope| (scope.start(), scope.end()));
+            (
+                times,
+                it.filter.as_ref(),
+                it.series,
+                it.tags.as_ref(),
+                it.hides_idle && recording.waits().is_some(),
+            )
+        });
+        mine == theirs
+    }
+}

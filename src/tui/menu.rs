@@ -1,0 +1,177 @@
+//! The lists that cover a view: the formats to export, and what to compare with.
+
+use crossterm::event::KeyCode;
+use ratatui::layout::Rect;
+use ratatui::style::Stylize;
+use ratatui::text::Line;
+
+use super::canvas::{Canvas, Labels, List, Spot};
+use super::data::Baseline;
+use super::keymap::{self, Action, ViewId};
+use super::share;
+use super::state::{Choices, Menu, State};
+use super::theme::Tone;
+use super::update::{self, Effect};
+use super::widgets::names;
+use super::widgets::table::{Column, Table};
+use crate::formats::snapshot::Card;
+use crate::formats::{report, shown};
+use crate::model::Text;
+
+const EXPORTS: [Column; 2] = [Column::text("", 11, 11, 0), Column::text("", 10, 400, 0)];
+const BASELINES: [Column; 4] = [
+    Column::text("FILE", 20, 40, 0),
+    Column::text("LABEL", 10, 24, 0),
+    Column::text("RECORDED", 16, 16, 2),
+    Column::text("NOTE", 14, 400, 1),
+];
+const MAX_WIDTH: u16 = 130;
+
+/// The rows before the snapshots.
+fn ranges(state: &State) -> usize {
+    usize::from(state.data.query().range.is_some())
+}
+
+pub fn listed(state: &mut State, cards: Vec<Card>) {
+    if cards.is_empty() && ranges(state) == 0 {
+        return state.say(
+            Tone::Warning,
+            "there is no snapshot to compare with; s saves one, and [ or ] selects a time",
+        );
+    }
+    let cursor = state.menu.as_ref().map_or(0, |menu| menu.cursor).min(cards.len() + ranges(state) - 1);
+    state.menu = Some(Menu { choices: Choices::Baselines(cards), cursor, draft: None });
+}
+
+/// Makes the selected time the baseline, which leaves the range free to select B.
+pub fn compare_with_range(state: &mut State) {
+    let baseline =
+        Baseline { path: None, recording: state.data.recording().clone(), window: state.data.query().time() };
+    state.say(Tone::Good, format!("A is {}; [ ] and {{ }} select the time of B", baseline.name()));
+    update::opened(state, Ok(baseline));
+    (state.data.ask().range, state.view, state.help) = (None, ViewId::Compare, None);
+}
+
+fn rows(state: &State, menu: &Menu) -> Vec<Vec<String>> {
+    let Choices::Baselines(cards) = &menu.choices else {
+        return share::formats(state).into_iter().map(|(_, name, help)| vec![name, help]).collect();
+    };
+    let range = vec![state.data.when(), String::new(), String::new(), "the selected time of this run".into()];
+    let card = |card: &Card| match &card.meta {
+        Ok(meta) => vec![
+            shown(&card.path).to_string(),
+            meta.label.to_string(),
+            report::started(meta)[..16].replace('T', " "),
+            meta.note.to_string(),
+        ],
+        Err(why) => vec![shown(&card.path).to_string(), String::new(), "unreadable".into(), why.clone()],
+    };
+    std::iter::repeat_n(range, ranges(state)).chain(cards.iter().map(card)).collect()
+}
+
+fn selected_card(state: &State) -> Option<&Card> {
+    let Menu { choices: Choices::Baselines(cards), cursor, .. } = state.menu.as_ref()? else { return None };
+    cards.get(cursor.checked_sub(ranges(state))?)
+}
+
+pub fn draw(state: &State, menu: &Menu, canvas: &mut Canvas, area: Rect) {
+    let (rows, subject) = (rows(state, menu), state.data.subject());
+    let (title, subject, columns, hint, most) = match menu.choices {
+        Choices::Exports => ("Export", &*subject, &EXPORTS[..], "Enter writes a file here, Esc closes", 76),
+        Choices::Baselines(_) => (
+            "Compare with",
+            "newest first",
+            &BASELINES[..],
+            "Enter compares, a labels, Esc closes",
+            MAX_WIDTH,
+        ),
+    };
+    let width = area.width.saturating_sub(4).min(most);
+    let height = (rows.len().min(999) as u16 + 2 + u16::from(columns.len() > 2)).min(area.height);
+    let area =
+        Rect { x: area.x + (area.width - width) / 2, y: area.y + (area.height - height) / 3, width, height };
+    let bottom: Line = match &menu.draft {
+        Some(draft) => {
+            let draft = Text::new(draft);
+            let from = draft
+                .char_indices()
+                .rev()
+                .nth(usize::from(width).saturating_sub(20))
+                .map_or(0, |found| found.0);
+            vec![canvas.span("label: note  ", Tone::Accent), draft[from..].to_owned().into(), " ".reversed()]
+                .into()
+        }
+        None => canvas.span(hint, Tone::Faint).into(),
+    };
+    canvas.clear(area);
+    let inside = canvas.pane(area, Labels { title, subject, bottom, ..Labels::default() });
+    let table =
+        Table { cursor: Some(menu.cursor), ..Table::new(List::Menu, columns, rows.len(), &state.drawn) };
+    table.draw(canvas, inside, |canvas, row, column, width| match names::cut(&rows[row][column], width) {
+        text if column == 0 || columns.len() > 2 && column == 1 => text.into(),
+        text => canvas.span(text, Tone::Faint).into(),
+    });
+}
+
+fn choose(state: &mut State) -> Option<Effect> {
+    let path = selected_card(state).map(|card| card.path.clone());
+    let menu = state.menu.take()?;
+    if let Choices::Exports = menu.choices {
+        let format = share::formats(state).get(menu.cursor)?.0;
+        state.say(Tone::Faint, "writing");
+        return Some(Effect::Export(Box::new(share::export(state, format))));
+    }
+    state.view = ViewId::Compare;
+    if path.is_none() {
+        compare_with_range(state);
+    }
+    path.map(Effect::Open)
+}
+
+pub fn act(state: &mut State, action: Action) -> Option<Effect> {
+    match action {
+        Action::Quit => return Some(Effect::Quit),
+        Action::Repaint => return Some(Effect::Repaint),
+        Action::Enter => return choose(state),
+        Action::Move(motion) => {
+            let length = rows(state, state.menu.as_ref()?).len();
+            let menu = state.menu.as_mut()?;
+            (menu.cursor, menu.draft) = (state.drawn.moved(List::Menu, menu.cursor, length, motion), None);
+        }
+        Action::Annotate => {
+            let meta = selected_card(state)?.meta.as_ref().ok()?;
+            let draft = if meta.note.is_empty() {
+                meta.label.to_string()
+            } else {
+                format!("{}: {}", meta.label, meta.note)
+            };
+            state.menu.as_mut()?.draft = Some(draft);
+        }
+        _ => state.menu = None,
+    }
+    None
+}
+
+pub fn key(state: &mut State, key: KeyCode) -> Option<Effect> {
+    let draft = &mut state.menu.as_mut()?.draft;
+    if draft.as_mut().is_some_and(|draft| keymap::edit(draft, key)) {
+        return None;
+    }
+    match (draft.take(), key) {
+        (Some(draft), KeyCode::Enter) => {
+            let (label, note) = draft.split_once(':').unwrap_or((&draft, ""));
+            Some(Effect::Annotate(
+                selected_card(state)?.path.clone(),
+                [label, note].map(|text| text.trim().into()),
+            ))
+        }
+        (Some(_), KeyCode::Esc) => None,
+        _ => act(state, keymap::action(key)?),
+    }
+}
+
+pub fn click(state: &mut State, spot: Spot) -> Option<Effect> {
+    let Spot::Row(List::Menu, row) = spot else { return state.menu.take().and(None) };
+    state.menu.as_mut()?.cursor = row;
+    choose(state)
+}

@@ -1,0 +1,115 @@
+//! What leaves the screen: files, and text for the clipboard.
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use clap::ValueEnum;
+
+use super::data::Data;
+use super::keymap::ViewId;
+use super::state::State;
+use super::theme::Tone;
+use super::views::{self, flame};
+use crate::analysis::Comparison;
+use crate::formats::{Destination, Export, diff, json, report};
+
+/// Many terminals drop a longer text.
+const MAX_COPY_BYTES: usize = 64 << 10;
+
+type Difference = fn(&Comparison, &[String; 2], &mut dyn Write) -> io::Result<()>;
+
+#[derive(Clone, Copy)]
+pub enum Format {
+    Of(Export),
+    /// With its extension.
+    Diff(&'static str, Difference),
+}
+
+/// Each with its name and what it is. Those of a comparison come first where that is shown.
+pub fn formats(state: &State) -> Vec<(Format, String, String)> {
+    let differences: [(_, Difference, _); 3] = [
+        ("svg", diff::flame, "A flame of the changes"),
+        ("txt", diff::text, "The comparison as text"),
+        (
+            "json",
+            |comparison, _, out| json::print(&diff::json(comparison), out),
+            "The comparison for scripts",
+        ),
+    ];
+    let is_compared =
+        state.view == ViewId::Compare && state.data.comparison().is_some_and(|it| !it.functions.is_empty());
+    let differences = differences.into_iter().filter(|_| is_compared);
+    let exports = Export::value_variants().iter().filter_map(|&export| {
+        let value = export.to_possible_value()?;
+        Some((Format::Of(export), value.get_name().into(), value.get_help()?.to_string()))
+    });
+    differences
+        .map(|(extension, write, help)| {
+            (Format::Diff(extension, write), format!("diff {extension}"), help.into())
+        })
+        .chain(exports)
+        .collect()
+}
+
+fn sides(data: &Data) -> [String; 2] {
+    [
+        data.baseline().map(|baseline| baseline.name()).unwrap_or_default(),
+        format!("{}, {}", data.recording().meta.name, data.when()),
+    ]
+}
+
+/// The work of writing what is shown, for another thread.
+pub fn export(state: &State, format: Format) -> impl FnOnce() -> Result<PathBuf> + Send + use<> {
+    let (data, latency) = (state.data.twin(), state.latency.as_ref().map(|kind| kind.label()));
+    move || {
+        let data = data();
+        let (scope, name) = (data.scope(), &data.recording().meta.name);
+        match format {
+            Format::Of(export) => Destination::write_anywhere(
+                name,
+                export.extension(),
+                &export.of(&scope, latency.as_deref()).context("cannot export this")?,
+            ),
+            Format::Diff(extension, write) => {
+                let comparison = data.comparison().context("there is nothing to compare with")?;
+                Destination::write_anywhere(&format!("{name}-diff"), extension, &|out| {
+                    write(comparison, &sides(&data), out)
+                })
+            }
+        }
+    }
+}
+
+/// The selected function's stack, the innermost frame first.
+fn stack(state: &State) -> Option<String> {
+    let (function, is_flame) = (views::selected_function(state)?, state.view != ViewId::Hot);
+    let mut trail = if is_flame {
+        state.flame.cursor.clone()?
+    } else {
+        state.data.tree().path(flame::frame_of(state.data.tree(), &function)?)
+    };
+    if !(is_flame && state.data.query().inverted) {
+        trail.reverse();
+    }
+    let lines = trail
+        .iter()
+        .map(|function| format!("{}  ({})\n", function.name, flame::whereabouts(state, function)));
+    Some(String::from_iter(lines)).filter(|text| !text.is_empty())
+}
+
+/// Says what it is.
+pub fn copy(state: &mut State) -> String {
+    let mut summary = Vec::new();
+    let (what, mut text) = stack(state).map(|stack| ("the stack", stack)).unwrap_or_else(|| {
+        let _ = match state.data.comparison().filter(|_| state.view == ViewId::Compare) {
+            Some(comparison) => diff::text(comparison, &sides(&state.data), &mut summary),
+            None => report::write(&state.data.scope(), &mut summary),
+        };
+        ("the summary", String::from_utf8_lossy(&summary).into())
+    });
+    text.truncate(text.floor_char_boundary(MAX_COPY_BYTES));
+    state
+        .say(Tone::Good, format!("sent {what}, {} lines, to the terminal's clipboard", text.lines().count()));
+    text
+}
