@@ -537,6 +537,7 @@ fn y_copies_the_selected_stack_or_else_the_report() {
 #[test]
 fn a_folded_file_shows_its_flame_and_claims_nothing_else() {
     let mut ui = Ui::new(imported());
+    ui.state = State::new(ui.state.status.clone(), Some("old.folded".into()));
     insta::assert_snapshot!(["1", "3", "9["].map(|keys| ui.press(keys)).join("\n"));
 }
 

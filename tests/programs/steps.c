@@ -13,12 +13,6 @@ FRAME static void take(long steps) {
     }
 }
 
-static double wall_seconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + (double)now.tv_nsec / 1e9;
-}
-
 int main(int count, char **arguments) {
     if (count < 2) {
         return 2;

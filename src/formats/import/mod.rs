@@ -12,6 +12,7 @@ mod stackprof;
 use std::fs::File;
 use std::io::{self, BufReader, Cursor, ErrorKind, Read};
 use std::path::Path;
+use std::time::SystemTime;
 
 use anyhow::{Result, anyhow, bail};
 use encoding_rs_io::DecodeReaderBytesBuilder;
@@ -78,8 +79,8 @@ fn read_text(input: Input, import: &mut Import) -> Result<()> {
     }
 }
 
-/// `name` is what to call it unless it says.
-fn read(input: Input, name: &str) -> Result<Recording> {
+/// `name` is what to call it, and `written` when it was last changed.
+fn read(input: Input, name: &str, written: SystemTime) -> Result<Recording> {
     let (head, mut input) = match peek(input)? {
         (head, input) if head.starts_with(GZIP) => {
             peek(Box::new(Capped(MultiGzDecoder::new(input), MAX_BYTES)))?
@@ -95,7 +96,7 @@ fn read(input: Input, name: &str) -> Result<Recording> {
                 other => anyhow!("{other}"),
             });
         }
-        _ if perf_data::is_one(&head) => perf_data::read(&mut input, &mut import)?,
+        _ if perf_data::is_one(&head) => perf_data::read(&mut input, written, &mut import)?,
         _ if is_binary(&head) => pprof::read(&head, &mut input, &mut import)?,
         _ => read_text(input, &mut import)?,
     }
@@ -106,13 +107,14 @@ fn read(input: Input, name: &str) -> Result<Recording> {
 pub fn open(path: &Path) -> Result<Recording> {
     let attempt = || {
         if path.as_os_str() == "-" {
-            return read(Box::new(io::stdin().lock()), "stdin");
+            return read(Box::new(io::stdin().lock()), "stdin", SystemTime::now());
         }
         let file = File::open(path)?;
-        if file.metadata()?.len() > MAX_BYTES {
+        let about = file.metadata()?;
+        if about.len() > MAX_BYTES {
             bail!(io::Error::from(ErrorKind::FileTooLarge));
         }
-        read(Box::new(file), &shown(path.file_name().map_or(path, Path::new)))
+        read(Box::new(file), &shown(path.file_name().map_or(path, Path::new)), about.modified()?)
     };
     attempt().map_err(|error| {
         anyhow!("cannot read {}: {}", shown(path), error.downcast_ref().map_or(error.to_string(), explain))

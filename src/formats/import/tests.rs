@@ -9,7 +9,7 @@ use crate::formats::{Export, diff, json};
 use crate::model::fixture::Fixture;
 
 fn import(bytes: &[u8]) -> Result<Recording> {
-    read(Box::new(bytes), "test")
+    read(Box::new(bytes), "test", SystemTime::UNIX_EPOCH)
 }
 
 fn export(recording: &Recording, format: Export) -> Vec<u8> {

@@ -235,9 +235,6 @@ mod tests {
     /// The file must never be written anew.
     #[test]
     fn a_file_of_each_version_opens_whole() {
-        if std::env::var_os("WRITE_V1").is_some() {
-            std::fs::write("tests/snapshots/v1.stall", bytes(&first_version())).unwrap();
-        }
         assert_eq!(
             read(&mut &include_bytes!("../../../tests/snapshots/v1.stall")[..]).unwrap(),
             first_version()

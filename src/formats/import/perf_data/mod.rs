@@ -5,6 +5,7 @@ mod file;
 mod symbols;
 
 use std::io::Read;
+use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
 use rustc_hash::FxHashMap;
@@ -251,7 +252,7 @@ fn in_order<'a>(file: &'a File) -> Result<Vec<(Nanos, Option<usize>, Record<'a>)
     Ok(records)
 }
 
-pub fn read(input: &mut dyn Read, import: &mut Import) -> Result<()> {
+pub fn read(input: &mut dyn Read, written: SystemTime, import: &mut Import) -> Result<()> {
     let mut bytes = Vec::new();
     input.read_to_end(&mut bytes)?;
     ensure!(
@@ -270,7 +271,7 @@ pub fn read(input: &mut dyn Read, import: &mut Import) -> Result<()> {
             .collect::<Result<_>>()?,
         kernel: import.recorder.add_module(frames::module("[kernel.kallsyms]")),
         import,
-        symbols: Symbols::new(&machine),
+        symbols: Symbols::new(&machine, written),
         spaces: FxHashMap::default(),
         names: FxHashMap::default(),
         totals: FxHashMap::default(),

@@ -2,9 +2,11 @@
 
 use std::cell::LazyCell;
 use std::collections::BTreeMap;
+use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use rustc_hash::FxHashMap;
 
@@ -28,6 +30,8 @@ pub struct Symbols {
     /// It was recorded on this machine, and under the kernel that runs now.
     is_local: bool,
     is_same_kernel: bool,
+    /// When the perf.data was.
+    written: SystemTime,
     /// What to add to its addresses in the kernel, which moves at each boot.
     kernel_shift: Option<u64>,
     modules: FxHashMap<(String, Option<Pid>), ModuleId>,
@@ -40,13 +44,14 @@ fn is_build(binary: &Binary, recorded: &str) -> bool {
 }
 
 impl Symbols {
-    pub fn new(machine: &Machine) -> Self {
+    pub fn new(machine: &Machine, written: SystemTime) -> Self {
         let here = rustix::system::uname();
         let is_local = here.nodename().to_bytes() == machine.host.as_bytes();
         Self {
             opener: Opener::own().ok().map(Arc::new),
             is_local,
             is_same_kernel: is_local && here.release().to_bytes() == machine.kernel.as_bytes(),
+            written,
             kernel_shift: None,
             modules: FxHashMap::default(),
             binaries: FxHashMap::default(),
@@ -66,7 +71,10 @@ impl Symbols {
             Binary::load(opener.open(&path).ok()?, Some(Home { opener: opener.clone(), path }))
         };
         let Some(id) = build_id else {
-            let is_same = std::fs::metadata(file.path).is_ok_and(|about| file.inode == Some(about.ino()));
+            // A new file often gets the inode of the one that it replaces.
+            let is_older = |about: &Metadata| about.modified().is_ok_and(|changed| changed <= self.written);
+            let is_same = std::fs::metadata(file.path)
+                .is_ok_and(|about| file.inode == Some(about.ino()) && is_older(&about));
             return match file.path {
                 "[vdso]" if self.is_same_kernel => Binary::vdso(),
                 path => (self.is_local && is_same).then(|| load(path.into()))?,
