@@ -16,7 +16,7 @@ const ROUNDS: usize = 3;
 /// As long as it takes to look at a first screen.
 const GLANCE: Duration = Duration::from_secs(2);
 /// Each changes the screen, in this order.
-const KEYS: &str = "2jjjl\r\x7f/call_77\rnnN\x7f\x7fij\ri3jj>l\x7f?j?419612";
+const KEYS: &str = "2jjj\r\x7f/call_77\rnnN\x7f\x7fij\ri3jj>l\x7f?j?419612";
 
 /// Each stack is the start of an earlier one, with a few more frames. They are in no order.
 fn generate() -> String {
@@ -52,20 +52,6 @@ fn open(lab: &Lab, program: &str) -> (Terminal, [f64; 2]) {
     (terminal, [seconds, status.vmhwm.unwrap() as f64 / 1024.0])
 }
 
-/// In milliseconds. A frame is written at once.
-fn answer(terminal: &mut Terminal, key: char) -> f64 {
-    std::thread::sleep(Duration::from_millis(50));
-    terminal.screen();
-    let (seen, start) = (terminal.raw.len(), Instant::now());
-    terminal.press(&key.to_string());
-    while terminal.raw.len() == seen {
-        assert!(start.elapsed().as_secs() < 30, "{key:?} changed nothing");
-        std::thread::sleep(Duration::from_micros(100));
-        terminal.screen();
-    }
-    start.elapsed().as_secs_f64() * 1e3
-}
-
 fn main() {
     let (lab, text, Some(_)) = (Lab::new(Level::Own), generate(), tool("flamelens")) else { return };
     std::fs::write(lab.path("big.folded"), &text).unwrap();
@@ -76,7 +62,7 @@ fn main() {
         starts.push([ours[0], ours[0] / theirs[0], ours[1] / theirs[1]]);
         terminal.resize(160, 48);
         std::thread::sleep(GLANCE);
-        KEYS.chars().zip(&mut keys).for_each(|(key, times)| times.push(answer(&mut terminal, key)));
+        KEYS.chars().zip(&mut keys).for_each(|(key, times)| times.push(terminal.answer(key)));
     }
     let [seconds, time, memory] =
         [0, 1, 2].map(|at| median(starts.iter().map(|start| start[at]).collect()).unwrap());

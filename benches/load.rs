@@ -6,20 +6,12 @@
 #[path = "../tests/cli/support/mod.rs"]
 mod support;
 
-use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use support::web::Nginx;
-use support::{Lab, Level, median, text, tool};
+use support::{Lab, Level, median, pin, text, tool};
 
 /// Each is one run of both, of two seconds.
 const ROUNDS: usize = 15;
 const LEAST_RATIO: f64 = 0.85;
-
-/// Whatever is started from now on runs on `cpu`.
-fn pin(cpu: usize) {
-    let mut set = CpuSet::new();
-    set.set(cpu);
-    sched_setaffinity(None, &set).unwrap();
-}
 
 fn rate_of_peer(lab: &Lab, command: &str) -> f64 {
     let said = text(&lab.spawn(lab.line(command)).finish().stdout);
@@ -54,14 +46,12 @@ fn race(lab: &Lab, title: &str, options: &str, peer: &str, rounds: usize) -> f64
 fn main() {
     let lab = Lab::new(Level::Own);
     let rounds = std::env::args().find_map(|argument| argument.parse().ok()).unwrap_or(ROUNDS);
-    let allowed = sched_getaffinity(None).unwrap();
-    let cpus = Vec::from_iter((0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)));
-    pin(cpus[cpus.len() - 1]);
+    pin(usize::MAX);
     let nginx = Nginx::start(&lab, "access_log off; keepalive_requests 1000000000;");
     let (Some(Nginx { http1, http2, .. }), Some(_), Some(_)) = (&nginx, tool("wrk"), tool("h2load")) else {
         return;
     };
-    pin(cpus[0]);
+    pin(0);
     println!("| load | the peer's requests/s | median ratio | range |\n|---|---|---|---|");
     let ratios = [
         (

@@ -15,5 +15,6 @@ mod target;
 mod tui;
 
 fn main() -> std::process::ExitCode {
+    sys::users::use_built_in_lookups();
     if source::trace::serve_as_janitor() { std::process::ExitCode::SUCCESS } else { cli::main() }
 }

@@ -1,4 +1,5 @@
-//! For libFuzzer, which `.ci/fuzz` runs: whatever opens must go through the report, a diff and an export.
+//! For libFuzzer, which `.ci/fuzz` runs: the readers of profiles and of a target's files.
+//! Whatever profile opens must go through the report, a diff and an export.
 
 #![no_main]
 #![allow(unused, clippy::unwrap_used)]
@@ -16,9 +17,11 @@ mod product {
 use std::fs::File;
 use std::io::{Write, sink};
 use std::os::fd::AsRawFd;
+use std::sync::Arc;
 
 use analysis::{Comparison, Matcher, Norm, Scope};
 use clap::ValueEnum;
+use model::{FileOffset, ModuleId, Registers};
 use product::{analysis, code, formats, model, sys, target};
 
 const SNAPSHOT: &[u8] = include_bytes!("snapshots/v1.stall");
@@ -62,7 +65,50 @@ fn profile(bytes: &[u8]) {
         .for_each(|write| write(&mut sink()).unwrap());
 }
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| match bytes.strip_prefix(b"FORGE") {
-    Some(changes) => profile(&forge(changes)),
-    None => profile(bytes),
+/// What is read of a target's program: its symbols, debug data, unwind tables and instructions.
+fn program(bytes: &[u8]) {
+    let Some(binary) = code::Binary::load(in_memory(bytes), None).map(Arc::new) else { return };
+    let (finder, mut space, mut unwinder) =
+        (code::Finder::default(), code::AddressSpace::default(), code::Unwinder::default());
+    let info = code::DebugInfo::load(&binary, &finder);
+    let backing = code::Backing::File { bias: 0, binary: Ok(binary.clone()) };
+    space.map(code::Region { range: 0..u64::MAX, module: ModuleId(0), backing });
+    let start = binary.address_of_mapping(FileOffset(0), u64::MAX).unwrap_or(0);
+    let addresses = || (0..0x2000).step_by(97).map(|offset| start.wrapping_add(offset));
+    let stack = Vec::from_iter(addresses().flat_map(u64::to_le_bytes));
+    let _ = (info.has_inlined("main"), binary.needed(), binary.variable(start));
+    for address in addresses().filter(|&address| binary.segment_start(address).is_some()) {
+        let _ = (binary.symbol(address), info.symbol(&binary, &finder, address));
+        let registers: Registers =
+            [(Registers::PC, address), (Registers::SP, 0x8000), (Registers::FP, 0x8020)]
+                .into_iter()
+                .collect();
+        let (at, stack) = (
+            code::Position { registers: registers.clone(), interrupted: true },
+            code::Stack { address: 0x8000, bytes: &stack },
+        );
+        unwinder.unwind(&space, at, stack, |_, _| ());
+        unwinder.unwind_blocked(&space, registers, stack, &mut Vec::new());
+    }
+}
+
+/// A perf map or a jitdump, and the same bytes as generated code.
+fn generated(bytes: &[u8]) {
+    for name in code::jit::JitFile::new(in_memory(bytes)).read().into_iter().filter_map(|load| load.name) {
+        let _ = [false, true].map(|is_java| code::jit::describe(&name, is_java));
+    }
+    for arch in ["x86_64", "aarch64"].into_iter().filter_map(code::instructions::Arch::named) {
+        let code = &bytes[..bytes.len().min(256)];
+        let _ = (
+            code::instructions::Routine::decode(arch, 0x1000, code).site(0x1008),
+            arch.disassemble(0x1000, code),
+        );
+    }
+}
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| match bytes {
+    [b'F', b'O', b'R', b'G', b'E', changes @ ..] => profile(&forge(changes)),
+    [b'J', b'I', b'T', rest @ ..] => generated(rest),
+    [0x7f, b'E', b'L', b'F', ..] => program(bytes),
+    _ => profile(bytes),
 });

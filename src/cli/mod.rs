@@ -9,6 +9,7 @@ mod doctor;
 mod export;
 mod live;
 mod load;
+mod manual;
 mod mock;
 mod options;
 mod record;
@@ -25,7 +26,8 @@ use std::sync::atomic::AtomicBool;
 use anyhow::{Result, anyhow, bail};
 use clap::error::ErrorKind;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
-use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP};
+use signal_hook::iterator::Signals;
 
 use crate::formats::{self, Destination};
 use crate::model::{Recording, Text};
@@ -70,6 +72,10 @@ enum Action {
     Bench(bench::Args),
     /// Say what this machine allows, and how to get the rest
     Doctor(doctor::Args),
+    /// Print completions for a shell
+    Completions { shell: clap_complete::Shell },
+    /// Print the manual page, for man -l
+    Man,
     /// The server that `demo` launches, on the socket that is its standard input
     #[command(hide = true, name = demo::SERVER_SUBCOMMAND)]
     DemoServer,
@@ -123,6 +129,8 @@ fn run(cli: Cli) -> Result<ExitCode> {
         Some(Action::Mock(args)) => mock::run(args),
         Some(Action::Bench(args)) => return bench::run(args),
         Some(Action::BenchKeeper) => crate::bench::keeper::keep(),
+        Some(Action::Completions { shell }) => print(|out| manual::completions(Cli::command(), shell, out)),
+        Some(Action::Man) => print(|out| manual::page(Cli::command(), out)),
         Some(Action::Doctor(args)) => doctor::run(&args),
     }
     .map(|()| ExitCode::SUCCESS)
@@ -160,6 +168,15 @@ fn interruption() -> Result<Arc<AtomicBool>> {
         signal_hook::flag::register(signal, interrupted.clone())?;
     }
     Ok(interrupted)
+}
+
+/// From now on, Ctrl-Z waits until no thread of the target is held.
+fn suspend_safely() -> Result<()> {
+    let mut signals = Signals::new([SIGTSTP])?;
+    std::thread::Builder::new()
+        .name("suspend".into())
+        .spawn(move || signals.forever().for_each(|_| sys::suspend::now()))?;
+    Ok(())
 }
 
 /// Reads a file, and says what had to be left out of an imported one.

@@ -69,7 +69,7 @@ pub struct SamplingOptions {
     /// Count native allocations and their bytes by stack (needs root)
     #[arg(long, env = "STALLTOP_ALLOC", value_parser = BoolishValueParser::new())]
     alloc: bool,
-    /// Pause tracing when it costs the target more than this percentage of a core; 100 never pauses
+    /// Sample less often, and pause tracing, to cost no more than this percentage of a core; 100 sets no limit
     #[arg(long, value_name = "PCT", default_value_t = 2.0, env = "STALLTOP_MAX_OVERHEAD", value_parser = parse_overhead)]
     max_overhead: f64,
     /// How stacks are taken

@@ -13,9 +13,11 @@ use super::tell;
 use crate::analysis::{Scope, Summary};
 use crate::engine::{End, Session, Status};
 use crate::formats::{Destination, report, shown, snapshot};
-use crate::model::{Ability, Nanos};
+use crate::model::{Ability, Nanos, Recording};
 
 const SIGNAL_CHECK: Duration = Duration::from_millis(50);
+/// With an interval and the time that a save takes, `kill -9` loses less than 10 s.
+const CHECKPOINT_PERIOD: Nanos = Nanos::millis(8000);
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -38,33 +40,30 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let mut settings = args.sampling.settings(args.load.plan()?);
     let metrics = args.target.metrics();
     let target = args.target.resolve(false, &mut settings)?;
-    let output = args
+    let file = args
         .output
         .map(|path| Destination::check(&path).map(|destination| (destination, path)))
         .transpose()?;
+    let mut output = Output { file, saved: Nanos::ZERO, has_failed: false };
+    super::suspend_safely()?;
     let interrupted = super::interruption()?;
     let (wake, woken) = mpsc::sync_channel(1);
     let mut session = Session::start(set_up(target, settings)?, move || _ = wake.try_send(()))?;
     let mut narrator = Narrator::default();
     while !session.is_over() && !interrupted.load(Ordering::Relaxed) {
         if woken.recv_timeout(SIGNAL_CHECK).is_ok() {
-            narrator.narrate(&session.status());
+            let status = session.status();
+            narrator.narrate(&status);
+            output.checkpoint(&status);
         }
     }
     let (recording, end) = session.finish()?;
     narrator.narrate(&session.status());
 
-    let path = match output {
-        None => snapshot::save_new(&recording)?,
-        Some((destination, path)) => match destination.write(&|out| snapshot::write(&recording, out)) {
-            Ok(()) => path,
-            Err(error) => {
-                let rescued =
-                    snapshot::save_new(&recording).map(|path| format!("; saved {} instead", shown(&path)));
-                anyhow::bail!("{error}{}", rescued.unwrap_or_default());
-            }
-        },
-    };
+    let path = output.save(&recording).map_err(|error| {
+        let rescued = snapshot::save_new(&recording).map(|path| format!("; saved {} instead", shown(&path)));
+        anyhow::anyhow!("{error}{}", rescued.unwrap_or_default())
+    })?;
     tell(&format!("saved {}: {}", shown(&path), report::sampling(&Scope::whole(&recording))));
     session.close();
     let Summary { requests, readings, .. } = Summary::of(&Scope::whole(&recording));
@@ -79,6 +78,40 @@ pub fn run(args: Args) -> Result<ExitCode> {
         requests.strain().iter().for_each(|strain| tell(&strain.message()));
     }
     Ok(if let End::Exited(status) = end { ExitCode::from(status as u8) } else { ExitCode::SUCCESS })
+}
+
+/// The snapshot that is written, again and again.
+struct Output {
+    /// Without `-o`, the first save chooses it.
+    file: Option<(Destination, PathBuf)>,
+    /// The length of the recording at the last checkpoint.
+    saved: Nanos,
+    has_failed: bool,
+}
+
+impl Output {
+    fn save(&mut self, recording: &Recording) -> Result<PathBuf> {
+        let Some((destination, path)) = &self.file else {
+            let path = snapshot::save_new(recording)?;
+            self.file = Destination::check(&path).ok().map(|destination| (destination, path.clone()));
+            return Ok(path);
+        };
+        destination.write(&|out| snapshot::write(recording, out)).map(|()| path.clone())
+    }
+
+    /// A pipe or a device takes only one snapshot.
+    fn checkpoint(&mut self, Status { recording, end, .. }: &Status) {
+        let is_stream = self.file.as_ref().is_some_and(|file| file.0.is_stream());
+        if is_stream || end.is_some() || recording.duration() < self.saved + CHECKPOINT_PERIOD {
+            return;
+        }
+        let error = self.save(recording).err();
+        error
+            .iter()
+            .filter(|_| !self.has_failed)
+            .for_each(|error| tell(&format!("{error}; recording goes on")));
+        (self.saved, self.has_failed) = (recording.duration(), error.is_some());
+    }
 }
 
 /// Says each thing once, as soon as it is known.
@@ -107,8 +140,14 @@ impl Narrator {
         if status.offers_java_maps && !std::mem::replace(&mut self.offered, true) {
             tell("some Java methods have no names; --jit on would fetch them with jcmd");
         }
+        // A count in one may change all the time.
+        let gist =
+            |warning: &String| warning.trim_start_matches(|letter: char| letter.is_ascii_digit()).to_owned();
         let warnings = meta.warnings();
-        warnings.iter().filter(|warning| !self.told.contains(warning)).for_each(|warning| tell(warning));
-        self.told = warnings;
+        warnings
+            .iter()
+            .filter(|warning| !self.told.contains(&gist(warning)))
+            .for_each(|warning| tell(warning));
+        self.told = warnings.iter().map(gist).collect();
     }
 }

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::generated::Generated;
 use crate::code::{AddressSpace, Backing, Binary, Home, Region};
@@ -17,6 +17,9 @@ use crate::target::{Opener, Runtime};
 
 /// Binaries that nothing maps are kept for the next process that does, up to this many in all.
 const MAX_IDLE_BINARIES: usize = 128;
+/// A build server runs new programs for ever. Beyond these, all are one module without names.
+const MAX_MODULES: usize = 20_000;
+const UNREAD: &str = "programs and libraries have no names: too few descriptors; run: ulimit -n 1048576";
 /// Executable memory that has an inode, but is no file on a disk.
 const SHARED_MEMORY: [&str; 4] = ["/memfd:", "/dev/zero", "/anon_hugepage", "/SYSV"];
 
@@ -42,6 +45,9 @@ pub struct Memory {
     pub processes: FxHashMap<Pid, Process>,
     modules: FxHashMap<(Version, Text), ModuleId>,
     binaries: FxHashMap<ModuleId, Arc<Binary>>,
+    /// Each of those holds a descriptor. This is how many may, and the files that had to go without.
+    max_files: usize,
+    unread: FxHashSet<ModuleId>,
 }
 
 /// Whether the file's content is younger than a mapping made at `mapped`. Its inode does not tell:
@@ -55,7 +61,7 @@ fn is_younger(file: &Metadata, mapped: Nanos) -> bool {
 }
 
 impl Memory {
-    pub fn new(recorder: &mut Recorder) -> Self {
+    pub fn new(recorder: &mut Recorder, max_files: usize) -> Self {
         let kernel =
             Module { name: "kernel".into(), path: Text::default(), build_id: None, origin: Origin::Kernel };
         // Taken now, because a command may be gone by the time that its first mapping is heard of.
@@ -67,6 +73,8 @@ impl Memory {
             processes,
             modules: FxHashMap::default(),
             binaries: FxHashMap::default(),
+            max_files,
+            unread: FxHashSet::default(),
         }
     }
 
@@ -90,7 +98,12 @@ impl Memory {
     pub fn map_all(&mut self, recorder: &mut Recorder, pid: Pid, mappings: &[Mapping]) {
         let process = self.processes.entry(pid).or_default();
         (process.space, process.runtime, process.settled) = (AddressSpace::default(), None, false);
-        mappings.iter().for_each(|mapping| self.map(recorder, pid, mapping, None));
+        // The largest first, in case there are descriptors for only some.
+        let mut mappings = Vec::from_iter(mappings);
+        mappings.sort_by_key(|mapping| {
+            (!mapping.path.starts_with("[vdso]"), std::cmp::Reverse(mapping.range.end - mapping.range.start))
+        });
+        mappings.into_iter().for_each(|mapping| self.map(recorder, pid, mapping, None));
     }
 
     /// `mapped` is when the mapping was made, if that was seen.
@@ -114,17 +127,29 @@ impl Memory {
         let about = file.as_ref().ok().and_then(|file| file.metadata().ok());
         let key = ((mapping.file, about.map(|about| (about.ctime(), about.ctime_nsec()))), Text::new(path));
         let home = process.opener.clone().map(|opener| Home { opener, path: Path::new(path).into() });
-        let binary = match self.modules.get(&key).and_then(|module| self.binaries.get(module)) {
-            Some(loaded) => Ok(loaded.clone()),
+        let loaded = self.modules.get(&key).and_then(|module| self.binaries.get(module)).cloned();
+        if loaded.is_none() && self.binaries.len() >= self.max_files {
+            self.binaries.retain(|_, binary| Arc::strong_count(binary) > 1);
+        }
+        let is_unread = loaded.is_none() && file.is_ok() && self.binaries.len() >= self.max_files;
+        let is_surplus = self.modules.len() >= MAX_MODULES && !self.modules.contains_key(&key);
+        let binary = match loaded {
+            Some(loaded) => Ok(loaded),
+            None if is_unread || is_surplus => Err(Unnamed::Unreadable),
             None if is_vdso => Binary::vdso().map(Arc::new).ok_or(Unnamed::Unreadable),
             None => file.and_then(|file| Binary::load(file, home).map(Arc::new).ok_or(Unnamed::Unreadable)),
         };
         let is_memory = mapping.file.inode == 0 || SHARED_MEMORY.iter().any(|start| path.starts_with(start));
         let is_generated = is_memory && binary.as_ref().is_err_and(|&why| why != Unnamed::Probed) && !is_vdso;
-        let key = if is_generated { Default::default() } else { key };
+        let key = match () {
+            _ if is_generated => Default::default(),
+            _ if is_surplus => (Version::default(), "other".into()),
+            _ => key,
+        };
         let module = *self.modules.entry(key).or_insert_with_key(|(_, path)| {
             let (name, origin) = match name {
                 _ if is_generated => ("JIT", Origin::Jit),
+                _ if is_surplus => ("other", Origin::Application),
                 name if mapping.file.inode == 0 => (name.trim_matches(['[', ']']), Origin::Library),
                 name if name.ends_with(".so") || name.contains(".so.") => (name, Origin::Library),
                 name => (name, Origin::Application),
@@ -133,6 +158,7 @@ impl Memory {
             recorder.add_module(Module { name: name.into(), path: path.clone(), build_id, origin })
         });
         self.binaries.extend(binary.iter().map(|binary| (module, binary.clone())));
+        self.unread.extend((is_unread && !is_generated).then_some(module));
 
         let range = mapping.range.clone();
         let linked = binary
@@ -175,6 +201,16 @@ impl Memory {
 
     pub fn binary(&self, module: ModuleId) -> Option<&Binary> {
         self.binaries.get(&module).map(|binary| &**binary)
+    }
+
+    /// Keeps one notice with the number of files that there was no descriptor for.
+    pub fn complain(&self, recorder: &mut Recorder) {
+        let notice = Text::from(format!("{} {UNREAD}", self.unread.len()));
+        if !self.unread.is_empty() && !recorder.recording().meta.notices.contains(&notice) {
+            let notices = &mut recorder.meta_mut().notices;
+            notices.retain(|old| !old.ends_with(UNREAD));
+            notices.push(notice);
+        }
     }
 
     /// Closes binaries that are no longer mapped, once there are too many.

@@ -33,7 +33,7 @@ use self::traces::Traces;
 use self::waits::Waits;
 use crate::model::{
     Ability, Access, Basis, Counted, Entry, Event, EventKind, Id, Interval, Labels, Marker, Meta, Nanos, Pid,
-    Provenance, Recorder, Recording, Registers, Sample, Sampler, Series, SeriesId, Stat, TaskId, Text,
+    Provenance, Recorder, Recording, Registers, Sample, Sampler, Series, SeriesId, Stat, TaskId, Text, Tid,
     Tracer, Tracing, Unit, Usage, Wait, Weight, Wishes,
 };
 use crate::target::Runtime;
@@ -95,10 +95,13 @@ impl Collector {
         start: Nanos,
         debug_folders: Vec<PathBuf>,
         wishes: Wishes,
+        max_files: usize,
     ) -> std::io::Result<Self> {
         let mut recorder = Recorder::new(meta);
-        let (memory, stacks) =
-            (Memory::new(&mut recorder), Stacks::new(Namer::start(debug_folders)?, wishes.clone()));
+        let (memory, stacks) = (
+            Memory::new(&mut recorder, max_files),
+            Stacks::new(Namer::start(debug_folders)?, wishes.clone()),
+        );
         let (threads, waits, traces, keeper, pace, open) = Default::default();
         Ok(Self {
             recorder,
@@ -192,6 +195,7 @@ impl Collector {
                     self.account_for(task, &usage, time);
                 }
             }
+            EventKind::Unsampled { tid, usage } => self.unsampled(tid, &usage, time),
             EventKind::Allowed(cpus) if cpus == recorder.recording().meta.allowed_cpus => {}
             EventKind::Allowed(cpus) => recorder.meta_mut().allowed_cpus = cpus,
             EventKind::LostSamples(count) => self.open.lost_samples += count,
@@ -209,6 +213,9 @@ impl Collector {
     }
 
     fn adopt(&mut self, access: Access) {
+        if !self.recording().series.is_empty() && access.sampler == self.recording().meta.access.sampler {
+            return self.recorder.meta_mut().access = access;
+        }
         let (name, provenance) = match access.sampler {
             Sampler::CpuClock => ("cpu-clock", Provenance::Measured),
             _ => ("cpu-time", Provenance::Estimated),
@@ -307,17 +314,37 @@ impl Collector {
 
     /// Gives the flame the kernel time that perf was not allowed to sample.
     fn account_for(&mut self, task: TaskId, usage: &Usage, time: Nanos) {
-        let access = &self.recorder.recording().meta.access;
-        let blind = access.sampler.is_perf() && access.gap(Ability::KernelStacks).is_some();
+        let blind = self.is_blind();
         if usage[Stat::Cycles] > 0 {
             self.pace
                 .observe(usage[Stat::Cycles], Nanos(if blind { usage[Stat::User] } else { usage.cpu() }));
         }
-        if blind && usage[Stat::System] > 0 {
-            let stack = self.recorder.marker_stack(Marker::Kernel);
-            let entry =
-                Entry { task, stack, labels: Labels::NONE, tag: 0, count: 0, weight: usage[Stat::System] };
-            self.recorder.log(time, SeriesId::PRIMARY, entry);
+        self.mark(task, Marker::Kernel, if blind { usage[Stat::System] } else { 0 }, time);
+    }
+
+    fn unsampled(&mut self, tid: Tid, usage: &Usage, time: Nanos) {
+        let weight = usage.cpu().saturating_sub(if self.is_blind() { usage[Stat::System] } else { 0 });
+        if let Some((pid, _)) = self.threads.find(tid) {
+            let task = self.threads.sampled(&mut self.recorder, pid, tid, Nanos(weight), time);
+            self.mark(task, Marker::Unsampled, weight, time);
+        }
+    }
+
+    /// perf may not sample the kernel.
+    fn is_blind(&self) -> bool {
+        let access = &self.recording().meta.access;
+        access.sampler.is_perf() && access.gap(Ability::KernelStacks).is_some()
+    }
+
+    /// Enters CPU time that has no stack.
+    fn mark(&mut self, task: TaskId, marker: Marker, weight: u64, time: Nanos) {
+        if weight > 0 {
+            let stack = self.recorder.marker_stack(marker);
+            self.recorder.log(
+                time,
+                SeriesId::PRIMARY,
+                Entry { task, stack, labels: Labels::NONE, tag: 0, count: 0, weight },
+            );
         }
     }
 
@@ -343,6 +370,7 @@ impl Collector {
         self.keeper.keep(&mut self.recorder, sealed - 1..sealed, &self.stacks.sites, &self.memory);
         self.stacks.sites.tick();
         self.memory.release_unused();
+        self.memory.complain(&mut self.recorder);
         if let Some(tasks) = self.recorder.compact(self.waits.held().chain(self.traces.calls.held())) {
             self.threads.renumber(&tasks);
             self.waits.renumber(&tasks);
@@ -356,5 +384,7 @@ impl Collector {
     }
 }
 
+#[cfg(test)]
+mod scale;
 #[cfg(test)]
 pub mod tests;

@@ -111,7 +111,9 @@ impl Namer {
                 }
             }
         };
-        thread::Builder::new().name("names".into()).spawn(work).map(drop)
+        let stack =
+            if matches!(stage, Stage::Debug | Stage::Download) { DebugInfo::STACK_BYTES } else { 2 << 20 };
+        thread::Builder::new().name("names".into()).stack_size(stack).spawn(work).map(drop)
     }
 
     fn ask(&mut self, stage: usize, questions: Vec<Question>) {

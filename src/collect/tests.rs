@@ -9,7 +9,7 @@ const TID: Tid = Tid(i32::MAX);
 /// Feeds one thread's `events`, timed in milliseconds, and ticks at 100.
 pub fn collect(access: Access, events: Vec<(u64, EventKind)>) -> Recording {
     let mut collector =
-        Collector::new(Meta::default(), Nanos::SECOND, Vec::new(), Wishes::default()).unwrap();
+        Collector::new(Meta::default(), Nanos::SECOND, Vec::new(), Wishes::default(), 64).unwrap();
     let first =
         [EventKind::Access(access.into()), EventKind::Named { pid: PID, tid: TID, name: "main".into() }];
     let last = (100, EventKind::Tick { cost: Nanos::ZERO });

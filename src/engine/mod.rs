@@ -161,7 +161,13 @@ impl Session {
         let (batches, received) = mpsc::sync_channel(QUEUE_BATCHES);
         let (shared, (ready, collecting)) = (status.clone(), mpsc::channel());
         let collector = thread::Builder::new().name("collect".into()).spawn(move || {
-            let _ = match Collector::new(meta, start, debug_folders, wishes) {
+            let _ = match Collector::new(
+                meta,
+                start,
+                debug_folders,
+                wishes,
+                crate::source::descriptors().files,
+            ) {
                 Ok(collector) => {
                     ready.send(Ok(())).map(|()| collect(collector, &received, &shared, offers, published))
                 }

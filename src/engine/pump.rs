@@ -157,7 +157,7 @@ impl Pump {
     }
 
     fn tick(&mut self, time: Nanos, end: Option<End>, events: &mut Vec<Event>) {
-        self.watch.poll(time, events);
+        self.watch.poll(time, end.is_some(), events);
         if let Some(traffic) = &mut self.traffic {
             // The requests that are still in flight are the slowest, and must not be missing from the tail.
             if end.is_some() && !self.hurried {

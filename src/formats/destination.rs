@@ -20,7 +20,8 @@ pub struct Destination {
 }
 
 fn failure(path: &Path, error: &io::Error) -> anyhow::Error {
-    anyhow!("cannot write {}: {}; choose another path with -o", shown(path), sys::describe(error))
+    let remedy = if error.kind() == io::ErrorKind::StorageFull { "free some space, or " } else { "" };
+    anyhow!("cannot write {}: {}; {remedy}choose another path with -o", shown(path), sys::describe(error))
 }
 
 /// Readable by its owner alone, who under sudo is the user who ran it.
@@ -71,6 +72,10 @@ impl Destination {
             path: if path.is_symlink() { path.canonicalize().unwrap_or(path.into()) } else { path.into() },
             stream,
         })
+    }
+
+    pub fn is_stream(&self) -> bool {
+        self.stream.is_some()
     }
 
     /// An earlier file stays as it is unless the new one is complete.

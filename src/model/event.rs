@@ -83,6 +83,11 @@ pub enum EventKind {
         usage: Box<Usage>,
         cpu: Option<u32>,
     },
+    /// The same for a thread that could not be sampled meanwhile. It comes beside that event.
+    Unsampled {
+        tid: Tid,
+        usage: Box<Usage>,
+    },
     /// The CPUs that the threads which ran may run on.
     Allowed(Vec<u32>),
     LostSamples(u64),
@@ -211,6 +216,20 @@ pub enum Weight {
     Cycles(u64),
     /// No time at all, but so many of another event.
     Count(Counted, u64),
+}
+
+impl Weight {
+    /// How many of its event a sample stands for.
+    pub fn period(self) -> u64 {
+        let (Self::Time(Nanos(period)) | Self::Cycles(period) | Self::Count(_, period)) = self;
+        period
+    }
+
+    pub fn times(mut self, factor: u32) -> Self {
+        let (Self::Time(Nanos(period)) | Self::Cycles(period) | Self::Count(_, period)) = &mut self;
+        *period *= u64::from(factor);
+        self
+    }
 }
 
 /// An event that is sampled beside CPU time.

@@ -42,7 +42,7 @@ impl Unnamed {
                 "its file has no symbol for it; install its debug package, or use --debug-dir or DEBUGINFOD_URLS"
             }
             Self::Unreadable => {
-                "its file could not be read: it is gone, forbidden to this user, or not 64-bit ELF"
+                "its file could not be read: it is gone, forbidden to this user, not 64-bit ELF, or one too many"
             }
             Self::Replaced => "its file was deleted or replaced after it was loaded; root can still read it",
             Self::HiddenKernel => "/proc/kallsyms does not show it to this user",
@@ -57,6 +57,9 @@ impl Unnamed {
                 "the callers above were found apart from the sample, by frame pointers or in memory"
             }
             Self::Marker(Marker::Kernel) => "kernel frames cannot be sampled at this level of access",
+            Self::Marker(Marker::Unsampled) => {
+                "among so many threads, one that had been idle ran before it was sampled"
+            }
             Self::Marker(Marker::Other) => "rare stacks of a long recording were folded together",
             Self::Marker(Marker::Wait(reason)) => reason.meaning(),
         }
@@ -112,6 +115,8 @@ pub enum Marker {
     Kernel,
     /// Rare stacks, folded together to bound a long recording.
     Other,
+    /// CPU time of a thread that had no events.
+    Unsampled,
     /// Ends a stack that is off the CPU.
     Wait(Reason),
 }
@@ -122,6 +127,7 @@ impl Marker {
             Self::Cut => ("cut", "[unknown]", Origin::Marker),
             Self::Stitched => ("stitched", "[unknown]", Origin::Marker),
             Self::Kernel => ("kernel", "kernel", Origin::Kernel),
+            Self::Unsampled => ("unsampled", "[unknown]", Origin::Marker),
             Self::Other => ("other", "[unknown]", Origin::Marker),
             Self::Wait(reason) => (reason.name(), "[off CPU]", Origin::Marker),
         };

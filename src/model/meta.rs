@@ -44,10 +44,21 @@ impl Meta {
                 == (other.started, &other.pids, &other.machine.host)
     }
 
-    /// The notices, and a sentence for each refusal.
+    /// The notices, and a sentence for each refusal and for what is held back.
     pub fn warnings(&self) -> Vec<String> {
         let refusals = self.refusals.iter().map(|(tracer, why)| format!("cannot {}: {why}", tracer.task()));
-        self.notices.iter().map(Text::to_string).chain(refusals).collect()
+        let Access { frequency, lowered_from, uncovered, .. } = self.access;
+        let lowered = lowered_from.map(|full| {
+            format!("sampling at {frequency} Hz instead of {full}, to stay within --max-overhead")
+        });
+        let uncovered = match uncovered {
+            (0, _) => None,
+            (count, false) => Some(format!("{count} idle threads are not sampled until they run")),
+            (count, true) => {
+                Some(format!("{count} threads are not sampled: too few descriptors; run: ulimit -n 1048576"))
+            }
+        };
+        self.notices.iter().map(Text::to_string).chain(uncovered).chain(lowered).chain(refusals).collect()
     }
 }
 
@@ -184,6 +195,10 @@ pub struct Access {
     pub sampler: Sampler,
     /// Samples a second of CPU time.
     pub frequency: u32,
+    /// The frequency that was asked for, while the budget holds it down.
+    pub lowered_from: Option<u32>,
+    /// Threads that have no events of perf's, and whether one that ran has had to go without.
+    pub uncovered: (u32, bool),
     /// Sampled beside CPU time, because the user asked for it.
     pub event: Option<Text>,
     pub stall_unit: StallUnit,

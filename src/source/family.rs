@@ -2,14 +2,15 @@
 
 use std::fs;
 
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::model::{Pid, Tid};
 use crate::target::cgroup::Cgroup;
 use crate::target::process;
 
 pub struct Family {
-    members: FxHashSet<Pid>,
+    /// Each with when it started, which tells it from a later process with its id.
+    members: FxHashMap<Pid, Option<u64>>,
     /// Every process at the last search, so that each is looked at only once.
     examined: FxHashSet<Pid>,
     /// A launched command's session, which also holds its children once they are orphaned.
@@ -20,10 +21,15 @@ pub struct Family {
     newest: Option<String>,
 }
 
+/// By its first thread's own file: that of the process adds up every thread.
+fn birth(pid: Pid) -> Option<u64> {
+    process::thread_stat(pid, pid.main_thread()).ok().map(|stat| stat.starttime)
+}
+
 impl Family {
     pub fn new(roots: &[Pid], session: Option<Pid>, group: Option<Cgroup>) -> Self {
         Self {
-            members: roots.iter().copied().collect(),
+            members: roots.iter().map(|&pid| (pid, birth(pid))).collect(),
             examined: FxHashSet::default(),
             session,
             group,
@@ -34,7 +40,8 @@ impl Family {
     /// Takes in the processes that have entered the cgroup, and returns them.
     pub fn newcomers(&mut self) -> Vec<Pid> {
         let mut newcomers = self.group.as_ref().map(Cgroup::members).unwrap_or_default();
-        newcomers.retain(|&pid| self.members.insert(pid));
+        newcomers.retain(|pid| !self.members.contains_key(pid));
+        self.members.extend(newcomers.iter().map(|&pid| (pid, birth(pid))));
         if !newcomers.is_empty() {
             self.newest = None;
         }
@@ -48,7 +55,13 @@ impl Family {
     }
 
     pub fn adopt(&mut self, pid: Pid) {
-        self.members.insert(pid);
+        self.members.insert(pid, birth(pid));
+    }
+
+    pub fn is_alive(&self, pid: Pid) -> bool {
+        process::stat(pid).is_ok_and(|stat| {
+            process::is_alive(&stat) && self.members.get(&pid) == Some(&Some(stat.starttime))
+        })
     }
 
     /// Every thread of every member, or none if nothing has been started since the last search.
@@ -60,20 +73,21 @@ impl Family {
         }
         self.newest = newest;
         let present: FxHashSet<Pid> = process::all().filter(|&pid| pid != process::own_pid()).collect();
-        self.members.retain(|pid| present.contains(pid));
+        self.members.retain(|&pid, born| born.is_some() && birth(pid) == *born);
         let mut strangers: Vec<_> = present
             .difference(&self.examined)
             .filter_map(|&pid| Some((pid, process::stat(pid).ok()?)))
             .collect();
         // A child may come before its parent in the list, so go on until a pass adds nobody.
         while let Some(at) = strangers.iter().position(|(_, stat)| {
-            self.members.contains(&Pid(stat.ppid)) || self.session == Some(Pid(stat.session))
+            self.members.contains_key(&Pid(stat.ppid)) || self.session == Some(Pid(stat.session))
         }) {
-            self.members.insert(strangers.swap_remove(at).0);
+            let (pid, stat) = strangers.swap_remove(at);
+            self.members.insert(pid, Some(stat.starttime));
         }
         self.examined = present;
         let mut threads: Vec<_> =
-            self.members.iter().flat_map(|&pid| process::threads(pid).map(move |tid| (pid, tid))).collect();
+            self.members.keys().flat_map(|&pid| process::threads(pid).map(move |tid| (pid, tid))).collect();
         threads.sort_unstable_by_key(|&(pid, tid)| (pid, tid != pid.main_thread(), tid));
         threads
     }

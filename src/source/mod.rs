@@ -16,11 +16,13 @@ mod perf;
 mod pmu;
 mod poller;
 mod ptrace;
+mod schedstat;
 pub mod trace;
 mod waits;
 mod watch;
 
 use std::hash::{BuildHasher, RandomState};
+use std::sync::LazyLock;
 use std::time::Duration;
 
 pub use access::{SamplerChoice, Survey, sysctl, tracing_gap};
@@ -31,10 +33,18 @@ pub use ptrace::refusal as ptrace_refusal;
 pub use watch::{Request, Watch};
 
 use crate::model::Nanos;
+use crate::sys::limits::{self, Shares};
 
 /// Three to five quarters of `period`. An uneven beat cannot fall in step with a loop in the target.
 fn beat(period: Duration) -> Duration {
     period.mul_f64(0.75 + (RandomState::new().hash_one(0) % 512) as f64 / 1024.0)
+}
+
+/// Raises the limit on descriptors, and divides it.
+pub fn descriptors() -> Shares {
+    static SHARES: LazyLock<Shares> =
+        LazyLock::new(|| Shares::of(limits::raise_descriptors(), 2 * machine::online_cpus().len()));
+    *SHARES
 }
 
 pub fn now() -> Nanos {

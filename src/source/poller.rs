@@ -1,43 +1,24 @@
 //! Reads each thread's totals from /proc and from its counters.
 
-use std::fs::{self, File};
-use std::os::unix::fs::FileExt;
-
 use procfs::process::Stat as ProcStat;
 use rustc_hash::FxHashMap;
 use rustix::thread::{CpuSet, sched_getaffinity};
 
 use super::machine::field;
 use super::pmu::{CounterSet, ThreadCounters};
+use super::schedstat::Schedstat;
 use crate::model::{Event, EventKind, Nanos, Pid, Stat, Text, Tid, Usage};
+use crate::sys::clock;
 use crate::target::process;
 
-/// A thread's `schedstat`, by far the cheapest way to learn whether it has run.
-pub struct Schedstat {
-    path: String,
-    /// Kept open where descriptors allow: that is four times as fast, and never reads a new thread
-    /// that has the old one's id.
-    file: Option<File>,
-}
-
-impl Schedstat {
-    pub fn new(pid: Pid, tid: Tid, keep_open: bool) -> Self {
-        let path = process::thread_file(pid, tid, "schedstat");
-        Self { file: keep_open.then(|| File::open(&path).ok()).flatten(), path }
-    }
-
-    /// Nanoseconds on a CPU, nanoseconds queued for one, and turns on one.
-    pub fn read(&self) -> Option<[u64; 3]> {
-        let mut buffer = [0; 80];
-        let length = match &self.file {
-            Some(file) => file.read_at(&mut buffer, 0),
-            None => File::open(&self.path).and_then(|file| file.read_at(&mut buffer, 0)),
-        };
-        let mut fields = std::str::from_utf8(&buffer[..length.ok()?]).ok()?.split_ascii_whitespace();
-        let mut next = || fields.next()?.parse().ok();
-        Some([next()?, next()?, next()?])
-    }
-}
+/// With more threads, those that hardly run are read in turns, and not in full.
+const CROWD: usize = 256;
+/// Polls that it takes to read all of a crowd.
+const TURNS: u32 = 8;
+/// The CPU time that makes one of a crowd worth reading in full, and at every poll.
+const NOTABLE: Nanos = Nanos::millis(1);
+/// If a process used this much more than the threads that were read, the rest are read too.
+const UNEXPLAINED: Nanos = Nanos::millis(25);
 
 /// User and system time by the clock tick, in nanoseconds.
 pub fn tick_times(stat: &ProcStat) -> [u64; 2] {
@@ -62,8 +43,14 @@ struct Thread {
     reaped: u64,
     /// When it was first missed. Its exit is reported a poll later, after any samples in flight.
     gone: Option<Nanos>,
-    /// Between the last two polls.
+    /// Between the last two polls. In a crowd, that takes more than a moment.
     ran: bool,
+    /// In clock ticks. It tells the thread from a later one with its id.
+    born: Option<u64>,
+    last_cpu: Option<u32>,
+    /// Its CPU time when it was last read in full, and the last poll that read it at all.
+    detailed: u64,
+    polled: u32,
 }
 
 pub struct Poller {
@@ -74,11 +61,15 @@ pub struct Poller {
     /// CPU time of the children that were waited for, and of the threads that were seen before they ended.
     reaped: u64,
     seen: u64,
+    polls: u32,
+    /// The CPU time of each process of a crowd at the last poll.
+    clocks: FxHashMap<Pid, Nanos>,
 }
 
 impl Poller {
     pub fn new(counters: Option<CounterSet>, has_schedstat: bool, spare_descriptors: usize) -> Self {
-        Self { threads: FxHashMap::default(), counters, has_schedstat, spare_descriptors, reaped: 0, seen: 0 }
+        let (threads, clocks) = Default::default();
+        Self { threads, counters, has_schedstat, spare_descriptors, reaped: 0, seen: 0, polls: 0, clocks }
     }
 
     pub fn knows(&self, tid: Tid) -> bool {
@@ -92,18 +83,38 @@ impl Poller {
             .map(|(&tid, thread)| (thread.pid, tid))
     }
 
+    /// The living, each with the time that it was born.
+    pub fn births(&self) -> impl Iterator<Item = (Pid, Tid, u64)> {
+        self.living().filter_map(|(pid, tid)| Some((pid, tid, self.threads[&tid].born?)))
+    }
+
+    pub fn process_of(&self, tid: Tid) -> Option<Pid> {
+        self.threads.get(&tid).map(|thread| thread.pid)
+    }
+
+    pub fn has_run(&self, tid: Tid) -> bool {
+        self.threads.get(&tid).is_none_or(|thread| thread.ran)
+    }
+
     /// Those that ran between the last two polls.
     pub fn stirring(&self) -> impl Iterator<Item = (Pid, Tid)> {
-        self.living().filter(|(_, tid)| self.threads[tid].ran)
+        self.threads
+            .iter()
+            .filter(|(_, thread)| thread.ran && thread.gone.is_none())
+            .map(|(&tid, thread)| (thread.pid, tid))
     }
 
     /// Starts following a thread. A `newborn` one's totals so far all belong to the recording.
-    pub fn follow(&mut self, pid: Pid, tid: Tid, name: Text, newborn: bool) {
+    pub fn follow(&mut self, pid: Pid, tid: Tid, stat: Option<ProcStat>, newborn: bool) {
         let wanted = 1 + self.counters.as_ref().map_or(0, CounterSet::descriptors);
         let affordable = self.spare_descriptors >= wanted;
         let mut thread = Thread {
             pid,
-            name,
+            name: stat.as_ref().map(|stat| Text::new(&stat.comm)).unwrap_or_default(),
+            born: stat.as_ref().map(|stat| stat.starttime),
+            last_cpu: stat.as_ref().and_then(|stat| stat.processor).map(|cpu| cpu as u32),
+            detailed: 0,
+            polled: 0,
             schedstat: self.has_schedstat.then(|| Schedstat::new(pid, tid, affordable)),
             counters: self.counters.as_ref().filter(|_| affordable).map(|set| set.open(tid)),
             descriptors: if affordable { wanted } else { 0 },
@@ -111,12 +122,14 @@ impl Poller {
             last_schedstat: None,
             reaped: 0,
             gone: None,
-            ran: false,
+            ran: newborn || stat.as_ref().is_some_and(|stat| stat.state == 'R'),
         };
-        if !newborn {
+        if let Some(stat) =
+            stat.or_else(|| (!newborn).then(|| process::thread_stat(pid, tid).ok())?).filter(|_| !newborn)
+        {
             thread.last_schedstat = thread.schedstat.as_ref().and_then(Schedstat::read);
-            (thread.totals, thread.reaped) =
-                thread.read_totals(tid).map(|(totals, stat)| (totals, reaped(&stat))).unwrap_or_default();
+            (thread.totals, thread.reaped) = (thread.read_totals(tid, &stat), reaped(&stat));
+            thread.detailed = thread.totals.cpu();
         }
         self.spare_descriptors -= thread.descriptors;
         self.spare_descriptors += self.threads.insert(tid, thread).map_or(0, |old| old.descriptors);
@@ -142,33 +155,67 @@ impl Poller {
     /// Stops following a thread that has just ended, after a last look.
     pub fn retire(&mut self, tid: Tid, time: Nanos, out: &mut Vec<Event>) {
         if let Some(mut thread) = self.threads.remove(&tid) {
-            thread.poll(tid, time, out);
+            thread.poll(tid, time, false, out);
             self.spare_descriptors += thread.descriptors;
         }
     }
 
-    pub fn poll(&mut self, time: Nanos, out: &mut Vec<Event>) {
-        self.threads.retain(|&tid, thread| match thread.gone {
-            Some(gone) => {
-                out.push(EventKind::Exit { tid }.at(gone));
-                self.spare_descriptors += thread.descriptors;
-                false
-            }
-            None => {
-                let before = thread.reaped;
-                thread.poll(tid, time, out);
-                self.reaped += thread.reaped.saturating_sub(before);
-                // It may have run for up to a whole interval since it was last read.
-                let unread = Nanos::millis(500).0.min(thread.totals.cpu());
-                self.seen += thread.gone.map_or(0, |_| thread.totals.cpu() + thread.reaped + unread);
-                true
-            }
+    /// With `is_last`, no thread is left for a later turn.
+    pub fn poll(&mut self, time: Nanos, is_last: bool, out: &mut Vec<Event>) {
+        self.threads.retain(|&tid, thread| {
+            let Some(gone) = thread.gone else { return true };
+            out.push(EventKind::Exit { tid }.at(gone));
+            self.spare_descriptors += thread.descriptors;
+            false
         });
+        self.polls = self.polls.wrapping_add(1);
+        let (polls, takes_turns) = (self.polls, self.threads.len() > CROWD && self.has_schedstat && !is_last);
+        let is_due = |tid: Tid, thread: &Thread| {
+            !takes_turns || thread.ran || tid.0.cast_unsigned() % TURNS == polls % TURNS
+        };
+        let mut explained = self.poll_where(time, is_due, out);
+        let before = std::mem::take(&mut self.clocks);
+        if takes_turns {
+            explained.retain(|&pid, &mut explained| {
+                let now = clock::cpu_of_process(pid.0).map(Nanos::from);
+                self.clocks.extend(now.map(|now| (pid, now)));
+                now.zip(before.get(&pid)).is_some_and(|(now, &before)| now - before - explained < UNEXPLAINED)
+            });
+            self.poll_where(
+                time,
+                |_, thread| thread.polled != polls && !explained.contains_key(&thread.pid),
+                out,
+            );
+        }
+    }
+
+    /// Returns every process, with the CPU time that was found in it.
+    fn poll_where(
+        &mut self,
+        time: Nanos,
+        is_due: impl Fn(Tid, &Thread) -> bool,
+        out: &mut Vec<Event>,
+    ) -> FxHashMap<Pid, Nanos> {
+        let (is_crowded, mut found) = (self.threads.len() > CROWD, FxHashMap::<Pid, Nanos>::default());
+        for (&tid, thread) in &mut self.threads {
+            let found = found.entry(thread.pid).or_default();
+            if !is_due(tid, thread) {
+                continue;
+            }
+            let (reaped, cpu) = (thread.reaped, thread.totals.cpu());
+            thread.poll(tid, time, is_crowded, out);
+            (thread.polled, *found) = (self.polls, *found + Nanos(thread.totals.cpu().saturating_sub(cpu)));
+            self.reaped += thread.reaped.saturating_sub(reaped);
+            // It may have run for up to a whole interval since it was last read.
+            let unread = Nanos::millis(500).0.min(thread.totals.cpu());
+            self.seen += thread.gone.map_or(0, |_| thread.totals.cpu() + thread.reaped + unread);
+        }
+        found
     }
 }
 
 impl Thread {
-    fn poll(&mut self, tid: Tid, time: Nanos, out: &mut Vec<Event>) {
+    fn poll(&mut self, tid: Tid, time: Nanos, is_crowded: bool, out: &mut Vec<Event>) {
         let schedstat = self.schedstat.as_ref().map(Schedstat::read);
         self.ran = schedstat.is_none_or(|now| now.is_none() || now != self.last_schedstat);
         if !self.ran {
@@ -176,8 +223,19 @@ impl Thread {
         }
         self.last_schedstat = schedstat.flatten();
         let mut usage = self.counters.as_mut().map(ThreadCounters::read).unwrap_or_default();
-        let reading = if schedstat == Some(None) { None } else { self.read_totals(tid) };
-        let Some((totals, stat)) = reading else {
+        let is_slight = |fields: &[u64; 3]| {
+            is_crowded && self.born.is_some() && fields[0].saturating_sub(self.detailed) < NOTABLE.0
+        };
+        if let Some(fields) = self.last_schedstat.filter(is_slight) {
+            let before = self.totals;
+            [self.totals[Stat::Cpu], self.totals[Stat::Queued], self.totals[Stat::Switches]] = fields;
+            usage += &self.totals.since(&before);
+            self.ran = false;
+            return out.push(EventKind::Used { tid, usage: usage.into(), cpu: self.last_cpu }.at(time));
+        }
+        let stat = (schedstat != Some(None)).then(|| process::thread_stat(self.pid, tid).ok()).flatten();
+        let Some(stat) = stat.filter(|stat| *self.born.get_or_insert(stat.starttime) == stat.starttime)
+        else {
             // Its counters outlive it.
             self.gone = Some(time);
             out.extend(
@@ -186,25 +244,24 @@ impl Thread {
             );
             return;
         };
+        let totals = self.read_totals(tid, &stat);
         usage += &totals.since(&self.totals);
-        (self.totals, self.reaped) = (totals, reaped(&stat));
+        (self.totals, self.reaped, self.detailed) = (totals, reaped(&stat), totals.cpu());
+        self.last_cpu = stat.processor.map(|cpu| cpu as u32);
         self.gone = matches!(stat.state, 'Z' | 'X').then_some(time);
         if *self.name != *stat.comm {
             self.name = stat.comm.into();
             out.push(EventKind::Named { pid: self.pid, tid, name: self.name.clone() }.at(time));
         }
-        out.push(
-            EventKind::Used { tid, usage: usage.into(), cpu: stat.processor.map(|cpu| cpu as u32) }.at(time),
-        );
+        out.push(EventKind::Used { tid, usage: usage.into(), cpu: self.last_cpu }.at(time));
     }
 
-    fn read_totals(&self, tid: Tid) -> Option<(Usage, ProcStat)> {
-        let stat = process::thread_stat(self.pid, tid).ok()?;
-        let read = |name| fs::read(process::thread_file(self.pid, tid, name)).unwrap_or_default();
+    fn read_totals(&self, tid: Tid, stat: &ProcStat) -> Usage {
+        let read = |name| process::read(&process::thread_file(self.pid, tid, name)).unwrap_or_default();
         let number = |file: &[u8], key| {
             field(&String::from_utf8_lossy(file), key).and_then(|n| n.parse().ok()).unwrap_or(0)
         };
-        let [user, system] = tick_times(&stat);
+        let [user, system] = tick_times(stat);
         let [cpu, queued, switches] = self.last_schedstat.unwrap_or_else(|| {
             let status = read("status");
             [
@@ -229,6 +286,6 @@ impl Thread {
         ] {
             totals[stat] = total;
         }
-        Some((totals, stat))
+        totals
     }
 }

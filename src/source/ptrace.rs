@@ -12,7 +12,8 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 
 use super::maps::Maps;
-use super::poller::{Schedstat, tick_times};
+use super::poller::tick_times;
+use super::schedstat::Schedstat;
 use super::{now, sysctl};
 use crate::model::{Event, EventKind, Nanos, Pid, Registers, Sample, Tid, Weight, Wishes};
 use crate::sys::ptrace::{self, Stopped};
@@ -53,7 +54,7 @@ pub fn secrecy(pid: Pid) -> Option<String> {
 
 #[derive(Default)]
 struct Mailbox {
-    threads: Option<Vec<(Pid, Tid)>>,
+    threads: Option<Vec<(Pid, Tid, u64)>>,
     events: Vec<Event>,
     lost: u64,
 }
@@ -81,7 +82,8 @@ impl PtraceSampler {
         Ok(Self(mailbox))
     }
 
-    pub fn follow(&self, threads: impl Iterator<Item = (Pid, Tid)>) {
+    /// Each with the time that it was born.
+    pub fn follow(&self, threads: impl Iterator<Item = (Pid, Tid, u64)>) {
         lock(&self.0).threads = Some(threads.collect());
     }
 
@@ -96,6 +98,8 @@ impl PtraceSampler {
 
 struct Thread {
     pid: Pid,
+    /// In clock ticks. It tells the thread from a later one with its id.
+    born: u64,
     schedstat: Option<Schedstat>,
     /// Its CPU time at the last look, and at its last sample.
     seen: Nanos,
@@ -125,7 +129,10 @@ impl Thread {
         if std::mem::replace(&mut self.seen, cpu) != cpu {
             self.idle_rounds = 0;
         }
-        let Ok(stat) = process::thread_stat(self.pid, tid) else { return false };
+        let Some(stat) = process::thread_stat(self.pid, tid).ok().filter(|stat| stat.starttime == self.born)
+        else {
+            return false;
+        };
         let system = Nanos(tick_times(&stat)[1]);
         self.unclaimed =
             (self.unclaimed + (system - self.system.replace(system).unwrap_or(system))).min(MAX_UNCLAIMED);
@@ -179,14 +186,16 @@ impl Tracer {
         }
     }
 
-    fn follow(&mut self, threads: &[(Pid, Tid)]) {
+    fn follow(&mut self, threads: &[(Pid, Tid, u64)]) {
         let mut before = std::mem::take(&mut self.threads);
-        for &(pid, tid) in threads {
-            let thread = before.remove(&tid).unwrap_or_else(|| {
-                let schedstat =
-                    self.has_schedstat.then(|| Schedstat::new(pid, tid, threads.len() <= MAX_OPEN_FILES));
+        for &(pid, tid, born) in threads {
+            let thread = before.remove(&tid).filter(|thread| thread.born == born).unwrap_or_else(|| {
+                let schedstat = self.has_schedstat.then(|| {
+                    Schedstat::new(pid, tid, threads.len() <= MAX_OPEN_FILES.min(super::descriptors().events))
+                });
                 let thread = Thread {
                     pid,
+                    born,
                     schedstat,
                     seen: Nanos::ZERO,
                     sampled: Nanos::ZERO,

@@ -10,6 +10,28 @@ pub fn original_descriptors() -> Rlimit {
     *ORIGINAL.get_or_init(|| getrlimit(Resource::Nofile))
 }
 
+/// How many descriptors each user of many may hold, so that none starves another.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Shares {
+    pub events: usize,
+    /// Threads' files in /proc and their counters: for totals, and for looks at waits.
+    pub totals: usize,
+    pub looks: usize,
+    /// Programs and libraries.
+    pub files: usize,
+}
+
+impl Shares {
+    /// `rings` are ours already.
+    pub fn of(limit: usize, rings: usize) -> Self {
+        /// For the terminal, pipes, and whatever is open for a moment.
+        const RESERVE: usize = 32;
+        let part = limit.saturating_sub(RESERVE + rings) / 20;
+        let files = (part * 5).min(part + 2048);
+        Self { events: part * 14 - files, totals: part * 5, looks: part, files }
+    }
+}
+
 /// Raises the soft limit as far as it goes and returns it.
 pub fn raise_descriptors() -> usize {
     let original = original_descriptors();

@@ -11,6 +11,7 @@ pub mod perf;
 pub mod ptrace;
 pub mod pty;
 pub mod spawn;
+pub mod suspend;
 pub mod users;
 pub mod wait;
 

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::ptr::null_mut;
+use std::sync::MutexGuard;
 
 use libc::{c_void, user_regs_struct};
 
@@ -41,6 +42,7 @@ pub struct Stopped {
     /// A signal that was on its way to the thread, which it must still get.
     signal: i32,
     is_our_child: bool,
+    _awake: MutexGuard<'static, ()>,
 }
 
 /// The state of a stopped thread.
@@ -64,6 +66,7 @@ impl Stopped {
     /// `None` if the thread ended instead. The calling thread must have no children of its own.
     /// `is_our_child` keeps the exit status in place for whoever launched the process.
     pub fn seize(tid: i32, is_our_child: bool) -> io::Result<Option<Self>> {
+        let _awake = super::suspend::put_off();
         request(libc::PTRACE_SEIZE as _, tid, 0)?;
         // This fails only for a thread that is dying, which the wait below reports.
         let _ = request(libc::PTRACE_INTERRUPT as _, tid, 0);
@@ -71,9 +74,12 @@ impl Stopped {
         // has been reaped is lost if we die before passing it on.
         let options = libc::WEXITED | libc::WSTOPPED | libc::__WALL | libc::__WNOTHREAD;
         match wait(libc::P_ALL, 0, options | libc::WNOWAIT)? {
-            Some((tid, Change::Trapped(status))) => {
-                Ok(Some(Self { tid, signal: if status >> 8 == 0 { status } else { 0 }, is_our_child }))
-            }
+            Some((tid, Change::Trapped(status))) => Ok(Some(Self {
+                tid,
+                signal: if status >> 8 == 0 { status } else { 0 },
+                is_our_child,
+                _awake,
+            })),
             Some((tid, _)) if !is_our_child => wait(libc::P_PID, tid, options).map(|_| None),
             _ => Ok(None),
         }

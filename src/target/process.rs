@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 use std::fs;
 use std::io;
+use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::time::{Duration, SystemTime};
 
@@ -42,9 +43,20 @@ pub fn thread_file(pid: Pid, tid: Tid, name: &str) -> String {
     format!("/proc/{pid}/task/{tid}/{name}")
 }
 
+/// One of the small files, which a single read gives whole. It takes half the system calls of [`fs::read`].
+pub fn read(path: &str) -> io::Result<Vec<u8>> {
+    let (mut file, mut page) = (fs::File::open(path)?, [0; 4096]);
+    let length = file.read(&mut page)?;
+    let mut bytes = page[..length].to_vec();
+    if length == page.len() {
+        file.read_to_end(&mut bytes)?;
+    }
+    Ok(bytes)
+}
+
 /// A name may hold any bytes, and the parsers expect UTF-8.
 fn parse<T: FromRead>(path: &str) -> io::Result<T> {
-    T::from_read(String::from_utf8_lossy(&fs::read(path)?).as_bytes()).map_err(io::Error::other)
+    T::from_read(String::from_utf8_lossy(&read(path)?).as_bytes()).map_err(io::Error::other)
 }
 
 pub fn stat(pid: Pid) -> io::Result<Stat> {

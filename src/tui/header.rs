@@ -52,11 +52,13 @@ fn quality(state: &State, canvas: &Canvas) -> Line<'static> {
 
 fn identity(state: &State, canvas: &mut Canvas, area: Rect) {
     let recording = state.data.recording();
+    let lowered = format!("live, down to {} Hz", recording.meta.access.frequency);
     let (word, tone) = match () {
         _ if state.paused => ("paused", Tone::Warning),
         _ if state.is_live() && recording.meta.access.sampler == Sampler::Ptrace => {
             ("live, ptrace", Tone::Good)
         }
+        _ if state.is_live() && recording.meta.access.lowered_from.is_some() => (&*lowered, Tone::Warning),
         _ if state.is_live() => ("live", Tone::Good),
         _ if recording.meta.is_imported() => ("imported", Tone::Faint),
         _ if state.file.is_some() => ("saved", Tone::Faint),
@@ -64,7 +66,7 @@ fn identity(state: &State, canvas: &mut Canvas, area: Rect) {
     };
     let length =
         if recording.is_timeless() { "  ".into() } else { format!("  {} ", clock(recording.duration())) };
-    let time = [length.into(), canvas.span(word, tone).bold()];
+    let time = [length.into(), canvas.span(word.to_owned(), tone).bold()];
     let quality = quality(state, canvas);
     let room = usize::from(area.width)
         .saturating_sub(quality.width() + time.iter().map(Span::width).sum::<usize>() + 1);

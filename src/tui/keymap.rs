@@ -90,6 +90,7 @@ pub enum Action {
     JavaMaps,
     Help,
     Repaint,
+    Suspend,
     Quit,
 }
 
@@ -184,6 +185,7 @@ pub const BINDINGS: &[Binding] = &[
     Binding { label: "p", help: "start the ptrace sampler, when it is offered", keys: &[(Char('p'), Ptrace)], hints: &[] },
     Binding { label: "J", help: "fetch a JVM's method names with jcmd, when that is offered", keys: &[(Char('J'), JavaMaps)], hints: &[] },
     Binding { label: "Ctrl-L", help: "draw the screen anew", keys: &[(CTRL_L, Repaint)], hints: &[] },
+    Binding { label: "Ctrl-Z", help: "suspend stalltop, but not its target", keys: &[(Char('\x1a'), Suspend)], hints: &[] },
     Binding { label: "?", help: "this help", keys: &[(Char('?'), Help)], hints: &[(None, "help")] },
     Binding { label: "q, Ctrl-C", help: "quit, and end a launched command", keys: &[(Char('q'), Quit), (CTRL_C, Quit)], hints: &[(None, "quit")] },
 ];

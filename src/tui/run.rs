@@ -18,11 +18,16 @@ use super::{frame, menu};
 use crate::engine::{Session, Setup, Status};
 use crate::formats::snapshot::Card;
 use crate::formats::{self, snapshot};
-use crate::model::{Pid, Recording};
+use crate::model::{Nanos, Pid, Recording};
+use crate::sys::clock;
 use crate::target::{Scanner, check_attachable};
 
 /// The second scan comes soon, because the first cannot tell which process is busy.
 const SCAN_PERIODS: [Duration; 2] = [Duration::from_millis(250), Duration::from_millis(1500)];
+
+/// After new figures are drawn, the next wait this many times the CPU time that it took.
+const REST: u32 = 60;
+const LONGEST_REST: Duration = Duration::from_millis(1900);
 
 /// Lets the user choose a process. `None` means that they quit instead.
 pub fn pick(screen: &mut Screen) -> Result<Option<Pid>> {
@@ -37,7 +42,7 @@ pub fn pick(screen: &mut Screen) -> Result<Option<Pid>> {
         let choice = match screen.next(due.saturating_duration_since(Instant::now())) {
             Input::Key(key) => picker.key(key),
             Input::Mouse(event) => picker.mouse(event),
-            Input::Quit => Some(Choice::Quit),
+            Input::Quit | Input::Hangup => Some(Choice::Quit),
             Input::Wake => None,
             Input::Repaint => {
                 screen.forget();
@@ -111,13 +116,28 @@ fn show(screen: Screen, mut state: State, session: Option<&Session>) -> Result<V
     let (results, done) = channel::<Done>();
     // The scope lets a save finish, after the terminal has been given back.
     thread::scope(|jobs| {
-        let mut screen = screen;
+        let (mut screen, mut rested) = (screen, Instant::now());
         loop {
-            if let Some(session) = session {
-                update::published(&mut state, session.status(), session.output());
+            let (began, mut is_refresh) = (clock::thread_cpu(), false);
+            if let Some((session, status)) = session.map(|session| (session, session.status())) {
+                let is_new = !Arc::ptr_eq(&status.recording, state.data.recording());
+                // Neither end of a run waits.
+                is_refresh = is_new
+                    && (Instant::now() >= rested
+                        || status.end.is_some()
+                        || status.recording.duration() < Nanos::SECOND);
+                let recording = if is_refresh || state.paused {
+                    status.recording.clone()
+                } else {
+                    state.data.recording().clone()
+                };
+                update::published(&mut state, Status { recording, ..status }, session.output());
             }
             done.try_iter().for_each(|done| done.apply(&mut state));
             state.drawn = screen.draw(|canvas| frame::draw(&state, canvas))?;
+            if is_refresh {
+                rested = Instant::now() + ((clock::thread_cpu() - began) * REST).min(LONGEST_REST);
+            }
             if let Some(trees) = state.data.unprepared().filter(|_| session.is_none()) {
                 // Nothing waits for it at the end.
                 thread::spawn(move || trees.prepare());
@@ -128,6 +148,12 @@ fn show(screen: Screen, mut state: State, session: Option<&Session>) -> Result<V
                 Input::Wake => None,
                 Input::Repaint => Some(Effect::Repaint),
                 Input::Quit => Some(Effect::Quit),
+                Input::Hangup => {
+                    if let Some(recording) = session.map(|session| session.status().recording) {
+                        start(jobs, &screen, &results, move || Done::Saved(snapshot::save_new(&recording)));
+                    }
+                    Some(Effect::Quit)
+                }
             };
             match effect {
                 None => {}
@@ -136,7 +162,10 @@ fn show(screen: Screen, mut state: State, session: Option<&Session>) -> Result<V
                 Some(Effect::Send(command)) => {
                     session.iter().for_each(|session| session.send(command.clone()))
                 }
-                Some(Effect::Save(recording)) => {
+                Some(Effect::Save(shown)) => {
+                    // What is shown may be a moment behind.
+                    let recording =
+                        session.filter(|_| !state.paused).map_or(shown, |session| session.status().recording);
                     start(jobs, &screen, &results, move || Done::Saved(snapshot::save_new(&recording)))
                 }
                 Some(Effect::Copy(text)) => screen.copy(&text),

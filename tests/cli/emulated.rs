@@ -112,6 +112,21 @@ fn a_user_at_paranoid_3_gets_a_flame_from_ptrace() {
 }
 
 #[test]
+fn yamas_scope_1_allows_only_a_launched_command_and_says_so() {
+    let script = "su user -c 'tree >/dev/null & echo $! >pid'
+        for scope in 0 1; do
+            echo $scope >/proc/sys/kernel/yama/ptrace_scope
+            show attached$scope su user -c \"stalltop record --sampler ptrace -d 1 -o $scope.stall -p $(cat pid) 2>&1\"
+        done
+        profile 0.stall; kill $(cat pid)
+        su user -c 'stalltop record -o a.stall -- tree 5'; show launched stalltop report --json a.stall";
+    let Some(guest) = Guest::run(2, script) else { return };
+    assert!(guest.profile().percent(&WHOLE) > 10.0, "{}", guest.console);
+    assert!(guest.shown("attached1").contains("Yama's ptrace_scope is 1; run: sudo"), "{}", guest.console);
+    assert!(guest.json("launched")["samples"]["whole_pct"].as_f64() > Some(90.0), "{}", guest.console);
+}
+
+#[test]
 fn a_counters_flame_and_its_instructions_open_on_another_architecture() {
     let script = "stalltop record -e instructions -o a.stall -- tree 10; show file base64 a.stall; show refusal sh -c 'stalltop record -e cache-misses -- true 2>&1'";
     let Some(guest) = Guest::run(2, script) else { return };

@@ -5,7 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 
 use rustix::process::Signal;
 
-use crate::support::{Lab, Level, Terminal, is_running, text};
+use crate::support::{Lab, Level, Terminal, is_running, states, text, until};
 
 const ESC: &str = "\x1b";
 
@@ -115,11 +115,33 @@ fn the_screen_outlives_its_target_so_that_the_run_can_be_saved() {
 }
 
 #[test]
-fn a_closed_terminal_ends_stalltop_and_its_command() {
+fn a_closed_terminal_saves_the_run_and_ends_stalltop_and_its_command() {
     let lab = Lab::new(Level::Own);
     let mut terminal = Terminal::open(&lab, "-- sleep 600");
     let child = launched(&mut terminal);
     assert!(terminal.hang_up().wait().success() && !is_running(child));
+    assert_eq!(lab.profile(&lab.snapshots()[0]).report["name"], "sleep");
+}
+
+#[test]
+fn ctrl_z_gives_the_terminal_back_and_leaves_the_target_running() {
+    let lab = lab(Level::Locked);
+    let mut terminal = Terminal::open(&lab, "-F 1000 -- ./tree");
+    let (child, own) = (launched(&mut terminal), terminal.process.id());
+    for _ in 0..10 {
+        terminal.shows(&["left_leaf", "q quit"]);
+        terminal.press("\x1a");
+        until(|| {
+            (states(own).chars().all(|state| state == 'T') && terminal.is_as_found())
+                .then_some(())
+                .ok_or(states(own))
+        });
+        assert!(!states(child).contains(['t', 'T']));
+        terminal.process.signal(Signal::CONT);
+        until(|| (!terminal.is_as_found()).then_some(()).ok_or("the screen".into()));
+    }
+    terminal.shows(&["left_leaf", "q quit"]);
+    assert!(terminal.press("q").finish().success());
 }
 
 #[test]

@@ -2,6 +2,7 @@
  *
  *     steps COUNT            takes that many steps
  *     steps COUNT SECONDS    repeats them for that long, and prints how often a second
+ *     steps -COUNT           takes them for each line of input
  */
 #include "burn.h"
 
@@ -16,6 +17,13 @@ FRAME static void take(long steps) {
 int main(int count, char **arguments) {
     if (count < 2) {
         return 2;
+    }
+    while (atol(arguments[1]) < 0) {
+        say("ready");
+        if (getchar() == EOF) {
+            return 0;
+        }
+        take(-atol(arguments[1]));
     }
     double began = wall_seconds(), seconds = count > 2 ? atof(arguments[2]) : 0, rounds = 0;
     do {

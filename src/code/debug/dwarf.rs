@@ -22,6 +22,11 @@ use crate::model::{SourceLine, Text};
 
 /// Deeper than any real nesting of inlined calls.
 const MAX_CHAIN: usize = 128;
+/// addr2line recurses for each nested entry. A thread that calls it needs this much stack, nearly all of it
+/// never touched, and a unit that is large enough to outgrow that is measured first.
+pub const STACK_BYTES: usize = 256 << 20;
+const SAFE_UNIT_BYTES: usize = STACK_BYTES / 2048;
+const MAX_NESTING: isize = 4096;
 
 type Reader = EndianReader<LittleEndian, Arc<[u8]>>;
 
@@ -72,6 +77,27 @@ fn index(sections: &DwarfSections<Reader>) -> Vec<(gimli::Range, DebugInfoOffset
     index
 }
 
+fn is_shallow(dwarf: &gimli::Dwarf<Reader>) -> bool {
+    let depth = |header: gimli::UnitHeader<Reader>| {
+        let abbreviations = dwarf.abbreviations(&header).ok()?;
+        let mut entries = header.entries_raw(&abbreviations, None).ok()?;
+        while !entries.is_empty() && entries.next_depth() <= MAX_NESTING {
+            if let Some(entry) = entries.read_abbreviation().ok()? {
+                entries.skip_attributes(entry.attributes()).ok()?;
+            }
+        }
+        Some(entries.next_depth())
+    };
+    let mut headers = dwarf.units();
+    let large = std::iter::from_fn(|| headers.next().ok()?)
+        .filter(|header| header.length_including_self() > SAFE_UNIT_BYTES);
+    large.filter_map(depth).all(|depth| depth <= MAX_NESTING)
+}
+
+fn context(dwarf: gimli::Dwarf<Reader>) -> Option<Context<Reader>> {
+    Context::from_dwarf(Some(dwarf).filter(is_shallow)?).ok()
+}
+
 fn package(elf: &Elf) -> Option<DwarfPackage<Reader>> {
     // A package's index points into every section, so none can be left out.
     let section = |id: SectionId| {
@@ -105,7 +131,7 @@ impl Dwarf {
         bytes.skip(offset.0).and_then(|()| bytes.truncate(header.length_including_self())).ok()?;
         (dwarf.debug_info, dwarf.debug_aranges) =
             (bytes.into(), Reader::new(Arc::default(), LittleEndian).into());
-        Context::from_dwarf(dwarf).ok()
+        context(dwarf)
     }
 
     fn split_unit(
@@ -166,9 +192,7 @@ impl Dwarf {
         let unit = indexed.and_then(|&(_, offset)| {
             units.entry(offset.0).or_insert_with(|| self.unit_alone(offset)).as_ref()
         });
-        let whole = || {
-            Context::from_dwarf(self.sections.borrow_with_sup(self.supplement.as_ref(), Reader::clone)).ok()
-        };
+        let whole = || context(self.sections.borrow_with_sup(self.supplement.as_ref(), Reader::clone));
         let Some(context) = unit.or_else(|| self.whole.get_or_init(whole).as_ref()) else {
             return Vec::new();
         };
@@ -176,9 +200,8 @@ impl Dwarf {
         let frames = loop {
             lookup = match lookup {
                 LookupResult::Output(frames) => break frames,
-                LookupResult::Load { load, continuation } => {
-                    continuation.resume(self.split_unit(binary, finder, &load).map(Arc::new))
-                }
+                LookupResult::Load { load, continuation } => continuation
+                    .resume(self.split_unit(binary, finder, &load).filter(is_shallow).map(Arc::new)),
             };
         };
         let Ok(mut frames) = frames else { return Vec::new() };

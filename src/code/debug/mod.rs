@@ -50,6 +50,9 @@ pub(super) fn separate_file(binary: &Binary, finder: &Finder) -> Option<Elf> {
 }
 
 impl DebugInfo {
+    /// For a thread that calls [`Self::symbol`] on a file that is not trusted.
+    pub const STACK_BYTES: usize = dwarf::STACK_BYTES;
+
     /// Whether a function with this last part of its name was inlined anywhere. It reads every unit.
     pub fn has_inlined(&self, name: &str) -> bool {
         self.dwarf.as_ref().is_some_and(|dwarf| dwarf.has_inlined(name))

@@ -61,7 +61,7 @@ pub fn function(name: &str, module: Option<&Module>) -> Function {
             _ => Function::named(module, readable(name).into()),
         };
     }
-    let markers = [Marker::Cut, Marker::Stitched, Marker::Kernel, Marker::Other]
+    let markers = [Marker::Cut, Marker::Stitched, Marker::Kernel, Marker::Other, Marker::Unsampled]
         .into_iter()
         .filter(|_| name.starts_with('['));
     markers.map(Marker::function).find(|marker| *marker.name == *name).unwrap_or_else(|| {

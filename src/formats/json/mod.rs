@@ -202,7 +202,9 @@ fn report(scope: &Scope) -> Value {
         "settings": meta.settings.iter().map(|(name, value)| (&**name, &**value)).collect::<Value>(),
         "access": {
             "level": meta.access.level(), "sampler": meta.access.sampler.name(),
-            "frequency_hz": (meta.access.frequency > 0).then_some(meta.access.frequency), "missing": missing(&meta.access),
+            "frequency_hz": (meta.access.frequency > 0).then_some(meta.access.frequency), "lowered_from_hz": meta.access.lowered_from,
+            "threads_not_sampled": meta.access.uncovered.0,
+            "missing": missing(&meta.access),
         },
         "notices": meta.warnings(),
         "cost_pct": number(&quality.cost),

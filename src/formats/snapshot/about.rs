@@ -30,6 +30,8 @@ pub struct About {
     settings: BTreeMap<String, String>,
     sampler: StoredSampler,
     frequency: u32,
+    lowered_from: Option<u32>,
+    uncovered: (u32, bool),
     event: Option<String>,
     stalls_in_slots: bool,
     /// By ability: the reason, and the remedy.
@@ -155,6 +157,8 @@ impl About {
                 Sampler::Imported => StoredSampler::Imported,
             },
             frequency: meta.access.frequency,
+            lowered_from: meta.access.lowered_from,
+            uncovered: meta.access.uncovered,
             event: meta.access.event.as_ref().map(Text::to_string),
             stalls_in_slots: meta.access.stall_unit == StallUnit::Slots,
             missing: meta.access.gaps.iter().map(gap).collect(),
@@ -215,6 +219,8 @@ impl About {
             access: Access {
                 sampler,
                 frequency: self.frequency,
+                lowered_from: self.lowered_from,
+                uncovered: self.uncovered,
                 event: self.event.map(Text::from),
                 stall_unit,
                 gaps,

@@ -28,8 +28,11 @@ const REASONS: [Unnamed; 9] = [
     Unnamed::Imported,
 ];
 static MARKERS: LazyLock<Vec<Marker>> = LazyLock::new(|| {
-    [&[Marker::Cut, Marker::Kernel, Marker::Other, Marker::Stitched][..], &Reason::all().map(Marker::Wait)]
-        .concat()
+    [
+        &[Marker::Cut, Marker::Kernel, Marker::Other, Marker::Stitched, Marker::Unsampled][..],
+        &Reason::all().map(Marker::Wait),
+    ]
+    .concat()
 });
 static UNNAMED: LazyLock<Vec<Option<Unnamed>>> = LazyLock::new(|| {
     [None]

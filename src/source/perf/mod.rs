@@ -36,7 +36,6 @@ const SAMPLES_IN_A_RING: usize = 32;
 const SAMPLES_TO_FIT: u64 = 500;
 const MAX_ANCHORS: usize = 128;
 const RESIZE_PASSES: usize = 6;
-const MIN_RING_BYTES: usize = 64 << 10;
 
 struct Ring {
     buffer: perf_event::Sampler,
@@ -55,6 +54,11 @@ pub struct PerfSampler {
     /// How much stack a sample copies now, and the most that it may.
     stack_bytes: usize,
     max_stack_bytes: usize,
+    is_fitted: bool,
+    /// How many times fewer samples are taken than were asked for: now, and before the handover.
+    slowness: [u32; 2],
+    /// Of CPU time, kept or lost, since this was last taken.
+    pub samples: u64,
     /// The lowest id among the sampling events in use, and when they took over from the ones before.
     handover: (u64, Nanos),
     /// A thread that starts during attach may both inherit events and get its own. For each
@@ -91,14 +95,6 @@ pub fn cycles_sample(per_second: u64, kernel: bool) -> bool {
     ring.disable().is_ok() && ring.next_record().is_some_and(|record| record.ty() == record::SAMPLE)
 }
 
-fn map_rings(cpus: &[usize], bytes: usize, switches: bool) -> io::Result<Vec<Ring>> {
-    let kinds = [(false, bytes), (true, bytes / 8)].into_iter().take(1 + usize::from(switches));
-    let ring = |cpu: usize, (switches, bytes): (bool, usize)| {
-        Ok(Ring { buffer: map_ring(cpu, bytes, bytes / 4)?, cpu, switches })
-    };
-    cpus.iter().flat_map(|&cpu| kinds.clone().map(move |kind| ring(cpu, kind))).collect()
-}
-
 /// Whether a record counts, or is the copy of one from another event on the same thread.
 fn is_heard(
     voice: Entry<(Tid, usize, usize), u64>,
@@ -126,15 +122,9 @@ impl PerfSampler {
         on_exec: bool,
         spare_descriptors: usize,
     ) -> io::Result<Self> {
-        let cpus = machine::online_cpus();
-        let mut bytes = ((64 << 20) / cpus.len().next_power_of_two()).clamp(1 << 20, 4 << 20);
-        let rings = loop {
-            match map_rings(&cpus, bytes, access.gap(Ability::Switches).is_none()) {
-                Ok(rings) => break rings,
-                Err(_) if bytes > MIN_RING_BYTES => bytes /= 2,
-                Err(error) => return Err(error),
-            }
-        };
+        let map = |cpu, bytes, switches| Ok(Ring { buffer: map_ring(cpu, bytes, bytes / 4)?, cpu, switches });
+        let (rings, bytes) =
+            ring::fit_rings(&machine::online_cpus(), access.gap(Ability::Switches).is_none(), map)?;
         // At a high rate a short stack keeps the ring from filling between two drains.
         let stack = (bytes / SAMPLES_IN_A_RING / (access.frequency as usize / 2000 + 1))
             .clamp(MIN_STACK_BYTES, MAX_STACK_BYTES);
@@ -150,6 +140,9 @@ impl PerfSampler {
             spare_descriptors,
             stack_bytes: stack,
             max_stack_bytes: stack,
+            is_fitted: false,
+            slowness: [1; 2],
+            samples: 0,
             handover: (0, Nanos::ZERO),
             voices,
             held,
@@ -159,24 +152,31 @@ impl PerfSampler {
             scratch,
             overflowed: false,
         };
-        sampler.copy_from_now_on(stack);
+        sampler.configure(stack, 1);
         Ok(sampler)
     }
 
-    fn copy_from_now_on(&mut self, bytes: usize) {
-        for stream in self.streams.iter_mut().filter(|stream| stream.copies_stacks) {
-            stream.builder.sample_stack_user(bytes as u32 & !7);
-        }
+    /// For the events that are opened from now on.
+    fn configure(&mut self, stack_bytes: usize, slowness: u32) {
+        self.streams.iter_mut().for_each(|stream| stream.configure(stack_bytes, slowness));
+    }
+
+    /// How many descriptors it takes to sample a thread, and how many are left.
+    pub fn descriptor_needs(&self) -> (usize, usize) {
+        let cpus = self.rings.iter().filter(|ring| !ring.switches).count();
+        let open: usize = self.streams.iter().map(|stream| stream.events.len()).sum();
+        (
+            cpus * self.streams.iter().filter(|stream| !stream.is_optional).count(),
+            self.spare_descriptors.saturating_sub(open),
+        )
     }
 
     /// Opens a stream on each CPU.
     fn open(&mut self, tid: Tid, index: usize) -> io::Result<()> {
-        let open: usize = self.streams.iter().map(|stream| stream.events.len()).sum();
-
-        let Stream { code, builder, layout, events, .. } = &mut self.streams[index];
-        if open + self.rings.len() > self.spare_descriptors {
+        if self.descriptor_needs().1 < self.rings.iter().filter(|ring| !ring.switches).count() {
             return Err(io::Error::from_raw_os_error(libc::EMFILE));
         }
+        let Stream { code, builder, layout, events, .. } = &mut self.streams[index];
         for ring in self.rings.iter().filter(|ring| ring.switches == layout.is_none()) {
             let Some(code) = self.cpu.on(ring.cpu, *code) else { continue };
             code.set(builder);
@@ -191,6 +191,10 @@ impl PerfSampler {
 
     /// Samples `tid` and every thread and process that it starts.
     pub fn cover(&mut self, tid: Tid) -> io::Result<()> {
+        let (needed, left) = self.descriptor_needs();
+        if needed > left {
+            return Err(io::Error::from_raw_os_error(libc::EMFILE));
+        }
         for index in 0..self.streams.len() {
             let Stream { is_optional, ref events, .. } = self.streams[index];
             if !is_optional {
@@ -247,7 +251,7 @@ impl PerfSampler {
             .clamp(MIN_STACK_BYTES, MAX_STACK_BYTES)
             .next_power_of_two()
             .min(self.max_stack_bytes);
-        let first_fit = self.handover.0 == 0 && samples >= SAMPLES_TO_FIT && size * 3 < self.stack_bytes * 2;
+        let first_fit = !self.is_fitted && samples >= SAMPLES_TO_FIT && size * 3 < self.stack_bytes * 2;
         (first_fit || size > self.stack_bytes).then_some(size)
     }
 
@@ -255,12 +259,20 @@ impl PerfSampler {
         size > self.stack_bytes
     }
 
-    /// An event's size is fixed, so this replaces them all. `threads` is asked until it has nothing
-    /// new. If any thread refuses, all stays as it was, for good.
-    pub fn resize(&mut self, size: usize, mut threads: impl FnMut() -> Vec<Tid>) {
-        self.copy_from_now_on(size);
+    /// An event's size and period are fixed, so this replaces all that sample. `threads` is asked until it
+    /// has nothing new. If any thread refuses, all stays as it was, the size for good.
+    pub fn replace(
+        &mut self,
+        size: Option<usize>,
+        slowness: u32,
+        mut threads: impl FnMut() -> Vec<Tid>,
+    ) -> bool {
+        self.is_fitted |= size.is_some();
+        let size = size.unwrap_or(self.stack_bytes);
+        self.configure(size, slowness);
         let mut old = Vec::new();
-        for (index, stream) in self.streams.iter_mut().enumerate().filter(|(_, stream)| stream.copies_stacks)
+        for (index, stream) in
+            self.streams.iter_mut().enumerate().filter(|(_, stream)| stream.layout.is_some())
         {
             stream.builder.enable_on_exec(false).enabled(true);
             old.push((index, stream.events.len()));
@@ -282,14 +294,17 @@ impl PerfSampler {
             }
             None
         };
-        if let Some(first) = replace() {
-            (self.handover, self.stack_bytes) = ((first, super::now()), size);
+        let first = replace();
+        if let Some(first) = first {
+            (self.handover, self.stack_bytes, self.slowness) =
+                ((first, super::now()), size, [slowness, self.slowness[0]]);
             old.into_iter().for_each(|(index, count)| _ = self.streams[index].events.drain(..count));
         } else {
             old.into_iter().for_each(|(index, count)| self.streams[index].events.truncate(count));
             self.max_stack_bytes = self.stack_bytes;
-            self.copy_from_now_on(self.stack_bytes);
+            self.configure(self.stack_bytes, self.slowness[0]);
         }
+        first.is_some()
     }
 
     pub fn descriptors(&self) -> impl Iterator<Item = RawFd> {
@@ -309,7 +324,8 @@ impl PerfSampler {
                 cut_off,
                 |Origin { tid, time, event }, kind, misc, bytes| {
                     let stream = self.extras.get(&event).copied().unwrap_or(0);
-                    let Stream { layout, copies_stacks, .. } = self.streams[stream];
+                    let slowness = self.slowness[usize::from(event < self.handover.0)];
+                    let layout = self.streams[stream].layout.map(|layout| layout.slowed(slowness));
                     let lost = record::lost(kind, bytes);
                     self.switch_records += if switches { lost.unwrap_or(1) } else { 0 };
                     let mut is_heard = || {
@@ -317,11 +333,12 @@ impl PerfSampler {
                             self.voices.entry((tid, index, stream)),
                             event,
                             time,
-                            (copies_stacks && !switches).then_some(self.handover),
+                            (!switches).then_some(self.handover),
                         )
                     };
                     if let Some(count) = lost {
                         self.overflowed |= !switches;
+                        self.samples += if switches { 0 } else { count };
                         let lost = if switches { EventKind::LostSwitches } else { EventKind::LostSamples };
                         self.held.push(lost(count).at(time));
                     } else if switches && kind == record::SAMPLE {
@@ -333,6 +350,7 @@ impl PerfSampler {
                     } else if is_heard()
                         && let Some(layout) = layout
                     {
+                        self.samples += u64::from(stream == 0 && !switches && kind == record::SAMPLE);
                         layout.parse(kind, misc, bytes, |kind| self.held.push(kind.at(time)));
                     }
                 },

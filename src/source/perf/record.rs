@@ -72,6 +72,11 @@ pub enum Layout {
 }
 
 impl Layout {
+    /// With so many times fewer samples.
+    pub fn slowed(self, slowness: u32) -> Self {
+        if let Self::Fixed(weight) = self { Self::Fixed(weight.times(slowness)) } else { self }
+    }
+
     /// Emits nothing for a record of another kind, or one that is cut short.
     pub fn parse(&self, kind: u32, misc: u16, bytes: &[u8], mut emit: impl FnMut(EventKind)) -> Option<()> {
         let mut fields = Fields(bytes);

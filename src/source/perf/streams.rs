@@ -27,10 +27,30 @@ pub struct Stream {
     pub builder: Builder<'static>,
     /// Absent for switch records.
     pub layout: Option<Layout>,
-    pub copies_stacks: bool,
+    frequency: u64,
+    copies_stacks: bool,
     /// It is worth having, but not worth failing for.
     pub is_optional: bool,
     pub events: Vec<Counter>,
+}
+
+impl Stream {
+    /// For the events that are opened from now on.
+    pub fn configure(&mut self, stack_bytes: usize, slowness: u32) {
+        match self.layout {
+            None => return,
+            // A fixed period, unlike a frequency, does not over-sample a thread that has just woken.
+            Some(Layout::Fixed(weight)) => self.builder.sample_period(weight.times(slowness).period()),
+            // But another event may come once a second or ten million times.
+            Some(Layout::Varying) => self
+                .builder
+                .sample(SampleFlag::PERIOD)
+                .sample_frequency((self.frequency / u64::from(slowness)).max(1)),
+        };
+        if self.copies_stacks {
+            self.builder.sample_stack_user(stack_bytes as u32 & !7);
+        }
+    }
 }
 
 pub fn with_user_stack<'a>(builder: &'a mut Builder<'static>, kernel: bool) -> &'a mut Builder<'static> {
@@ -73,19 +93,19 @@ pub fn streams(access: &Access, extras: Extras, on_exec: bool) -> Vec<Stream> {
     let sampling = |code, layout, copies_stacks: bool| {
         let mut builder = on_our_clock(code);
         with_user_stack(&mut builder, kernel).exclude_kernel(!kernel);
-        match layout {
-            // A fixed period, unlike a frequency, does not over-sample a thread that has just woken.
-            Layout::Fixed(
-                Weight::Time(Nanos(period)) | Weight::Cycles(period) | Weight::Count(_, period),
-            ) => builder.sample_period(period),
-            // But another event may come once a second or ten million times.
-            _ => builder.sample(SampleFlag::PERIOD).sample_frequency(frequency),
-        };
         if !copies_stacks {
             builder.sample_max_stack(1);
         }
         let is_optional = matches!(layout, Layout::Fixed(Weight::Count(..)));
-        Stream { code, builder, layout: Some(layout), copies_stacks, is_optional, events: Vec::new() }
+        Stream {
+            code,
+            builder,
+            layout: Some(layout),
+            frequency,
+            copies_stacks,
+            is_optional,
+            events: Vec::new(),
+        }
     };
     let mut time = match access.sampler {
         Sampler::Cycles { per_second } => {
@@ -109,6 +129,7 @@ pub fn streams(access: &Access, extras: Extras, on_exec: bool) -> Vec<Stream> {
             code,
             builder,
             layout: None,
+            frequency,
             copies_stacks: false,
             is_optional: false,
             events: Vec::new(),

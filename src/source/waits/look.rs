@@ -10,7 +10,7 @@ use syscalls::Sysno;
 
 use super::reason::{needs_descriptor, reason};
 use crate::model::{Nanos, Pid, Reason, Registers, Text, Tid, Wait};
-use crate::source::poller::Schedstat;
+use crate::source::schedstat::Schedstat;
 use crate::sys::ptrace::read_memory;
 use crate::target::process;
 

@@ -29,7 +29,8 @@ const QUEUED_EVENTS: usize = 512;
 
 /// Its thread ends after this is dropped.
 pub struct Watcher {
-    threads: Sender<(Pid, Tid)>,
+    /// With no process for one that has ended.
+    threads: Sender<(Option<Pid>, Tid)>,
     events: Receiver<Event>,
 }
 
@@ -53,7 +54,11 @@ impl Watcher {
 
     /// Threads that are new, or that have run.
     pub fn stir(&self, threads: impl IntoIterator<Item = (Pid, Tid)>) {
-        threads.into_iter().for_each(|thread| _ = self.threads.send(thread));
+        threads.into_iter().for_each(|(pid, tid)| _ = self.threads.send((Some(pid), tid)));
+    }
+
+    pub fn forget(&self, tid: Tid) {
+        let _ = self.threads.send((None, tid));
     }
 
     pub fn drain(&self) -> impl Iterator<Item = Event> {
@@ -80,11 +85,17 @@ struct Rounds {
 }
 
 impl Rounds {
-    fn run(mut self, named: &Receiver<(Pid, Tid)>) {
+    fn run(mut self, named: &Receiver<(Option<Pid>, Tid)>) {
         let (mut period, mut next) = (PERIODS[0], named.recv().map_err(|_| TryRecvError::Disconnected));
         loop {
             while let Ok((pid, tid)) = next {
-                let keep_open = self.subjects.len() < MAX_OPEN_THREADS;
+                next = named.try_recv();
+                let Some(pid) = pid else {
+                    self.subjects.remove(&tid);
+                    self.known.remove(&tid);
+                    continue;
+                };
+                let keep_open = self.subjects.len() < MAX_OPEN_THREADS.min(super::descriptors().looks / 3);
                 // Whatever it was waiting in may be over, and the collector has to hear so.
                 let watched = || Watched {
                     subject: Subject::new(pid, tid, keep_open),
@@ -93,7 +104,6 @@ impl Rounds {
                 };
                 self.subjects.entry(tid).or_insert_with(watched);
                 self.known.insert(tid);
-                next = named.try_recv();
             }
             if next == Err(TryRecvError::Disconnected) {
                 return;

@@ -1,10 +1,15 @@
 //! Combines the sampler, the poller and the search for new threads into one stream of events.
 
+mod roster;
+mod sampling;
 mod start;
+mod throttle;
 
 use std::os::fd::RawFd;
 use std::time::Duration;
 
+use self::roster::Roster;
+use self::throttle::Throttle;
 use super::Governor;
 use super::access::{SamplerChoice, tracing_gap};
 use super::confines::ConfinesReader;
@@ -21,9 +26,6 @@ use crate::model::{Ability, Access, Event, EventKind, Nanos, Pid, Text, Tid, Tra
 use crate::sys::{self};
 use crate::target::cgroup::Cgroup;
 use crate::target::process;
-
-/// With more, replacing every event would hold up the rings for too long.
-const MAX_THREADS_TO_FIT: usize = 256;
 
 const MISSED_CHILDREN: &str = "child processes ended too soon to be seen, and their CPU time is missing; only perf events can follow those";
 
@@ -63,6 +65,8 @@ pub struct Watch {
     watcher: Option<Watcher>,
     /// Of switch records.
     pub governor: Governor,
+    throttle: Throttle,
+    roster: Roster,
     confines: ConfinesReader,
     /// Absent until the user has agreed to it.
     java: Option<JavaMaps>,
@@ -80,8 +84,12 @@ impl Watch {
             else {
                 continue;
             };
-            let name = Text::from(stat.comm);
-            self.admit(pid, tid, name.clone(), newborn);
+            let name = Text::new(&stat.comm);
+            self.admit(pid, tid, Some(stat), newborn);
+            // It may be the child of a thread without events. If not, the record of its birth is still to come.
+            if newborn && !self.roster.is_empty() {
+                self.roster.leave_out(tid);
+            }
             out.push(EventKind::Named { pid, tid, name }.at(time));
             // perf reports only what is mapped from now on. A held child is still a copy of us.
             if !newborn && previous.replace(pid) != Some(pid) && !self.request.launched {
@@ -89,7 +97,7 @@ impl Watch {
             }
         }
         if let Stacks::Ptrace(sampler) = &self.stacks {
-            sampler.follow(self.poller.living());
+            sampler.follow(self.poller.births());
         }
     }
 
@@ -131,8 +139,8 @@ impl Watch {
     }
 
     /// Starts on a thread, but for its perf events.
-    fn admit(&mut self, pid: Pid, tid: Tid, name: Text, newborn: bool) {
-        self.poller.follow(pid, tid, name, newborn);
+    fn admit(&mut self, pid: Pid, tid: Tid, stat: Option<procfs::process::Stat>, newborn: bool) {
+        self.poller.follow(pid, tid, stat, newborn);
         self.watcher.iter().for_each(|watcher| watcher.stir([(pid, tid)]));
         self.has_new_threads = true;
     }
@@ -165,10 +173,17 @@ impl Watch {
                 EventKind::Fork { pid, tid, .. } | EventKind::Named { pid, tid, .. }
                     if !self.poller.knows(tid) =>
                 {
-                    self.family.adopt(pid);
-                    self.admit(pid, tid, Text::default(), matches!(event.kind, EventKind::Fork { .. }));
+                    if tid == pid.main_thread() {
+                        self.family.adopt(pid);
+                    }
+                    self.admit(pid, tid, None, matches!(event.kind, EventKind::Fork { .. }));
                 }
-                EventKind::Exit { tid } => self.poller.retire(tid, event.time, out),
+                EventKind::Fork { tid, .. } => self.roster.strike(tid),
+                EventKind::Exit { tid } => {
+                    self.poller.retire(tid, event.time, out);
+                    self.roster.strike(tid);
+                    self.watcher.iter().for_each(|watcher| watcher.forget(tid));
+                }
                 _ => {}
             }
             out.push(event);
@@ -176,11 +191,11 @@ impl Watch {
     }
 
     /// Reads every thread's totals, and makes up for anything that a full ring dropped.
-    pub fn poll(&mut self, time: Nanos, out: &mut Vec<Event>) {
+    pub fn poll(&mut self, time: Nanos, is_last: bool, out: &mut Vec<Event>) {
         self.welcome(time, out);
         let threads = self.family.search();
         self.follow(&threads, time, true, out);
-        self.fit_stacks();
+
         self.java.iter_mut().for_each(|java| java.poll(out));
 
         if let Stacks::Perf(perf) = &mut self.stacks
@@ -188,14 +203,19 @@ impl Watch {
         {
             self.processes().into_iter().for_each(|pid| self.read_maps(pid, time, out));
         }
-        self.poller.poll(time, out);
+        let known = out.len();
+        self.poller.poll(time, is_last, out);
+        self.account_for_crowd(time, known, out);
+        if !is_last {
+            self.retune(time, out);
+        }
         self.watcher.iter().for_each(|watcher| watcher.stir(self.poller.stirring()));
         let allowed = self.poller.allowed_cpus();
         out.push(EventKind::Confines(self.confines.read(&allowed).into()).at(time));
         out.extend((!allowed.is_empty()).then(|| EventKind::Allowed(allowed).at(time)));
         if self.all_ended() {
             // There will be no later poll to report the exits.
-            self.poller.poll(time, out);
+            self.poller.poll(time, true, out);
         }
         if !matches!(self.stacks, Stacks::Perf(_)) && self.poller.has_missed_children() {
             out.push(EventKind::Notice(MISSED_CHILDREN.into()).at(time));
@@ -204,43 +224,11 @@ impl Watch {
 
     /// Whether the processes attached to have just ended, so that the next poll should not wait.
     pub fn roots_just_ended(&mut self) -> bool {
-        let is_alive = |&pid: &Pid| process::stat(pid).is_ok_and(|stat| process::is_alive(&stat));
         let ended = match self.stacks {
             Stacks::Perf(_) => self.all_ended(),
-            _ => !self.request.roots.iter().any(is_alive),
+            _ => !self.request.roots.iter().any(|&pid| self.family.is_alive(pid)),
         };
         ended && !std::mem::replace(&mut self.roots_ended, true)
-    }
-
-    /// Starts on the processes that have entered the target's cgroup from outside.
-    fn welcome(&mut self, time: Nanos, out: &mut Vec<Event>) {
-        let newcomers = self.family.newcomers().into_iter();
-        let threads: Vec<_> =
-            newcomers.flat_map(|pid| process::threads(pid).map(move |tid| (pid, tid))).collect();
-        if let (Stacks::Perf(perf), false) = (&mut self.stacks, threads.is_empty()) {
-            perf.release_ended();
-            let mut errors =
-                threads.iter().filter_map(|&(_, tid)| perf.cover(tid).err()).collect::<Vec<_>>().into_iter();
-            if let Some(error) = errors.find(|error| error.raw_os_error() != Some(libc::ESRCH)) {
-                let notice = format!("some new processes are not sampled: {}", sys::describe(&error));
-                out.push(EventKind::Notice(notice.into()).at(time));
-            }
-        }
-        self.follow(&threads, time, false, out);
-    }
-
-    fn fit_stacks(&mut self) {
-        let Stacks::Perf(perf) = &mut self.stacks else { return };
-        let size = {
-            let wishes = self.request.wishes.lock();
-            perf.better_size(wishes.stack_bytes, wishes.samples)
-        };
-        // Events that a thread did not inherit make each of its switches dearer, which in a storm of them
-        // costs more than a shorter copy saves.
-        let may_shrink = self.poller.living().count() <= MAX_THREADS_TO_FIT && !self.governor.is_short();
-        if let Some(size) = size.filter(|&size| may_shrink || perf.would_grow(size)) {
-            perf.resize(size, || self.family.everyone().into_iter().map(|thread| thread.1).collect());
-        }
     }
 
     /// From now on, asks JVMs for the names of their code.

@@ -2,6 +2,8 @@
 
 use anyhow::{Result, bail};
 
+use super::roster::Roster;
+use super::throttle::Throttle;
 use crate::model::{Ability, Access, Event, EventKind, Gap, Nanos, Pid, Sampler, Text, Tid, Tracer, Tracing};
 use crate::source::Governor;
 use crate::source::access::{SamplerChoice, Survey, sysctl};
@@ -13,7 +15,8 @@ use crate::source::perf::{Extras, PerfSampler};
 use crate::source::pmu::{Code, Cpu};
 use crate::source::poller::Poller;
 use crate::source::ptrace::{self, PtraceSampler};
-use crate::sys::{self, limits, users};
+use crate::sys::{self, users};
+use crate::target::process;
 
 use super::{Request, Stacks, Watch};
 
@@ -31,7 +34,7 @@ impl Watch {
     /// Everything that exists at the start goes into `out`, timed at the start of the recording,
     /// which is returned too.
     pub fn start(request: Request, out: &mut Vec<Event>) -> Result<(Self, Nanos)> {
-        let descriptors = limits::raise_descriptors();
+        let descriptors = crate::source::descriptors();
         let survey = Survey::take(&request.sudo);
         if let Some(event) = &request.event {
             let ptrace = (request.sampler == SamplerChoice::Ptrace)
@@ -62,7 +65,7 @@ impl Watch {
         }
         let extras =
             Extras { chosen, wakeups, cycles_per_second: counters.as_ref().map(|set| set.cycles_per_second) };
-        let poller = Poller::new(counters, access.gap(Ability::QueueTime).is_none(), descriptors / 5);
+        let poller = Poller::new(counters, access.gap(Ability::QueueTime).is_none(), descriptors.totals);
         let family = Family::new(
             &request.roots,
             request.roots.first().copied().filter(|_| request.launched),
@@ -71,6 +74,8 @@ impl Watch {
         let confines = ConfinesReader::new(request.group.as_ref(), request.roots.first().copied());
         let mut watch = Self {
             governor: Governor::new(request.max_overhead, SWITCH_COST, Nanos::ZERO, now()),
+            throttle: Throttle::new(request.max_overhead, request.frequency.unwrap_or(PERF_FREQUENCY), now()),
+            roster: Roster::default(),
             watcher: None,
             request,
             access,
@@ -90,7 +95,7 @@ impl Watch {
                 Err(perf.err().unwrap_or_else(|| Gap::new("the ptrace sampler was chosen")))
             }
             _ => perf.and_then(|sampler| {
-                watch.open_perf((sampler, cpu, extras), &mut threads, descriptors / 5 * 3, out)
+                watch.open_perf((sampler, cpu, extras), &mut threads, descriptors.events, out)
             }),
         };
         let start = now();
@@ -124,16 +129,31 @@ impl Watch {
         };
         let mut perf =
             PerfSampler::new(&access, cpu, extras, self.request.launched, descriptors).map_err(|error| {
-                let reason =
-                    format!("no ring buffer fits in the locked-memory limit ({})", sys::describe(&error));
-                Gap { reason: reason.into(), remedy: Some("ulimit -l 8192".into()) }
+                let (reason, remedy) = match error.raw_os_error() {
+                    Some(libc::EMFILE) => ("there are too few descriptors".into(), "ulimit -n 1048576"),
+                    _ => (
+                        format!("no ring buffer fits in the locked-memory limit ({})", sys::describe(&error)),
+                        "ulimit -l 8192",
+                    ),
+                };
+                Gap { reason: reason.into(), remedy: Some(remedy.into()) }
             })?;
         let (mut covered, mut failures) = (0, Vec::new());
-        let mut fresh = threads.clone();
+        let (mut fresh, is_crowd) =
+            (threads.clone(), Roster::is_crowd(threads.len(), perf.descriptor_needs()));
+        let is_idle = |pid, tid| process::thread_stat(pid, tid).is_ok_and(|stat| stat.state != 'R');
         for _ in 0..ATTACH_PASSES {
             for &(pid, tid) in &fresh {
+                // The first shows whether any can be sampled at all.
+                if is_crowd && covered > 0 && is_idle(pid, tid) {
+                    self.roster.leave_out(tid);
+                    continue;
+                }
                 match perf.cover(tid) {
                     Ok(()) => covered += 1,
+                    Err(error) if error.raw_os_error() == Some(libc::EMFILE) && covered > 0 => {
+                        self.roster.leave_out(tid)
+                    }
                     Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
                     Err(error) => failures.push((pid, error)),
                 }
@@ -212,7 +232,7 @@ impl Watch {
             self.access.gap(Ability::QueueTime).is_none(),
             self.request.wishes.clone(),
         )?;
-        sampler.follow(self.poller.living());
+        sampler.follow(self.poller.births());
         self.stacks = Stacks::Ptrace(sampler);
         self.access.gaps.remove(&Ability::Stacks);
         (self.access.sampler, self.access.frequency) = (Sampler::Ptrace, frequency);

@@ -15,12 +15,15 @@ use crossterm::terminal::{disable_raw_mode, enable_raw_mode};
 use ratatui::buffer::Buffer;
 use ratatui::layout::Rect;
 use rustix::event::{PollFd, PollFlags, poll};
-use signal_hook::consts::{SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM};
+use rustix::process::{Signal, kill_current_process_group};
+use signal_hook::consts::{SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP};
 use signal_hook::iterator::Signals;
 
 use super::canvas::{Canvas, Spots};
 use super::keymap;
+use super::keymap::Action;
 use super::theme::{ScreenOptions, Theme};
+use crate::sys;
 
 /// The alternate screen, no cursor, no wrapping, and mouse buttons without their motion.
 const ENTER: &str = "\x1b[?1049h\x1b[?25l\x1b[?7l\x1b[?1000h\x1b[?1006h";
@@ -41,6 +44,8 @@ pub enum Input {
     /// Others may have written to the terminal.
     Repaint,
     Quit,
+    /// The terminal is gone, and the user had no chance to save.
+    Hangup,
 }
 
 pub struct Screen {
@@ -75,7 +80,7 @@ impl Screen {
             bail!("the screen cannot be drawn with TERM=dumb; set TERM, or {INSTEAD}");
         }
         let (sender, inputs) = sync_channel(QUEUED_INPUTS);
-        let signals = Signals::new([SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGCONT])?;
+        let signals = Signals::new([SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGCONT, SIGTSTP])?;
         enable_raw_mode().ok().with_context(|| format!("the screen needs a keyboard; {INSTEAD}"))?;
         TAKEN.store(true, Ordering::SeqCst);
         let theme = Theme::detect(options, |name| std::env::var(name).ok());
@@ -97,13 +102,10 @@ impl Screen {
     fn listen(
         &self,
         name: &str,
-        listener: impl FnOnce(&SyncSender<Input>) + Send + 'static,
+        listener: impl FnOnce(&SyncSender<Input>) -> Input + Send + 'static,
     ) -> io::Result<()> {
         let sender = self.sender.clone();
-        let run = move || {
-            listener(&sender);
-            let _ = sender.send(Input::Quit);
-        };
+        let run = move || _ = sender.send(listener(&sender));
         thread::Builder::new().name(name.into()).spawn(run).map(drop)
     }
 
@@ -150,9 +152,14 @@ impl Drop for Screen {
     }
 }
 
-fn read_keys(inputs: &SyncSender<Input>) {
+fn read_keys(inputs: &SyncSender<Input>) -> Input {
     while let Ok(event) = crossterm::event::read() {
         let input = match event {
+            // As the terminal would, were it not raw.
+            Event::Key(key) if keymap::action(keymap::code(key)) == Some(Action::Suspend) => {
+                let _ = kill_current_process_group(Signal::TSTP);
+                continue;
+            }
             Event::Key(key) if key.kind != KeyEventKind::Release => Input::Key(keymap::code(key)),
             Event::Mouse(mouse) => Input::Mouse(mouse),
             _ => Input::Wake,
@@ -161,10 +168,11 @@ fn read_keys(inputs: &SyncSender<Input>) {
             break;
         }
     }
+    Input::Hangup
 }
 
 /// SIGHUP goes only to the terminal's own session, so it cannot be relied on.
-fn await_hangup(_: &SyncSender<Input>) {
+fn await_hangup(_: &SyncSender<Input>) -> Input {
     let out = io::stdout();
     while poll(&mut [PollFd::new(&out, PollFlags::empty())], None).is_err() {}
     // crossterm would go on reading the dead terminal at full speed while a command is ended.
@@ -173,50 +181,28 @@ fn await_hangup(_: &SyncSender<Input>) {
         let _ = rustix::stdio::dup2_stdin(reader);
         std::mem::forget(writer);
     }
+    Input::Hangup
 }
 
-fn forward_signals(mut signals: Signals, inputs: &SyncSender<Input>) {
-    for _ in signals.forever().take_while(|&signal| signal == SIGCONT) {
+/// Lends the terminal to the shell while we are stopped. After any stop, it is set up anew.
+fn lend(while_stopped: fn()) {
+    let _out = io::stdout().lock();
+    if TAKEN.load(Ordering::SeqCst) {
+        let _ = (send(LEAVE.as_bytes()), disable_raw_mode());
+        while_stopped();
+        let _ = (enable_raw_mode(), send(ENTER.as_bytes()));
+    }
+}
+
+fn forward_signals(mut signals: Signals, inputs: &SyncSender<Input>) -> Input {
+    for signal in signals.forever() {
+        match signal {
+            SIGTSTP => lend(sys::suspend::now),
+            SIGCONT => lend(|| ()),
+            SIGHUP => return Input::Hangup,
+            _ => break,
+        }
         let _ = inputs.send(Input::Repaint);
     }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::io::Read;
-
-    use rustix::termios::tcgetattr;
-
-    use super::*;
-
-    /// Runs itself in a terminal, where it opens the screen and panics on another thread.
-    #[test]
-    fn a_panic_gives_the_terminal_back() {
-        const INSIDE: &str = "PANIC_INSIDE_THE_SCREEN";
-        if std::env::var_os(INSIDE).is_some() {
-            let mut screen = Screen::open(&ScreenOptions::default()).unwrap();
-            assert!(thread::spawn(|| panic!("on purpose")).join().is_err());
-            assert!(screen.draw(|_| {}).is_err());
-            // Without running the screen's destructor, as after an abort.
-            std::process::exit(7);
-        }
-        let (master, slave) = crate::sys::pty::open().unwrap();
-        let modes = || format!("{:?}", tcgetattr(&master).unwrap());
-        let before = modes();
-        let status = std::process::Command::new(std::env::current_exe().unwrap())
-            .args(["--nocapture", "a_panic_gives_the_terminal_back"])
-            .envs([(INSIDE, "1"), ("TERM", "xterm"), ("RUST_BACKTRACE", "0")])
-            .stdin(slave.try_clone().unwrap())
-            .stdout(slave.try_clone().unwrap())
-            .stderr(slave)
-            .status();
-        assert_eq!(modes(), before);
-        let mut output = Vec::new();
-        // The end of a terminal's output is an error.
-        std::fs::File::from(master).read_to_end(&mut output).unwrap_err();
-        let output = String::from_utf8_lossy(&output);
-        assert_eq!(status.unwrap().code(), Some(7), "{output}");
-        let (screen, after) = output.split_once(LEAVE).unwrap();
-        assert!(screen.contains(ENTER) && after.contains("on purpose"), "{output}");
-    }
+    Input::Quit
 }

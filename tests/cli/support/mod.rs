@@ -14,13 +14,15 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 use serde_json::Value;
 
-pub use self::process::{Process, is_running};
+pub use self::process::{Process, is_running, states};
 pub use self::profile::Profile;
 pub use self::runtime::Workload;
 pub use self::server::Server;
@@ -73,6 +75,15 @@ pub fn example(name: &str) -> Option<PathBuf> {
 pub fn median(mut values: Vec<f64>) -> Option<f64> {
     values.sort_by(f64::total_cmp);
     values.get(values.len() / 2).copied()
+}
+
+/// Whatever is started from now on runs on that one of the CPUs that we began with, or on the last.
+#[allow(dead_code, reason = "only the benchmarks use it")]
+pub fn pin(nth: usize) {
+    static ALLOWED: LazyLock<CpuSet> = LazyLock::new(|| sched_getaffinity(None).unwrap());
+    let (cpus, mut set) = ((0..CpuSet::MAX_CPU).filter(|&cpu| ALLOWED.is_set(cpu)), CpuSet::new());
+    set.set(cpus.take(nth.saturating_add(1)).last().unwrap());
+    sched_setaffinity(None, &set).unwrap();
 }
 
 pub fn is_root() -> bool {
@@ -206,6 +217,12 @@ impl Lab {
         self.command(&self.stalltop, arguments)
     }
 
+    /// stalltop after a shell has run `prelude`, such as `ulimit -n 64`. `wrapper` runs that shell.
+    pub fn after(&self, wrapper: &str, prelude: &str, arguments: &str) -> Command {
+        let script = format!("{prelude}; exec {} {arguments}", self.stalltop.display());
+        self.line(format!("{wrapper} sh -ec {}", shlex::try_quote(&script).unwrap()).trim_start())
+    }
+
     /// A seccomp filter passes from the thread that installs it to that thread's children.
     pub fn spawn(&self, mut command: Command) -> Process {
         let refused: &[i64] = match self.level {
@@ -265,12 +282,7 @@ impl Lab {
     pub fn observe(&self, program: &str, options: &str, seconds: f64) -> Profile {
         let target = self.start(program);
         let recorder = self.attach(&target, options);
-        let cpu = || {
-            let stat = procfs::process::Process::new(target.id() as i32).unwrap().stat().unwrap();
-            (stat.utime + stat.stime) as f64 / procfs::ticks_per_second() as f64
-        };
-        let end = cpu() + seconds;
-        until(|| if cpu() >= end { Ok(()) } else { Err(format!("{seconds} s of {program}")) });
+        target.works(seconds);
         recorder.signal(rustix::process::Signal::INT);
         self.conclude(recorder)
     }

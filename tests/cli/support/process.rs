@@ -64,6 +64,12 @@ pub fn is_running(pid: u32) -> bool {
     std::fs::read(format!("/proc/{pid}/stat")).is_ok_and(|stat| !text(&stat).contains(") Z "))
 }
 
+/// The letter of each of its threads, as in `R` or `T`.
+pub fn states(pid: u32) -> String {
+    let threads = procfs::process::Process::new(pid as i32).and_then(|process| process.tasks());
+    threads.into_iter().flatten().filter_map(|thread| Some(thread.ok()?.stat().ok()?.state)).collect()
+}
+
 impl Process {
     pub fn new(mut child: Child) -> Self {
         let output = child.stdout.take().map(Stream::of).unwrap_or_default();
@@ -77,6 +83,19 @@ impl Process {
 
     pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
+    }
+
+    /// Of all its threads, in seconds. One that has ended keeps it until it is waited for.
+    pub fn cpu_time(&self) -> f64 {
+        let stat = procfs::process::Process::new(self.id() as i32).unwrap().stat().unwrap();
+        (stat.utime + stat.stime) as f64 / procfs::ticks_per_second() as f64
+    }
+
+    /// Waits until it has used so much more CPU time.
+    #[track_caller]
+    pub fn works(&self, seconds: f64) {
+        let end = self.cpu_time() + seconds;
+        until(|| (self.cpu_time() >= end).then_some(()).ok_or(format!("{seconds} s of CPU time")));
     }
 
     /// Answers a program's `meet`.

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{Read, Write};
 use std::process::{Command, ExitStatus};
+use std::time::{Duration, Instant};
 
 use rustix::fs::{OFlags, fcntl_setfl};
 use rustix::process::Signal;
@@ -84,6 +85,21 @@ impl Terminal {
         self
     }
 
+    /// The milliseconds until a key changes the screen. A frame is written at once.
+    #[allow(dead_code, reason = "only the benchmarks use it")]
+    pub fn answer(&mut self, key: char) -> f64 {
+        std::thread::sleep(Duration::from_millis(50));
+        self.screen();
+        let (seen, start) = (self.raw.len(), Instant::now());
+        self.press(&key.to_string());
+        while self.raw.len() == seen {
+            assert!(start.elapsed().as_secs() < 5, "{key:?} changed nothing");
+            std::thread::sleep(Duration::from_micros(100));
+            self.screen();
+        }
+        start.elapsed().as_secs_f64() * 1e3
+    }
+
     pub fn resize(&mut self, columns: u16, rows: u16) -> &mut Self {
         self.emulator.screen_mut().set_size(side(rows), side(columns));
         set_size(&self.master, columns, rows);
@@ -105,6 +121,11 @@ impl Terminal {
         assert!(is_plain, "{:?}", text(&self.raw));
         assert_eq!(modes(&self.master), self.modes_before);
         self.process.wait()
+    }
+
+    /// It has the modes and the screen that it had before stalltop.
+    pub fn is_as_found(&mut self) -> bool {
+        !self.screen().alternate_screen() && modes(&self.master) == self.modes_before
     }
 
     /// As when the connection drops.

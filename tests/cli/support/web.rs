@@ -58,7 +58,7 @@ impl Nginx {
         let [http1, http2, secure] = [(); 3].map(|()| free_port());
         let command = nginx_with(
             lab,
-            "worker_processes 1; worker_rlimit_nofile 11000; events { worker_connections 10900; }",
+            "worker_processes 1; worker_rlimit_nofile 11000; events { worker_connections 10900; multi_accept on; }",
             &format!(
                 "{settings} server {{ listen 127.0.0.1:{http1} backlog=4096; listen 127.0.0.1:{http2} http2;
                     listen 127.0.0.1:{secure} ssl http2; ssl_certificate server.pem; ssl_certificate_key server.key;

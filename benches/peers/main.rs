@@ -1,0 +1,64 @@
+//! What stalltop costs, beside its peers. Prints the table in `docs/figures.md`.
+//!
+//! Words after `--` pick parts of it. The target runs on the last CPU, and all else on the first.
+
+#![allow(clippy::unwrap_used)]
+
+#[expect(unused, reason = "the tests use the rest")]
+#[path = "../../tests/cli/support/mod.rs"]
+mod support;
+
+mod cost;
+#[path = "../perf/mod.rs"]
+mod perf;
+mod screen;
+mod slowdown;
+
+use std::time::Duration;
+
+use support::{Lab, Level, Process, Server, pin};
+
+type Part = (&'static str, fn(&Lab));
+
+fn row(what: &str, measured: String, goal: &str) {
+    println!("| {what} | {measured} | {goal} |");
+}
+
+fn sleep(seconds: u64) {
+    std::thread::sleep(Duration::from_secs(seconds));
+}
+
+/// Whatever `start` starts runs apart from us.
+fn apart<T>(start: impl FnOnce() -> T) -> T {
+    pin(usize::MAX);
+    let started = start();
+    pin(0);
+    started
+}
+
+/// Redis, under a load that lasts as long as the second process is kept.
+fn busy_redis(lab: &Lab) -> (Server, Process) {
+    let redis = apart(|| Server::redis(lab)).unwrap();
+    let mut load = redis.load(lab);
+    load.arg("-l").stdout(std::process::Stdio::null());
+    (redis, lab.spawn(load))
+}
+
+fn main() {
+    let Some(lab) = Lab::with_perf(Level::Own) else { return };
+    ["mix", "steps", "crowd"].into_iter().for_each(|program| lab.build(program, &[]));
+    pin(0);
+    let parts: [Part; 5] = [
+        ("cpu", cost::cpu),
+        ("slowdown", slowdown::all),
+        ("screen", screen::pace),
+        ("memory", cost::memory),
+        ("crowd", screen::crowd),
+    ];
+    let wanted = Vec::from_iter(std::env::args().skip(1).filter(|word| !word.starts_with('-')));
+    println!("| at 999 Hz, with whole stacks | measured | goal |\n|---|---|---|");
+    parts
+        .into_iter()
+        .filter(|part| wanted.is_empty() || wanted.iter().any(|word| word == part.0))
+        .for_each(|part| part.1(&lab));
+}

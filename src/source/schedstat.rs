@@ -1,0 +1,33 @@
+//! A thread's `schedstat`, by far the cheapest way to learn whether it has run.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+
+use crate::model::{Pid, Tid};
+use crate::target::process;
+
+pub struct Schedstat {
+    path: String,
+    /// Kept open where descriptors allow: that is four times as fast, and never reads a new thread
+    /// that has the old one's id.
+    file: Option<File>,
+}
+
+impl Schedstat {
+    pub fn new(pid: Pid, tid: Tid, keep_open: bool) -> Self {
+        let path = process::thread_file(pid, tid, "schedstat");
+        Self { file: keep_open.then(|| File::open(&path).ok()).flatten(), path }
+    }
+
+    /// Nanoseconds on a CPU, nanoseconds queued for one, and turns on one.
+    pub fn read(&self) -> Option<[u64; 3]> {
+        let mut buffer = [0; 80];
+        let length = match &self.file {
+            Some(file) => file.read_at(&mut buffer, 0),
+            None => File::open(&self.path).and_then(|file| file.read_at(&mut buffer, 0)),
+        };
+        let mut fields = std::str::from_utf8(&buffer[..length.ok()?]).ok()?.split_ascii_whitespace();
+        let mut next = || fields.next()?.parse().ok();
+        Some([next()?, next()?, next()?])
+    }
+}

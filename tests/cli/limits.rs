@@ -1,0 +1,129 @@
+//! Large targets, and machines that allow little.
+
+use rustix::process::Signal;
+
+use crate::support::{Lab, Level, Process, Profile, Terminal, text};
+
+/// Records `target` after `prelude` until it has worked for a while. `meanwhile` comes in the middle.
+fn record(
+    lab: &Lab,
+    wrapper: &str,
+    prelude: &str,
+    target: &mut Process,
+    meanwhile: fn(&mut Process),
+) -> Profile {
+    let mut recorder =
+        lab.spawn(lab.after(wrapper, prelude, &format!("record -o out.stall -p {}", target.id())));
+    recorder.await_error("recording");
+    target.works(1.0);
+    meanwhile(target);
+    recorder.signal(Signal::INT);
+    lab.conclude(recorder)
+}
+
+#[test]
+fn with_no_locked_memory_and_other_profilers_the_rings_shrink_or_the_limit_is_named() {
+    let Some(lab) = Lab::with_perf(Level::User) else { return };
+    lab.build("tree", &[]);
+    let target = lab.start("tree");
+    let start = |number| {
+        let mut recorder =
+            lab.spawn(lab.after("", "ulimit -l 0", &format!("record -o {number}.stall -p {}", target.id())));
+        recorder.await_error("recording");
+        recorder
+    };
+    let recorders = Vec::from_iter((0..5).map(start));
+    target.works(0.5);
+    for (number, recorder) in recorders.into_iter().enumerate() {
+        recorder.signal(Signal::INT);
+        let (said, profile) = (text(&recorder.finish().stderr), lab.profile(&format!("{number}.stall")));
+        assert!(profile.seconds(&["main", "left_leaf"]) > 0.0 || said.contains("ulimit -l"), "{said}");
+    }
+}
+
+#[test]
+fn few_descriptors_are_raised_or_go_to_the_threads_that_run() {
+    let Some(lab) = Lab::with_perf(Level::User) else { return };
+    lab.build("crowd", &[]);
+    lab.shell(
+        "cc -shared -fPIC $SOURCES/plugin.c -o 0.so; for number in $(seq 299); do cp 0.so $number.so; done",
+    );
+    let mut target = lab
+        .start(&format!("crowd 600 {}", String::from_iter((0..300).map(|number| format!("./{number}.so ")))));
+    let raised = record(&lab, "", "ulimit -S -n 256", &mut target, |_| ());
+    let is_short = |profile: &Profile| profile.report["notices"].to_string().contains("too few descriptors");
+    let is_roomy = rustix::process::getrlimit(rustix::process::Resource::Nofile).maximum >= Some(16_384);
+    assert!(raised.seconds(&["steady", "steady"]) > 0.5 && !(is_roomy && is_short(&raised)), "{raised}");
+
+    let held = record(&lab, "", "ulimit -n 256", &mut target, |target| {
+        target.go();
+        target.works(4.0);
+    });
+    let notices = held.report["notices"].to_string();
+    assert!(
+        notices.contains("libraries have no names") && held.number("/access/threads_not_sampled") > 500.0,
+        "{held}"
+    );
+    assert!(held.seconds(&["steady", "steady"]) > 0.5 && held.seconds(&["idle;woken"]) > 0.1, "{held}");
+    // What a thread did before it had events is there too, with no stack.
+    let cpu = held.number("/processes/0/cpu_pct") / 100.0 * held.number("/duration_s");
+    assert!(
+        held.seconds(&["[unsampled]"]) > 0.0 && (held.seconds(&[]) / cpu - 1.0).abs() < 0.15,
+        "{cpu}: {held}"
+    );
+}
+
+#[test]
+fn cpus_may_have_gaps_in_their_numbers_and_be_offline() {
+    let Some(lab) = Lab::with_perf(Level::Own) else { return };
+    let Some(options) = lab.unshare("--mount") else { return };
+    lab.build("tree", &[]);
+    lab.shell("echo $(cat /sys/devices/system/cpu/online),900,1020-1023 >online");
+    let profile = lab.spawn(lab.after(
+        &format!("unshare {options}"),
+        "mount --bind online /sys/devices/system/cpu/online",
+        "record -o out.stall -- ./tree 2",
+    ));
+    let profile = lab.conclude(profile);
+    assert!(
+        profile.report["access"]["level"] != "locked" && profile.seconds(&["main", "left_leaf"]) > 0.0,
+        "{profile}"
+    );
+}
+
+#[test]
+fn a_small_budget_lowers_the_rate_and_keeps_the_weights() {
+    let Some(lab) = Lab::with_perf(Level::Own) else { return };
+    lab.build("mix", &[]);
+    let profile = lab.record("--max-overhead 0.02 -- ./mix 4000");
+    let cpu = profile.thread_seconds("mix", "cpu_pct");
+    assert!(
+        profile.number("/samples/total") < cpu * 500.0 && profile.report["access"]["lowered_from_hz"] == 999,
+        "{profile}"
+    );
+    assert!((profile.seconds(&[]) / cpu - 1.0).abs() < 0.15, "{cpu}: {profile}");
+    Terminal::open(&lab, "--max-overhead 0.02 -- ./mix 4000000")
+        .shows(&["live, down to", "within --max-overhead"]);
+}
+
+#[test]
+fn attaching_again_and_again_to_short_threads_neither_fails_nor_leaks() {
+    let lab = Lab::new(Level::Own);
+    lab.build("crowd", &[]);
+    let target = lab.start("crowd churn");
+    for _ in 0..50 {
+        lab.output(&format!("record -o out.stall -d 0.02 -p {}", target.id()));
+    }
+    let recorder = lab.attach(&target, "");
+    let least_descriptors = || {
+        let count = |_| {
+            target.works(0.02);
+            std::fs::read_dir(format!("/proc/{}/fd", recorder.id())).unwrap().count()
+        };
+        (0..15).map(count).min().unwrap()
+    };
+    let [early, _, late] = [(); 3].map(|()| least_descriptors());
+    assert!(late < early + 100, "{early} became {late}");
+    recorder.signal(Signal::INT);
+    assert!(lab.conclude(recorder).report["threads"].as_array().unwrap().len() > 100);
+}
