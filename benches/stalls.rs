@@ -6,7 +6,8 @@
 #[path = "../tests/cli/support/mod.rs"]
 mod support;
 
-use rustix::process::Signal;
+use std::process::Stdio;
+
 use serde_json::Value;
 use support::{Lab, Level, Profile, Server, tool};
 
@@ -48,12 +49,11 @@ fn main() {
         );
     }
     let Some(redis) = Server::redis(&lab) else { return };
+    let mut load = redis.load(&lab);
+    load.arg("-l").stdout(Stdio::null());
+    let _load = lab.spawn(load);
     for run in 1..=REDIS_RUNS {
         let recorder = lab.attach(&redis.process, &format!("{options} -d 10"));
-        for _ in 0..2 {
-            assert!(lab.spawn(redis.load(&lab)).finish().status.success());
-        }
-        recorder.signal(Signal::INT);
         let profile = lab.conclude(recorder);
         row(&format!("Redis, run {run}, {:.0} s", profile.number("/duration_s")), &profile);
     }

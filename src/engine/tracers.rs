@@ -24,9 +24,9 @@ const PATIENCE: Nanos = Nanos::SECOND;
 /// What one record costs the target. `cargo bench --bench waits` measures these.
 fn cost(tracer: &Tracer) -> Nanos {
     Nanos(match tracer {
-        Tracer::Calls(_) => 3000,
+        Tracer::Calls(_) => 6000,
         Tracer::Allocations => 5000,
-        Tracer::Syscalls | Tracer::Switches => 300,
+        Tracer::Syscalls | Tracer::Switches => 800,
     })
 }
 

@@ -58,7 +58,7 @@ fn write_functions(comparison: &Comparison, by_total: bool, out: &mut dyn Write)
         false => change.own.is_significant || comparison.points(&change.own).abs() >= VISIBLE,
     };
     let mut changes = Vec::from_iter(comparison.functions.iter().filter(is_listed));
-    changes.sort_by(|a, b| a.order(b, by_total));
+    Change::sort(&mut changes, by_total);
     let rows = changes.iter().enumerate().filter(|(at, change)| *at < ROWS || shift(change).is_significant);
     for (at, change) in rows {
         if at == 0 {

@@ -1,11 +1,15 @@
 /* Does one cheap thing for so many seconds, and prints the nanoseconds that each took. */
 #include "burn.h"
 
+static volatile int calls;
+
 FRAME static void nothing(void) {
-    STAY();
+    calls++;
 }
 
 int main(int count, char **arguments) {
+    /* Probes take a moment, and the rounds before them would outnumber all others. */
+    usleep(300000);
     double began = wall_seconds(), rounds = 0;
     while (count > 2 && wall_seconds() < began + atof(arguments[2])) {
         for (int step = 0; step < 1000; step++, rounds++) {

@@ -61,9 +61,15 @@ impl Shift {
         self.b - self.a
     }
 
-    /// Orders changes by size. What one function gains in share another loses, and then the one that grew is the news.
-    pub fn rank(&self) -> f64 {
-        self.delta().abs() * if self.b > self.a { 1.15 } else { 1.0 }
+    /// How far its own weight moved for its size, if this is a significant change of share. Growth has the edge.
+    pub fn drive(&self) -> Option<f64> {
+        let mean = self.a.midpoint(self.b);
+        let drive =
+            self.delta().abs() / (mean * (100.0 - mean)).sqrt() * if self.b > self.a { 1.15 } else { 1.0 };
+        (self.is_significant
+            && (self.a - self.shares[0]).abs() < 1e-6
+            && (self.b - self.shares[1]).abs() < 1e-6)
+            .then_some(drive)
     }
 }
 

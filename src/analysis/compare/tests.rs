@@ -39,6 +39,16 @@ fn three_points_are_marked_whatever_the_lengths_but_not_in_few_samples() {
 }
 
 #[test]
+fn of_two_changes_about_as_large_the_one_that_drove_the_other_leads() {
+    let first = |a: [u32; 3], b: [u32; 3]| {
+        let [a, b] = [a, b].map(|[f, g, h]| steady(60, &[("f", f), ("g", g), ("h", h)]));
+        compare(&a, &b, Norm::Share).functions[0].function.name.to_string()
+    };
+    // `f` grows beside a larger one, and `f` is tuned.
+    assert_eq!([first([50, 150, 300], [65, 132, 303]), first([200, 250, 50], [100, 250, 50])], ["f", "f"]);
+}
+
+#[test]
 fn a_function_that_comes_and_goes_needs_a_larger_change() {
     let bursts = |height| {
         run(20, move |round| {

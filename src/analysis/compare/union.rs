@@ -1,6 +1,6 @@
 //! The stacks of two scopes in one tree, and how each frame and each function changed.
 
-use std::cmp::Ordering;
+use std::borrow::Borrow;
 
 use rustc_hash::FxHashMap;
 
@@ -19,17 +19,29 @@ pub struct Change {
     pub total: Shift,
 }
 
+/// A change of this part of the largest is about as large.
+const NEAR: f64 = 0.65;
+
 impl Change {
-    /// The largest change first, of its own weight or of its total.
-    pub fn order(&self, other: &Self, by_total: bool) -> Ordering {
-        let ranks = |it: &Self| {
-            if by_total { [it.total.rank(), it.own.rank()] } else { [it.own.rank(), it.total.rank()] }
-        };
-        let (mine, theirs) = (ranks(self), ranks(other));
-        theirs[0]
-            .total_cmp(&mine[0])
-            .then(theirs[1].total_cmp(&mine[1]))
-            .then_with(|| self.function.cmp(&other.function))
+    /// The largest first, of its own weight or of its total. But what one function gains in share others lose,
+    /// so of those that are about as large, the one that set the others moving leads.
+    pub fn sort(changes: &mut [impl Borrow<Self>], by_total: bool) {
+        let shifts = |it: &Self| if by_total { [it.total, it.own] } else { [it.own, it.total] };
+        changes.sort_by(|a, b| {
+            let [mine, theirs] = [a, b].map(|it| shifts(it.borrow()).map(|shift| shift.delta().abs()));
+            theirs[0]
+                .total_cmp(&mine[0])
+                .then(theirs[1].total_cmp(&mine[1]))
+                .then_with(|| a.borrow().function.cmp(&b.borrow().function))
+        });
+        let sorted = || changes.iter().map(|it| shifts(it.borrow())[0]);
+        let least = sorted().next().map_or(0.0, |largest| largest.delta().abs() * NEAR);
+        let near = sorted().take_while(|shift| shift.delta().abs() >= least).enumerate();
+        if let Some((at, _)) =
+            near.filter_map(|(at, shift)| Some((at, shift.drive()?))).min_by(|a, b| b.1.total_cmp(&a.1))
+        {
+            changes[..=at].rotate_right(1);
+        }
     }
 }
 
@@ -123,7 +135,7 @@ impl Union {
             Change { function: function.clone(), own, total }
         };
         let mut changes = Vec::from_iter(tree.functions.rows().zip(&functions).map(change));
-        changes.sort_by(|a, b| a.order(b, false));
+        Change::sort(&mut changes, false);
         let marked = frames.iter().map(|(node, shift, series)| (*node, judged(*shift, series, frames.len())));
         (changes, marked.filter(|(_, shift)| shift.is_significant).collect())
     }

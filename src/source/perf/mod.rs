@@ -4,6 +4,7 @@
 //! all of a CPU's events write to one ring. Switch records have events and rings of their own: a
 //! storm of them then costs no samples, and a loss says which kind was lost.
 
+mod losses;
 pub mod record;
 mod ring;
 mod streams;
@@ -17,6 +18,7 @@ use std::time::Duration;
 use perf_event::{Counter, SampleFlag};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use self::losses::Losses;
 use self::record::Origin;
 pub use self::ring::{map_ring, read_ring};
 use self::streams::Stream;
@@ -72,6 +74,9 @@ pub struct PerfSampler {
     /// Read from the rings of switch records since this was last taken.
     pub switch_records: u64,
     scratch: Vec<u8>,
+    /// Of each ring of samples.
+    ring_bytes: usize,
+    losses: Option<Losses>,
     /// Records were dropped, and mappings may have been among them.
     pub overflowed: bool,
 }
@@ -128,8 +133,13 @@ impl PerfSampler {
         // At a high rate a short stack keeps the ring from filling between two drains.
         let stack = (bytes / SAMPLES_IN_A_RING / (access.frequency as usize / 2000 + 1))
             .clamp(MIN_STACK_BYTES, MAX_STACK_BYTES);
-        let (streams, wakeups) =
+        let (mut streams, wakeups) =
             (streams::streams(access, extras, on_exec), extras.wakeups.map(Wakeups::new));
+        let losses = Losses::new();
+        streams
+            .iter_mut()
+            .filter(|_| losses.is_some())
+            .for_each(|stream| _ = stream.builder.read_format(Losses::FORMAT));
         let (extras, voices, held, anchors, parents, scratch) = Default::default();
         let mut sampler = Self {
             rings,
@@ -150,6 +160,8 @@ impl PerfSampler {
             parents,
             switch_records: 0,
             scratch,
+            ring_bytes: bytes,
+            losses,
             overflowed: false,
         };
         sampler.configure(stack, 1);
@@ -316,8 +328,9 @@ impl PerfSampler {
     /// are merged in.
     pub fn drain(&mut self, cut_off: Nanos, others: Vec<Event>) -> Vec<Event> {
         self.held.extend(others);
+        let (mut was_full, mut reported) = (false, 0);
         for (index, ring) in self.rings.iter_mut().enumerate() {
-            let switches = ring.switches;
+            let (switches, mut read) = (ring.switches, 0);
             read_ring(
                 &mut ring.buffer,
                 &mut self.scratch,
@@ -336,11 +349,12 @@ impl PerfSampler {
                             (!switches).then_some(self.handover),
                         )
                     };
+                    read += bytes.len() + 8;
+                    was_full |= !switches
+                        && (lost.is_some() || read + 2 * self.stack_bytes.max(bytes.len()) > self.ring_bytes);
                     if let Some(count) = lost {
-                        self.overflowed |= !switches;
-                        self.samples += if switches { 0 } else { count };
-                        let lost = if switches { EventKind::LostSwitches } else { EventKind::LostSamples };
-                        self.held.push(lost(count).at(time));
+                        self.held.extend(switches.then(|| EventKind::LostSwitches(count).at(time)));
+                        reported += if switches { 0 } else { count };
                     } else if switches && kind == record::SAMPLE {
                         self.held.extend(
                             self.wakeups
@@ -355,6 +369,16 @@ impl PerfSampler {
                     }
                 },
             );
+        }
+        if was_full {
+            let events = self
+                .streams
+                .iter_mut()
+                .filter(|stream| stream.layout.is_some())
+                .flat_map(|stream| &mut stream.events);
+            let lost = self.losses.as_mut().map_or(reported, |losses| losses.count(events));
+            (self.overflowed, self.samples) = (self.overflowed || lost > 0, self.samples + lost);
+            self.held.extend((lost > 0).then(|| EventKind::LostSamples(lost).at(cut_off)));
         }
         self.held.sort_by_key(|event| event.time);
         let later = self.held.split_off(self.held.partition_point(|event| event.time <= cut_off));

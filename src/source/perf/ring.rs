@@ -97,7 +97,7 @@ mod tests {
         let (cpus, kibibytes) = fit(usize::MAX).unwrap();
         assert_eq!((cpus.len(), cpus.contains(&5), cpus.last(), kibibytes), (254, false, Some(&319), 1024));
         // What a user gets with the usual limit, and with none.
-        assert_eq!([8 << 20, 0].map(|limit| fit(limit + 128 * (516 << 10)).unwrap().1), [256, 256]);
+        assert_eq!([8 << 20, 0].map(|limit| fit(limit + 128 * (516 << 10)).unwrap().1), [512, 256]);
         assert_eq!(fit(1 << 20).unwrap_err().raw_os_error(), Some(libc::EPERM));
     }
 }

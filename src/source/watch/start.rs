@@ -28,7 +28,7 @@ const MAX_PTRACE_FREQUENCY: u32 = 1000;
 const ATTACH_PASSES: usize = 4;
 
 /// What a switch record or a wake-up costs the target.
-const SWITCH_COST: Nanos = Nanos(400);
+const SWITCH_COST: Nanos = Nanos(1200);
 
 impl Watch {
     /// Everything that exists at the start goes into `out`, timed at the start of the recording,

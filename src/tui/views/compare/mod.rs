@@ -15,7 +15,7 @@ fn changes(state: &State) -> Vec<&Change> {
     let mut changes =
         Vec::from_iter(state.data.comparison().into_iter().flat_map(|comparison| &comparison.functions));
     if state.compare.by_total {
-        changes.sort_by(|a, b| a.order(b, true));
+        Change::sort(&mut changes, true);
     }
     changes
 }
