@@ -8,11 +8,11 @@ use inferno::collapse::perf::Folder;
 use rustix::process::Signal;
 use rustix::time::{ClockId, clock_gettime};
 
-use crate::support::{Lab, Process, Terminal, is_running, median, tool, until};
+use crate::support::{Lab, Process, Terminal, is_running, tool, until};
 use crate::{apart, busy_redis, perf, row, screen, sleep};
 
-const ROUNDS: usize = 3;
-const SECONDS: u64 = 30;
+/// With the start and the end, which take a fifth of a second of CPU time.
+const SECONDS: u64 = 60;
 
 /// All that it has used, once it has ended.
 fn spent(process: &Process) -> f64 {
@@ -48,51 +48,46 @@ fn samply(lab: &Lab, target: &Process) -> Option<f64> {
 
 pub fn cpu(lab: &Lab) {
     let target = apart(|| lab.spawn(lab.line("./mix 1000000000")));
-    let round = |_| {
-        let ours = record(lab.attach(&target, ""));
-        let theirs = record(perf::start(lab, &format!("-p {}", target.id())).unwrap()) + fold(lab);
-        let mut terminal = Terminal::open(lab, &format!("-p {}", target.id()));
-        screen::watch(terminal.resize(160, 48), SECONDS);
-        [
-            ours,
-            ours / theirs,
-            terminal.process.cpu_time(),
-            samply(lab, &target).map_or(f64::NAN, |theirs| ours / theirs),
-        ]
-    };
-    let rounds = Vec::from_iter((0..ROUNDS).map(round));
-    let [ours, ratio, live, samply] =
-        [0, 1, 2, 3].map(|at| median(rounds.iter().map(|round| round[at]).collect()).unwrap());
+    let ours = record(lab.attach(&target, ""));
+    let ratio = ours / (record(perf::start(lab, &format!("-p {}", target.id())).unwrap()) + fold(lab));
+    let samply = samply(lab, &target)
+        .map_or("samply did not start".into(), |theirs| format!("{:.2} of samply's", ours / theirs));
+    let mut terminal = Terminal::open(lab, &format!("-p {}", target.id()));
+    screen::watch(terminal.resize(160, 48), SECONDS);
+    let live = terminal.process.cpu_time();
     let percent = |seconds: f64| seconds / SECONDS as f64 * 100.0;
-    let samply =
-        if samply.is_nan() { "samply did not start".into() } else { format!("{samply:.2} of samply's") };
     let measured = format!("{:.2}% of a core; {ratio:.2} of perf's with folding; {samply}", percent(ours));
     row("CPU, recording one busy thread", measured, "1%; 0.2");
     row("the same with the screen at 160x48", format!("{:.2}% of a core", percent(live)), "2%");
 }
 
-/// Resident, with the rings.
+/// Its peak, with all of its rings, which the kernel may leave out of that.
 fn megabytes(process: &Process) -> f64 {
-    procfs::process::Process::new(process.id() as i32).unwrap().status().unwrap().vmhwm.unwrap() as f64
-        * 1024.0
-        / 1e6
+    let process = procfs::process::Process::new(process.id() as i32).unwrap();
+    let rings = process
+        .smaps()
+        .unwrap()
+        .into_iter()
+        .filter(|map| format!("{:?}", map.pathname).contains("perf_event"));
+    let uncounted: u64 = rings.map(|map| map.address.1 - map.address.0 - map.extension.map["Rss"]).sum();
+    (process.status().unwrap().vmhwm.unwrap() * 1024 + uncounted) as f64 / 1e6
 }
 
 pub fn memory(lab: &Lab) {
     let (redis, _load) = busy_redis(lab);
-    let (recorder, id) = (lab.attach(&redis.process, ""), redis.process.id());
-    let peer = perf::start(lab, &format!("-p {id}")).unwrap();
-    let minute = lab.spawn(lab.stalltop(&format!("record -o minute.stall -d 60 -p {id}")));
+    let recorder = lab.attach(&redis.process, "");
+    let peer = perf::start(lab, &format!("-p {}", redis.process.id())).unwrap();
+    let minute =
+        lab.spawn(lab.stalltop(&format!("record -o minute.stall -d {SECONDS} -p {}", redis.process.id())));
     sleep(SECONDS);
     let (early, theirs) = (megabytes(&recorder), megabytes(&peer));
-    sleep(60 - SECONDS);
     peer.signal(Signal::INT);
     let _ = (peer.finish(), minute.finish());
     let [ours, perfs] = ["minute.stall", "perf.data"].map(|file| lab.path(file).metadata().unwrap().len());
-    sleep(10 * SECONDS - 60);
+    sleep(9 * SECONDS);
     let growth = (megabytes(&recorder) / early - 1.0) * 100.0;
     row(
-        "peak memory on Redis, after 30 s and after 300 s",
+        "peak memory on Redis, with the rings: after a minute; after ten",
         format!("{early:.1} MB, {:.2} of perf's; {growth:.0}% more", early / theirs),
         "40 MB; 10%",
     );

@@ -115,8 +115,9 @@ pub fn run(args: Args) -> Result<ExitCode> {
     };
     let gate = Gate { percent: args.fail_on_regression, metrics: args.on };
     gate.check(&scenario)?;
-    super::suspend_safely()?;
-    let (report, end) = bench::run(&scenario, &gate, args.output.as_deref(), &*super::interruption()?)?;
+    let interrupted = super::interruption()?;
+    super::attend_signals(|| ())?;
+    let (report, end) = bench::run(&scenario, &gate, args.output.as_deref(), &interrupted)?;
     if report.has_runs() {
         super::print(|out| if args.json { json::print(&report.json(), out) } else { report.write(out) })?;
     }

@@ -37,6 +37,7 @@ use crate::sys;
 const FAILURE: u8 = 2;
 /// `--fail-on-regression` tripped.
 const REGRESSION: u8 = 1;
+const ENDINGS: [i32; 4] = [SIGINT, SIGTERM, SIGHUP, SIGQUIT];
 
 /// A live profiler for Linux: threads, stalls, latency and a flame graph in the terminal.
 ///
@@ -164,19 +165,19 @@ fn one_line(error: &clap::Error) -> String {
 fn interruption() -> Result<Arc<AtomicBool>> {
     // Handled even if our parent ignores them, as a shell does for a job in the background.
     let interrupted = Arc::new(AtomicBool::new(false));
-    for signal in [SIGINT, SIGTERM, SIGHUP, SIGQUIT] {
+    for signal in ENDINGS {
         signal_hook::flag::register(signal, interrupted.clone())?;
     }
     Ok(interrupted)
 }
 
-/// From now on, Ctrl-Z waits until no thread of the target is held.
-fn suspend_safely() -> Result<()> {
-    let mut signals = Signals::new([SIGTSTP])?;
-    std::thread::Builder::new()
-        .name("suspend".into())
-        .spawn(move || signals.forever().for_each(|_| sys::suspend::now()))?;
-    Ok(())
+/// From now on, Ctrl-Z waits until no thread of the target is held, and `wake` follows any [`interruption`].
+fn attend_signals(wake: impl Fn() + Send + 'static) -> Result<()> {
+    let mut signals = Signals::new(ENDINGS.into_iter().chain([SIGTSTP]))?;
+    let attend = move || {
+        signals.forever().for_each(|signal| if signal == SIGTSTP { sys::suspend::now() } else { wake() })
+    };
+    Ok(std::thread::Builder::new().name("signals".into()).spawn(attend).map(drop)?)
 }
 
 /// Reads a file, and says what had to be left out of an imported one.

@@ -15,7 +15,8 @@ use crate::engine::{End, Session, Status};
 use crate::formats::{Destination, report, shown, snapshot};
 use crate::model::{Ability, Nanos, Recording};
 
-const SIGNAL_CHECK: Duration = Duration::from_millis(50);
+/// Signals and new figures wake us. Only a failure of the session does not.
+const PATIENCE: Duration = Duration::from_secs(2);
 /// With an interval and the time that a save takes, `kill -9` loses less than 10 s.
 const CHECKPOINT_PERIOD: Nanos = Nanos::millis(8000);
 
@@ -45,13 +46,15 @@ pub fn run(args: Args) -> Result<ExitCode> {
         .map(|path| Destination::check(&path).map(|destination| (destination, path)))
         .transpose()?;
     let mut output = Output { file, saved: Nanos::ZERO, has_failed: false };
-    super::suspend_safely()?;
+
     let interrupted = super::interruption()?;
     let (wake, woken) = mpsc::sync_channel(1);
-    let mut session = Session::start(set_up(target, settings)?, move || _ = wake.try_send(()))?;
+    let wake = move || _ = wake.try_send(());
+    super::attend_signals(wake.clone())?;
+    let mut session = Session::start(set_up(target, settings)?, wake)?;
     let mut narrator = Narrator::default();
     while !session.is_over() && !interrupted.load(Ordering::Relaxed) {
-        if woken.recv_timeout(SIGNAL_CHECK).is_ok() {
+        if woken.recv_timeout(PATIENCE).is_ok() {
             let status = session.status();
             narrator.narrate(&status);
             output.checkpoint(&status);

@@ -10,6 +10,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
+use flate2::bufread::ZlibDecoder;
 use object::elf::{self, FileHeader64};
 use object::read::elf::{FileHeader, ProgramHeader, SectionHeader, Sym};
 use object::{LittleEndian as LE, ReadCache};
@@ -59,6 +60,16 @@ pub enum Defined {
 
 pub fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+fn unpack(decoder: impl Read) -> Option<Vec<u8>> {
+    // Unlike `read_to_end`, this touches no more memory than it fills.
+    let (mut decoder, mut content, mut buffer) =
+        (decoder.take(MAX_SECTION_BYTES), Vec::new(), vec![0; 64 << 10]);
+    while let length @ 1.. = decoder.read(&mut buffer).ok()? {
+        content.extend(&buffer[..length]);
+    }
+    Some(content)
 }
 
 /// Reads a file without moving its shared position, and only so much of it.
@@ -188,9 +199,7 @@ impl Elf {
 
     /// The section's content, unpacked if need be.
     pub fn section(&self, name: &str) -> Option<Vec<u8>> {
-        let inflate = |packed: &[u8]| {
-            miniz_oxide::inflate::decompress_to_vec_zlib_with_limit(packed, MAX_SECTION_BYTES as usize).ok()
-        };
+        let inflate = |packed: &[u8]| unpack(ZlibDecoder::new(packed));
         let Some(section) = self.find(name) else {
             // The older way to compress: `ZLIB`, the size, and the stream.
             let renamed = self.find(&format!(".z{}", name.strip_prefix('.')?))?;
@@ -203,11 +212,7 @@ impl Elf {
         let (header, packed) = object::pod::from_bytes::<elf::CompressionHeader64<LE>>(&bytes).ok()?;
         match header.ch_type.get(LE) {
             elf::ELFCOMPRESS_ZLIB => inflate(packed),
-            elf::ELFCOMPRESS_ZSTD => {
-                let mut content = Vec::new();
-                zstd::Decoder::new(packed).ok()?.take(MAX_SECTION_BYTES).read_to_end(&mut content).ok()?;
-                Some(content)
-            }
+            elf::ELFCOMPRESS_ZSTD => unpack(zstd::Decoder::new(packed).ok()?),
             _ => None,
         }
     }

@@ -4,13 +4,23 @@ use std::fs::File;
 use std::io::{BufRead, BufReader};
 
 use super::demangle::demangle;
-use super::symbols::{SymbolTable, Symbols};
+use super::packed::Packed;
+use super::symbols::{name_at, obscurity};
 use crate::model::Text;
 
 /// The list has no sizes, so a function ends at the next symbol or, before a hole, after this.
 const MAX_FUNCTION_BYTES: u64 = 128 << 10;
 
-pub struct KernelSymbols(SymbolTable);
+/// Far longer than any name with its module.
+const MAX_NAME_BYTES: usize = 600;
+const BLOCK_BYTES: usize = 8 << 10;
+
+/// There are a hundred thousand, of which a run needs a few hundred.
+pub struct KernelSymbols {
+    /// Sorted: an address, and where its name is. Of several at one address, the plainest is the last.
+    starts: Vec<(u64, u32)>,
+    names: Option<Packed>,
+}
 
 /// The address, whether it is code, and the name, which a tab and a module in brackets may follow.
 fn parse(line: &str) -> Option<(u64, bool, &str)> {
@@ -40,21 +50,27 @@ impl KernelSymbols {
     }
 
     fn from_lines(lines: impl Iterator<Item = String>) -> Self {
-        let mut symbols = Symbols::default();
+        let (mut starts, mut names) = (Vec::new(), Vec::new());
         for line in lines {
             // `__pfx_` marks the padding before a function.
             if let Some((address, true, name)) = parse(&line).filter(|symbol| !symbol.2.starts_with("__pfx_"))
             {
-                symbols.add(address, 0, name.as_bytes());
+                starts.push((address, names.len() as u32));
+                names.extend(name.bytes().chain([0]));
             }
         }
-        symbols.measure(MAX_FUNCTION_BYTES);
-        Self(symbols.finish())
+        starts.sort_unstable_by(|a, b| {
+            a.0.cmp(&b.0).then_with(|| obscurity(name_at(&names, b.1)).cmp(&obscurity(name_at(&names, a.1))))
+        });
+        Self { starts, names: Packed::new(&names, BLOCK_BYTES) }
     }
 
     /// The function, and its module unless it is built in.
     pub fn name(&self, address: u64) -> Option<(Text, Option<Text>)> {
-        let entry = self.0.find(address, None)?;
+        let before = &self.starts[..self.starts.partition_point(|start| start.0 <= address)];
+        let offset = before.last().filter(|start| address - start.0 < MAX_FUNCTION_BYTES)?.1 as usize;
+        let bytes = self.names.as_ref()?.read(offset..offset + MAX_NAME_BYTES);
+        let entry = String::from_utf8_lossy(name_at(&bytes, 0));
         let (name, module) =
             entry.split_once('\t').map_or((&*entry, None), |(name, module)| (name, Some(module)));
         Some((demangle(name).into(), module.map(|module| module.trim_matches(['[', ']']).into())))

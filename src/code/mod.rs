@@ -11,6 +11,7 @@ mod go;
 pub mod instructions;
 pub mod jit;
 mod kernel;
+mod packed;
 pub mod probes;
 mod space;
 mod stubs;

@@ -29,6 +29,11 @@ pub fn name_at(strings: &[u8], offset: u32) -> &[u8] {
     rest[..rest.len().min(MAX_NAME_BYTES)].split(|&byte| byte == 0).next().unwrap_or_default()
 }
 
+/// Of several names for one function, people know `write` better than `__libc_write`.
+pub fn obscurity(name: &[u8]) -> impl Ord {
+    (name.iter().take_while(|&&byte| byte == b'_').count(), name.len(), name)
+}
+
 impl Symbols {
     pub fn add(&mut self, address: u64, size: u32, name: &[u8]) {
         self.add_table([RawSymbol { address, size, name: 0 }], &[name, &[0]].concat());
@@ -47,18 +52,6 @@ impl Symbols {
         &self.symbols
     }
 
-    /// Gives each symbol the size up to the next one, for a list that has none.
-    pub fn measure(&mut self, most: u64) {
-        self.symbols.sort_by_key(|symbol| symbol.address);
-        let (mut current, mut next) = (u64::MAX, u64::MAX);
-        for symbol in self.symbols.iter_mut().rev() {
-            if symbol.address != current {
-                (current, next) = (symbol.address, current);
-            }
-            symbol.size = (next - current).min(most) as u32;
-        }
-    }
-
     /// The shortest name of what starts at `address`.
     pub fn starting_at(&self, address: u64) -> Option<&[u8]> {
         let there = self.symbols.iter().filter(|symbol| symbol.address == address);
@@ -67,11 +60,7 @@ impl Symbols {
 
     pub fn finish(self) -> SymbolTable {
         let Self { mut symbols, strings } = self;
-        // Of several names for one function, people know `write` better than `__libc_write`.
-        let preference = |symbol: &RawSymbol| {
-            let name = name_at(&strings, symbol.name);
-            (symbol.size == 0, name.iter().take_while(|&&byte| byte == b'_').count(), name.len(), name)
-        };
+        let preference = |symbol: &RawSymbol| (symbol.size == 0, obscurity(name_at(&strings, symbol.name)));
         symbols.sort_unstable_by(|a, b| {
             a.address.cmp(&b.address).then_with(|| preference(a).cmp(&preference(b)))
         });

@@ -116,6 +116,7 @@ fn lock(status: &Mutex<Status>) -> MutexGuard<'_, Status> {
 impl Session {
     /// `published` is called on another thread whenever the status has changed.
     pub fn start(mut setup: Setup, published: impl Fn() + Send + 'static) -> Result<Self> {
+        crate::sys::memory::return_large_blocks();
         let (meta, output) = (setup.meta.clone(), setup.output.clone());
         let (roots, group) = (meta.pids.clone(), setup.group.take());
         let program = setup.held.as_ref().map(|held| held.1.clone());

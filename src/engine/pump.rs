@@ -18,6 +18,9 @@ const INTERVAL: Nanos = Nanos::millis(500);
 const EARLY_TICKS: [Nanos; 2] = [Nanos::millis(100), Nanos::millis(250)];
 /// A short-lived process's files must be opened soon after it maps them.
 const DRAIN_PERIOD: Nanos = Nanos::millis(50);
+/// Waking up is most of what recording costs. So once nothing has started or been mapped for this long, only
+/// the end of an interval or a ring that fills up is waited for.
+const CALM: Nanos = Nanos::millis(2000);
 /// How long the requests in flight are waited for, when the user has ended a recording.
 const LAST_ANSWERS: Nanos = Nanos::millis(250);
 
@@ -78,7 +81,7 @@ impl Pump {
     }
 
     pub fn run(mut self, mut events: Vec<Event>, batches: &SyncSender<Batch>) {
-        let mut due = self.start + next_tick(Nanos::ZERO);
+        let (mut due, mut calm) = (self.start + next_tick(Nanos::ZERO), self.start + CALM);
         self.tracers.observe(&events, &self.watch);
         loop {
             match batches.try_send((events, None)) {
@@ -88,8 +91,10 @@ impl Pump {
             }
             let wake = self.deadline.map_or(due, |deadline| deadline.min(due));
             let ends = self.launched.as_ref().and_then(Launched::end_descriptor);
+            let is_calm =
+                now() >= calm && self.watch.can_wait() && self.tracers.descriptors().next().is_none();
             self.watch.wait(
-                (wake - now()).min(DRAIN_PERIOD).into(),
+                (wake - now()).min(if is_calm { INTERVAL } else { DRAIN_PERIOD }).into(),
                 ends.into_iter().chain([self.bell.as_raw_fd()]).chain(self.tracers.descriptors()),
             );
 
@@ -105,6 +110,10 @@ impl Pump {
                 due = self.start + next_tick(time - self.start);
                 end = end.or((self.launched.is_none() && self.watch.all_ended()).then_some(End::Gone));
             }
+            let is_news = |event: &Event| {
+                matches!(event.kind, EventKind::Fork { .. } | EventKind::Map { .. } | EventKind::Exit { .. })
+            };
+            calm = if events[known..].iter().any(is_news) { time + CALM } else { calm };
             self.tracers.observe(&events[known..], &self.watch);
             if end.is_some() {
                 if !self.hurried {

@@ -19,7 +19,9 @@ fn is_unsafe(c: char) -> bool {
 impl Text {
     /// Spells out each unsafe character, as in `\x1b`.
     pub fn new(raw: &str) -> Self {
-        if !raw.contains(is_unsafe) {
+        if raw.bytes().fold(true, |plain, byte| plain & (b' '..=b'~').contains(&byte))
+            || !raw.contains(is_unsafe)
+        {
             return Self(raw.into());
         }
         let mut safe = String::with_capacity(raw.len() + 8);

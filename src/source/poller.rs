@@ -14,7 +14,7 @@ use crate::target::process;
 /// With more threads, those that hardly run are read in turns, and not in full.
 const CROWD: usize = 256;
 /// Polls that it takes to read all of a crowd.
-const TURNS: u32 = 8;
+const TURNS: u32 = 12;
 /// The CPU time that makes one of a crowd worth reading in full, and at every poll.
 const NOTABLE: Nanos = Nanos::millis(1);
 /// If a process used this much more than the threads that were read, the rest are read too.

@@ -7,6 +7,7 @@
 
 pub mod clock;
 pub mod limits;
+pub mod memory;
 pub mod perf;
 pub mod ptrace;
 pub mod pty;

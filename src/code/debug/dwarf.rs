@@ -4,6 +4,7 @@
 use std::cell::{OnceCell, RefCell};
 use std::convert::Infallible;
 use std::ffi::OsStr;
+use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -18,6 +19,7 @@ use super::Finder;
 use crate::code::Binary;
 use crate::code::demangle::demangle;
 use crate::code::elf::Elf;
+use crate::code::packed::Packed;
 use crate::model::{SourceLine, Text};
 
 /// Deeper than any real nesting of inlined calls.
@@ -27,6 +29,9 @@ const MAX_CHAIN: usize = 128;
 pub const STACK_BYTES: usize = 256 << 20;
 const SAFE_UNIT_BYTES: usize = STACK_BYTES / 2048;
 const MAX_NESTING: isize = 4096;
+/// A library's units, such as libc's. Packing more would hold up its names.
+const PACKED_BYTES: Range<usize> = 2 << 20..16 << 20;
+const PACKED_BLOCK_BYTES: usize = 128 << 10;
 
 type Reader = EndianReader<LittleEndian, Arc<[u8]>>;
 
@@ -34,6 +39,8 @@ type Reader = EndianReader<LittleEndian, Arc<[u8]>>;
 /// given one unit at a time, wherever the file's index of addresses allows.
 pub struct Dwarf {
     sections: DwarfSections<Reader>,
+    /// The units, instead of those in `sections`, where few will ever be read.
+    packed: Option<Packed>,
     supplement: Option<DwarfSections<Reader>>,
     /// Sorted: a range of addresses, and the offset of its unit.
     index: Vec<(gimli::Range, DebugInfoOffset)>,
@@ -110,14 +117,45 @@ fn package(elf: &Elf) -> Option<DwarfPackage<Reader>> {
 impl Dwarf {
     /// `supplement` is the file into which dwz moved what several files had in common.
     pub fn load(elf: &Elf, supplement: Option<&Elf>) -> Self {
-        let read = |elf| sections(elf, |id| Some(id.name()));
-        let (sections, (units, whole, package)) = (read(elf), Default::default());
-        Self { index: index(&sections), sections, supplement: supplement.map(read), units, whole, package }
+        let info = elf.section(SectionId::DebugInfo.name()).unwrap_or_default();
+        let is_worth_packing = supplement.is_none()
+            && PACKED_BYTES.contains(&info.len())
+            && elf.extent(".debug_aranges").is_some();
+        let packed = is_worth_packing.then(|| Packed::new(&info, PACKED_BLOCK_BYTES)).flatten();
+        let info =
+            Reader::new(Some(info).filter(|_| packed.is_none()).unwrap_or_default().into(), LittleEndian);
+        let mut sections = sections(elf, |id| (id != SectionId::DebugInfo).then(|| id.name()));
+        sections.debug_info = info.into();
+        let (supplement, (units, whole, package)) =
+            (supplement.map(|elf| self::sections(elf, |id| Some(id.name()))), Default::default());
+        Self { index: index(&sections), sections, packed, supplement, units, whole, package }
     }
 
-    fn unit_alone(&self, offset: DebugInfoOffset) -> Option<Context<Reader>> {
-        let mut dwarf = self.sections.borrow(Reader::clone);
-        let header = dwarf.unit_header(offset).ok()?;
+    /// With the units in `range` alone.
+    fn part(&self, range: Range<usize>) -> Option<gimli::Dwarf<Reader>> {
+        let mut dwarf = self.sections.borrow_with_sup(self.supplement.as_ref(), Reader::clone);
+        let mut bytes = dwarf.debug_info.reader().clone();
+        match &self.packed {
+            Some(packed) => bytes = Reader::new(packed.read(range).into(), LittleEndian),
+            None => {
+                bytes.skip(range.start).and_then(|()| bytes.truncate(bytes.len().min(range.len()))).ok()?
+            }
+        }
+        dwarf.debug_info = bytes.into();
+        Some(dwarf)
+    }
+
+    fn unit_alone(&self, DebugInfoOffset(start): DebugInfoOffset) -> Option<Context<Reader>> {
+        let (length, format) = self
+            .part(start..start.saturating_add(12))?
+            .debug_info
+            .reader()
+            .clone()
+            .read_initial_length()
+            .ok()?;
+        let mut dwarf =
+            self.part(start..start.checked_add(length)?.checked_add(format.initial_length_size().into())?)?;
+        let header = dwarf.units().next().ok()??;
         let abbreviations = dwarf.abbreviations(&header).ok()?;
         let mut attributes = (1..)
             .map_while(|code| abbreviations.get(code))
@@ -127,10 +165,7 @@ impl Dwarf {
         {
             return None;
         }
-        let mut bytes = dwarf.debug_info.reader().clone();
-        bytes.skip(offset.0).and_then(|()| bytes.truncate(header.length_including_self())).ok()?;
-        (dwarf.debug_info, dwarf.debug_aranges) =
-            (bytes.into(), Reader::new(Arc::default(), LittleEndian).into());
+        dwarf.debug_aranges = Reader::new(Arc::default(), LittleEndian).into();
         context(dwarf)
     }
 
@@ -157,7 +192,7 @@ impl Dwarf {
     }
 
     pub fn has_inlined(&self, name: &str) -> bool {
-        let dwarf = self.sections.borrow_with_sup(self.supplement.as_ref(), Reader::clone);
+        let Some(dwarf) = self.part(0..usize::MAX) else { return false };
         let mut headers = dwarf.units();
         let mut units =
             std::iter::from_fn(|| headers.next().ok()?).filter_map(|header| dwarf.unit(header).ok());
@@ -192,7 +227,7 @@ impl Dwarf {
         let unit = indexed.and_then(|&(_, offset)| {
             units.entry(offset.0).or_insert_with(|| self.unit_alone(offset)).as_ref()
         });
-        let whole = || context(self.sections.borrow_with_sup(self.supplement.as_ref(), Reader::clone));
+        let whole = || context(self.part(0..usize::MAX)?);
         let Some(context) = unit.or_else(|| self.whole.get_or_init(whole).as_ref()) else {
             return Vec::new();
         };

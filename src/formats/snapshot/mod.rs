@@ -19,7 +19,7 @@ const VERSION: u32 = 1;
 
 /// A reader that does not know such a section must refuse the file instead of skipping it.
 const REQUIRED: u32 = 1;
-const COMPRESSION_LEVEL: i32 = 3;
+const COMPRESSION_LEVEL: i32 = 1;
 /// Of a section, both as stored and unpacked. A recording's bounds keep it far below this.
 const MAX_SECTION_BYTES: u64 = 1 << 30;
 
@@ -85,7 +85,7 @@ pub fn write(recording: &Recording, out: &mut dyn Write) -> io::Result<()> {
         out,
         TIMELINE,
         REQUIRED,
-        &postcard::to_stdvec(&timeline::Timeline::of(recording)).map_err(io::Error::other)?,
+        &postcard::to_stdvec(&timeline::Intervals(recording)).map_err(io::Error::other)?,
     )?;
     write_section(
         out,

@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
 
 use super::about::StoredTracer;
 use super::tables::row_of;
@@ -16,8 +16,11 @@ use crate::model::{
 /// A century. It keeps arithmetic on times clear of overflow.
 const MAX_DURATION: Nanos = Nanos(100 * 365 * 86_400 * Nanos::SECOND.0);
 
-#[derive(Serialize, Deserialize)]
+#[derive(Deserialize)]
 pub struct Timeline(Vec<StoredInterval>);
+
+/// The same for writing, which holds one interval's copy at a time.
+pub struct Intervals<'a>(pub &'a Recording);
 
 #[derive(Serialize, Deserialize)]
 struct StoredInterval {
@@ -227,8 +230,8 @@ impl StoredReading {
     }
 }
 
-impl Timeline {
-    pub fn of(recording: &Recording) -> Self {
+impl Serialize for Intervals<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let track = |track: &Track| {
             let mut previous = 0;
             let entry = |&Entry { task, stack, labels, tag, count, weight }: &Entry| {
@@ -265,9 +268,11 @@ impl Timeline {
             lost_switches: interval.lost_switches,
             cost: interval.cost.0,
         };
-        Self(recording.intervals.iter().map(|sealed| interval(sealed)).collect())
+        serializer.collect_seq(self.0.intervals.iter().map(|sealed| interval(sealed)))
     }
+}
 
+impl Timeline {
     /// `None` if it refers to a series, stack or thread that `recording` does not have.
     pub fn restore(self, recording: &mut Recording) -> Option<()> {
         for stored in self.0 {

@@ -17,8 +17,13 @@ use super::now;
 use crate::model::{Event, EventKind, Nanos, Pid, Tid, Wishes};
 use crate::sys::clock;
 
-/// Between rounds, on average: while threads block and wake, and otherwise.
-const PERIODS: [Duration; 2] = [Duration::from_millis(10), Duration::from_millis(30)];
+/// Between rounds, on average: while threads block and wake, and for each second since one did.
+const PERIODS: [Duration; 4] = [
+    Duration::from_millis(10),
+    Duration::from_millis(30),
+    Duration::from_millis(30),
+    Duration::from_millis(120),
+];
 /// After this long in one wait, a thread among many is left alone until the poller sees it run.
 const LINGER: Nanos = Nanos::SECOND;
 const FEW_THREADS: usize = 16;
@@ -109,7 +114,9 @@ impl Rounds {
                 return;
             }
             let cost = self.round(period.into());
-            period = PERIODS[usize::from(now() - self.eventful > LINGER)].max(cost * REST).min(LINGER.into());
+            period = PERIODS[((now() - self.eventful).seconds() as usize).min(PERIODS.len() - 1)]
+                .max(cost * REST)
+                .min(LINGER.into());
             thread::sleep(super::beat(period));
             next = named.try_recv();
         }

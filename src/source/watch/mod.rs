@@ -27,6 +27,8 @@ use crate::sys::{self};
 use crate::target::cgroup::Cgroup;
 use crate::target::process;
 
+/// Ten times as many would fill their queue.
+const MANY_WAITS: usize = 32;
 const MISSED_CHILDREN: &str = "child processes ended too soon to be seen, and their CPU time is missing; only perf events can follow those";
 
 /// What to watch, and how.
@@ -60,6 +62,8 @@ pub struct Watch {
     stacks: Stacks,
     roots_ended: bool,
     has_new_threads: bool,
+    /// In the last drain.
+    has_many_waits: bool,
     peeker: Peeker,
     /// It starts with the first drain, when a launched command is no longer a copy of us.
     watcher: Option<Watcher>,
@@ -113,6 +117,13 @@ impl Watch {
         sys::perf::wait_readable(rings.into_iter().flatten().chain(also), timeout);
     }
 
+    /// Nothing but the rings needs draining before the end of an interval.
+    pub fn can_wait(&self) -> bool {
+        matches!(self.stacks, Stacks::Perf(_))
+            && self.request.wishes.lock().stacks.is_empty()
+            && !self.has_many_waits
+    }
+
     pub fn processes(&self) -> Vec<Pid> {
         let mut pids: Vec<_> = self.poller.living().map(|thread| thread.0).collect();
         pids.sort_unstable();
@@ -151,7 +162,9 @@ impl Watch {
             self.watcher = Watcher::start(self.request.wishes.clone(), !self.access.sampler.is_perf()).ok();
             self.watcher.iter().for_each(|watcher| watcher.stir(self.poller.living()));
         }
+        let known = others.len();
         others.extend(self.watcher.iter().flat_map(Watcher::drain));
+        self.has_many_waits = others.len() - known > MANY_WAITS;
         others.sort_by_key(|event| event.time);
         let events = match &mut self.stacks {
             Stacks::None => return out.append(&mut others),

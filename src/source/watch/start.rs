@@ -84,6 +84,7 @@ impl Watch {
             stacks: Stacks::None,
             roots_ended: false,
             has_new_threads: false,
+            has_many_waits: false,
             peeker: Peeker::default(),
             confines,
             java: None,

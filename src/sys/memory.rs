@@ -1,0 +1,10 @@
+//! The allocator's habits.
+
+/// After one large block is freed, glibc would keep all smaller ones for good, in each thread's arena.
+pub fn return_large_blocks() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it only sets a number in the allocator, under that allocator's lock.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 128 << 10);
+    }
+}
