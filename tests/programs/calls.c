@@ -109,7 +109,7 @@ FRAME static void small_blocks(void) {
 }
 
 FRAME static void large_blocks(void) {
-    void *volatile block = calloc(10, 1000);
+    void *block = kept = calloc(10, 1000);
     free(kept = realloc(block, 30000));
     STAY();
 }
