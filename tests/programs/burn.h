@@ -13,6 +13,11 @@
 /* After a call, keeps it from becoming a jump. */
 #define STAY() __asm__ volatile("")
 
+/* Between two looks at the clock, each of which is a system call. */
+#ifndef STEPS
+#define STEPS 50000
+#endif
+
 static inline double cpu_seconds(void) {
     struct timespec now;
     clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
@@ -28,7 +33,7 @@ static inline double wall_seconds(void) {
 static inline __attribute__((always_inline)) void burn(double seconds) {
     double end = cpu_seconds() + seconds;
     while (cpu_seconds() < end) {
-        for (volatile int step = 0; step < 50000; step++) {
+        for (volatile int step = 0; step < STEPS; step++) {
         }
     }
 }
