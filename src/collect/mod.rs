@@ -190,7 +190,8 @@ impl Collector {
                 self.traces.change(recorder, tracer, state, time);
             }
             EventKind::LostTraces { tracer, count } => self.traces.lose(recorder, tracer, count),
-            EventKind::Used { tid, usage, cpu } => {
+            EventKind::Used { tid, mut usage, cpu } => {
+                self.threads.divide_modes(tid, &mut usage);
                 if let Some(task) = self.threads.used(recorder, &mut self.waits, tid, &usage, cpu, time) {
                     self.account_for(task, &usage, time);
                 }
@@ -240,10 +241,10 @@ impl Collector {
         if access.sampler.is_perf() {
             self.counting(Series::PAGE_FAULTS, true);
         }
-        if access.sampler.is_perf() && access.gap(Ability::KernelStacks).is_none() {
+        self.recorder.meta_mut().access = access;
+        if self.sees_kernel() {
             self.stacks.namer.prepare_kernel();
         }
-        self.recorder.meta_mut().access = access;
     }
 
     /// The series of an event, which begins now if there is none.
@@ -295,6 +296,9 @@ impl Collector {
                 .is_some_and(|(series, _)| self.recording().series[series.index()].name.ends_with("-faults"));
         let time = at - self.start;
         let task = self.threads.sampled(&mut self.recorder, sample.pid, sample.tid, nanos, time);
+        if nanos > Nanos::ZERO && self.sees_kernel() {
+            self.threads.sampled_in(sample.tid, sample.in_kernel);
+        }
         if let Some(sp) = sample.registers.as_ref().and_then(|registers| registers.get(Registers::SP)) {
             self.traces.calls.seen_at(&mut self.recorder, task, sp);
         }
@@ -330,10 +334,14 @@ impl Collector {
         }
     }
 
+    fn sees_kernel(&self) -> bool {
+        let access = &self.recording().meta.access;
+        access.sampler.is_perf() && access.gap(Ability::KernelStacks).is_none()
+    }
+
     /// perf may not sample the kernel.
     fn is_blind(&self) -> bool {
-        let access = &self.recording().meta.access;
-        access.sampler.is_perf() && access.gap(Ability::KernelStacks).is_some()
+        self.recording().meta.access.sampler.is_perf() && !self.sees_kernel()
     }
 
     /// Enters CPU time that has no stack.

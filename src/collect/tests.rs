@@ -125,6 +125,23 @@ fn lost_samples_shorten_the_observed_time() {
 }
 
 #[test]
+fn samples_divide_user_and_system_time_where_they_see_both() {
+    let modes = |access| {
+        let sample = |at| match tick_sample(PID) {
+            EventKind::Sample(sample) => {
+                (at, EventKind::Sample(Sample { in_kernel: at > 1, ..*sample }.into()))
+            }
+            _ => unreachable!(),
+        };
+        let polls = [(5, used(&[])), (50, used(&[(Stat::User, 20_000_000)]))];
+        let recording = collect(access, (1..=4).map(sample).chain(polls).collect());
+        [Stat::User, Stat::System].map(|mode| recording.intervals[0].activity[0].1.usage[mode])
+    };
+    let blind = Access { gaps: [(Ability::KernelStacks, Gap::new("no"))].into(), ..with(Sampler::CpuClock) };
+    assert_eq!([with(Sampler::CpuClock), blind].map(modes), [[5_000_000, 15_000_000], [20_000_000, 0]]);
+}
+
+#[test]
 fn system_time_becomes_a_kernel_frame_only_where_it_is_not_sampled() {
     let events = || vec![(50, used(&[(Stat::System, 30_000_000)]))];
     let blind = Access { gaps: [(Ability::KernelStacks, Gap::new("no"))].into(), ..with(Sampler::CpuClock) };

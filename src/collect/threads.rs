@@ -17,6 +17,8 @@ struct Thread {
     sampled: Nanos,
     /// Over its whole life: its CPU time as read, and as it is in the flame.
     total: (Nanos, Nanos),
+    /// Samples in user mode and in the kernel, since /proc last counted a clock tick.
+    modes: [u64; 2],
 }
 
 #[derive(Default)]
@@ -43,6 +45,7 @@ impl Threads {
                 ran: Nanos::ZERO,
                 sampled: Nanos::ZERO,
                 total: Default::default(),
+                modes: [0; 2],
             }
         })
     }
@@ -90,6 +93,21 @@ impl Threads {
         thread.sampled += weight;
         thread.total.1 += weight;
         thread.task
+    }
+
+    pub fn sampled_in(&mut self, tid: Tid, in_kernel: bool) {
+        self.living.get_mut(&tid).into_iter().for_each(|thread| thread.modes[usize::from(in_kernel)] += 1);
+    }
+
+    /// Divides user and system time as the samples fell. The kernel goes by its clock's ticks, which
+    /// can miss a mode altogether when work comes at a steady rate.
+    pub fn divide_modes(&mut self, tid: Tid, usage: &mut Usage) {
+        let ticks = usage[Stat::User] + usage[Stat::System];
+        let Some(thread) = self.living.get_mut(&tid).filter(|_| ticks > 0) else { return };
+        let [user, kernel] = std::mem::take(&mut thread.modes);
+        if let Some(system) = (ticks * kernel).checked_div(user + kernel) {
+            (usage[Stat::User], usage[Stat::System]) = (ticks - system, system);
+        }
     }
 
     pub fn find(&self, tid: Tid) -> Option<(Pid, TaskId)> {

@@ -10,9 +10,9 @@ pub enum Stat {
     /// Nanoseconds on a CPU that are known only from samples or switch records, because the
     /// thread ended before its totals could be read.
     CpuInferred,
-    /// Nanoseconds in user mode, in whole clock ticks.
+    /// Nanoseconds in user mode.
     User,
-    /// Nanoseconds in the kernel, in whole clock ticks.
+    /// Nanoseconds in the kernel. The two add up to whole clock ticks.
     System,
     /// Nanoseconds ready to run but waiting for a CPU.
     Queued,
