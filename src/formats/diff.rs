@@ -59,7 +59,8 @@ fn write_functions(comparison: &Comparison, by_total: bool, out: &mut dyn Write)
     };
     let mut changes = Vec::from_iter(comparison.functions.iter().filter(is_listed));
     Change::sort(&mut changes, by_total);
-    let rows = changes.iter().enumerate().filter(|(at, change)| *at < ROWS || shift(change).is_significant);
+    // One change moves the totals of all its callers, so those are cut short.
+    let rows = changes.iter().enumerate().filter(|(at, change)| *at < ROWS || change.own.is_significant);
     for (at, change) in rows {
         if at == 0 {
             let title = if by_total { "FUNCTION WITH ITS CALLEES" } else { "FUNCTION" };
@@ -75,6 +76,9 @@ fn write_functions(comparison: &Comparison, by_total: bool, out: &mut dyn Write)
             novelty(&change.total),
             function.module
         )?;
+    }
+    if by_total && changes.len() > ROWS {
+        writeln!(out, "  and {} more, which --json has", changes.len() - ROWS)?;
     }
     Ok(())
 }
