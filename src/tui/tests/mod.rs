@@ -1,113 +1,24 @@
 //! Whole screens, driven by keys, on recordings written by hand.
 
-use std::sync::Arc;
+mod sharing;
+mod ui;
 
-use crossterm::event::{KeyCode, KeyModifiers, MouseButton, MouseEvent, MouseEventKind};
-use ratatui::buffer::Buffer;
+use crossterm::event::{KeyModifiers, MouseButton, MouseEvent, MouseEventKind};
 use ratatui::layout::Rect;
 use ratatui::style::{Color, Modifier};
 
+use self::sharing::imported;
+use self::ui::{PLAIN, Ui, has, key};
 use super::canvas::Canvas;
 use super::data::Baseline;
 use super::keymap::BINDINGS;
 use super::picker::{Choice, Picker};
-use super::state::State;
 use super::theme::{Colors, Theme};
 use super::update::{self, Effect};
-use crate::engine::{Command, End, Status};
-use crate::formats::snapshot::Card;
+use crate::engine::{Command, End};
 use crate::model::fixture::Fixture;
-use crate::model::{
-    Ability, Cause, Excerpt, Gap, Meta, Nanos, Pid, Recording, Role, Sampler, StallUnit, Stat,
-};
+use crate::model::{Ability, Cause, Excerpt, Gap, Pid, Recording, Role, Sampler, StallUnit, Stat};
 use crate::target::{Candidate, OutputLines};
-
-const PLAIN: Theme = Theme { colors: Colors::None, ascii: false };
-
-struct Ui {
-    state: State,
-    area: Rect,
-    theme: Theme,
-    buffer: Buffer,
-}
-
-fn text(buffer: &Buffer) -> String {
-    let rows = buffer.content.chunks(buffer.area.width.max(1).into());
-    rows.map(|row| row.iter().map(|cell| cell.symbol()).collect::<String>().trim_end().to_owned() + "\n")
-        .collect()
-}
-
-/// Control characters stand for the keys that have no letter.
-fn key(letter: char) -> KeyCode {
-    match letter {
-        '\n' => KeyCode::Enter,
-        '\x1b' => KeyCode::Esc,
-        '\t' => KeyCode::Tab,
-        '↓' => KeyCode::Down,
-        '⇞' => KeyCode::PageUp,
-        '⇟' => KeyCode::PageDown,
-        '⇲' => KeyCode::End,
-        letter => KeyCode::Char(letter),
-    }
-}
-
-impl Ui {
-    fn new(recording: Recording) -> Self {
-        let state = State::new(Status { recording: Arc::new(recording), ..Status::default() }, None);
-        let mut ui = Self { state, area: Rect::new(0, 0, 80, 24), theme: PLAIN, buffer: Buffer::default() };
-        ui.draw();
-        ui
-    }
-
-    fn draw(&mut self) -> String {
-        let mut canvas = Canvas::new(self.area, self.theme);
-        super::frame::draw(&self.state, &mut canvas);
-        (self.buffer, self.state.drawn) = canvas.finish();
-        text(&self.buffer)
-    }
-
-    fn press(&mut self, keys: &str) -> String {
-        for letter in keys.chars() {
-            update::key(&mut self.state, key(letter));
-            self.draw();
-        }
-        self.draw()
-    }
-
-    fn publish(&mut self, recording: Recording) -> String {
-        update::published(
-            &mut self.state,
-            Status { recording: Arc::new(recording), ..Status::default() },
-            None,
-        );
-        self.draw()
-    }
-
-    fn place(&self, word: &str) -> (u16, u16) {
-        let screen = text(&self.buffer);
-        let mut places = screen
-            .lines()
-            .zip(0..)
-            .filter_map(|(line, y)| Some((line[..line.find(word)?].chars().count() as u16, y)));
-        places.next().unwrap_or_else(|| panic!("no {word} in\n{screen}"))
-    }
-
-    fn click(&mut self, word: &str, button: MouseButton) -> String {
-        let (column, row) = self.place(word);
-        let event =
-            MouseEvent { kind: MouseEventKind::Down(button), column, row, modifiers: KeyModifiers::NONE };
-        update::mouse(&mut self.state, event);
-        self.draw()
-    }
-}
-
-#[track_caller]
-fn has(screen: &str, words: &[&str]) {
-    for word in words {
-        let (wanted, word) = word.strip_prefix('!').map_or((true, *word), |word| (false, word));
-        assert_eq!(screen.contains(word), wanted, "{word} in\n{screen}");
-    }
-}
 
 #[test]
 fn every_view_is_complete_at_80_by_24() {
@@ -466,83 +377,4 @@ fn a_load_has_its_cost_its_warning_and_its_keys() {
     let mut idle = Ui::new(Fixture::waiting());
     assert!(update::key(&mut idle.state, key('+')).is_none());
     has(&idle.draw(), &["no load is running", "!CPU/req"]);
-}
-
-/// Ten seconds in which `parse` takes so many of each half second's milliseconds, and `last` 30.
-fn shop(parse: u32, last: &str) -> Recording {
-    let mut run = Fixture::new();
-    let worker = run.thread(100, 101, "worker-1");
-    run.recorder.meta_mut().started = parse.into();
-    for _ in 0..20 {
-        run.spend(worker, "run;handle;parse", parse)
-            .spend(worker, "run;handle;lookup", 200)
-            .spend(worker, last, 30);
-        let latency = &mut run.load(1000).latency;
-        (1..=10).for_each(|step| latency.record_many(Nanos(u64::from(parse) * 2000 * step), 100));
-        run.tick();
-    }
-    run.finish()
-}
-
-#[test]
-fn a_comparison_marks_flips_normalises_and_zooms() {
-    let mut ui = Ui::new(shop(200, "run;flush"));
-    update::opened(&mut ui.state, Ok(Baseline::file("before.stall".into(), shop(100, "run;compact"))));
-    insta::assert_snapshot!(["7", "buul", "l>j\n"].map(|keys| ui.press(keys)).join("\n"));
-    has(&ui.press("\x1b\x1b/compact\n"), &["compact  A 30.0 µs  B 0 ns", "(gone)"]);
-    ui.area = Rect::new(0, 0, 160, 48);
-    has(&ui.draw(), &["99% CI", "Pools", "worker-*", "Latency: requests", "parse"]);
-}
-
-#[test]
-fn one_time_is_compared_with_another() {
-    let mut ui = Ui::new(Fixture::waiting());
-    has(&ui.press("]}}}c"), &["A is 0.0 to 2.0 s", "B is the last 10 s"]);
-    has(&ui.press("\x1b"), &["overlap in time"]);
-    has(&ui.press("[[[[[[[[["), &["B is 5.5 to 6.0 s", "reload", "!overlap"]);
-}
-
-#[test]
-fn the_menus_choose_a_snapshot_a_label_and_a_format() {
-    let mut ui = Ui::new(Fixture::server());
-    let meta = Meta { label: "v1.2".into(), note: "no cache".into(), ..Meta::default() };
-    let cards =
-        [("new.stall", Err("it comes from a newer stalltop".into())), ("old.stall", Ok(Arc::new(meta)))];
-    super::menu::listed(&mut ui.state, cards.map(|(path, meta)| Card { path: path.into(), meta }).into());
-    has(&ui.draw(), &["Compare with", "unreadable", "v1.2", "no cache"]);
-    has(&ui.press("ja, q"), &["v1.2: no cache, q"]);
-    let [annotated, chosen] = [(); 2].map(|()| update::key(&mut ui.state, KeyCode::Enter));
-    assert!(
-        matches!(annotated, Some(Effect::Annotate(path, texts)) if path == *"old.stall" && texts == ["v1.2", "no cache, q"])
-    );
-    assert!(matches!(chosen, Some(Effect::Open(path)) if path == *"old.stall"));
-    has(&ui.press("2e"), &["Export: last 10 s", "html", "hgrm"]);
-    has(&ui.press("\x1b"), &["!Export"]);
-}
-
-#[test]
-fn y_copies_the_selected_stack_or_else_the_report() {
-    let mut ui = Ui::new(Fixture::server());
-    let mut copied = |keys| {
-        ui.press(keys);
-        let Some(Effect::Copy(text)) = update::key(&mut ui.state, key('y')) else {
-            panic!("nothing was copied")
-        };
-        text
-    };
-    has(&copied("1"), &["samples", "worker-1"]);
-    assert_eq!(copied("2/memcpy\n"), "memcpy  (libc)\nto_json  (shop)\nhandle  (shop)\nrun  (shop)\n");
-}
-
-#[test]
-fn a_folded_file_shows_its_flame_and_claims_nothing_else() {
-    let mut ui = Ui::new(imported());
-    ui.state = State::new(ui.state.status.clone(), Some("old.folded".into()));
-    insta::assert_snapshot!(["1", "3", "9["].map(|keys| ui.press(keys)).join("\n"));
-}
-
-fn imported() -> Recording {
-    let file = tempfile::tempdir().unwrap();
-    std::fs::write(file.path().join("old.folded"), "main;parse 30\nmain;write;sys_write_[k] 10.5\n").unwrap();
-    crate::formats::open(&file.path().join("old.folded")).unwrap()
 }
