@@ -39,6 +39,10 @@ pub fn each(
             "line {number} is longer than {} MiB; check that it is a profile",
             MAX_LINE_BYTES >> 20
         );
+        ensure!(
+            number > 1 || line.ends_with(b"\n") || !line.trim_ascii_end().contains(&b'\r'),
+            "its lines end in a carriage return alone; convert it with tr '\\r' '\\n'"
+        );
         let line = line.trim_ascii_end();
         match read(line, import).map_err(|error| anyhow!("line {number}: {error}"))? {
             Line::Good => good += 1,

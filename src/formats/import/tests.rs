@@ -164,6 +164,7 @@ fn what_is_unknown_cut_or_too_large_is_refused() {
         (r#"{"traceEvents": []}"#.into(), "it is no snapshot"),
         (b"\x7fELF\x02\x01\x01\0\0\0\0\0".to_vec(), "it is no snapshot"),
         ("# nothing\n".into(), "only blank lines"),
+        ("a 1\rb 2\r".into(), "carriage return alone"),
         (r#"{"mode": "cpu", "frames": {}, "samples": 3}"#.into(), "raw: true"),
         (STACKPROF[..60].into(), "cut short"),
         (pprof[..pprof.len() - 9].into(), "cut short"),
