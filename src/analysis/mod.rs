@@ -49,7 +49,7 @@ pub use rates::Rates;
 pub use regions::{Region, regions};
 pub use room::Room;
 pub use scope::{Group, Memo, Scope, Window};
-pub use search::Matches;
+pub use search::{Matches, Outline};
 pub use sources::{Chore, Class, Source, sources};
 pub use spikes::{Spike, Subject as SpikeSubject, spikes};
 pub use stalls::Stalls;

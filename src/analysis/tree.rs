@@ -1,7 +1,7 @@
 //! The call tree of a scope, by function. Flames, hot lists and comparisons are all read from it.
 
 use std::hash::Hash;
-use std::ops::AddAssign;
+use std::ops::{AddAssign, Range};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -55,6 +55,8 @@ pub struct CallTree {
     pub functions: Table<FunctionId, Function>,
     pub nodes: Vec<Node>,
     children: Vec<u32>,
+    /// Beside `children`, so that passing over thousands of slivers touches none of their nodes.
+    child_totals: Vec<f64>,
     /// Of the own and the total weight, where those have any.
     mixes: FxHashMap<NodeId, [Mix; 2]>,
 }
@@ -79,6 +81,7 @@ impl Builder {
             functions,
             nodes: vec![Node::default()],
             children: Vec::new(),
+            child_totals: Vec::new(),
             mixes: FxHashMap::default(),
         };
         Self { tree, edges: FxHashMap::default() }
@@ -124,7 +127,7 @@ impl Builder {
 
     pub fn finish(self) -> CallTree {
         let mut tree = self.tree;
-        let CallTree { functions, nodes, children, mixes } = &mut tree;
+        let CallTree { functions, nodes, children, mixes, .. } = &mut tree;
         // A counting sort by parent: each end is first a count, then a start, and moves on as it is filled.
         for id in 1..nodes.len() {
             let parent = nodes[id].parent as NodeId;
@@ -191,6 +194,7 @@ impl CallTree {
             let Node { parent, total, .. } = self.nodes[id];
             self.nodes[parent as NodeId].total += total;
         }
+        self.child_totals = self.children.iter().map(|&child| self.nodes[child as NodeId].total).collect();
     }
 
     /// The same nodes with other weights of their own.
@@ -230,9 +234,13 @@ impl CallTree {
         builder.finish()
     }
 
-    fn child_ids(&self, node: NodeId) -> &[u32] {
+    fn child_range(&self, node: NodeId) -> Range<usize> {
         let start = node.checked_sub(1).map_or(0, |before| self.nodes[before].children_end);
-        &self.children[start as usize..self.nodes[node].children_end as usize]
+        start as usize..self.nodes[node].children_end as usize
+    }
+
+    fn child_ids(&self, node: NodeId) -> &[u32] {
+        &self.children[self.child_range(node)]
     }
 
     /// In order of name, so that a frame keeps its place while weights change.
@@ -240,12 +248,17 @@ impl CallTree {
         self.child_ids(node).iter().map(|&child| child as NodeId)
     }
 
+    /// The children with their totals.
+    pub fn weighed_children(&self, node: NodeId) -> impl Iterator<Item = (NodeId, f64)> {
+        self.children(node).zip(self.child_totals[self.child_range(node)].iter().copied())
+    }
+
     /// The nodes that have more than `part` of the tree. It takes no look at the rest.
     pub fn wider_than(&self, part: f64) -> impl Iterator<Item = NodeId> {
-        let mut work = vec![Self::ROOT];
+        let (mut work, least) = (vec![Self::ROOT], self.total() * part);
         std::iter::from_fn(move || {
             let node = work.pop()?;
-            work.extend(self.children(node).filter(|&child| self.nodes[child].total > self.total() * part));
+            work.extend(self.weighed_children(node).filter(|child| child.1 > least).map(|child| child.0));
             Some(node)
         })
     }

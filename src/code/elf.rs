@@ -16,6 +16,7 @@ use object::read::elf::{FileHeader, ProgramHeader, SectionHeader, Sym};
 use object::{LittleEndian as LE, ReadCache};
 use rustix::fs::{MemfdFlags, memfd_create};
 
+use super::packed::Source;
 use super::symbols::{RawSymbol, Symbols, name_at};
 use crate::model::FileOffset;
 
@@ -197,23 +198,43 @@ impl Elf {
         self.find(".debug_info").or(self.find(".zdebug_info")).is_some()
     }
 
+    /// The size that a compressed section claims to have, and a reader of no more than that.
+    pub fn compressed(&self, name: &str) -> Option<(u64, Source)> {
+        let after = |bytes, header: usize| {
+            let mut rest = io::Cursor::new(bytes);
+            rest.set_position(header as u64);
+            rest
+        };
+        let (size, decoder): (u64, Source) = match self.find(name) {
+            Some(section) => {
+                let bytes = self.read(section.compressed.then_some(section.extent)?)?;
+                let header = *object::pod::from_bytes::<elf::CompressionHeader64<LE>>(&bytes).ok()?.0;
+                let packed = after(bytes, size_of_val(&header));
+                match header.ch_type.get(LE) {
+                    elf::ELFCOMPRESS_ZLIB => (header.ch_size.get(LE), Box::new(ZlibDecoder::new(packed))),
+                    elf::ELFCOMPRESS_ZSTD => {
+                        (header.ch_size.get(LE), Box::new(zstd::Decoder::with_buffer(packed).ok()?))
+                    }
+                    _ => return None,
+                }
+            }
+            // The older way: `ZLIB`, the size, and the stream.
+            None => {
+                let bytes = self.read(self.find(&format!(".z{}", name.strip_prefix('.')?))?.extent)?;
+                (
+                    u64::from_be_bytes(*bytes.strip_prefix(b"ZLIB")?.first_chunk()?),
+                    Box::new(ZlibDecoder::new(after(bytes, 12))),
+                )
+            }
+        };
+        Some((size, Box::new(decoder.take(size))))
+    }
+
     /// The section's content, unpacked if need be.
     pub fn section(&self, name: &str) -> Option<Vec<u8>> {
-        let inflate = |packed: &[u8]| unpack(ZlibDecoder::new(packed));
-        let Some(section) = self.find(name) else {
-            // The older way to compress: `ZLIB`, the size, and the stream.
-            let renamed = self.find(&format!(".z{}", name.strip_prefix('.')?))?;
-            return inflate(self.read(renamed.extent)?.strip_prefix(b"ZLIB")?.get(8..)?);
-        };
-        let bytes = self.read(section.extent)?;
-        if !section.compressed {
-            return Some(bytes);
-        }
-        let (header, packed) = object::pod::from_bytes::<elf::CompressionHeader64<LE>>(&bytes).ok()?;
-        match header.ch_type.get(LE) {
-            elf::ELFCOMPRESS_ZLIB => inflate(packed),
-            elf::ELFCOMPRESS_ZSTD => unpack(zstd::Decoder::new(packed).ok()?),
-            _ => None,
+        match self.find(name) {
+            Some(section) if !section.compressed => self.read(section.extent),
+            _ => unpack(self.compressed(name)?.1),
         }
     }
 

@@ -19,7 +19,7 @@ const BLOCK_BYTES: usize = 8 << 10;
 pub struct KernelSymbols {
     /// Sorted: an address, and where its name is. Of several at one address, the plainest is the last.
     starts: Vec<(u64, u32)>,
-    names: Option<Packed>,
+    names: Packed,
 }
 
 /// The address, whether it is code, and the name, which a tab and a module in brackets may follow.
@@ -62,14 +62,14 @@ impl KernelSymbols {
         starts.sort_unstable_by(|a, b| {
             a.0.cmp(&b.0).then_with(|| obscurity(name_at(&names, b.1)).cmp(&obscurity(name_at(&names, a.1))))
         });
-        Self { starts, names: Packed::new(&names, BLOCK_BYTES) }
+        Self { starts, names: Packed::new(names, BLOCK_BYTES) }
     }
 
     /// The function, and its module unless it is built in.
     pub fn name(&self, address: u64) -> Option<(Text, Option<Text>)> {
         let before = &self.starts[..self.starts.partition_point(|start| start.0 <= address)];
         let offset = before.last().filter(|start| address - start.0 < MAX_FUNCTION_BYTES)?.1 as usize;
-        let bytes = self.names.as_ref()?.read(offset..offset + MAX_NAME_BYTES);
+        let bytes = self.names.read(offset..offset + MAX_NAME_BYTES);
         let entry = String::from_utf8_lossy(name_at(&bytes, 0));
         let (name, module) =
             entry.split_once('\t').map_or((&*entry, None), |(name, module)| (name, Some(module)));

@@ -1,24 +1,55 @@
 //! Bytes that are large and seldom read, kept compressed.
 
+use std::cell::RefCell;
+use std::io::Read;
 use std::ops::Range;
 
+pub type Source = Box<dyn Read + Send>;
+
 pub struct Packed {
-    blocks: Vec<Box<[u8]>>,
+    blocks: RefCell<Vec<Box<[u8]>>>,
     block_bytes: usize,
+    /// What comes after the blocks, and has not been asked for yet.
+    rest: RefCell<Option<Source>>,
 }
 
 impl Packed {
     /// Any read unpacks at least `block_bytes`.
-    pub fn new(bytes: &[u8], block_bytes: usize) -> Option<Self> {
-        let mut compressor = zstd::bulk::Compressor::new(1).ok()?;
-        let blocks = bytes.chunks(block_bytes).map(|block| Some(compressor.compress(block).ok()?[..].into()));
-        Some(Self { blocks: blocks.collect::<Option<_>>()?, block_bytes })
+    pub fn new(bytes: Vec<u8>, block_bytes: usize) -> Self {
+        let packed = Self::lazy(Box::new(std::io::Cursor::new(bytes)), block_bytes);
+        packed.fill(usize::MAX);
+        packed
+    }
+
+    /// Takes from `source` only as far as it is read.
+    pub fn lazy(source: Source, block_bytes: usize) -> Self {
+        Self { blocks: RefCell::default(), block_bytes, rest: RefCell::new(Some(source)) }
+    }
+
+    /// Makes the first `count` blocks, or as many as the source gives.
+    fn fill(&self, count: usize) -> Option<()> {
+        let mut blocks = self.blocks.borrow_mut();
+        let mut source = self.rest.borrow_mut().take_if(|_| blocks.len() < count)?;
+        let (mut compressor, mut block) =
+            (zstd::bulk::Compressor::new(1).ok()?, Vec::with_capacity(self.block_bytes));
+        while blocks.len() < count {
+            block.clear();
+            source.by_ref().take(self.block_bytes as u64).read_to_end(&mut block).ok()?;
+            blocks.push(compressor.compress(&block).ok()?[..].into());
+            if block.len() < self.block_bytes {
+                return None;
+            }
+        }
+        self.rest.replace(Some(source));
+        Some(())
     }
 
     /// As much of `range` as there is.
     pub fn read(&self, range: Range<usize>) -> Vec<u8> {
-        let first = range.start / self.block_bytes;
-        let blocks = self.blocks.iter().take(range.end.div_ceil(self.block_bytes)).skip(first);
+        let (first, end) = (range.start / self.block_bytes, range.end.div_ceil(self.block_bytes));
+        self.fill(end);
+        let blocks = self.blocks.borrow();
+        let blocks = blocks.iter().take(end).skip(first);
         let mut bytes = Vec::new();
         blocks
             .map_while(|block| zstd::bulk::decompress(block, self.block_bytes).ok())
@@ -36,9 +67,14 @@ mod tests {
     #[test]
     fn any_range_comes_back() {
         let bytes = Vec::from_iter(0..100);
-        let packed = Packed::new(&bytes, 16).unwrap();
+        let (whole, lazy) =
+            (Packed::new(bytes.clone(), 16), Packed::lazy(Box::new(std::io::Cursor::new(bytes.clone())), 16));
+        assert_eq!((lazy.read(17..20), lazy.blocks.borrow().len()), (vec![17, 18, 19], 2));
         for (start, end) in [(0, 0), (3, 5), (15, 17), (16, 32), (90, usize::MAX), (200, 300)] {
-            assert_eq!(packed.read(start..end), bytes[start.min(100)..end.min(100)]);
+            assert_eq!(
+                [whole.read(start..end), lazy.read(start..end)],
+                [&bytes[start.min(100)..end.min(100)]; 2]
+            );
         }
     }
 }

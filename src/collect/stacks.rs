@@ -20,6 +20,8 @@ const PEEK_OVERLAP: u64 = 16 << 10;
 const FIRST_PEEK_BYTES: u64 = 192 << 10;
 const MAX_PEEK_BYTES: u64 = 8 << 20;
 const MAX_DEEP_THREADS: usize = 256;
+/// A stack that outgrows a copy of less than this is first taken to need this much, and only then all there is.
+const SHALLOW_BYTES: usize = 8 << 10;
 
 pub struct Stacks {
     pub namer: Namer,
@@ -146,6 +148,7 @@ impl Stacks {
             if sample.stack.is_empty() && matches!(reach, Reach::Short(_)) { Reach::Cut } else { reach };
         let needed = match &reach {
             Reach::Whole(root) => root.saturating_sub(stack.address) as usize,
+            Reach::Short(_) if sample.stack.len() < SHALLOW_BYTES => SHALLOW_BYTES,
             Reach::Short(_) => usize::MAX,
             Reach::Cut => 0,
         };

@@ -72,7 +72,8 @@ impl Family {
             return Vec::new();
         }
         self.newest = newest;
-        let present: FxHashSet<Pid> = process::all().filter(|&pid| pid != process::own_pid()).collect();
+        let mut present: FxHashSet<Pid> = process::all().collect();
+        present.remove(&process::own_pid());
         self.members.retain(|&pid, born| born.is_some() && birth(pid) == *born);
         let mut strangers: Vec<_> = present
             .difference(&self.examined)

@@ -20,6 +20,9 @@ const NOTABLE: Nanos = Nanos::millis(1);
 /// If a process used this much more than the threads that were read, the rest are read too.
 const UNEXPLAINED: Nanos = Nanos::millis(25);
 
+/// These take two more files. For an idle thread of a crowd, they count from when it is first read in full.
+const DEAR: [Stat; 4] = [Stat::Migrations, Stat::Sleeps, Stat::Writes, Stat::WrittenBytes];
+
 /// User and system time by the clock tick, in nanoseconds.
 pub fn tick_times(stat: &ProcStat) -> [u64; 2] {
     [stat.utime, stat.stime].map(|ticks| process::ticks(ticks).0)
@@ -51,6 +54,8 @@ struct Thread {
     /// Its CPU time when it was last read in full, and the last poll that read it at all.
     detailed: u64,
     polled: u32,
+    /// Its [`DEAR`] totals were not read when it was found.
+    lacks_baseline: bool,
 }
 
 pub struct Poller {
@@ -115,6 +120,7 @@ impl Poller {
             last_cpu: stat.as_ref().and_then(|stat| stat.processor).map(|cpu| cpu as u32),
             detailed: 0,
             polled: 0,
+            lacks_baseline: false,
             schedstat: self.has_schedstat.then(|| Schedstat::new(pid, tid, affordable)),
             counters: self.counters.as_ref().filter(|_| affordable).map(|set| set.open(tid)),
             descriptors: if affordable { wanted } else { 0 },
@@ -128,7 +134,9 @@ impl Poller {
             stat.or_else(|| (!newborn).then(|| process::thread_stat(pid, tid).ok())?).filter(|_| !newborn)
         {
             thread.last_schedstat = thread.schedstat.as_ref().and_then(Schedstat::read);
-            (thread.totals, thread.reaped) = (thread.read_totals(tid, &stat), reaped(&stat));
+            thread.lacks_baseline = self.threads.len() > CROWD && !thread.ran;
+            (thread.totals, thread.reaped) =
+                (thread.read_totals(tid, &stat, !thread.lacks_baseline), reaped(&stat));
             thread.detailed = thread.totals.cpu();
         }
         self.spare_descriptors -= thread.descriptors;
@@ -244,7 +252,10 @@ impl Thread {
             );
             return;
         };
-        let totals = self.read_totals(tid, &stat);
+        let totals = self.read_totals(tid, &stat, true);
+        if std::mem::take(&mut self.lacks_baseline) {
+            DEAR.into_iter().for_each(|stat| self.totals[stat] = totals[stat]);
+        }
         usage += &totals.since(&self.totals);
         (self.totals, self.reaped, self.detailed) = (totals, reaped(&stat), totals.cpu());
         self.last_cpu = stat.processor.map(|cpu| cpu as u32);
@@ -256,7 +267,7 @@ impl Thread {
         out.push(EventKind::Used { tid, usage: usage.into(), cpu: self.last_cpu }.at(time));
     }
 
-    fn read_totals(&self, tid: Tid, stat: &ProcStat) -> Usage {
+    fn read_totals(&self, tid: Tid, stat: &ProcStat, with_dear: bool) -> Usage {
         let read = |name| process::read(&process::thread_file(self.pid, tid, name)).unwrap_or_default();
         let number = |file: &[u8], key| {
             field(&String::from_utf8_lossy(file), key).and_then(|n| n.parse().ok()).unwrap_or(0)
@@ -270,7 +281,8 @@ impl Thread {
                 number(&status, "voluntary_ctxt_switches") + number(&status, "nonvoluntary_ctxt_switches"),
             ]
         });
-        let (io, sched, mut totals) = (read("io"), read("sched"), Usage::default());
+        let [io, sched] = if with_dear { ["io", "sched"].map(read) } else { Default::default() };
+        let mut totals = Usage::default();
         for (stat, total) in [
             (Stat::Cpu, cpu),
             (Stat::User, user),

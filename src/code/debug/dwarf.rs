@@ -30,7 +30,7 @@ pub const STACK_BYTES: usize = 256 << 20;
 const SAFE_UNIT_BYTES: usize = STACK_BYTES / 2048;
 const MAX_NESTING: isize = 4096;
 /// A library's units, such as libc's. Packing more would hold up its names.
-const PACKED_BYTES: Range<usize> = 2 << 20..16 << 20;
+const PACKED_BYTES: Range<u64> = 2 << 20..16 << 20;
 const PACKED_BLOCK_BYTES: usize = 128 << 10;
 
 type Reader = EndianReader<LittleEndian, Arc<[u8]>>;
@@ -69,6 +69,18 @@ fn reader(elf: &Elf, id: SectionId, name: Option<&str>) -> Reader {
 fn sections(elf: &Elf, name: fn(SectionId) -> Option<&'static str>) -> DwarfSections<Reader> {
     let Ok(sections) = DwarfSections::load(|id| Ok::<_, Infallible>(reader(elf, id, name(id))));
     sections
+}
+
+/// Where they are worth packing, and an index says which to read.
+fn packed_units(elf: &Elf) -> Option<Packed> {
+    let name = elf.extent(".debug_aranges").map(|_| SectionId::DebugInfo.name())?;
+    let fits = |size: u64| PACKED_BYTES.contains(&size);
+    match elf.compressed(name) {
+        Some((size, source)) => fits(size).then(|| Packed::lazy(source, PACKED_BLOCK_BYTES)),
+        None => {
+            Some(Packed::new(fits(elf.extent(name)?.size).then(|| elf.section(name))??, PACKED_BLOCK_BYTES))
+        }
+    }
 }
 
 fn index(sections: &DwarfSections<Reader>) -> Vec<(gimli::Range, DebugInfoOffset)> {
@@ -117,15 +129,14 @@ fn package(elf: &Elf) -> Option<DwarfPackage<Reader>> {
 impl Dwarf {
     /// `supplement` is the file into which dwz moved what several files had in common.
     pub fn load(elf: &Elf, supplement: Option<&Elf>) -> Self {
-        let info = elf.section(SectionId::DebugInfo.name()).unwrap_or_default();
-        let is_worth_packing = supplement.is_none()
-            && PACKED_BYTES.contains(&info.len())
-            && elf.extent(".debug_aranges").is_some();
-        let packed = is_worth_packing.then(|| Packed::new(&info, PACKED_BLOCK_BYTES)).flatten();
-        let info =
-            Reader::new(Some(info).filter(|_| packed.is_none()).unwrap_or_default().into(), LittleEndian);
-        let mut sections = sections(elf, |id| (id != SectionId::DebugInfo).then(|| id.name()));
-        sections.debug_info = info.into();
+        let packed = supplement.is_none().then(|| packed_units(elf)).flatten();
+        let sections = sections(
+            elf,
+            match packed {
+                Some(_) => |id| (id != SectionId::DebugInfo).then(|| id.name()),
+                None => |id| Some(id.name()),
+            },
+        );
         let (supplement, (units, whole, package)) =
             (supplement.map(|elf| self::sections(elf, |id| Some(id.name()))), Default::default());
         Self { index: index(&sections), sections, packed, supplement, units, whole, package }

@@ -31,7 +31,9 @@ use crate::sys;
 
 /// The kernel's limit, less room for the rest of the record.
 const MAX_STACK_BYTES: usize = 63 << 10;
+/// The least to begin with, and the least once the need is known.
 const MIN_STACK_BYTES: usize = 8 << 10;
+const MIN_FITTED_BYTES: usize = 2 << 10;
 /// A sample takes its whole stack allowance in the ring, used or not. Fit at least this many.
 const SAMPLES_IN_A_RING: usize = 32;
 /// Samples to see before the copy is made smaller.
@@ -260,7 +262,7 @@ impl PerfSampler {
     pub fn better_size(&self, needed: usize, samples: u64) -> Option<usize> {
         let size = needed
             .saturating_mul(2)
-            .clamp(MIN_STACK_BYTES, MAX_STACK_BYTES)
+            .clamp(MIN_FITTED_BYTES, MAX_STACK_BYTES)
             .next_power_of_two()
             .min(self.max_stack_bytes);
         let first_fit = !self.is_fitted && samples >= SAMPLES_TO_FIT && size * 3 < self.stack_bytes * 2;

@@ -82,7 +82,10 @@ impl Watch {
         };
         // Events that a thread did not inherit make each of its switches dearer, which in a storm of them
         // costs more than a shorter copy saves.
-        let may_shrink = self.poller.living().count() <= MAX_THREADS_TO_FIT && !self.governor.is_short();
+        let covered = self.poller.living().filter(|thread| !self.roster.is_waiting(thread.1)).count();
+        let is_crowd = Roster::is_crowd(covered, perf.descriptor_needs());
+        let to_replace = if is_crowd { self.poller.stirring().count() } else { covered };
+        let may_shrink = to_replace <= MAX_THREADS_TO_FIT && !self.governor.is_short();
         let size = size.filter(|&size| may_shrink || perf.would_grow(size));
         let slowness = self.throttle.advise(std::mem::take(&mut perf.samples), time);
         if size.is_none() && slowness == self.throttle.slowness {

@@ -343,7 +343,9 @@ impl Data {
         let search = &self.query.search;
         self.answers
             .matches
-            .get_or_init(|| (!search.is_empty()).then(|| Matches::of(self.tree(), search)))
+            .get_or_init(|| {
+                (!search.is_empty()).then(|| Matches::of(self.tree(), self.trees().outline(), search))
+            })
             .as_ref()
     }
 

@@ -2,7 +2,7 @@
 
 use std::sync::OnceLock;
 
-use crate::analysis::{CallTree, Calls, Hot, Source, sources};
+use crate::analysis::{CallTree, Calls, Hot, Outline, Source, sources};
 
 pub struct Trees {
     pub tree: CallTree,
@@ -10,12 +10,13 @@ pub struct Trees {
     hot: OnceLock<Hot>,
     sources: OnceLock<Vec<Source>>,
     calls: OnceLock<Calls>,
+    outline: OnceLock<Outline>,
 }
 
 impl Trees {
     pub fn new(tree: CallTree) -> Self {
-        let (inverted, hot, sources, calls) = Default::default();
-        Self { tree, inverted, hot, sources, calls }
+        let (inverted, hot, sources, calls, outline) = Default::default();
+        Self { tree, inverted, hot, sources, calls, outline }
     }
 
     pub fn inverted(&self) -> &CallTree {
@@ -34,7 +35,11 @@ impl Trees {
         self.calls.get_or_init(|| Calls::of(&self.tree))
     }
 
+    pub fn outline(&self) -> &Outline {
+        self.outline.get_or_init(|| Outline::of(&self.tree))
+    }
+
     pub fn prepare(&self) {
-        let _ = (self.hot(), self.sources(), self.calls(), self.inverted());
+        let _ = (self.hot(), self.sources(), self.outline(), self.calls(), self.inverted());
     }
 }

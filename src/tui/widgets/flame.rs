@@ -39,14 +39,14 @@ impl<'a> Flame<'a> {
         // Edges are rounded instead of widths, so that errors never add up along a row.
         let column =
             |weight: f64| ((weight / tree.nodes[zoom].total * f64::from(width)).round() as u16).min(width);
-        let mut level = vec![(zoom, 0.0)];
+        let (mut level, sliver) = (vec![(zoom, 0.0)], tree.nodes[zoom].total / f64::from(width) / 2.0);
         while !level.is_empty() {
             let (mut next, mut placed) = (Vec::new(), Vec::new());
             for (parent, mut start) in level {
-                for node in tree.children(parent) {
-                    let end = start + tree.nodes[node].total;
+                for (node, total) in tree.weighed_children(parent) {
+                    let end = start + total;
                     // A sliver would come and go with the rounding.
-                    if column(end) > column(start) && column(end - start) > 0 {
+                    if total >= sliver && column(end) > column(start) {
                         placed.push(Placed { node, x: column(start), width: column(end) - column(start) });
                         next.push((node, start));
                     }
