@@ -55,7 +55,7 @@ pub use spikes::{Spike, Subject as SpikeSubject, spikes};
 pub use stalls::Stalls;
 pub use states::States;
 pub use summary::{Quality, Summary};
-pub use threads::{Grouping, Row, rows};
+pub use threads::{Grouping, Row, busy_rows, rows};
 pub use tree::{CallTree, NodeId};
 
 /// `part` as a percentage of `whole`; of nothing, there is no part.

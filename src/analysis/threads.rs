@@ -1,5 +1,6 @@
 //! What each thread, process or pool did, as rates.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use super::scope::pool_name;
@@ -29,6 +30,11 @@ pub struct Row {
 
 /// A row for each group with a thread that lived during `scope`, busiest first.
 pub fn rows(scope: &Scope, grouping: Grouping) -> Vec<Row> {
+    busy_rows(scope, grouping, 0.0)
+}
+
+/// Only those that used at least `percent` of a core.
+pub fn busy_rows(scope: &Scope, grouping: Grouping, percent: f64) -> Vec<Row> {
     let tasks = &scope.recording.tasks;
     let mut usage = vec![Usage::default(); tasks.len()];
     for (task, activity) in scope.activity() {
@@ -70,9 +76,13 @@ pub fn rows(scope: &Scope, grouping: Grouping) -> Vec<Row> {
             members,
         }
     };
-    let mut rows: Vec<Row> = groups.into_iter().map(row).collect();
-    rows.sort_by(|a, b| b.rates.cpu.value().unwrap_or(0.0).total_cmp(&a.rates.cpu.value().unwrap_or(0.0)));
-    rows
+    // A row is large, so they are chosen and put in order before they are made.
+    let cpu =
+        |members: &[TaskId]| members.iter().map(|id| usage[id.index()].cpu()).fold(0, u64::saturating_add);
+    let least = scope.length().0 as f64 * percent / 100.0;
+    let mut groups = Vec::from_iter(groups.into_iter().filter(|group| cpu(&group.1) as f64 >= least));
+    groups.sort_by_cached_key(|group| Reverse(cpu(&group.1)));
+    groups.into_iter().map(row).collect()
 }
 
 #[cfg(test)]

@@ -11,15 +11,16 @@ use crate::model::Text;
 /// The list has no sizes, so a function ends at the next symbol or, before a hole, after this.
 const MAX_FUNCTION_BYTES: u64 = 128 << 10;
 
-/// Far longer than any name with its module.
-const MAX_NAME_BYTES: usize = 600;
 const BLOCK_BYTES: usize = 8 << 10;
+/// Symbols from one entry of the index to the next.
+const RUN: usize = 64;
 
 /// There are a hundred thousand, of which a run needs a few hundred.
 pub struct KernelSymbols {
-    /// Sorted: an address, and where its name is. Of several at one address, the plainest is the last.
-    starts: Vec<(u64, u32)>,
-    names: Packed,
+    /// By address: the low half of that, the plainest name there, and a zero.
+    records: Packed,
+    /// The address and the place of the first record of each run. The high half of the address is that of the whole run.
+    runs: Vec<(u64, usize)>,
 }
 
 /// The address, whether it is code, and the name, which a tab and a module in brackets may follow.
@@ -60,17 +61,36 @@ impl KernelSymbols {
             }
         }
         starts.sort_unstable_by(|a, b| {
-            a.0.cmp(&b.0).then_with(|| obscurity(name_at(&names, b.1)).cmp(&obscurity(name_at(&names, a.1))))
+            a.0.cmp(&b.0).then_with(|| obscurity(name_at(&names, a.1)).cmp(&obscurity(name_at(&names, b.1))))
         });
-        Self { starts, names: Packed::new(names, BLOCK_BYTES) }
+        starts.dedup_by_key(|start| start.0);
+        let (mut records, mut runs) = (Vec::new(), Vec::new());
+        for run in starts.chunk_by(|a, b| a.0 >> 32 == b.0 >> 32).flat_map(|near| near.chunks(RUN)) {
+            runs.push((run[0].0, records.len()));
+            for &(address, name) in run {
+                records
+                    .extend((address as u32).to_le_bytes().iter().chain(name_at(&names, name)).chain(&[0]));
+            }
+        }
+        drop((starts, names));
+        Self { records: Packed::new(records, BLOCK_BYTES), runs }
     }
 
     /// The function, and its module unless it is built in.
     pub fn name(&self, address: u64) -> Option<(Text, Option<Text>)> {
-        let before = &self.starts[..self.starts.partition_point(|start| start.0 <= address)];
-        let offset = before.last().filter(|start| address - start.0 < MAX_FUNCTION_BYTES)?.1 as usize;
-        let bytes = self.names.read(offset..offset + MAX_NAME_BYTES);
-        let entry = String::from_utf8_lossy(name_at(&bytes, 0));
+        let (before, after) = self.runs.split_at(self.runs.partition_point(|run| run.0 <= address));
+        let &(first, place) = before.last()?;
+        let run = self.records.read(place..after.first().map_or(usize::MAX, |run| run.1));
+        let mut rest = &run[..];
+        let records = std::iter::from_fn(|| {
+            let (low, tail) = rest.split_first_chunk()?;
+            let name = name_at(tail, 0);
+            rest = tail.get(name.len() + 1..)?;
+            Some((first >> 32 << 32 | u64::from(u32::from_le_bytes(*low)), name))
+        });
+        let found = records.take_while(|record| record.0 <= address).last();
+        let entry =
+            String::from_utf8_lossy(found.filter(|record| address - record.0 < MAX_FUNCTION_BYTES)?.1);
         let (name, module) =
             entry.split_once('\t').map_or((&*entry, None), |(name, module)| (name, Some(module)));
         Some((demangle(name).into(), module.map(|module| module.trim_matches(['[', ']']).into())))
@@ -91,5 +111,16 @@ mod tests {
             names,
             [None, named("vfs_read", None), named("copy", None), None, named("probe", Some("ext4"))]
         );
+    }
+
+    #[test]
+    fn every_function_of_a_long_list_is_found() {
+        let start = |number: u64| 0xffff_8000 + number * 0x100;
+        let symbols = KernelSymbols::from_lines(
+            (0..2000).rev().map(|number| format!("{:x} t f{number}", start(number))),
+        );
+        for number in 0..2000 {
+            assert_eq!(symbols.name(start(number) + 0xff), Some((format!("f{number}").into(), None)));
+        }
     }
 }

@@ -6,6 +6,9 @@ use std::ops::Range;
 
 pub type Source = Box<dyn Read + Send>;
 
+/// A source holds its own copy of the bytes, so past this many blocks all of it is taken and it is let go.
+const LAZY_BLOCKS: usize = 8;
+
 pub struct Packed {
     blocks: RefCell<Vec<Box<[u8]>>>,
     block_bytes: usize,
@@ -21,7 +24,7 @@ impl Packed {
         packed
     }
 
-    /// Takes from `source` only as far as it is read.
+    /// Takes little from `source` while only its start is read.
     pub fn lazy(source: Source, block_bytes: usize) -> Self {
         Self { blocks: RefCell::default(), block_bytes, rest: RefCell::new(Some(source)) }
     }
@@ -32,7 +35,7 @@ impl Packed {
         let mut source = self.rest.borrow_mut().take_if(|_| blocks.len() < count)?;
         let (mut compressor, mut block) =
             (zstd::bulk::Compressor::new(1).ok()?, Vec::with_capacity(self.block_bytes));
-        while blocks.len() < count {
+        while blocks.len() < count || count > LAZY_BLOCKS {
             block.clear();
             source.by_ref().take(self.block_bytes as u64).read_to_end(&mut block).ok()?;
             blocks.push(compressor.compress(&block).ok()?[..].into());

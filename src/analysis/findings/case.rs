@@ -4,7 +4,9 @@ use rustc_hash::FxHashMap;
 
 use super::habits::Habit;
 use crate::analysis::authorship::{is_managed, is_own};
-use crate::analysis::{CallTree, Chore, Grouping, Rates, Row, Scope, Summary, busiest_lines, rows, share};
+use crate::analysis::{
+    CallTree, Chore, Grouping, Rates, Row, Scope, Summary, busiest_lines, busy_rows, rows, share,
+};
 use crate::model::{Cause, Function, FunctionId, Origin, SourceLine, Usage};
 
 /// Percent of a core. Below it, nothing is worth saying about the use of the CPU.
@@ -93,10 +95,7 @@ impl<'a> Case<'a> {
             usage,
             rates,
             pools: rows(scope, Grouping::Pool),
-            threads: rows(scope, Grouping::Thread)
-                .into_iter()
-                .filter(|row| row.rates.cpu.value() >= Some(BUSY))
-                .collect(),
+            threads: busy_rows(scope, Grouping::Thread, BUSY),
             spent: walk(tree, lines),
         })
     }

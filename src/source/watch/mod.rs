@@ -29,6 +29,8 @@ use crate::target::process;
 
 /// Ten times as many would fill their queue.
 const MANY_WAITS: usize = 32;
+/// Between two searches for new threads, for each that has to be listed again. Only a crowd skips a poll.
+const SEARCH_REST: Nanos = Nanos(400_000);
 const MISSED_CHILDREN: &str = "child processes ended too soon to be seen, and their CPU time is missing; only perf events can follow those";
 
 /// What to watch, and how.
@@ -60,6 +62,7 @@ pub struct Watch {
     family: Family,
     poller: Poller,
     stacks: Stacks,
+    searched: Nanos,
     roots_ended: bool,
     has_new_threads: bool,
     /// In the last drain.
@@ -206,8 +209,11 @@ impl Watch {
     /// Reads every thread's totals, and makes up for anything that a full ring dropped.
     pub fn poll(&mut self, time: Nanos, is_last: bool, out: &mut Vec<Event>) {
         self.welcome(time, out);
-        let threads = self.family.search();
-        self.follow(&threads, time, true, out);
+        if is_last || (time - self.searched).0 >= self.poller.living().count() as u64 * SEARCH_REST.0 {
+            let threads = self.family.search();
+            self.follow(&threads, time, true, out);
+            self.searched = time;
+        }
 
         self.java.iter_mut().for_each(|java| java.poll(out));
 

@@ -82,6 +82,7 @@ impl Watch {
             family,
             poller,
             stacks: Stacks::None,
+            searched: Nanos::ZERO,
             roots_ended: false,
             has_new_threads: false,
             has_many_waits: false,
