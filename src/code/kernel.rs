@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{BufRead, BufReader};
+use std::ops::Range;
 
 use super::demangle::demangle;
 use super::packed::Packed;
@@ -21,6 +22,13 @@ pub struct KernelSymbols {
     records: Packed,
     /// The address and the place of the first record of each run. The high half of the address is that of the whole run.
     runs: Vec<(u64, usize)>,
+}
+
+pub struct KernelFunction {
+    pub name: Text,
+    /// Unless it is built in.
+    pub module: Option<Text>,
+    pub addresses: Range<u64>,
 }
 
 /// The address, whether it is code, and the name, which a tab and a module in brackets may follow.
@@ -76,8 +84,7 @@ impl KernelSymbols {
         Self { records: Packed::new(records, BLOCK_BYTES), runs }
     }
 
-    /// The function, and its module unless it is built in.
-    pub fn name(&self, address: u64) -> Option<(Text, Option<Text>)> {
+    pub fn function(&self, address: u64) -> Option<KernelFunction> {
         let (before, after) = self.runs.split_at(self.runs.partition_point(|run| run.0 <= address));
         let &(first, place) = before.last()?;
         let run = self.records.read(place..after.first().map_or(usize::MAX, |run| run.1));
@@ -88,12 +95,15 @@ impl KernelSymbols {
             rest = tail.get(name.len() + 1..)?;
             Some((first >> 32 << 32 | u64::from(u32::from_le_bytes(*low)), name))
         });
-        let found = records.take_while(|record| record.0 <= address).last();
-        let entry =
-            String::from_utf8_lossy(found.filter(|record| address - record.0 < MAX_FUNCTION_BYTES)?.1);
+        let mut records = records.peekable();
+        let (start, entry) = std::iter::from_fn(|| records.next_if(|record| record.0 <= address)).last()?;
+        let next = records.next().map(|record| record.0).or(after.first().map(|run| run.0));
+        let addresses = start..start.saturating_add(MAX_FUNCTION_BYTES).min(next.unwrap_or(u64::MAX));
+        let entry = String::from_utf8_lossy(addresses.contains(&address).then_some(entry)?);
         let (name, module) =
             entry.split_once('\t').map_or((&*entry, None), |(name, module)| (name, Some(module)));
-        Some((demangle(name).into(), module.map(|module| module.trim_matches(['[', ']']).into())))
+        let module = module.map(|module| module.trim_matches(['[', ']']).into());
+        Some(KernelFunction { name: demangle(name).into(), module, addresses })
     }
 }
 
@@ -105,7 +115,8 @@ mod tests {
     fn a_function_reaches_to_the_next_but_not_across_a_hole() {
         let lines = ["1000 T vfs_read", "1100 t copy.isra.0", "0000 T hidden", "900000 t probe\t[ext4]"];
         let symbols = KernelSymbols::from_lines(lines.into_iter().map(String::from));
-        let names = [0x10, 0x10ff, 0x1100, 0x800000, 0x900010].map(|address| symbols.name(address));
+        let names = [0x10, 0x10ff, 0x1100, 0x800000, 0x900010]
+            .map(|address| symbols.function(address).map(|it| (it.name, it.module)));
         let named = |name: &str, module: Option<&str>| Some((name.into(), module.map(Text::from)));
         assert_eq!(
             names,
@@ -119,8 +130,12 @@ mod tests {
         let symbols = KernelSymbols::from_lines(
             (0..2000).rev().map(|number| format!("{:x} t f{number}", start(number))),
         );
-        for number in 0..2000 {
-            assert_eq!(symbols.name(start(number) + 0xff), Some((format!("f{number}").into(), None)));
+        for number in 0..1999 {
+            let found = symbols.function(start(number) + 0xff).unwrap();
+            assert_eq!(
+                (found.name, found.addresses),
+                (format!("f{number}").into(), start(number)..start(number + 1))
+            );
         }
     }
 }

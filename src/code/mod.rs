@@ -22,6 +22,6 @@ mod unwind;
 pub use binary::{Binary, Home, Symbol};
 pub use debug::{DebugInfo, Debuginfod, Finder};
 pub use demangle::demangle;
-pub use kernel::{KernelSymbols, kernel_address, kernel_addresses_are_visible};
+pub use kernel::{KernelFunction, KernelSymbols, kernel_address, kernel_addresses_are_visible};
 pub use space::{AddressSpace, Backing, Region};
 pub use unwind::{Position, Reach, Stack, Unwinder};

@@ -2,6 +2,7 @@
 //! its inlined calls and lines when debug data has been read or even downloaded.
 
 use std::cell::LazyCell;
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Weak};
@@ -10,7 +11,7 @@ use std::{io, thread};
 
 use rustc_hash::FxHashMap;
 
-use crate::code::{Binary, DebugInfo, Debuginfod, Finder, KernelSymbols, Symbol, jit};
+use crate::code::{Binary, DebugInfo, Debuginfod, Finder, KernelFunction, KernelSymbols, Symbol, jit};
 use crate::model::{Function, Location, Module, Origin, Recorder, Text, Unnamed};
 
 /// A frame, its address, and its binary unless it is the kernel's.
@@ -18,8 +19,7 @@ type Question = (Location, u64, Option<Arc<Binary>>);
 
 enum Answer {
     Symbol(Symbol),
-    /// With the module, unless it is built in.
-    Kernel(Option<(Text, Option<Text>)>),
+    Kernel(Option<KernelFunction>),
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -44,6 +44,8 @@ pub struct Namer {
     /// By stage, with the number of batches that it has not answered.
     stages: Vec<(Sender<Vec<Question>>, usize)>,
     replies: Receiver<Reply>,
+    /// By where each kernel function that has been seen starts: its end, and the first address seen in it.
+    kernel: BTreeMap<u64, (u64, u64)>,
 }
 
 /// Answers a question or not, and says whether the next stage may know better.
@@ -52,7 +54,7 @@ impl<F: FnMut(&Question) -> (Option<Answer>, bool)> Worker for F {}
 
 fn kernel_worker() -> impl Worker {
     let symbols = LazyCell::new(KernelSymbols::read);
-    move |&(_, address, _): &Question| (Some(Answer::Kernel(symbols.name(address))), false)
+    move |&(_, address, _): &Question| (Some(Answer::Kernel(symbols.function(address))), false)
 }
 
 fn symbol_worker() -> impl Worker {
@@ -78,7 +80,8 @@ fn debug_worker(finder: Finder) -> impl Worker {
 impl Namer {
     pub fn start(debug_folders: Vec<PathBuf>) -> io::Result<Self> {
         let ((reply, replies), folders) = (channel(), debug_folders.clone());
-        let mut namer = Self { unsent: Default::default(), stages: Vec::new(), replies };
+        let mut namer =
+            Self { unsent: Default::default(), stages: Vec::new(), replies, kernel: BTreeMap::new() };
         namer.add(Stage::Kernel, &reply, kernel_worker)?;
         namer.add(Stage::Symbols, &reply, symbol_worker)?;
         namer.add(Stage::Debug, &reply, || debug_worker(Finder { folders, servers: None }))?;
@@ -127,6 +130,12 @@ impl Namer {
         self.ask(Stage::Kernel as usize, vec![(Location::Marker(crate::model::Marker::Kernel), 0, None)]);
     }
 
+    /// The kernel's code is not shown, so one address stands for all of a function. That makes far fewer stacks.
+    pub fn kernel_stand_in(&self, address: u64) -> u64 {
+        let function = self.kernel.range(..=address).next_back();
+        function.filter(|(_, (end, _))| address < *end).map_or(address, |(_, &(_, first))| first)
+    }
+
     /// The frame is named for `culprit`, if it has one. Without a binary, it is the kernel's.
     pub fn request(&mut self, location: Location, culprit: Option<u64>, binary: Option<&Arc<Binary>>) {
         if let Location::Native { address, .. } = location {
@@ -161,7 +170,14 @@ impl Namer {
             };
             self.stages[stage as usize].1 -= 1;
             self.ask(stage as usize + 1, unsettled);
-            answers.into_iter().for_each(|(location, answer)| apply(recorder, location, answer));
+            for (location, answer) in answers {
+                if let (Answer::Kernel(Some(KernelFunction { addresses, .. })), Some(address)) =
+                    (&answer, location.address())
+                {
+                    self.kernel.entry(addresses.start).or_insert((addresses.end, address));
+                }
+                apply(recorder, location, answer);
+            }
         }
     }
 }
@@ -182,7 +198,7 @@ fn apply(recorder: &mut Recorder, location: Location, answer: Answer) {
             vec![(Function::unnamed(module, start, Unnamed::Stripped), None)]
         }
         Answer::Kernel(None) => vec![(Function::unnamed(module, None, Unnamed::HiddenKernel), None)],
-        Answer::Kernel(Some((name, own))) => {
+        Answer::Kernel(Some(KernelFunction { name, module: own, .. })) => {
             let own = own.map_or(module.name.clone(), |own| format!("{own} (kernel)").into());
             vec![(Function { module: own, ..Function::named(module, name) }, None)]
         }

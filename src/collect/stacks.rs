@@ -20,8 +20,7 @@ const PEEK_OVERLAP: u64 = 16 << 10;
 const FIRST_PEEK_BYTES: u64 = 192 << 10;
 const MAX_PEEK_BYTES: u64 = 8 << 20;
 const MAX_DEEP_THREADS: usize = 256;
-/// A stack that outgrows a copy of less than this is first taken to need this much, and only then all there is.
-const SHALLOW_BYTES: usize = 8 << 10;
+const MAX_ROOTS: usize = 4096;
 
 pub struct Stacks {
     pub namer: Namer,
@@ -29,6 +28,8 @@ pub struct Stacks {
     unwinder: Unwinder,
     wishes: Wishes,
     deep: FxHashMap<Tid, (Pid, Stitcher)>,
+    /// Where each thread's last whole stack began, which tells how much a copy that falls short would have needed.
+    roots: FxHashMap<Tid, u64>,
     /// The most stack that a sample needed, and the number of samples, since the last tick.
     needed: (usize, u64),
 }
@@ -92,6 +93,7 @@ impl Stacks {
             unwinder: Unwinder::default(),
             wishes,
             deep: FxHashMap::default(),
+            roots: FxHashMap::default(),
             needed: (0, 0),
         }
     }
@@ -109,7 +111,7 @@ impl Stacks {
         for (depth, &address) in sample.kernel.iter().enumerate() {
             let location = Location::Native {
                 module: memory.kernel,
-                address: address.wrapping_sub(u64::from(depth > 0)),
+                address: self.namer.kernel_stand_in(address.wrapping_sub(u64::from(depth > 0))),
             };
             let (frame, new) = recorder.frame(location);
             frames.push(frame);
@@ -147,9 +149,17 @@ impl Stacks {
         let reach =
             if sample.stack.is_empty() && matches!(reach, Reach::Short(_)) { Reach::Cut } else { reach };
         let needed = match &reach {
-            Reach::Whole(root) => root.saturating_sub(stack.address) as usize,
-            Reach::Short(_) if sample.stack.len() < SHALLOW_BYTES => SHALLOW_BYTES,
-            Reach::Short(_) => usize::MAX,
+            Reach::Whole(root) => {
+                self.roots.insert(sample.tid, *root);
+                root.saturating_sub(stack.address) as usize
+            }
+            Reach::Short(_) => {
+                let depth = self.roots.get(&sample.tid).and_then(|root| root.checked_sub(stack.address));
+                depth
+                    .map(|depth| depth as usize)
+                    .filter(|&depth| depth > sample.stack.len())
+                    .unwrap_or(usize::MAX)
+            }
             Reach::Cut => 0,
         };
         // Probes copy a size of their own.
@@ -301,6 +311,9 @@ impl Stacks {
     /// Enters the samples that are still waiting, so that the interval can be sealed.
     pub fn tick(&mut self, recorder: &mut Recorder) {
         let mut wishes = self.wishes.lock();
+        if self.roots.len() > MAX_ROOTS {
+            self.roots.clear();
+        }
         let (bytes, samples) = std::mem::take(&mut self.needed);
         (wishes.stack_bytes, wishes.samples) = (wishes.stack_bytes.max(bytes), wishes.samples + samples);
         self.deep.retain(|tid, (_, stitcher)| {

@@ -6,17 +6,25 @@
 use super::Nanos;
 
 const PRECISION_BITS: u32 = 7;
+/// The rest of a bucket's word is its number.
+const COUNT_BITS: u32 = 51;
+const MAX_COUNT: u64 = (1 << COUNT_BITS) - 1;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Histogram {
-    /// (lowest value of the bucket, count), sorted.
-    buckets: Vec<(Nanos, u64)>,
+    /// Sorted.
+    buckets: Vec<u64>,
     max: Nanos,
 }
 
-/// The bits of `value` that its bucket does not tell apart.
-fn blur(value: Nanos) -> u64 {
-    (1 << value.0.max(1).ilog2().saturating_sub(PRECISION_BITS)) - 1
+fn bucket_of(value: Nanos) -> u64 {
+    let shift = value.0.max(1).ilog2().saturating_sub(PRECISION_BITS);
+    (u64::from(shift) << PRECISION_BITS) + (value.0 >> shift)
+}
+
+fn highest_in(bucket: u64) -> Nanos {
+    let shift = (bucket >> PRECISION_BITS).saturating_sub(1);
+    Nanos((bucket - (shift << PRECISION_BITS)) << shift | ((1 << shift) - 1))
 }
 
 impl Histogram {
@@ -25,12 +33,18 @@ impl Histogram {
     }
 
     pub fn record_many(&mut self, value: Nanos, count: u64) {
-        let lowest = Nanos(value.0 & !blur(value));
-        match self.buckets.binary_search_by_key(&lowest, |bucket| bucket.0) {
-            Ok(at) => self.buckets[at].1 = self.buckets[at].1.saturating_add(count),
-            Err(at) => self.buckets.insert(at, (lowest, count)),
-        }
+        let bucket = bucket_of(value);
+        let found = self.buckets.binary_search_by_key(&bucket, |word| word >> COUNT_BITS);
+        let at = found.unwrap_or_else(|at| {
+            self.buckets.insert(at, bucket << COUNT_BITS);
+            at
+        });
+        self.buckets[at] += count.min(MAX_COUNT - (self.buckets[at] & MAX_COUNT));
         self.max = self.max.max(value);
+    }
+
+    pub fn shrink_to_fit(&mut self) {
+        self.buckets.shrink_to_fit();
     }
 
     pub fn merge(&mut self, other: &Self) {
@@ -42,11 +56,11 @@ impl Histogram {
     /// The highest value of each bucket in use, with its count, in rising order. Recording these
     /// again gives the same histogram.
     pub fn buckets(&self) -> impl Iterator<Item = (Nanos, u64)> {
-        self.buckets.iter().map(|&(lowest, count)| (Nanos(lowest.0 | blur(lowest)).min(self.max), count))
+        self.buckets.iter().map(|word| (highest_in(word >> COUNT_BITS).min(self.max), word & MAX_COUNT))
     }
 
     pub fn count(&self) -> u64 {
-        self.buckets.iter().fold(0, |sum, bucket| sum.saturating_add(bucket.1))
+        self.buckets.iter().fold(0, |sum, word| sum + (word & MAX_COUNT))
     }
 
     /// The value that `percent` of all values do not exceed. 100 gives the exact maximum.

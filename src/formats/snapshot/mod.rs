@@ -9,7 +9,9 @@ mod timeline;
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::io::{self, Read, Write};
+use std::io::{self, BufWriter, IntoInnerError, Read, Write};
+
+use serde::Serialize;
 
 pub use self::shelf::{Card, annotate, at_hand, save_new};
 use crate::model::Recording;
@@ -20,9 +22,11 @@ const VERSION: u32 = 1;
 /// A reader that does not know such a section must refuse the file instead of skipping it.
 const REQUIRED: u32 = 1;
 const COMPRESSION_LEVEL: i32 = 1;
+const WINDOW_BITS: u32 = 17;
 /// Of a section, both as stored and unpacked. A recording's bounds keep it far below this.
 const MAX_SECTION_BYTES: u64 = 1 << 30;
 
+type Content = BufWriter<zstd::Encoder<'static, Vec<u8>>>;
 type Tag = [u8; 4];
 const ABOUT: Tag = *b"META";
 const TABLES: Tag = *b"TABL";
@@ -65,34 +69,39 @@ fn checksum(head: &[u8], body: &[u8]) -> [u8; 4] {
     hasher.finalize().to_le_bytes()
 }
 
-fn write_section(out: &mut dyn Write, tag: Tag, flags: u32, content: &[u8]) -> io::Result<()> {
-    let body = zstd::bulk::compress(content, COMPRESSION_LEVEL)?;
+/// Compresses the content as it comes, so that it is never held whole.
+fn stream_section(
+    out: &mut dyn Write,
+    tag: Tag,
+    flags: u32,
+    fill: impl FnOnce(&mut Content) -> io::Result<()>,
+) -> io::Result<()> {
+    let mut encoder = zstd::Encoder::new(Vec::new(), COMPRESSION_LEVEL)?;
+    encoder.window_log(WINDOW_BITS)?;
+    let mut content = BufWriter::new(encoder);
+    fill(&mut content)?;
+    let body = content.into_inner().map_err(IntoInnerError::into_error)?.finish()?;
     let head = [&tag[..], &flags.to_le_bytes(), &(body.len() as u64).to_le_bytes()].concat();
     [&head[..], &body, &checksum(&head, &body)].iter().try_for_each(|part| out.write_all(part))
+}
+
+fn write_section(out: &mut dyn Write, tag: Tag, flags: u32, bytes: &[u8]) -> io::Result<()> {
+    stream_section(out, tag, flags, |content| content.write_all(bytes))
+}
+
+fn write_fields(out: &mut dyn Write, tag: Tag, fields: &impl Serialize) -> io::Result<()> {
+    stream_section(out, tag, REQUIRED, |content| {
+        postcard::to_io(fields, content).map(drop).map_err(io::Error::other)
+    })
 }
 
 pub fn write(recording: &Recording, out: &mut dyn Write) -> io::Result<()> {
     out.write_all(MAGIC)?;
     out.write_all(&VERSION.to_le_bytes())?;
     write_section(out, ABOUT, REQUIRED, &serde_json::to_vec(&about::About::of(recording))?)?;
-    write_section(
-        out,
-        TABLES,
-        REQUIRED,
-        &postcard::to_stdvec(&tables::Tables::of(recording)).map_err(io::Error::other)?,
-    )?;
-    write_section(
-        out,
-        TIMELINE,
-        REQUIRED,
-        &postcard::to_stdvec(&timeline::Intervals(recording)).map_err(io::Error::other)?,
-    )?;
-    write_section(
-        out,
-        CODE,
-        REQUIRED,
-        &postcard::to_stdvec(&code::Code::of(recording)).map_err(io::Error::other)?,
-    )?;
+    write_fields(out, TABLES, &tables::of(recording))?;
+    write_fields(out, TIMELINE, &timeline::Intervals(recording))?;
+    write_fields(out, CODE, &code::Code::of(recording))?;
     write_section(out, END, REQUIRED, &[])
 }
 

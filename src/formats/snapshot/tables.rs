@@ -5,11 +5,12 @@
 use std::collections::BTreeSet;
 use std::sync::LazyLock;
 
-use serde::{Deserialize, Serialize};
+use serde::ser::SerializeSeq;
+use serde::{Deserialize, Serialize, Serializer};
 
 use crate::model::{
     Cause, Frame, Function, Id, Location, Look, Marker, Module, Nanos, Origin, Pid, Reason, Recording, Role,
-    Site, SourceLine, StackNode, Table, Task, TaskKey, Text, Tid, Unnamed,
+    Site, SourceLine, StackId, StackNode, Table, Task, TaskKey, Text, Tid, Unnamed,
 };
 
 /// Stored as the position in these lists.
@@ -42,14 +43,25 @@ static UNNAMED: LazyLock<Vec<Option<Unnamed>>> = LazyLock::new(|| {
 });
 
 #[derive(Serialize, Deserialize)]
-pub struct Tables {
+pub struct Tables<Frames = Vec<StoredFrame>, Stacks = Vec<(u32, u32)>> {
     modules: Vec<StoredModule>,
     functions: Vec<StoredFunction>,
     files: Vec<String>,
-    frames: Vec<StoredFrame>,
+    frames: Frames,
     /// How many rows back the caller is, or 0 for none; and the frame.
-    stacks: Vec<(u32, u32)>,
+    stacks: Stacks,
     tasks: Vec<StoredTask>,
+}
+
+/// A long table for writing, with what makes the copy of one row at a time.
+struct Rows<'a, I, T, F>(&'a Table<I, T>, F);
+
+impl<I: Id, T: Clone, R: Serialize, F: Fn(I, &T) -> R> Serialize for Rows<'_, I, T, F> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let mut rows = serializer.serialize_seq(Some(self.0.len()))?;
+        self.0.iter().try_for_each(|(id, row)| rows.serialize_element(&self.1(id, row)))?;
+        rows.end()
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -69,7 +81,7 @@ struct StoredFunction {
 }
 
 #[derive(Serialize, Deserialize)]
-struct StoredFrame {
+pub struct StoredFrame {
     location: StoredLocation,
     functions: Vec<u32>,
     /// A row of `files`, and the line in it.
@@ -172,67 +184,65 @@ impl StoredLocation {
     }
 }
 
-impl Tables {
-    pub fn of(recording: &Recording) -> Self {
-        let module = |module: &Module| StoredModule {
-            name: module.name.to_string(),
-            path: module.path.to_string(),
-            build_id: module.build_id.as_ref().map(Text::to_string),
-            origin: code(&ORIGINS, module.origin),
-        };
-        let function = |function: &Function| StoredFunction {
-            name: function.name.to_string(),
-            module: function.module.to_string(),
-            origin: code(&ORIGINS, function.origin),
-            unnamed: code(&UNNAMED, function.unnamed),
-        };
-        // A snapshot gets passed around, and must not tell where the host's kernel is loaded.
-        let in_kernel = |frame: &Frame| match frame.location {
-            Location::Native { module, address } if recording.modules[module].origin == Origin::Kernel => {
-                Some(address)
-            }
-            _ => None,
-        };
-        let kernel_base = recording.frames.rows().filter_map(in_kernel).min().unwrap_or(0);
-        let lines = recording.frames.rows().flat_map(|frame| frame.lines.iter().flatten());
-        let files = Vec::from_iter(lines.map(|line| &line.file).collect::<BTreeSet<_>>());
+pub fn of(recording: &Recording) -> impl Serialize {
+    let module = |module: &Module| StoredModule {
+        name: module.name.to_string(),
+        path: module.path.to_string(),
+        build_id: module.build_id.as_ref().map(Text::to_string),
+        origin: code(&ORIGINS, module.origin),
+    };
+    let function = |function: &Function| StoredFunction {
+        name: function.name.to_string(),
+        module: function.module.to_string(),
+        origin: code(&ORIGINS, function.origin),
+        unnamed: code(&UNNAMED, function.unnamed),
+    };
+    // A snapshot gets passed around, and must not tell where the host's kernel is loaded.
+    let in_kernel = |frame: &Frame| match frame.location {
+        Location::Native { module, address } if recording.modules[module].origin == Origin::Kernel => {
+            Some(address)
+        }
+        _ => None,
+    };
+    let kernel_base = recording.frames.rows().filter_map(in_kernel).min().unwrap_or(0);
+    let lines = recording.frames.rows().flat_map(|frame| frame.lines.iter().flatten());
+    let files = Vec::from_iter(lines.map(|line| &line.file).collect::<BTreeSet<_>>());
+    let (paths, roles) = (files.iter().map(ToString::to_string).collect(), roles());
+    let frame = move |_, frame: &Frame| {
         let line = |line: &Option<SourceLine>| {
             let line = line.as_ref()?;
             Some((files.binary_search(&&line.file).ok()? as u32, line.line))
         };
-        let roles = roles();
-        let frame = |frame: &Frame| {
-            let location =
-                in_kernel(frame).map_or(frame.location, |address| frame.location.at(address - kernel_base));
-            StoredFrame {
-                location: StoredLocation::of(location),
-                site: StoredSite::of(frame, &roles),
-                functions: frame.functions.iter().map(|function| function.0).collect(),
-                lines: frame.lines.iter().map(line).collect(),
-            }
-        };
-        let task = |task: &Task| StoredTask {
-            pid: task.pid.0,
-            tid: task.key.tid.0,
-            name: task.name.to_string(),
-            start: task.key.start.0,
-            end: task.end.map(|end| end.0),
-            last_cpu: task.last_cpu,
-        };
-        let stacks = recording
-            .stacks
-            .iter()
-            .map(|(id, node)| (node.caller.map_or(0, |caller| id.0 - caller.0), node.frame.0));
-        Self {
-            modules: recording.modules.rows().map(module).collect(),
-            functions: recording.functions.rows().map(function).collect(),
-            frames: recording.frames.rows().map(frame).collect(),
-            files: files.iter().map(ToString::to_string).collect(),
-            stacks: stacks.collect(),
-            tasks: recording.tasks.rows().map(task).collect(),
+        let location =
+            in_kernel(frame).map_or(frame.location, |address| frame.location.at(address - kernel_base));
+        StoredFrame {
+            location: StoredLocation::of(location),
+            site: StoredSite::of(frame, &roles),
+            functions: frame.functions.iter().map(|function| function.0).collect(),
+            lines: frame.lines.iter().map(line).collect(),
         }
+    };
+    let task = |task: &Task| StoredTask {
+        pid: task.pid.0,
+        tid: task.key.tid.0,
+        name: task.name.to_string(),
+        start: task.key.start.0,
+        end: task.end.map(|end| end.0),
+        last_cpu: task.last_cpu,
+    };
+    let stack =
+        |id: StackId, node: &StackNode| (node.caller.map_or(0, |caller| id.0 - caller.0), node.frame.0);
+    Tables {
+        modules: recording.modules.rows().map(module).collect(),
+        functions: recording.functions.rows().map(function).collect(),
+        frames: Rows(&recording.frames, frame),
+        files: paths,
+        stacks: Rows(&recording.stacks, stack),
+        tasks: recording.tasks.rows().map(task).collect(),
     }
+}
 
+impl Tables {
     /// `None` if any row refers to one that does not exist.
     pub fn restore(self, recording: &mut Recording) -> Option<()> {
         let Recording { modules, functions, .. } = recording;

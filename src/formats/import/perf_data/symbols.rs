@@ -143,7 +143,7 @@ impl Symbols {
                     // Each of its modules moves by itself.
                     let shift = self.kernel_shift.filter(|&shift| shift == 0 || *module.name == *"kernel")?;
                     return Some(vec![(
-                        Function::named(module, kernel.name(address.wrapping_add(shift))?.0),
+                        Function::named(module, kernel.function(address.wrapping_add(shift))?.name),
                         None,
                     )]);
                 } else if let Some(&pid) = owners.get(&id) {
