@@ -5,23 +5,26 @@ use std::io::{BufRead, BufReader};
 use std::ops::Range;
 
 use super::demangle::demangle;
-use super::packed::Packed;
 use super::symbols::{name_at, obscurity};
 use crate::model::Text;
 
 /// The list has no sizes, so a function ends at the next symbol or, before a hole, after this.
 const MAX_FUNCTION_BYTES: u64 = 128 << 10;
 
-const BLOCK_BYTES: usize = 8 << 10;
-/// Symbols from one entry of the index to the next.
-const RUN: usize = 64;
+/// Symbols that are compressed together.
+const RUN: usize = 256;
 
-/// There are a hundred thousand, of which a run needs a few hundred.
+/// There are a hundred thousand, of which a recording needs a few hundred.
 pub struct KernelSymbols {
-    /// By address: the low half of that, the plainest name there, and a zero.
-    records: Packed,
-    /// The address and the place of the first record of each run. The high half of the address is that of the whole run.
-    runs: Vec<(u64, usize)>,
+    runs: Vec<Run>,
+}
+
+/// Neighbours whose addresses have the same high half.
+struct Run {
+    first: u64,
+    /// For each address: its low half, the plainest name there, and a zero.
+    packed: Box<[u8]>,
+    unpacked_bytes: usize,
 }
 
 pub struct KernelFunction {
@@ -72,22 +75,29 @@ impl KernelSymbols {
             a.0.cmp(&b.0).then_with(|| obscurity(name_at(&names, a.1)).cmp(&obscurity(name_at(&names, b.1))))
         });
         starts.dedup_by_key(|start| start.0);
-        let (mut records, mut runs) = (Vec::new(), Vec::new());
-        for run in starts.chunk_by(|a, b| a.0 >> 32 == b.0 >> 32).flat_map(|near| near.chunks(RUN)) {
-            runs.push((run[0].0, records.len()));
+        let (mut compressor, mut records) = (zstd::bulk::Compressor::default(), Vec::new());
+        let _ = compressor.set_compression_level(1);
+        let pack = |run: &[(u64, u32)]| {
+            records.clear();
             for &(address, name) in run {
-                records
-                    .extend((address as u32).to_le_bytes().iter().chain(name_at(&names, name)).chain(&[0]));
+                records.extend((address as u32).to_le_bytes());
+                records.extend(name_at(&names, name));
+                records.push(0);
             }
-        }
-        drop((starts, names));
-        Self { records: Packed::new(records, BLOCK_BYTES), runs }
+            Some(Run {
+                first: run[0].0,
+                packed: compressor.compress(&records).ok()?[..].into(),
+                unpacked_bytes: records.len(),
+            })
+        };
+        let runs = starts.chunk_by(|a, b| a.0 >> 32 == b.0 >> 32).flat_map(|near| near.chunks(RUN));
+        Self { runs: runs.filter_map(pack).collect() }
     }
 
     pub fn function(&self, address: u64) -> Option<KernelFunction> {
-        let (before, after) = self.runs.split_at(self.runs.partition_point(|run| run.0 <= address));
-        let &(first, place) = before.last()?;
-        let run = self.records.read(place..after.first().map_or(usize::MAX, |run| run.1));
+        let (before, after) = self.runs.split_at(self.runs.partition_point(|run| run.first <= address));
+        let Run { first, packed, unpacked_bytes } = before.last()?;
+        let run = zstd::bulk::decompress(packed, *unpacked_bytes).ok()?;
         let mut rest = &run[..];
         let records = std::iter::from_fn(|| {
             let (low, tail) = rest.split_first_chunk()?;
@@ -97,7 +107,7 @@ impl KernelSymbols {
         });
         let mut records = records.peekable();
         let (start, entry) = std::iter::from_fn(|| records.next_if(|record| record.0 <= address)).last()?;
-        let next = records.next().map(|record| record.0).or(after.first().map(|run| run.0));
+        let next = records.next().map(|record| record.0).or(after.first().map(|run| run.first));
         let addresses = start..start.saturating_add(MAX_FUNCTION_BYTES).min(next.unwrap_or(u64::MAX));
         let entry = String::from_utf8_lossy(addresses.contains(&address).then_some(entry)?);
         let (name, module) =

@@ -44,6 +44,8 @@ const NAMING_PATIENCE: Duration = Duration::from_millis(40);
 const FINAL_NAMING_PATIENCE: Duration = Duration::from_secs(20);
 const TOO_SHORT: &str = "over a fifth of the CPU time is not in the flame, because its threads ended between two samples; raise -F";
 const MAX_NOTICES: usize = 20;
+/// Merged intervals and saved snapshots leave holes in the heap.
+const TRIM_PERIOD: Nanos = Nanos::millis(10_000);
 /// A runtime has had the time to start, and to write its map, after this many samples.
 const SAMPLES_TO_ADVISE: u64 = 100;
 
@@ -357,6 +359,7 @@ impl Collector {
     }
 
     fn tick(&mut self, end: Nanos, cost: Nanos) {
+        let began = self.recording().duration();
         let interval = Interval {
             end,
             cost,
@@ -383,6 +386,9 @@ impl Collector {
             self.threads.renumber(&tasks);
             self.waits.renumber(&tasks);
             self.traces.calls.renumber(&tasks);
+        }
+        if began.0 / TRIM_PERIOD.0 != end.0 / TRIM_PERIOD.0 {
+            crate::sys::memory::return_free_pages();
         }
     }
 

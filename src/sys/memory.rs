@@ -8,3 +8,12 @@ pub fn return_large_blocks() {
         libc::mallopt(libc::M_MMAP_THRESHOLD, 128 << 10);
     }
 }
+
+/// Gives the system the free pages that lie between blocks in use.
+pub fn return_free_pages() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it touches only memory that the allocator has as free, under each arena's lock.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}

@@ -32,6 +32,9 @@ const MAX_NESTING: isize = 4096;
 /// A library's units, such as libc's. Packing more would hold up its names.
 const PACKED_BYTES: Range<u64> = 2 << 20..16 << 20;
 const PACKED_BLOCK_BYTES: usize = 128 << 10;
+/// A packed unit below this size is quick to read again, so few of those are kept.
+const SMALL_UNIT_BYTES: usize = 64 << 10;
+const MAX_SMALL_UNITS: usize = 24;
 
 type Reader = EndianReader<LittleEndian, Arc<[u8]>>;
 
@@ -45,10 +48,15 @@ pub struct Dwarf {
     /// Sorted: a range of addresses, and the offset of its unit.
     index: Vec<(gimli::Range, DebugInfoOffset)>,
     /// Absent for a unit that refers to others.
-    units: RefCell<FxHashMap<usize, Option<Context<Reader>>>>,
+    units: RefCell<FxHashMap<usize, Option<Unit>>>,
     whole: OnceCell<Option<Context<Reader>>>,
     /// The `.dwp` file, which holds all of a binary's split units.
     package: OnceCell<Option<DwarfPackage<Reader>>>,
+}
+
+struct Unit {
+    context: Context<Reader>,
+    is_small: bool,
 }
 
 fn reader(elf: &Elf, id: SectionId, name: Option<&str>) -> Reader {
@@ -156,7 +164,7 @@ impl Dwarf {
         Some(dwarf)
     }
 
-    fn unit_alone(&self, DebugInfoOffset(start): DebugInfoOffset) -> Option<Context<Reader>> {
+    fn unit_alone(&self, DebugInfoOffset(start): DebugInfoOffset) -> Option<Unit> {
         let (length, format) = self
             .part(start..start.saturating_add(12))?
             .debug_info
@@ -177,7 +185,7 @@ impl Dwarf {
             return None;
         }
         dwarf.debug_aranges = Reader::new(Arc::default(), LittleEndian).into();
-        context(dwarf)
+        Some(Unit { context: context(dwarf)?, is_small: self.packed.is_some() && length < SMALL_UNIT_BYTES })
     }
 
     fn split_unit(
@@ -236,7 +244,13 @@ impl Dwarf {
             .filter(|(range, _)| address < range.end);
         let mut units = self.units.borrow_mut();
         let unit = indexed.and_then(|&(_, offset)| {
-            units.entry(offset.0).or_insert_with(|| self.unit_alone(offset)).as_ref()
+            let is_small = |unit: &Option<Unit>| unit.as_ref().is_some_and(|unit| unit.is_small);
+            if !units.contains_key(&offset.0)
+                && units.values().filter(|unit| is_small(unit)).count() >= MAX_SMALL_UNITS
+            {
+                units.retain(|_, unit| !is_small(unit));
+            }
+            Some(&units.entry(offset.0).or_insert_with(|| self.unit_alone(offset)).as_ref()?.context)
         });
         let whole = || context(self.part(0..usize::MAX)?);
         let Some(context) = unit.or_else(|| self.whole.get_or_init(whole).as_ref()) else {

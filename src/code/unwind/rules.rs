@@ -8,6 +8,8 @@ use crate::code::{AddressSpace, Binary, Region, tableless};
 use crate::model::{Location, Registers};
 
 const MAX_CACHED: usize = 100_000;
+/// An interrupt can land anywhere, and most such places never come again.
+const MAX_INTERRUPTED: usize = 3500;
 /// Start-up code has no unwind table in the dynamic loader or in musl. It is this short.
 const ENTRY_CODE_BYTES: u64 = 48;
 /// Enough for any call, and for the sequences that are recognised.
@@ -15,7 +17,8 @@ const GLANCE_BYTES: u64 = 9;
 
 #[derive(Default)]
 pub struct Rules {
-    rules: FxHashMap<Location, Rule>,
+    /// At calls, and where a thread was interrupted.
+    rules: [FxHashMap<Location, Rule>; 2],
     /// Whether a call ends with the byte at each of these places.
     calls: FxHashMap<Location, bool>,
     context: Context,
@@ -64,13 +67,11 @@ impl Rules {
         let (Some(binary), Location::Native { address, .. }) = (region.binary(), location) else {
             return Rule::Missing;
         };
-        if self.rules.len() > MAX_CACHED {
-            self.rules.clear();
+        let rules = &mut self.rules[usize::from(interrupted)];
+        if rules.len() > if interrupted { MAX_INTERRUPTED } else { MAX_CACHED } {
+            rules.clear();
         }
-        *self
-            .rules
-            .entry(location)
-            .or_insert_with(|| classify(binary, address, interrupted, &mut self.context))
+        *rules.entry(location).or_insert_with(|| classify(binary, address, interrupted, &mut self.context))
     }
 
     /// False only if it cannot be one. Generated code is not read, so any address in it may be.

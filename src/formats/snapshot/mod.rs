@@ -22,7 +22,7 @@ const VERSION: u32 = 1;
 /// A reader that does not know such a section must refuse the file instead of skipping it.
 const REQUIRED: u32 = 1;
 const COMPRESSION_LEVEL: i32 = 1;
-const WINDOW_BITS: u32 = 17;
+const WINDOW_BITS: u32 = 16;
 /// Of a section, both as stored and unpacked. A recording's bounds keep it far below this.
 const MAX_SECTION_BYTES: u64 = 1 << 30;
 
