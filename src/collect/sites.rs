@@ -14,12 +14,16 @@ use crate::sys::ptrace::read_memory;
 const MAX_FUNCTION_BYTES: u64 = 128 << 10;
 const PAGE: u64 = 4096;
 const LONGEST_INSTRUCTION: u64 = 15;
-/// About 4 MB. Routines are dropped then, and decoded again if they are needed.
-const MAX_INSTRUCTIONS: usize = 150_000;
+/// All code is dropped then, and read again if it is needed.
+const MAX_CODE_BYTES: usize = 2 << 20;
+/// Past this, the routines in which an interval found no new address are dropped. Their code stays.
+const MAX_INSTRUCTIONS: usize = 10_000;
 
 struct Decoded {
-    routine: Routine,
+    routine: Option<Routine>,
     code: Arc<[u8]>,
+    /// In this interval.
+    is_used: bool,
     /// It is generated code from an earlier interval, which may have been added to.
     is_stale: bool,
 }
@@ -69,11 +73,12 @@ impl Sites {
             extent.start.max(place.region.binary().map_or(Some(0), |binary| binary.segment_start(address))?);
         let key = place.location.at(extent.start);
         if self.decoded.get(&key).is_none_or(|decoded| decoded.is_stale) {
-            let code = place.read(extent.clone())?;
-            let routine = Routine::decode(Arch::NATIVE, extent.start, &code);
-            self.decoded.insert(key, Decoded { routine, code: code.into(), is_stale: false });
+            let code = place.read(extent.clone())?.into();
+            self.decoded.insert(key, Decoded { routine: None, code, is_used: true, is_stale: false });
         }
-        let routine = &self.decoded.get(&key)?.routine;
+        let Decoded { routine, code, is_used, .. } = self.decoded.get_mut(&key)?;
+        *is_used = true;
+        let routine = routine.get_or_insert_with(|| Routine::decode(Arch::NATIVE, extent.start, code));
         Some((routine.site(address)?, routine.length_at(address)))
     }
 
@@ -82,12 +87,15 @@ impl Sites {
     }
 
     pub fn tick(&mut self) {
-        if self.decoded.values().map(|decoded| decoded.routine.instructions()).sum::<usize>()
-            > MAX_INSTRUCTIONS
-        {
+        if self.decoded.values().map(|decoded| decoded.code.len()).sum::<usize>() > MAX_CODE_BYTES {
             self.decoded.clear();
         }
+        let routines = self.decoded.values().filter_map(|decoded| decoded.routine.as_ref());
+        let is_full = routines.map(Routine::instructions).sum::<usize>() > MAX_INSTRUCTIONS;
         for (start, decoded) in &mut self.decoded {
+            if !std::mem::take(&mut decoded.is_used) && is_full {
+                decoded.routine = None;
+            }
             decoded.is_stale = matches!(start, Location::Jit { .. });
         }
     }

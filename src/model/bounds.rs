@@ -1,7 +1,6 @@
 //! Keeps a recording's size independent of its length, by giving up detail but never weight.
 
 use std::cmp::Reverse;
-use std::ops::Range;
 use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -23,7 +22,7 @@ pub struct Limits {
 
 impl Default for Limits {
     fn default() -> Self {
-        Self { recent: 128, blocks: 32, entries: 16_384, stacks: 400_000, dead_tasks: 4096 }
+        Self { recent: 128, blocks: 24, entries: 16_384, stacks: 400_000, dead_tasks: 4096 }
     }
 }
 
@@ -39,42 +38,46 @@ impl Limits {
 pub struct Blocks {
     count: usize,
     length: Nanos,
+    /// The first ones, which still have half that length. They pair up one pair at a time, since
+    /// a reader may hold the old ones while the new ones are made.
+    halves: usize,
 }
 
 impl Default for Blocks {
     fn default() -> Self {
-        Self { count: 0, length: Nanos::SECOND }
+        Self { count: 0, length: Nanos::SECOND, halves: 0 }
     }
+}
+
+fn absorb_next(intervals: &mut Vec<Arc<Interval>>, at: usize) -> usize {
+    let next = intervals.remove(at + 1);
+    Arc::make_mut(&mut intervals[at]).absorb(&next);
+    at
 }
 
 impl Blocks {
     /// Moves the oldest interval that is no longer recent into the blocks, and says which changed.
-    pub fn merge_old(&mut self, intervals: &mut Vec<Arc<Interval>>, limits: &Limits) -> Option<Range<usize>> {
+    pub fn merge_old(&mut self, intervals: &mut Vec<Arc<Interval>>, limits: &Limits) -> Vec<usize> {
         if intervals.len() - self.count <= limits.recent {
-            return None;
+            return Vec::new();
         }
-        let absorb_next = |intervals: &mut Vec<Arc<Interval>>, at: usize| {
-            let next = intervals.remove(at + 1);
-            Arc::make_mut(&mut intervals[at]).absorb(&next);
-        };
-        let oldest = intervals[self.count].length();
-        match self.count.checked_sub(1) {
-            // Intervals are a little off their nominal length, so take whichever is nearer.
-            Some(last) if intervals[last].length() + Nanos(oldest.0 / 2) < self.length => {
-                absorb_next(intervals, last);
-                Some(last..self.count)
-            }
-            _ if self.count < limits.blocks => {
-                self.count += 1;
-                None
-            }
-            _ => {
-                let pairs = self.count / 2;
-                (0..pairs).for_each(|at| absorb_next(intervals, at));
-                *self = Self { count: self.count - pairs + 1, length: self.length + self.length };
-                Some(0..pairs)
-            }
+        // Intervals are a little off their nominal length, so take whichever is nearer.
+        let half = Nanos(intervals[self.count].length().0 / 2);
+        let has_room = self.count > 0 && intervals[self.count - 1].length() + half < self.length;
+        if !has_room && self.count >= limits.blocks && self.halves < 2 {
+            (self.halves, self.length) = (self.count, self.length + self.length);
         }
+        let mut changed = Vec::new();
+        if self.halves >= 2 {
+            (self.halves, self.count) = (self.halves - 2, self.count - 1);
+            changed.push(absorb_next(intervals, self.halves));
+        }
+        if has_room {
+            changed.push(absorb_next(intervals, self.count - 1));
+        } else {
+            self.count += 1;
+        }
+        changed
     }
 }
 

@@ -172,11 +172,9 @@ impl Recorder {
         interval.activity = self.activity.drain().collect();
         interval.fold();
         self.recording.intervals.push(Arc::new(interval));
-        if let Some(merged) = self.blocks.merge_old(&mut self.recording.intervals, &self.limits) {
+        for block in self.blocks.merge_old(&mut self.recording.intervals, &self.limits) {
             let other = self.marker_stack(Marker::Other);
-            for block in &mut self.recording.intervals[merged] {
-                bounds::fold_rare_entries(block, other, self.limits.entries);
-            }
+            bounds::fold_rare_entries(&mut self.recording.intervals[block], other, self.limits.entries);
         }
     }
 
