@@ -88,7 +88,7 @@ pub fn memory(lab: &Lab) {
     let growth = (megabytes(&recorder) / early - 1.0) * 100.0;
     row(
         "peak memory on Redis, with the rings: after a minute; after ten",
-        format!("{early:.1} MB, {:.2} of perf's; {growth:.0}% more", early / theirs),
+        format!("{early:.1} MB, {:.2} of perf's; {growth:.1}% more", early / theirs),
         "40 MB; 10%",
     );
     let whole = lab.profile("minute.stall").number("/samples/whole_pct");

@@ -22,7 +22,7 @@ pub struct Limits {
 
 impl Default for Limits {
     fn default() -> Self {
-        Self { recent: 128, blocks: 24, entries: 16_384, stacks: 400_000, dead_tasks: 4096 }
+        Self { recent: 128, blocks: 16, entries: 16_384, stacks: 400_000, dead_tasks: 4096 }
     }
 }
 
