@@ -62,10 +62,10 @@ pub fn pace(lab: &Lab) {
         .sum::<f64>();
     row("`s` to a saved file", format!("{save:.2} s"), "0.1 s");
     let keys = Vec::from_iter(keys.into_iter().map(|times| median(times).unwrap()));
-    let slowest = keys.iter().copied().fold(0.0, f64::max);
+    let (slowest, key) = keys.iter().copied().zip(KEYS.chars()).max_by(|a, b| a.0.total_cmp(&b.0)).unwrap();
     row(
         "key to redraw: the median key; the slowest",
-        format!("{:.1} ms; {slowest:.1} ms", median(keys).unwrap()),
+        format!("{:.1} ms; {slowest:.1} ms, for {key:?}", median(keys).unwrap()),
         "16 ms",
     );
     row("bytes to the terminal: live; paused", format!("{:.1} KB/s; {paused:.0}", live / 1e3), "20 KB/s; 0");

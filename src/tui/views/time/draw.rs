@@ -183,6 +183,12 @@ fn heat_map(state: &State, canvas: &mut Canvas, area: Rect, scope: &Scope, steps
     let span = (high / low).max(4.0).ln();
     let level =
         |value: Nanos| (((value.0 as f64 / low).ln() / span * height as f64) as usize).min(height - 1);
+    let shares = Vec::from_iter(columns.iter().map(|column| {
+        let mut counts = vec![0.0; height];
+        column.buckets().for_each(|(value, count)| counts[level(value)] += count as f64);
+        let total = column.count().max(1) as f64;
+        Vec::from_iter(counts.into_iter().map(|count| count / total))
+    }));
     for at in 0..height {
         let upper = Format::Time.show(low * (span * (at + 1) as f64 / height as f64).exp());
         let place = heading(
@@ -190,14 +196,11 @@ fn heat_map(state: &State, canvas: &mut Canvas, area: Rect, scope: &Scope, steps
             row(inside, height - 1 - at),
             Line::from(canvas.span(format!("to {upper:>7}"), Tone::Faint)).right_aligned(),
         );
-        let cell = |column: &Histogram| {
-            let count: f64 =
-                column.buckets().filter(|bucket| level(bucket.0) == at).map(|bucket| bucket.1 as f64).sum();
-            let (shade, tone) =
-                SHADES[[0.01, 0.1, 0.5].partition_point(|&limit| count / column.count() as f64 >= limit)];
-            canvas.span(if count > 0.0 { shade } else { " " }, tone)
+        let cell = |share: f64| {
+            let (shade, tone) = SHADES[[0.01, 0.1, 0.5].partition_point(|&limit| share >= limit)];
+            canvas.span(if share > 0.0 { shade } else { " " }, tone)
         };
-        let cells: Line = columns.iter().map(cell).collect();
+        let cells: Line = shares.iter().map(|column| cell(column[at])).collect();
         canvas.line(place, cells);
     }
     mark(canvas, inside, steps);
