@@ -16,6 +16,7 @@ pub struct Governor {
     credit: f64,
     checked: Nanos,
     pub is_paused: bool,
+    pub has_paused: bool,
 }
 
 impl Governor {
@@ -24,7 +25,15 @@ impl Governor {
         let (cost, horizon) =
             (if budget < 100.0 { cost.seconds() } else { 0.0 }, horizon.seconds().max(SAVING));
         let budget = budget / 100.0;
-        Self { budget, cost, horizon, credit: budget * horizon, checked: time, is_paused: false }
+        Self {
+            budget,
+            cost,
+            horizon,
+            credit: budget * horizon,
+            checked: time,
+            is_paused: false,
+            has_paused: false,
+        }
     }
 
     /// It has spent what it had saved, and so is one of those that share the budget.
@@ -38,6 +47,7 @@ impl Governor {
         let earned = (time - std::mem::replace(&mut self.checked, time)).seconds() * rate;
         self.credit = (self.credit + earned - records as f64 * self.cost).min(self.budget * self.horizon);
         let is_paused = self.credit < if self.is_paused { rate * SAVING } else { 0.0 };
+        self.has_paused |= is_paused;
         std::mem::replace(&mut self.is_paused, is_paused) != is_paused
     }
 }

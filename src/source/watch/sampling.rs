@@ -9,6 +9,8 @@ use crate::target::process;
 
 /// With more, replacing every event would hold up the rings for too long to be worth a shorter copy.
 const MAX_THREADS_TO_FIT: usize = 256;
+/// The rate is not lowered by only this much, where new events would slow the target down.
+const SLOWNESS_TO_FORGO: u32 = 2;
 
 impl Watch {
     /// Gives threads their events, or leaves them out until there are descriptors.
@@ -80,15 +82,17 @@ impl Watch {
             let wishes = self.request.wishes.lock();
             perf.better_size(wishes.stack_bytes, wishes.samples)
         };
-        // Events that a thread did not inherit make each of its switches dearer, which in a storm of them
-        // costs more than a shorter copy saves.
+        // Events that a thread did not inherit make each of its switches dearer. In a storm of them that can
+        // double a command's run time, which is far more than a shorter copy or a little lower rate saves.
+        let had_storm = self.request.launched && (self.governor.has_paused || self.governor.is_short());
         let covered = self.poller.living().filter(|thread| !self.roster.is_waiting(thread.1)).count();
         let is_crowd = Roster::is_crowd(covered, perf.descriptor_needs());
         let to_replace = if is_crowd { self.poller.stirring().count() } else { covered };
-        let may_shrink = to_replace <= MAX_THREADS_TO_FIT && !self.governor.is_short();
+        let may_shrink = to_replace <= MAX_THREADS_TO_FIT && !had_storm;
         let size = size.filter(|&size| may_shrink || perf.would_grow(size));
         let slowness = self.throttle.advise(std::mem::take(&mut perf.samples), time);
-        if size.is_none() && slowness == self.throttle.slowness {
+        let is_needless = had_storm && self.throttle.slowness == 1 && slowness <= SLOWNESS_TO_FORGO;
+        if size.is_none() && (slowness == self.throttle.slowness || is_needless) {
             return;
         }
         let (needs, mut left_out) = (perf.descriptor_needs(), Vec::new());
