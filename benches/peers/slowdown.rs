@@ -5,7 +5,7 @@ use rustix::process::Signal;
 use crate::support::{Lab, Process, Server, median, tool};
 use crate::{apart, perf, row};
 
-const ROUNDS: usize = 21;
+const ROUNDS: usize = 41;
 
 /// Of a process and its children, in nanoseconds.
 fn cpu_time(target: &Process) -> f64 {

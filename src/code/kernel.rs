@@ -1,7 +1,7 @@
 //! Kernel symbols, from /proc/kallsyms.
 
 use std::fs::File;
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Read};
 use std::ops::Range;
 
 use super::demangle::demangle;
@@ -35,43 +35,61 @@ pub struct KernelFunction {
 }
 
 /// The address, whether it is code, and the name, which a tab and a module in brackets may follow.
-fn parse(line: &str) -> Option<(u64, bool, &str)> {
-    let mut fields = line.splitn(3, ' ');
-    let address = u64::from_str_radix(fields.next()?, 16).ok().filter(|&address| address != 0)?;
-    Some((address, matches!(fields.next()?, "t" | "T" | "w" | "W"), fields.next()?))
+type Symbol<'a> = (u64, bool, &'a [u8]);
+
+fn parse(line: &[u8]) -> Option<Symbol<'_>> {
+    let (digits, [b' ', kind, b' ', name @ ..]) = line.split_at(line.iter().position(|&byte| byte == b' ')?)
+    else {
+        return None;
+    };
+    let push = |address: u64, &digit: &u8| Some(address << 4 | u64::from(char::from(digit).to_digit(16)?));
+    let address = digits.iter().try_fold(0, push).filter(|&address| address != 0)?;
+    Some((address, b"tTwW".contains(kind), name.trim_ascii_end()))
 }
 
-fn lines() -> impl Iterator<Item = String> {
-    File::open("/proc/kallsyms")
-        .into_iter()
-        .flat_map(|file| BufReader::new(file).lines().map_while(Result::ok))
+/// The first thing that `visit` finds. Reading the list is a third of a start, so the lines share a buffer.
+fn scan<T>(mut list: impl BufRead, mut visit: impl FnMut(Symbol) -> Option<T>) -> Option<T> {
+    let mut line = Vec::new();
+    while list.read_until(b'\n', &mut line).ok()? > 0 {
+        if let Some(found) = parse(&line).and_then(&mut visit) {
+            return Some(found);
+        }
+        line.clear();
+    }
+    None
+}
+
+fn kallsyms() -> Option<impl BufRead> {
+    File::open("/proc/kallsyms").ok().map(BufReader::new)
 }
 
 /// False when `kernel.kptr_restrict` or a container hides them.
 pub fn kernel_addresses_are_visible() -> bool {
-    lines().take(100).any(|line| parse(&line).is_some())
+    kallsyms().and_then(|list| scan(list.take(8 << 10), |_| Some(()))).is_some()
 }
 
 pub fn kernel_address(symbol: &str) -> Option<u64> {
-    lines().find_map(|line| parse(&line).filter(|found| found.2 == symbol).map(|found| found.0))
+    scan(kallsyms()?, |(address, _, name)| (name == symbol.as_bytes()).then_some(address))
 }
 
 impl KernelSymbols {
     pub fn read() -> Self {
-        Self::from_lines(lines())
+        kallsyms().map_or(Self { runs: Vec::new() }, Self::from_list)
     }
 
-    fn from_lines(lines: impl Iterator<Item = String>) -> Self {
+    fn from_list(list: impl BufRead) -> Self {
         let (mut starts, mut names) = (Vec::new(), Vec::new());
-        for line in lines {
+        scan(list, |(address, is_code, name)| {
             // `__pfx_` marks the padding before a function.
-            if let Some((address, true, name)) = parse(&line).filter(|symbol| !symbol.2.starts_with("__pfx_"))
-            {
+            if is_code && !name.starts_with(b"__pfx_") {
                 starts.push((address, names.len() as u32));
-                names.extend(name.bytes().chain([0]));
+                names.extend(name);
+                names.push(0);
             }
-        }
-        starts.sort_unstable_by(|a, b| {
+            None::<()>
+        });
+        // They come nearly in order, which only the stable sort makes use of.
+        starts.sort_by(|a, b| {
             a.0.cmp(&b.0).then_with(|| obscurity(name_at(&names, a.1)).cmp(&obscurity(name_at(&names, b.1))))
         });
         starts.dedup_by_key(|start| start.0);
@@ -124,7 +142,7 @@ mod tests {
     #[test]
     fn a_function_reaches_to_the_next_but_not_across_a_hole() {
         let lines = ["1000 T vfs_read", "1100 t copy.isra.0", "0000 T hidden", "900000 t probe\t[ext4]"];
-        let symbols = KernelSymbols::from_lines(lines.into_iter().map(String::from));
+        let symbols = KernelSymbols::from_list(lines.join("\n").as_bytes());
         let names = [0x10, 0x10ff, 0x1100, 0x800000, 0x900010]
             .map(|address| symbols.function(address).map(|it| (it.name, it.module)));
         let named = |name: &str, module: Option<&str>| Some((name.into(), module.map(Text::from)));
@@ -137,9 +155,9 @@ mod tests {
     #[test]
     fn every_function_of_a_long_list_is_found() {
         let start = |number: u64| 0xffff_8000 + number * 0x100;
-        let symbols = KernelSymbols::from_lines(
-            (0..2000).rev().map(|number| format!("{:x} t f{number}", start(number))),
-        );
+        let list =
+            String::from_iter((0..2000).rev().map(|number| format!("{:x} t f{number}\n", start(number))));
+        let symbols = KernelSymbols::from_list(list.as_bytes());
         for number in 0..1999 {
             let found = symbols.function(start(number) + 0xff).unwrap();
             assert_eq!(

@@ -9,12 +9,21 @@ use crate::target::process;
 
 /// Version 1 has no word for "no limit", only a huge number.
 const NO_LIMIT: u64 = 1 << 60;
+/// Limits seldom change and take two files in every group, so they are looked for at one read in this many.
+const READS_TO_A_SEARCH: u32 = 8;
 
+/// A limit, and the group that has it.
+type Limit = Option<(u64, PathBuf)>;
+
+#[derive(Default)]
 pub struct ConfinesReader {
     /// In each hierarchy, the target's group and then those above it, whose limits hold as well.
     groups: Vec<Vec<PathBuf>>,
     proc: PathBuf,
     contained: bool,
+    /// The tightest of CPU time and of memory.
+    limits: [Limit; 2],
+    reads: u32,
     totals: Delays,
     /// /proc/stat at the last read.
     stat: String,
@@ -90,8 +99,7 @@ impl ConfinesReader {
             groups: hierarchies.iter().filter_map(lineage).collect(),
             proc: "/proc".into(),
             contained,
-            totals: Delays::default(),
-            stat: String::new(),
+            ..Self::default()
         };
         // Most of version 1's hierarchies have none of the files.
         reader
@@ -101,19 +109,23 @@ impl ConfinesReader {
         reader
     }
 
-    /// The tightest limit, and the group that has it.
-    fn tightest(&self, limit: fn(&Path) -> Option<u64>) -> Option<(u64, &Path)> {
+    fn tightest(&self, limit: fn(&Path) -> Option<u64>) -> Limit {
         self.groups
             .iter()
             .flatten()
-            .filter_map(|folder| Some((limit(folder)?, folder.as_path())))
+            .filter_map(|folder| Some((limit(folder)?, folder.clone())))
             .min_by_key(|found| found.0)
     }
 
     /// Delays are those since the last read.
     pub fn read(&mut self, allowed: &[u32]) -> Confines {
+        if self.reads.is_multiple_of(READS_TO_A_SEARCH) {
+            self.limits = [self.tightest(quota), self.tightest(memory_limit)];
+        }
+        self.reads = self.reads.wrapping_add(1);
         let own = || self.groups.iter().map(|lineage| lineage[0].as_path());
-        let (quota, limit) = (self.tightest(quota), self.tightest(memory_limit));
+        let [quota, limit] =
+            self.limits.each_ref().map(|it| it.as_ref().map(|(limit, folder)| (*limit, folder.as_path())));
         let usage =
             |folder| number(folder, "memory.current").or_else(|| number(folder, "memory.usage_in_bytes"));
         let pressure = |resource: &str| {
@@ -157,13 +169,8 @@ mod tests {
     fn confines(files: &[(&str, &str)]) -> Confines {
         let root = tempfile::tempdir().unwrap();
         let groups = vec![["pod/app", "pod"].map(|group| root.path().join(group)).into()];
-        let mut reader = ConfinesReader {
-            groups,
-            proc: root.path().into(),
-            contained: true,
-            totals: Delays::default(),
-            stat: String::new(),
-        };
+        let mut reader =
+            ConfinesReader { groups, proc: root.path().into(), contained: true, ..Default::default() };
         ["0", "1"].map(|round| {
             for (name, text) in files {
                 fs::create_dir_all(root.path().join(name).parent().unwrap()).unwrap();

@@ -1,11 +1,13 @@
 //! The allocator's habits.
 
 /// After one large block is freed, glibc would keep all smaller ones for good, in each thread's arena.
+/// It still keeps room for a batch of samples, which would otherwise be faulted in anew each time.
 pub fn return_large_blocks() {
     #[cfg(target_env = "gnu")]
-    // SAFETY: it only sets a number in the allocator, under that allocator's lock.
+    // SAFETY: they only set numbers in the allocator, under that allocator's lock.
     unsafe {
         libc::mallopt(libc::M_MMAP_THRESHOLD, 128 << 10);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 1 << 20);
     }
 }
 
