@@ -27,6 +27,9 @@ use crate::sys::{self};
 use crate::target::cgroup::Cgroup;
 use crate::target::process;
 
+/// What a pause is charged beyond the records that were read: the wake-up tracepoint goes on costing the
+/// target for some tens of milliseconds, until the kernel has closed it.
+const RECORDS_TO_A_PAUSE: u64 = 8000;
 /// Ten times as many would fill their queue.
 const MANY_WAITS: usize = 32;
 /// Between two searches for new threads, for each that has to be listed again. Only a crowd skips a poll.
@@ -139,6 +142,7 @@ impl Watch {
         let Stacks::Perf(perf) = &mut self.stacks else { return };
         if self.governor.charge(std::mem::take(&mut perf.switch_records), sharers, time) {
             perf.trace_switches(!self.governor.is_paused);
+            perf.switch_records += if self.governor.is_paused { RECORDS_TO_A_PAUSE } else { 0 };
             let state = if self.governor.is_paused { Tracing::Paused } else { Tracing::On };
             out.push(EventKind::Tracing { tracer: Tracer::Switches, state }.at(now()));
         } else if !std::mem::take(&mut self.has_new_threads) {
