@@ -56,10 +56,11 @@ FRAME static void interrupted(int signal, int flags) {
 int main(void) {
     stack_t other = {.ss_sp = malloc(1 << 16), .ss_size = 1 << 16};
     sigaltstack(&other, NULL);
+    /* The deepest comes first, so that the copy of the stack is never made too short for it. */
+    interrupted(SIGUSR1, 0);
     read_clock();
     call_library();
     pthread_join(start("sorter", sort), NULL);
-    interrupted(SIGUSR1, 0);
     interrupted(SIGUSR2, SA_ONSTACK);
     return 0;
 }
