@@ -38,12 +38,12 @@ pub struct KernelFunction {
 type Symbol<'a> = (u64, bool, &'a [u8]);
 
 fn parse(line: &[u8]) -> Option<Symbol<'_>> {
-    let (digits, [b' ', kind, b' ', name @ ..]) = line.split_at(line.iter().position(|&byte| byte == b' ')?)
-    else {
+    let (digits, [b' ', kind, b' ', name @ ..]) = line.split_at(memchr::memchr(b' ', line)?) else {
         return None;
     };
-    let push = |address: u64, &digit: &u8| Some(address << 4 | u64::from(char::from(digit).to_digit(16)?));
-    let address = digits.iter().try_fold(0, push).filter(|&address| address != 0)?;
+    // Without a branch, which random digits would mispredict: only the letters have bit 6.
+    let push = |address: u64, &digit: &u8| address << 4 | u64::from((digit & 15) + 9 * (digit >> 6));
+    let address = Some(digits.iter().fold(0, push)).filter(|&address| address != 0)?;
     Some((address, b"tTwW".contains(kind), name.trim_ascii_end()))
 }
 

@@ -26,7 +26,8 @@ const MAX_NAME_BYTES: usize = 8192;
 
 pub fn name_at(strings: &[u8], offset: u32) -> &[u8] {
     let rest = strings.get(offset as usize..).unwrap_or_default();
-    rest[..rest.len().min(MAX_NAME_BYTES)].split(|&byte| byte == 0).next().unwrap_or_default()
+    let rest = &rest[..rest.len().min(MAX_NAME_BYTES)];
+    &rest[..memchr::memchr(0, rest).unwrap_or(rest.len())]
 }
 
 /// Of several names for one function, people know `write` better than `__libc_write`.

@@ -4,6 +4,7 @@
 
 mod calls;
 mod coverage;
+mod depths;
 mod framer;
 mod generated;
 mod listings;

@@ -2,6 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
+use super::depths::Depths;
 use super::framer::{Framer, Stop};
 use super::generated::Owner;
 use super::memory::{Memory, Process};
@@ -20,7 +21,6 @@ const PEEK_OVERLAP: u64 = 16 << 10;
 const FIRST_PEEK_BYTES: u64 = 192 << 10;
 const MAX_PEEK_BYTES: u64 = 8 << 20;
 const MAX_DEEP_THREADS: usize = 256;
-const MAX_ROOTS: usize = 4096;
 
 pub struct Stacks {
     pub namer: Namer,
@@ -28,10 +28,10 @@ pub struct Stacks {
     unwinder: Unwinder,
     wishes: Wishes,
     deep: FxHashMap<Tid, (Pid, Stitcher)>,
-    /// Where each thread's last whole stack began, which tells how much a copy that falls short would have needed.
-    roots: FxHashMap<Tid, u64>,
-    /// The most stack that a sample needed, and the number of samples, since the last tick.
-    needed: (usize, u64),
+    depths: Depths,
+    /// Those of the sample in hand. Their room is kept for the next.
+    frames: Vec<FrameId>,
+    locations: Vec<Location>,
 }
 
 fn marker(recorder: &mut Recorder, marker: Marker) -> FrameId {
@@ -93,8 +93,9 @@ impl Stacks {
             unwinder: Unwinder::default(),
             wishes,
             deep: FxHashMap::default(),
-            roots: FxHashMap::default(),
-            needed: (0, 0),
+            depths: Depths::default(),
+            frames: Vec::new(),
+            locations: Vec::new(),
         }
     }
 
@@ -107,7 +108,9 @@ impl Stacks {
         ticket: Ticket,
         time: Nanos,
     ) {
-        let mut frames = Vec::with_capacity(64);
+        let (frames, locations) = (&mut self.frames, &mut self.locations);
+        frames.clear();
+        locations.clear();
         for (depth, &address) in sample.kernel.iter().enumerate() {
             let location = Location::Native {
                 module: memory.kernel,
@@ -124,7 +127,7 @@ impl Stacks {
         }
         let Some((registers, process)) = sample.registers.clone().zip(memory.processes.get_mut(&sample.pid))
         else {
-            return log_joined(recorder, ticket, None, &frames);
+            return log_joined(recorder, ticket, None, frames);
         };
         let Process { space, generated, opener, runtime, samples, .. } = process;
         let owner = owner(sample.pid, opener, *runtime);
@@ -136,7 +139,7 @@ impl Stacks {
             let stack = frames.first().copied().or_else(user).map(|frame| recorder.stack(None, frame));
             return log(recorder, ticket, stack, Labels::NONE);
         }
-        let (start, mut locations) = (Position { registers, interrupted: true }, Vec::with_capacity(64));
+        let start = Position { registers, interrupted: true };
         let stack = Stack { address: start.sp(), bytes: &sample.stack };
         let reach = self.unwinder.unwind(space, start, stack, |region, location| {
             frames.push(match locations.is_empty() {
@@ -148,37 +151,23 @@ impl Stacks {
         // Nothing is copied while the stack pointer is in a page that has not been touched yet.
         let reach =
             if sample.stack.is_empty() && matches!(reach, Reach::Short(_)) { Reach::Cut } else { reach };
-        let needed = match &reach {
-            Reach::Whole(root) => {
-                self.roots.insert(sample.tid, *root);
-                root.saturating_sub(stack.address) as usize
-            }
-            Reach::Short(_) => {
-                let depth = self.roots.get(&sample.tid).and_then(|root| root.checked_sub(stack.address));
-                depth
-                    .map(|depth| depth as usize)
-                    .filter(|&depth| depth > sample.stack.len())
-                    .unwrap_or(usize::MAX)
-            }
-            Reach::Cut => 0,
-        };
         // Probes copy a size of their own.
         if ticket.tally.is_none() {
-            self.needed = (self.needed.0.max(needed), self.needed.1 + 1);
+            self.depths.learn(sample.tid, stack, &reach);
         }
         samples.0 += 1;
         if let Reach::Whole(_) = reach {
-            let stack = intern(recorder, None, &frames);
+            let stack = intern(recorder, None, frames);
             return log(recorder, ticket, stack, Labels::NONE);
         }
-        match (self.unwinder.rest_of_chain(space, &locations, &sample.callers), reach) {
+        match (self.unwinder.rest_of_chain(space, locations, &sample.callers), reach) {
             (Some(rest), _) => {
                 let rest: Vec<_> = rest
                     .into_iter()
                     .map(|(region, location)| framer.caller(recorder, region, location))
                     .collect();
                 let outer = intern(recorder, None, &rest);
-                log_joined(recorder, ticket, outer, &frames);
+                log_joined(recorder, ticket, outer, frames);
             }
             // Stitching goes by how long a thread ran, which only samples of time tell.
             (None, Reach::Short(last))
@@ -205,13 +194,13 @@ impl Stacks {
                 self.deep.entry(sample.tid).or_insert((sample.pid, Stitcher::default())).1.hold(Deep {
                     ticket,
                     time,
-                    frames,
+                    frames: frames.clone(),
                     last: *last,
                 });
             }
             _ => {
                 samples.1 += 1;
-                log_joined(recorder, ticket, None, &frames);
+                log_joined(recorder, ticket, None, frames);
             }
         }
     }
@@ -311,11 +300,7 @@ impl Stacks {
     /// Enters the samples that are still waiting, so that the interval can be sealed.
     pub fn tick(&mut self, recorder: &mut Recorder) {
         let mut wishes = self.wishes.lock();
-        if self.roots.len() > MAX_ROOTS {
-            self.roots.clear();
-        }
-        let (bytes, samples) = std::mem::take(&mut self.needed);
-        (wishes.stack_bytes, wishes.samples) = (wishes.stack_bytes.max(bytes), wishes.samples + samples);
+        self.depths.tick(&mut wishes);
         self.deep.retain(|tid, (_, stitcher)| {
             stitcher
                 .give_up()

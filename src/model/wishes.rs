@@ -7,11 +7,31 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{Nanos, Pid, Tid};
 
+/// Where a thread's stack begins. Above it lie the environment or the thread's own data, which are often far larger.
+#[derive(Clone, Copy)]
+pub struct Root {
+    pub address: u64,
+    /// The one just below. On x86-64 it is the return address into the entry point.
+    pub last_word: Option<u64>,
+}
+
+impl Root {
+    /// What is worth keeping of a `copy` from `sp` up: all of it, unless it is still the same stack.
+    pub fn trim(self, sp: u64, copy: &[u8]) -> &[u8] {
+        let below = self.address.checked_sub(sp).and_then(|depth| copy.get(..depth as usize));
+        let is_same = |below: &&[u8]| {
+            below.last_chunk().is_some_and(|&word| self.last_word == Some(u64::from_ne_bytes(word)))
+        };
+        below.filter(is_same).unwrap_or(copy)
+    }
+}
+
 #[derive(Default)]
 pub struct WishList {
     /// The most stack that any sample has needed, and how many samples that is based on.
     pub stack_bytes: usize,
     pub samples: u64,
+    pub roots: FxHashMap<Tid, Root>,
     /// For threads that are deeper than a sample can hold: the rest of the stack, and when it was last needed.
     pub stacks: FxHashMap<Tid, (Range<u64>, Nanos)>,
     /// Threads that were blocked with more stack than was copied.
@@ -27,5 +47,19 @@ pub struct Wishes(Arc<Mutex<WishList>>);
 impl Wishes {
     pub fn lock(&self) -> MutexGuard<'_, WishList> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_copy_ends_at_the_root_only_of_the_same_stack() {
+        let copy: Vec<u8> = [5_u64, 6, 7].into_iter().flat_map(u64::to_ne_bytes).collect();
+        let kept = |address, last_word| Root { address, last_word }.trim(0x100, &copy).len();
+        assert_eq!(kept(0x110, Some(6)), 16);
+        let others = [(0x110, Some(5)), (0x110, None), (0x100, None), (0xf0, Some(6)), (0x200, Some(6))];
+        assert_eq!(others.map(|(address, last_word)| kept(address, last_word)), [24; 5]);
     }
 }

@@ -14,6 +14,8 @@ pub struct Governor {
     /// How many seconds' budget may be spent at once.
     horizon: f64,
     credit: f64,
+    /// What is still to be paid for something else.
+    levied: f64,
     checked: Nanos,
     pub is_paused: bool,
     pub has_paused: bool,
@@ -30,6 +32,7 @@ impl Governor {
             cost,
             horizon,
             credit: budget * horizon,
+            levied: 0.0,
             checked: time,
             is_paused: false,
             has_paused: false,
@@ -41,11 +44,19 @@ impl Governor {
         self.is_paused || self.credit < self.budget * self.horizon / 2.0
     }
 
+    /// Pays for `cost` too, out of at most half of what is earned until the next levy.
+    pub fn levy(&mut self, cost: Nanos) {
+        self.levied = cost.seconds();
+    }
+
     /// Charges for `records`, and says whether `is_paused` has changed.
     pub fn charge(&mut self, records: u64, sharers: usize, time: Nanos) -> bool {
         let rate = self.budget / sharers.max(1) as f64;
         let earned = (time - std::mem::replace(&mut self.checked, time)).seconds() * rate;
-        self.credit = (self.credit + earned - records as f64 * self.cost).min(self.budget * self.horizon);
+        let paid = self.levied.min(earned / 2.0);
+        self.levied -= paid;
+        self.credit =
+            (self.credit + earned - paid - records as f64 * self.cost).min(self.budget * self.horizon);
         let is_paused = self.credit < if self.is_paused { rate * SAVING } else { 0.0 };
         self.has_paused |= is_paused;
         std::mem::replace(&mut self.is_paused, is_paused) != is_paused
@@ -56,10 +67,11 @@ impl Governor {
 mod tests {
     use super::*;
 
-    /// The share of 100 s that is traced, at so many records of a microsecond each millisecond.
-    fn duty(budget: f64, records: u64) -> f64 {
+    /// The share of 100 s that is traced, at so many records and levied microseconds each millisecond. A record takes one.
+    fn duty(budget: f64, records: u64, levied: u64) -> f64 {
         let mut governor = Governor::new(budget, Nanos(1000), Nanos::ZERO, Nanos::ZERO);
         let is_on = |&millis: &u64| {
+            governor.levy(Nanos(levied * 1000));
             governor.charge(if governor.is_paused { 0 } else { records }, 1, Nanos::millis(millis));
             !governor.is_paused
         };
@@ -68,7 +80,10 @@ mod tests {
 
     #[test]
     fn tracing_runs_for_as_much_of_the_time_as_the_budget_pays_for() {
-        assert_eq!((duty(2.0, 19), duty(100.0, 5000)), (1.0, 1.0));
-        assert!((duty(2.0, 400) - 0.05).abs() < 0.002, "{}", duty(2.0, 400));
+        assert_eq!((duty(2.0, 19, 0), duty(100.0, 5000, 5000)), (1.0, 1.0));
+        for (levied, share) in [(0, 0.05), (4, 0.04), (900, 0.025)] {
+            let duty = duty(2.0, 400, levied);
+            assert!((duty - share).abs() < 0.002, "{duty} with {levied}");
+        }
     }
 }

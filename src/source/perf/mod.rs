@@ -26,14 +26,15 @@ pub use self::streams::{Extras, on_our_clock, switch_event, with_user_stack};
 use self::wakeups::Wakeups;
 use super::machine;
 use super::pmu::{self, Code, Cpu};
-use crate::model::{Ability, Access, Event, EventKind, Nanos, Tid};
+use crate::model::{Ability, Access, Event, EventKind, Nanos, Root, Tid};
 use crate::sys;
 
 /// The kernel's limit, less room for the rest of the record.
 const MAX_STACK_BYTES: usize = 63 << 10;
-/// The least to begin with, and the least once the need is known.
+/// The least to begin with.
 const MIN_STACK_BYTES: usize = 8 << 10;
-const MIN_FITTED_BYTES: usize = 2 << 10;
+/// Once the need is known, the copy is a multiple of this.
+const FITTED_STEP: usize = 1 << 10;
 /// A sample takes its whole stack allowance in the ring, used or not. Fit at least this many.
 const SAMPLES_IN_A_RING: usize = 32;
 /// Samples to see before the copy is made smaller.
@@ -59,6 +60,8 @@ pub struct PerfSampler {
     stack_bytes: usize,
     max_stack_bytes: usize,
     is_fitted: bool,
+    /// Nothing above them is taken out of the rings.
+    pub roots: FxHashMap<Tid, Root>,
     /// How many times fewer samples are taken than were asked for: now, and before the handover.
     slowness: [u32; 2],
     /// Of CPU time, kept or lost, since this was last taken.
@@ -153,6 +156,7 @@ impl PerfSampler {
             stack_bytes: stack,
             max_stack_bytes: stack,
             is_fitted: false,
+            roots: FxHashMap::default(),
             slowness: [1; 2],
             samples: 0,
             handover: (0, Nanos::ZERO),
@@ -257,16 +261,16 @@ impl PerfSampler {
         }
     }
 
-    /// The size that samples should copy from now on, if it is worth changing to. Copying is most
-    /// of what a sample costs the target. The need never falls, so there are only a few changes.
+    /// The size that samples should copy from now on, if it is worth changing to. Copying costs the target
+    /// half a microsecond a kibibyte. The need never falls, and each change adds a third, so there are few.
     pub fn better_size(&self, needed: usize, samples: u64) -> Option<usize> {
         let size = needed
-            .saturating_mul(2)
-            .clamp(MIN_FITTED_BYTES, MAX_STACK_BYTES)
-            .next_power_of_two()
+            .saturating_add(needed / 3)
+            .clamp(1, MAX_STACK_BYTES)
+            .next_multiple_of(FITTED_STEP)
             .min(self.max_stack_bytes);
         let first_fit = !self.is_fitted && samples >= SAMPLES_TO_FIT && size * 3 < self.stack_bytes * 2;
-        (first_fit || size > self.stack_bytes).then_some(size)
+        (first_fit || needed.min(size) > self.stack_bytes).then_some(size)
     }
 
     pub fn would_grow(&self, size: usize) -> bool {
@@ -367,7 +371,8 @@ impl PerfSampler {
                         && let Some(layout) = layout
                     {
                         self.samples += u64::from(stream == 0 && !switches && kind == record::SAMPLE);
-                        layout.parse(kind, misc, bytes, |kind| self.held.push(kind.at(time)));
+                        let root = self.roots.get(&tid).copied();
+                        layout.parse(kind, misc, bytes, root, |kind| self.held.push(kind.at(time)));
                     }
                 },
             );

@@ -4,7 +4,8 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
 use crate::model::{
-    Counted, EventKind, Fields, FileId, FileOffset, Mapping, Nanos, Pid, Sample, Switch, Text, Tid, Weight,
+    Counted, EventKind, Fields, FileId, FileOffset, Mapping, Nanos, Pid, Registers, Root, Sample, Switch,
+    Text, Tid, Weight,
 };
 
 const LOST: u32 = 2;
@@ -78,7 +79,14 @@ impl Layout {
     }
 
     /// Emits nothing for a record of another kind, or one that is cut short.
-    pub fn parse(&self, kind: u32, misc: u16, bytes: &[u8], mut emit: impl FnMut(EventKind)) -> Option<()> {
+    pub fn parse(
+        &self,
+        kind: u32,
+        misc: u16,
+        bytes: &[u8],
+        root: Option<Root>,
+        mut emit: impl FnMut(EventKind),
+    ) -> Option<()> {
         let mut fields = Fields(bytes);
         let (first, second) = (fields.id()?, fields.id()?);
         let (pid, tid) = (Pid(first), Tid(second));
@@ -92,7 +100,7 @@ impl Layout {
                 let chain = fields.chain()?;
                 let in_kernel = misc & MODE_MASK == MODE_KERNEL;
                 emit(EventKind::Sample(
-                    Sample { in_kernel, ..sample(pid, tid, weight, chain, fields)? }.into(),
+                    Sample { in_kernel, ..sample(pid, tid, weight, chain, fields, root)? }.into(),
                 ));
             }
             MMAP2 => {
@@ -147,18 +155,25 @@ impl<'a> Traced<'a> {
     }
 
     pub fn sample(self, weight: Weight) -> Option<Sample> {
-        sample(self.pid, self.tid, weight, self.chain, self.rest)
+        sample(self.pid, self.tid, weight, self.chain, self.rest, None)
     }
 }
 
 /// `fields` begin with the registers.
-fn sample(pid: Pid, tid: Tid, weight: Weight, chain: Fields, mut fields: Fields) -> Option<Sample> {
+fn sample(
+    pid: Pid,
+    tid: Tid,
+    weight: Weight,
+    chain: Fields,
+    mut fields: Fields,
+    root: Option<Root>,
+) -> Option<Sample> {
     let mut addresses = chain.words();
     let is_address = |address: &u64| *address < FIRST_CONTEXT_MARK;
     let kernel = addresses.by_ref().take_while(|&address| address != USER_MARK).filter(is_address).collect();
     // The first is the program counter.
     let callers = addresses.skip(1).collect();
-    let registers = match fields.u64()? {
+    let registers: Option<Registers> = match fields.u64()? {
         0 => None,
         abi => {
             let values =
@@ -166,22 +181,23 @@ fn sample(pid: Pid, tid: Tid, weight: Weight, chain: Fields, mut fields: Fields)
             Some(values).filter(|_| abi == ABI_64)
         }
     };
-    let stack = match fields.u64()? {
-        0 => Vec::new(),
+    let copy = match fields.u64()? {
+        0 => &[],
         // The room that was reserved, followed by how much of it the kernel could fill.
-        reserved => fields.bytes(reserved)?.get(..usize::try_from(fields.u64()?).ok()?)?.to_vec(),
+        reserved => fields.bytes(reserved)?.get(..usize::try_from(fields.u64()?).ok()?)?,
     };
+    let sp = registers.as_ref().and_then(|registers| registers.get(Registers::SP));
+    let stack = root.zip(sp).map_or(copy, |(root, sp)| root.trim(sp, copy)).to_vec();
     Some(Sample { pid, tid, weight, registers, stack, callers, kernel, in_kernel: false })
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::Registers;
 
     fn parse(kind: u32, misc: u16, bytes: &[u8]) -> Vec<EventKind> {
         let mut events = Vec::new();
-        Layout::Fixed(Weight::Time(Nanos(1000))).parse(kind, misc, bytes, |event| events.push(event));
+        Layout::Fixed(Weight::Time(Nanos(1000))).parse(kind, misc, bytes, None, |event| events.push(event));
         events
     }
 

@@ -11,6 +11,8 @@ use crate::target::process;
 const MAX_THREADS_TO_FIT: usize = 256;
 /// The rate is not lowered by only this much, where new events would slow the target down.
 const SLOWNESS_TO_FORGO: u32 = 2;
+/// What a sample costs the target. Switch records get only the rest of the budget.
+const INTERRUPTION: Nanos = Nanos(15_000);
 
 impl Watch {
     /// Gives threads their events, or leaves them out until there are descriptors.
@@ -80,6 +82,7 @@ impl Watch {
         let Stacks::Perf(perf) = &mut self.stacks else { return };
         let size = {
             let wishes = self.request.wishes.lock();
+            perf.roots.clone_from(&wishes.roots);
             perf.better_size(wishes.stack_bytes, wishes.samples)
         };
         // Events that a thread did not inherit make each of its switches dearer. In a storm of them that can
@@ -90,7 +93,9 @@ impl Watch {
         let to_replace = if is_crowd { self.poller.stirring().count() } else { covered };
         let may_shrink = to_replace <= MAX_THREADS_TO_FIT && !had_storm;
         let size = size.filter(|&size| may_shrink || perf.would_grow(size));
-        let slowness = self.throttle.advise(std::mem::take(&mut perf.samples), time);
+        let samples = std::mem::take(&mut perf.samples);
+        self.governor.levy(Nanos(samples * INTERRUPTION.0));
+        let slowness = self.throttle.advise(samples, time);
         let is_needless = had_storm && self.throttle.slowness == 1 && slowness <= SLOWNESS_TO_FORGO;
         if size.is_none() && (slowness == self.throttle.slowness || is_needless) {
             return;
