@@ -8,11 +8,12 @@ use inferno::collapse::perf::Folder;
 use rustix::process::Signal;
 use rustix::time::{ClockId, clock_gettime};
 
-use crate::support::{Lab, Process, Terminal, is_running, tool, until};
+use crate::support::{Lab, Process, Terminal, is_running, median, tool, until};
 use crate::{apart, busy_redis, perf, row, screen, sleep};
 
 /// With the start and the end, which take a fifth of a second of CPU time.
 const SECONDS: u64 = 60;
+const ROUNDS: usize = 3;
 
 /// All that it has used, once it has ended.
 fn spent(process: &Process) -> f64 {
@@ -48,8 +49,12 @@ fn samply(lab: &Lab, target: &Process) -> Option<f64> {
 
 pub fn cpu(lab: &Lab) {
     let target = apart(|| lab.spawn(lab.line("./mix 1000000000")));
-    let ours = record(lab.attach(&target, ""));
-    let ratio = ours / (record(perf::start(lab, &format!("-p {}", target.id())).unwrap()) + fold(lab));
+    let round = |_| {
+        let ours = record(lab.attach(&target, ""));
+        (ours, ours / (record(perf::start(lab, &format!("-p {}", target.id())).unwrap()) + fold(lab)))
+    };
+    let (times, ratios) = (0..ROUNDS).map(round).unzip();
+    let [ours, ratio] = [times, ratios].map(|rounds| median(rounds).unwrap());
     let samply = samply(lab, &target)
         .map_or("samply did not start".into(), |theirs| format!("{:.2} of samply's", ours / theirs));
     let mut terminal = Terminal::open(lab, &format!("-p {}", target.id()));

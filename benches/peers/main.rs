@@ -48,9 +48,11 @@ fn main() {
     let Some(lab) = Lab::with_perf(Level::Own) else { return };
     ["mix", "steps", "crowd"].into_iter().for_each(|program| lab.build(program, &[]));
     pin(0);
-    let parts: [Part; 5] = [
+    let parts: [Part; 7] = [
         ("cpu", cost::cpu),
-        ("slowdown", slowdown::all),
+        ("compute", slowdown::compute),
+        ("redis", slowdown::redis),
+        ("nginx", slowdown::nginx),
         ("screen", screen::pace),
         ("memory", cost::memory),
         ("crowd", screen::crowd),

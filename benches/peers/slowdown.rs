@@ -1,75 +1,132 @@
-//! What the target loses: its CPU time for a fixed amount of work, under each profiler.
+//! What the target loses: its CPU time for a piece of work, under each profiler.
+//!
+//! A VM's speed drifts by a tenth within a second, which is less than it takes a profiler to start and settle. So
+//! three twins of the target take short turns on one CPU: one alone, one under stalltop, and one under perf.
+
+use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use rustix::process::Signal;
 
 use crate::support::{Lab, Process, Server, median, tool};
 use crate::{apart, perf, row};
 
-const ROUNDS: usize = 41;
+const ROUNDS: usize = 15;
+const TURN: Duration = Duration::from_millis(20);
+/// Each twin takes this many until stalltop has fitted its copy of the stack, and as many that are measured.
+const TURNS: usize = 36;
+/// The default is for each second on the clock, and a twin works for a third of that.
+const BUDGET: f64 = 2.0 / 3.0;
 
-/// Of a process and its children, in nanoseconds.
-fn cpu_time(target: &Process) -> f64 {
-    let of = |pid: &str| {
-        procfs::process::Process::new(pid.parse().unwrap()).unwrap().schedstat().unwrap().sum_exec_runtime
-            as f64
-    };
-    perf::family(target).split(',').map(of).sum()
+struct Twin {
+    target: Process,
+    /// It is stopped between turns. Without one, the target works for each line of input.
+    load: Option<Process>,
 }
 
-/// `work` has `target` do its piece.
-fn compare(lab: &Lab, name: &str, target: &mut Process, work: &dyn Fn(&mut Process)) {
-    let mut ratios = [Vec::new(), Vec::new()];
-    for round in 0..ROUNDS {
-        let mut times = [0.0; 3];
-        for at in (0..3).map(|at| (at + round) % 3) {
-            let profiler = match at {
-                0 => None,
-                1 => Some(lab.attach(target, "")),
-                _ => Some(lab.spawn(
-                    lab.line(&format!("perf record -N -q -F 999 -o plain.data -p {}", perf::family(target))),
-                )),
-            };
-            // Once unmeasured, so that each has settled.
-            work(target);
-            let before = cpu_time(target);
-            work(target);
-            times[at] = cpu_time(target) - before;
-            profiler.into_iter().for_each(|profiler| {
-                profiler.signal(Signal::INT);
-                profiler.finish();
-            });
-        }
-        (0..2).for_each(|at| ratios[at].push((times[at + 1] / times[0] - 1.0) * 100.0));
+impl Twin {
+    fn loaded(lab: &Lab, server: Server, mut load: Command) -> Self {
+        load.stdout(Stdio::null());
+        let load = lab.spawn(load);
+        load.signal(Signal::STOP);
+        Self { target: server.process, load: Some(load) }
     }
-    let [ours, theirs] = ratios.map(|ratios| {
-        let middle = median(ratios.clone()).unwrap();
+
+    fn take_turn(&mut self) {
+        if let Some(load) = &self.load {
+            load.signal(Signal::CONT);
+            std::thread::sleep(TURN);
+            load.signal(Signal::STOP);
+        } else {
+            let done = self.target.output();
+            self.target.go();
+            self.target.await_output(&format!("{done}ready\n"));
+        }
+    }
+
+    /// Its CPU time so far, and its work as the bytes of its answers. Its children count too.
+    fn totals(&self) -> [f64; 2] {
+        perf::family(&self.target).split(',').fold([0.0; 2], |[time, work], pid| {
+            let process = procfs::process::Process::new(pid.parse().unwrap()).unwrap();
+            let (schedstat, io) = (process.schedstat().unwrap(), process.io().unwrap());
+            [time + schedstat.sum_exec_runtime as f64, work + io.wchar as f64]
+        })
+    }
+}
+
+impl Drop for Twin {
+    /// A stopped process would not end.
+    fn drop(&mut self) {
+        self.load.iter().for_each(|load| load.signal(Signal::CONT));
+    }
+}
+
+/// The CPU time for a piece of work of each: the first alone, the second under stalltop, the third under perf.
+fn costs(lab: &Lab, twins: &mut [Twin; 3]) -> [f64; 3] {
+    let plain = format!("perf record -N -q -F 999 -o plain.data -p {}", perf::family(&twins[2].target));
+    let profilers =
+        [lab.spawn(lab.line(&plain)), lab.attach(&twins[1].target, &format!("--max-overhead {BUDGET}"))];
+    (0..TURNS).for_each(|_| twins.iter_mut().for_each(Twin::take_turn));
+    let before = twins.each_ref().map(Twin::totals);
+    (0..TURNS).for_each(|_| twins.iter_mut().for_each(Twin::take_turn));
+    let after = twins.each_ref().map(Twin::totals);
+    for profiler in profilers {
+        profiler.signal(Signal::INT);
+        profiler.finish();
+    }
+    assert!(lab.path("plain.data").metadata().unwrap().len() > 0);
+    std::array::from_fn(|at| (after[at][0] - before[at][0]) / (after[at][1] - before[at][1]))
+}
+
+fn compare(lab: &Lab, name: &str, start: impl Fn() -> Twin) {
+    let mut twins = [start(), start(), start()];
+    // No two twins are equally fast. That cancels out in a round, since each has each part in it.
+    let mut round = || {
+        let mut ratios = [1.0; 2];
+        for _ in 0..twins.len() {
+            let [alone, ours, theirs] = costs(lab, &mut twins);
+            ratios = [ratios[0] * ours / alone, ratios[1] * theirs / alone];
+            twins.rotate_left(1);
+        }
+        let [ours, theirs] = ratios.map(|product: f64| (product.cbrt() - 1.0) * 100.0);
+        [ours, theirs, ours - theirs]
+    };
+    let rounds = Vec::from_iter((0..ROUNDS).map(|_| round()));
+    let [ours, theirs, more] = [0, 1, 2].map(|at| {
+        let percents = || rounds.iter().map(move |round| round[at]);
+        let middle = median(percents().collect()).unwrap();
         // The standard error of a median, from the median deviation.
-        let error = 1.86 * median(ratios.iter().map(|ratio| (ratio - middle).abs()).collect()).unwrap()
-            / (ROUNDS as f64).sqrt();
-        format!("{middle:.1}% ± {error:.1}")
+        let deviation = median(percents().map(|percent| (percent - middle).abs()).collect()).unwrap();
+        format!("{middle:.1}% ± {:.1}", 1.86 * deviation / (ROUNDS as f64).sqrt())
     });
     row(
         &format!("slowdown of {name}"),
-        format!("{ours}; under plain `perf record` {theirs}"),
+        format!("{ours}; under plain `perf record` {theirs}; the difference {more}"),
         "2%, or perf's",
     );
 }
 
-pub fn all(lab: &Lab) {
-    let mut steps = apart(|| lab.start("steps -500000000"));
-    compare(lab, "a compute loop", &mut steps, &|steps| {
-        let done = steps.output();
-        steps.go();
-        steps.await_output(&format!("{done}ready\n"));
+pub fn compute(lab: &Lab) {
+    compare(lab, "a compute loop", || Twin { target: apart(|| lab.start("steps -12000000")), load: None });
+}
+
+pub fn redis(lab: &Lab) {
+    for (name, options) in
+        [("Redis, in pipelines of 16", "-c 20 -P 16"), ("Redis, without pipelines", "-c 50")]
+    {
+        compare(lab, name, || {
+            let redis = apart(|| Server::redis(lab)).unwrap();
+            let load =
+                format!("redis-benchmark -h 127.0.0.1 -p {} -q -n 1000000000 -t set {options}", redis.port);
+            Twin::loaded(lab, redis, lab.line(&load))
+        });
+    }
+}
+
+pub fn nginx(lab: &Lab) {
+    compare(lab, "nginx", || {
+        let nginx = apart(|| Server::nginx(lab)).unwrap();
+        let load = format!("-t 1 -c 64 -d 600 --timeout 60 http://127.0.0.1:{}/", nginx.port);
+        Twin::loaded(lab, nginx, lab.command(tool("wrk").unwrap(), &load))
     });
-    let run = |command: String| {
-        move |_: &mut Process| assert!(lab.spawn(lab.line(&command)).finish().status.success())
-    };
-    let mut redis = apart(|| Server::redis(lab)).unwrap();
-    let load = format!("redis-benchmark -h 127.0.0.1 -p {} -q -c 20 -P 16 -n 250000 -t set,get", redis.port);
-    compare(lab, "Redis", &mut redis.process, &run(load));
-    let mut nginx = apart(|| Server::nginx(lab)).unwrap();
-    let load =
-        format!("{} --h1 -c 20 -n 50000 http://127.0.0.1:{}/", tool("h2load").unwrap().display(), nginx.port);
-    compare(lab, "nginx", &mut nginx.process, &run(load));
 }
