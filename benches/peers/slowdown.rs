@@ -61,14 +61,19 @@ impl Drop for Twin {
     }
 }
 
+/// Each follows each other equally often: in a fixed order, two twins under the same perf differ by half a percent.
+fn take_turns(twins: &mut [Twin; 3], turns: usize) {
+    [0, 1, 2, 0, 2, 1].into_iter().cycle().take(turns * 3).for_each(|at| twins[at].take_turn());
+}
+
 /// The CPU time for a piece of work of each: the first alone, the second under stalltop, the third under perf.
 fn costs(lab: &Lab, twins: &mut [Twin; 3]) -> [f64; 3] {
     let plain = format!("perf record -N -q -F 999 -o plain.data -p {}", perf::family(&twins[2].target));
     let profilers =
         [lab.spawn(lab.line(&plain)), lab.attach(&twins[1].target, &format!("--max-overhead {BUDGET}"))];
-    (0..TURNS).for_each(|_| twins.iter_mut().for_each(Twin::take_turn));
+    take_turns(twins, TURNS);
     let before = twins.each_ref().map(Twin::totals);
-    (0..TURNS).for_each(|_| twins.iter_mut().for_each(Twin::take_turn));
+    take_turns(twins, TURNS);
     let after = twins.each_ref().map(Twin::totals);
     for profiler in profilers {
         profiler.signal(Signal::INT);
