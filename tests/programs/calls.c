@@ -151,6 +151,8 @@ static void allocate(void) {
 }
 
 static void *ask_for_parent(void *unused) {
+    /* It may be over before its parent has named it. */
+    pthread_setname_np(pthread_self(), "asker");
     for (int round = 0; round < 3000; round++) {
         getppid();
     }
