@@ -146,5 +146,6 @@ fn a_counters_flame_and_its_instructions_open_on_another_architecture() {
     );
     let ipc = profile.function("left_leaf")["ipc"].as_f64();
     assert!(ipc.is_some_and(|ipc| (0.2..0.3).contains(&ipc)), "{}", profile.function("left_leaf"));
-    Terminal::open(&guest.lab, "view a.stall").press("6").shows(&["Instructions", "ldr w"]);
+    // Any instruction of the loop may be the hottest, so all of them have to fit on the screen.
+    Terminal::open(&guest.lab, "view a.stall").resize(160, 48).press("6").shows(&["Instructions", "ldr w"]);
 }
