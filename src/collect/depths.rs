@@ -3,17 +3,24 @@
 use rustc_hash::FxHashMap;
 
 use crate::code::{Reach, Stack};
-use crate::model::{Root, Tid, WishList};
+use crate::model::{Capture, Root, Tid, WishList};
 
 const MAX_ROOTS: usize = 4096;
+/// No copy is longer.
+const COPY_BYTES: usize = 64 << 10;
+/// Frame pointers are worth a try if a longer copy would not help one sample in this many, and more than one.
+const SAMPLES_TO_A_BREAK: u64 = 200;
 
 #[derive(Default)]
 pub struct Depths {
     /// Of each thread's last whole stack. It tells how much a copy that falls short would have needed.
     roots: FxHashMap<Tid, Root>,
-    /// The most stack that a sample needed, and the number of samples, since the last tick.
+    /// Since the last tick: the most stack that a sample needed, the samples, and those that no copy makes whole.
     needed: usize,
     samples: u64,
+    broken: u64,
+    /// A chain of frame pointers has led to a root, or might have.
+    pub wants_chain: bool,
 }
 
 impl Depths {
@@ -31,6 +38,7 @@ impl Depths {
             Reach::Cut => 0,
         };
         (self.needed, self.samples) = (self.needed.max(needed), self.samples + 1);
+        self.broken += u64::from(matches!(reach, Reach::Cut) || needed > COPY_BYTES);
     }
 
     pub fn tick(&mut self, wishes: &mut WishList) {
@@ -38,7 +46,9 @@ impl Depths {
             self.roots.clear();
         }
         wishes.roots.clone_from(&self.roots);
-        wishes.stack_bytes = wishes.stack_bytes.max(std::mem::take(&mut self.needed));
+        self.wants_chain |= std::mem::take(&mut self.broken) > (self.samples / SAMPLES_TO_A_BREAK).max(1);
+        let stack_bytes = wishes.capture.stack_bytes.max(std::mem::take(&mut self.needed));
+        wishes.capture = Capture { stack_bytes, chain: self.wants_chain };
         wishes.samples += std::mem::take(&mut self.samples);
     }
 }

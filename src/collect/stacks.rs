@@ -154,6 +154,8 @@ impl Stacks {
         // Probes copy a size of their own.
         if ticket.tally.is_none() {
             self.depths.learn(sample.tid, stack, &reach);
+            self.depths.wants_chain =
+                self.depths.wants_chain || self.unwinder.has_root(space, &sample.callers);
         }
         samples.0 += 1;
         if let Reach::Whole(_) = reach {

@@ -51,4 +51,4 @@ pub use timing::{Coverage, Span, Tempo, Timing, Tracer};
 pub use units::{FileOffset, FrameId, FunctionId, ModuleId, Nanos, Pid, SeriesId, StackId, TaskId, Tid};
 pub use usage::{Stat, Usage};
 pub use wait::{Lock, Reason};
-pub use wishes::{Root, WishList, Wishes};
+pub use wishes::{Capture, Root, WishList, Wishes};

@@ -26,10 +26,18 @@ impl Root {
     }
 }
 
+/// What a sample takes from user mode. Both cost the target time.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Capture {
+    pub stack_bytes: usize,
+    /// The kernel follows the frame pointers. Where there are none, that ends in a fault.
+    pub chain: bool,
+}
+
 #[derive(Default)]
 pub struct WishList {
-    /// The most stack that any sample has needed, and how many samples that is based on.
-    pub stack_bytes: usize,
+    /// The most that any sample has needed, and how many samples that is based on.
+    pub capture: Capture,
     pub samples: u64,
     pub roots: FxHashMap<Tid, Root>,
     /// For threads that are deeper than a sample can hold: the rest of the stack, and when it was last needed.

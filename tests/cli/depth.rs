@@ -75,6 +75,17 @@ fn a_stack_that_grows_after_the_copy_was_made_smaller_is_whole_again() {
 }
 
 #[test]
+fn frame_pointers_are_followed_again_once_a_program_needs_them() {
+    let Some(lab) = Lab::with_perf(Level::User) else { return };
+    lab.build("tree", &[]);
+    lab.shell("cc -O2 -c -fno-asynchronous-unwind-tables -fno-unwind-tables $SOURCES/bare.c");
+    lab.build("deep", &["-fno-omit-frame-pointer -nostartfiles bare.o"]);
+    let profile = lab.record("-- sh -c './tree 15; exec ./deep'");
+    check_no_false_root(&profile, 100);
+    assert!(profile.seconds(&["main", "[stitched]"]) > 1.0, "{profile}");
+}
+
+#[test]
 fn signal_frames_and_callbacks_are_crossed_in_glibc_and_musl_static_or_not() {
     let Some(lab) = Lab::with_perf(Level::Own) else { return };
     let compilers = ["cc"].into_iter().chain(tool("musl-gcc").map(|_| "musl-gcc"));

@@ -33,6 +33,11 @@ impl Stack<'_> {
     }
 }
 
+/// The frames of a chain of return addresses, for as long as those are in code.
+fn follow<'a>(space: &'a AddressSpace, chain: &[u64]) -> impl Iterator<Item = (&'a Region, Location)> {
+    chain.iter().map_while(|&address| space.locate(arch::code_address(address), false))
+}
+
 /// One frame of a walk, from which it can go on.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Position {
@@ -136,7 +141,7 @@ impl Unwinder {
         inner: &[Location],
         chain: &[u64],
     ) -> Option<Vec<(&'a Region, Location)>> {
-        let mut frames = chain.iter().map_while(|&address| space.locate(arch::code_address(address), false));
+        let mut frames = follow(space, chain);
         let last = inner.last()?;
         // In a recursion, it is the same occurrence in both.
         let earlier = inner.iter().filter(|&location| location == last).count() - 1;
@@ -147,6 +152,11 @@ impl Unwinder {
             .position(|&(region, location)| self.rules.of(region, location, false) == Rule::Root)?;
         rest.truncate(root + 1);
         Some(rest)
+    }
+
+    /// Whether a chain of frame pointers goes on to a root.
+    pub fn has_root(&mut self, space: &AddressSpace, chain: &[u64]) -> bool {
+        follow(space, chain).any(|(region, location)| self.rules.of(region, location, false) == Rule::Root)
     }
 
     /// The caller of code that has no table, by the first convention that leads to a return address.

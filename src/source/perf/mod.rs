@@ -4,6 +4,7 @@
 //! all of a CPU's events write to one ring. Switch records have events and rings of their own: a
 //! storm of them then costs no samples, and a loss says which kind was lost.
 
+mod fit;
 mod losses;
 pub mod record;
 mod ring;
@@ -18,6 +19,7 @@ use std::time::Duration;
 use perf_event::{Counter, SampleFlag};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use self::fit::Fit;
 use self::losses::Losses;
 use self::record::Origin;
 pub use self::ring::{map_ring, read_ring};
@@ -26,19 +28,9 @@ pub use self::streams::{Extras, on_our_clock, switch_event, with_user_stack};
 use self::wakeups::Wakeups;
 use super::machine;
 use super::pmu::{self, Code, Cpu};
-use crate::model::{Ability, Access, Event, EventKind, Nanos, Root, Tid};
+use crate::model::{Ability, Access, Capture, Event, EventKind, Nanos, Root, Tid};
 use crate::sys;
 
-/// The kernel's limit, less room for the rest of the record.
-const MAX_STACK_BYTES: usize = 63 << 10;
-/// The least to begin with.
-const MIN_STACK_BYTES: usize = 8 << 10;
-/// Once the need is known, the copy is a multiple of this.
-const FITTED_STEP: usize = 1 << 10;
-/// A sample takes its whole stack allowance in the ring, used or not. Fit at least this many.
-const SAMPLES_IN_A_RING: usize = 32;
-/// Samples to see before the copy is made smaller.
-const SAMPLES_TO_FIT: u64 = 500;
 const MAX_ANCHORS: usize = 128;
 const RESIZE_PASSES: usize = 6;
 
@@ -56,10 +48,7 @@ pub struct PerfSampler {
     /// By the id of each event that does not sample CPU time or record switches, its stream.
     extras: FxHashMap<u64, usize>,
     spare_descriptors: usize,
-    /// How much stack a sample copies now, and the most that it may.
-    stack_bytes: usize,
-    max_stack_bytes: usize,
-    is_fitted: bool,
+    pub fit: Fit,
     /// Nothing above them is taken out of the rings.
     pub roots: FxHashMap<Tid, Root>,
     /// How many times fewer samples are taken than were asked for: now, and before the handover.
@@ -135,9 +124,6 @@ impl PerfSampler {
         let map = |cpu, bytes, switches| Ok(Ring { buffer: map_ring(cpu, bytes, bytes / 4)?, cpu, switches });
         let (rings, bytes) =
             ring::fit_rings(&machine::online_cpus(), access.gap(Ability::Switches).is_none(), map)?;
-        // At a high rate a short stack keeps the ring from filling between two drains.
-        let stack = (bytes / SAMPLES_IN_A_RING / (access.frequency as usize / 2000 + 1))
-            .clamp(MIN_STACK_BYTES, MAX_STACK_BYTES);
         let (mut streams, wakeups) =
             (streams::streams(access, extras, on_exec), extras.wakeups.map(Wakeups::new));
         let losses = Losses::new();
@@ -153,9 +139,7 @@ impl PerfSampler {
             wakeups,
             extras,
             spare_descriptors,
-            stack_bytes: stack,
-            max_stack_bytes: stack,
-            is_fitted: false,
+            fit: Fit::new(bytes, access.frequency),
             roots: FxHashMap::default(),
             slowness: [1; 2],
             samples: 0,
@@ -170,13 +154,13 @@ impl PerfSampler {
             losses,
             overflowed: false,
         };
-        sampler.configure(stack, 1);
+        sampler.configure(sampler.fit.now, 1);
         Ok(sampler)
     }
 
     /// For the events that are opened from now on.
-    fn configure(&mut self, stack_bytes: usize, slowness: u32) {
-        self.streams.iter_mut().for_each(|stream| stream.configure(stack_bytes, slowness));
+    fn configure(&mut self, capture: Capture, slowness: u32) {
+        self.streams.iter_mut().for_each(|stream| stream.configure(capture, slowness));
     }
 
     /// How many descriptors it takes to sample a thread, and how many are left.
@@ -261,33 +245,15 @@ impl PerfSampler {
         }
     }
 
-    /// The size that samples should copy from now on, if it is worth changing to. Copying costs the target
-    /// half a microsecond a kibibyte. The need never falls, and each change adds a third, so there are few.
-    pub fn better_size(&self, needed: usize, samples: u64) -> Option<usize> {
-        let size = needed
-            .saturating_add(needed / 3)
-            .clamp(1, MAX_STACK_BYTES)
-            .next_multiple_of(FITTED_STEP)
-            .min(self.max_stack_bytes);
-        let first_fit = !self.is_fitted && samples >= SAMPLES_TO_FIT && size * 3 < self.stack_bytes * 2;
-        (first_fit || needed.min(size) > self.stack_bytes).then_some(size)
-    }
-
-    pub fn would_grow(&self, size: usize) -> bool {
-        size > self.stack_bytes
-    }
-
-    /// An event's size and period are fixed, so this replaces all that sample. `threads` is asked until it
-    /// has nothing new. If any thread refuses, all stays as it was, the size for good.
+    /// An event's capture and period are fixed, so this replaces all that sample. `threads` is asked until it
+    /// has nothing new. If any thread refuses, all stays as it was, the capture for good.
     pub fn replace(
         &mut self,
-        size: Option<usize>,
+        capture: Option<Capture>,
         slowness: u32,
         mut threads: impl FnMut() -> Vec<Tid>,
     ) -> bool {
-        self.is_fitted |= size.is_some();
-        let size = size.unwrap_or(self.stack_bytes);
-        self.configure(size, slowness);
+        self.configure(capture.unwrap_or(self.fit.now), slowness);
         let mut old = Vec::new();
         for (index, stream) in
             self.streams.iter_mut().enumerate().filter(|(_, stream)| stream.layout.is_some())
@@ -314,13 +280,13 @@ impl PerfSampler {
         };
         let first = replace();
         if let Some(first) = first {
-            (self.handover, self.stack_bytes, self.slowness) =
-                ((first, super::now()), size, [slowness, self.slowness[0]]);
+            (self.handover, self.slowness) = ((first, super::now()), [slowness, self.slowness[0]]);
+            capture.into_iter().for_each(|capture| self.fit.adopt(capture));
             old.into_iter().for_each(|(index, count)| _ = self.streams[index].events.drain(..count));
         } else {
             old.into_iter().for_each(|(index, count)| self.streams[index].events.truncate(count));
-            self.max_stack_bytes = self.stack_bytes;
-            self.configure(self.stack_bytes, self.slowness[0]);
+            self.fit.give_up();
+            self.configure(self.fit.now, self.slowness[0]);
         }
         first.is_some()
     }
@@ -357,7 +323,8 @@ impl PerfSampler {
                     };
                     read += bytes.len() + 8;
                     was_full |= !switches
-                        && (lost.is_some() || read + 2 * self.stack_bytes.max(bytes.len()) > self.ring_bytes);
+                        && (lost.is_some()
+                            || read + 2 * self.fit.now.stack_bytes.max(bytes.len()) > self.ring_bytes);
                     if let Some(count) = lost {
                         self.held.extend(switches.then(|| EventKind::LostSwitches(count).at(time)));
                         reported += if switches { 0 } else { count };

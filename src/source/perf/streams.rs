@@ -3,7 +3,7 @@
 use perf_event::{Builder, Clock, Counter, SampleFlag};
 
 use super::record::{self, Layout};
-use crate::model::{Ability, Access, Counted, Nanos, Sampler, Weight};
+use crate::model::{Ability, Access, Capture, Counted, Nanos, Sampler, Weight};
 use crate::source::pmu::Code;
 
 /// Fields that every record ends or begins with.
@@ -36,7 +36,7 @@ pub struct Stream {
 
 impl Stream {
     /// For the events that are opened from now on.
-    pub fn configure(&mut self, stack_bytes: usize, slowness: u32) {
+    pub fn configure(&mut self, capture: Capture, slowness: u32) {
         match self.layout {
             None => return,
             // A fixed period, unlike a frequency, does not over-sample a thread that has just woken.
@@ -48,7 +48,9 @@ impl Stream {
                 .sample_frequency((self.frequency / u64::from(slowness)).max(1)),
         };
         if self.copies_stacks {
-            self.builder.sample_stack_user(stack_bytes as u32 & !7);
+            self.builder
+                .sample_stack_user(capture.stack_bytes as u32 & !7)
+                .exclude_callchain_user(!capture.chain);
         }
     }
 }

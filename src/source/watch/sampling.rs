@@ -77,13 +77,13 @@ impl Watch {
         }
     }
 
-    /// Replaces the events if they should copy another size, or sample at another rate.
+    /// Replaces the events if they should capture more or less, or sample at another rate.
     pub(super) fn retune(&mut self, time: Nanos, out: &mut Vec<Event>) {
         let Stacks::Perf(perf) = &mut self.stacks else { return };
-        let size = {
+        let capture = {
             let wishes = self.request.wishes.lock();
             perf.roots.clone_from(&wishes.roots);
-            perf.better_size(wishes.stack_bytes, wishes.samples)
+            perf.fit.better(wishes.capture, wishes.samples)
         };
         // Events that a thread did not inherit make each of its switches dearer. In a storm of them that can
         // double a command's run time, which is far more than a shorter copy or a little lower rate saves.
@@ -92,16 +92,16 @@ impl Watch {
         let is_crowd = Roster::is_crowd(covered, perf.descriptor_needs());
         let to_replace = if is_crowd { self.poller.stirring().count() } else { covered };
         let may_shrink = to_replace <= MAX_THREADS_TO_FIT && !had_storm;
-        let size = size.filter(|&size| may_shrink || perf.would_grow(size));
+        let capture = capture.filter(|&capture| may_shrink || perf.fit.is_more(capture));
         let samples = std::mem::take(&mut perf.samples);
         self.governor.levy(Nanos(samples * INTERRUPTION.0));
         let slowness = self.throttle.advise(samples, time);
         let is_needless = had_storm && self.throttle.slowness == 1 && slowness <= SLOWNESS_TO_FORGO;
-        if size.is_none() && (slowness == self.throttle.slowness || is_needless) {
+        if capture.is_none() && (slowness == self.throttle.slowness || is_needless) {
             return;
         }
         let (needs, mut left_out) = (perf.descriptor_needs(), Vec::new());
-        let is_replaced = perf.replace(size, slowness, || {
+        let is_replaced = perf.replace(capture, slowness, || {
             let threads = self
                 .family
                 .everyone()
