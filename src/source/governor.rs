@@ -44,7 +44,7 @@ impl Governor {
         self.is_paused || self.credit < self.budget * self.horizon / 2.0
     }
 
-    /// Pays for `cost` too, out of at most half of what is earned until the next levy.
+    /// Pays for `cost` too, out of at most three quarters of what is earned until the next levy.
     pub fn levy(&mut self, cost: Nanos) {
         self.levied = cost.seconds();
     }
@@ -53,7 +53,7 @@ impl Governor {
     pub fn charge(&mut self, records: u64, sharers: usize, time: Nanos) -> bool {
         let rate = self.budget / sharers.max(1) as f64;
         let earned = (time - std::mem::replace(&mut self.checked, time)).seconds() * rate;
-        let paid = self.levied.min(earned / 2.0);
+        let paid = self.levied.min(earned * 0.75);
         self.levied -= paid;
         self.credit =
             (self.credit + earned - paid - records as f64 * self.cost).min(self.budget * self.horizon);
@@ -81,7 +81,7 @@ mod tests {
     #[test]
     fn tracing_runs_for_as_much_of_the_time_as_the_budget_pays_for() {
         assert_eq!((duty(2.0, 19, 0), duty(100.0, 5000, 5000)), (1.0, 1.0));
-        for (levied, share) in [(0, 0.05), (4, 0.04), (900, 0.025)] {
+        for (levied, share) in [(0, 0.05), (4, 0.04), (900, 0.0125)] {
             let duty = duty(2.0, 400, levied);
             assert!((duty - share).abs() < 0.002, "{duty} with {levied}");
         }
