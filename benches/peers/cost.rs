@@ -8,7 +8,7 @@ use inferno::collapse::perf::Folder;
 use rustix::process::Signal;
 use rustix::time::{ClockId, clock_gettime};
 
-use crate::support::{Lab, Process, Terminal, is_running, median, tool, until};
+use crate::support::{Lab, Process, Terminal, is_running, median, until};
 use crate::{apart, busy_redis, perf, row, screen, sleep};
 
 /// With the start and the end, which take a fifth of a second of CPU time.
@@ -40,9 +40,8 @@ fn fold(lab: &Lab) -> f64 {
 
 /// `None` if it is missing, or will not start.
 fn samply(lab: &Lab, target: &Process) -> Option<f64> {
-    let recorder = lab.spawn(
-        lab.command(tool("samply")?, &format!("record -r 999 --save-only -o samply.json -p {}", target.id())),
-    );
+    let arguments = format!("record -r 999 --save-only -o samply.json -p {}", target.id());
+    let recorder = Process::new(lab.command("samply", &arguments).spawn().ok()?);
     sleep(1);
     is_running(recorder.id()).then(|| record(recorder))
 }

@@ -11,9 +11,12 @@ use rustix::process::Signal;
 use crate::support::{Lab, Process, Server, median, tool};
 use crate::{apart, perf, row};
 
+const PLAIN: &str = "perf record";
+const WITH_STACKS: &str = "perf record --call-graph dwarf";
 const ROUNDS: usize = 15;
 const TURN: Duration = Duration::from_millis(20);
-/// Each twin takes this many until stalltop has fitted its copy of the stack, and as many that are measured.
+/// stalltop fits its copy of the stack within a second of a twin's 500th sample. These take that long.
+const FIRST_TURNS: usize = 48;
 const TURNS: usize = 36;
 /// The default is for each second on the clock, and a twin works for a third of that.
 const BUDGET: f64 = 2.0 / 3.0;
@@ -67,11 +70,11 @@ fn take_turns(twins: &mut [Twin; 3], turns: usize) {
 }
 
 /// The CPU time for a piece of work of each: the first alone, the second under stalltop, the third under perf.
-fn costs(lab: &Lab, twins: &mut [Twin; 3]) -> [f64; 3] {
-    let plain = format!("perf record -N -q -F 999 -o plain.data -p {}", perf::family(&twins[2].target));
+fn costs(lab: &Lab, twins: &mut [Twin; 3], peer: &str) -> [f64; 3] {
+    let peer = format!("{peer} -N -q -F 999 -o peer.data -p {}", perf::family(&twins[2].target));
     let profilers =
-        [lab.spawn(lab.line(&plain)), lab.attach(&twins[1].target, &format!("--max-overhead {BUDGET}"))];
-    take_turns(twins, TURNS);
+        [lab.spawn(lab.line(&peer)), lab.attach(&twins[1].target, &format!("--max-overhead {BUDGET}"))];
+    take_turns(twins, FIRST_TURNS);
     let before = twins.each_ref().map(Twin::totals);
     take_turns(twins, TURNS);
     let after = twins.each_ref().map(Twin::totals);
@@ -79,17 +82,17 @@ fn costs(lab: &Lab, twins: &mut [Twin; 3]) -> [f64; 3] {
         profiler.signal(Signal::INT);
         profiler.finish();
     }
-    assert!(lab.path("plain.data").metadata().unwrap().len() > 0);
+    assert!(lab.path("peer.data").metadata().unwrap().len() > 0);
     std::array::from_fn(|at| (after[at][0] - before[at][0]) / (after[at][1] - before[at][1]))
 }
 
-fn compare(lab: &Lab, name: &str, start: impl Fn() -> Twin) {
+fn compare(lab: &Lab, name: &str, peer: &str, start: impl Fn() -> Twin) {
     let mut twins = [start(), start(), start()];
     // No two twins are equally fast. That cancels out in a round, since each has each part in it.
     let mut round = || {
         let mut ratios = [1.0; 2];
         for _ in 0..twins.len() {
-            let [alone, ours, theirs] = costs(lab, &mut twins);
+            let [alone, ours, theirs] = costs(lab, &mut twins, peer);
             ratios = [ratios[0] * ours / alone, ratios[1] * theirs / alone];
             twins.rotate_left(1);
         }
@@ -106,20 +109,23 @@ fn compare(lab: &Lab, name: &str, start: impl Fn() -> Twin) {
     });
     row(
         &format!("slowdown of {name}"),
-        format!("{ours}; under plain `perf record` {theirs}; the difference {more}"),
+        format!("{ours}; under `{peer}` {theirs}; the difference {more}"),
         "2%, or perf's",
     );
 }
 
 pub fn compute(lab: &Lab) {
-    compare(lab, "a compute loop", || Twin { target: apart(|| lab.start("steps -12000000")), load: None });
+    compare(lab, "a compute loop", PLAIN, || Twin {
+        target: apart(|| lab.start("steps -12000000")),
+        load: None,
+    });
 }
 
 pub fn redis(lab: &Lab) {
     for (name, options) in
         [("Redis, in pipelines of 16", "-c 20 -P 16"), ("Redis, without pipelines", "-c 50")]
     {
-        compare(lab, name, || {
+        compare(lab, name, PLAIN, || {
             let redis = apart(|| Server::redis(lab)).unwrap();
             let load =
                 format!("redis-benchmark -h 127.0.0.1 -p {} -q -n 1000000000 -t set {options}", redis.port);
@@ -129,9 +135,10 @@ pub fn redis(lab: &Lab) {
 }
 
 pub fn nginx(lab: &Lab) {
-    compare(lab, "nginx", || {
+    let start = || {
         let nginx = apart(|| Server::nginx(lab)).unwrap();
         let load = format!("-t 1 -c 64 -d 600 --timeout 60 http://127.0.0.1:{}/", nginx.port);
         Twin::loaded(lab, nginx, lab.command(tool("wrk").unwrap(), &load))
-    });
+    };
+    [PLAIN, WITH_STACKS].into_iter().for_each(|peer| compare(lab, "nginx", peer, start));
 }
