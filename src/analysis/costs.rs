@@ -62,7 +62,7 @@ impl Costs {
     pub fn of(scope: &Scope) -> Self {
         let (recording, estimate) = (scope.recording, scope.estimate());
         let mut frames = FxHashMap::<_, Cost>::default();
-        let leaf = |entry: &Entry| recording.stacks[entry.stack].frame;
+        let leaf = |entry: Entry| recording.stacks[entry.stack].frame;
         for (entry, weight) in scope.entries(SeriesId::PRIMARY).take_while(|_| !recording.meta.is_imported())
         {
             frames.entry(leaf(entry)).or_default().stalls += estimate.weigh(recording, entry, weight);

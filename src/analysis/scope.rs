@@ -251,16 +251,16 @@ impl<'a> Scope<'a> {
     }
 
     /// Each entry with its weight, scaled up to make good what was lost or not traced.
-    pub fn entries(&self, series: SeriesId) -> impl Iterator<Item = (&'a Entry, f64)> {
+    pub fn entries(&self, series: SeriesId) -> impl Iterator<Item = (Entry, f64)> {
         let is_wall = self.about(series).is_some_and(|series| series.basis == Basis::Wall);
         let parts =
             if is_wall { [Some(SeriesId::PRIMARY), self.recording.waits()] } else { [Some(series), None] };
         let tags = self.tags.as_ref().filter(|_| series == self.series);
-        let is_wanted = move |(entry, _): &(&Entry, f64)| tags.is_none_or(|tags| tags.contains(&entry.tag));
+        let is_wanted = move |(entry, _): &(Entry, f64)| tags.is_none_or(|tags| tags.contains(&entry.tag));
         parts.into_iter().flatten().flat_map(|series| self.own_entries(series)).filter(is_wanted)
     }
 
-    fn own_entries(&self, series: SeriesId) -> impl Iterator<Item = (&'a Entry, f64)> {
+    fn own_entries(&self, series: SeriesId) -> impl Iterator<Item = (Entry, f64)> {
         let duty = self.about(series).and_then(Series::tracer).map(|tracer| self.duty(tracer));
         let hides_idle = self.hides_idle && Some(series) == self.recording.waits();
         let multiple = 10_f64.powi(self.about(series).map_or(0, |series| series.decimals.into()));
@@ -273,13 +273,10 @@ impl<'a> Scope<'a> {
                 1.0
             };
             let scale = duty.as_ref().map_or(sampled, |duty| duty.scale(interval)) / multiple;
-            let is_included = move |entry: &&Entry| {
-                self.includes(entry.task) && !(hides_idle && self.purpose(entry.stack) == Purpose::Idle)
-            };
             track
                 .entries
-                .iter()
-                .filter(is_included)
+                .among(|task| self.includes(task))
+                .filter(move |entry| !(hides_idle && self.purpose(entry.stack) == Purpose::Idle))
                 .map(move |entry| (entry, entry.weight as f64 * if entry.count > 0 { scale } else { 1.0 }))
         })
     }
@@ -289,7 +286,7 @@ impl<'a> Scope<'a> {
     }
 
     /// The entries of the scope's series, with their weights and, if that is CPU time, their stalls.
-    pub fn weighed(&self) -> impl Iterator<Item = (&'a Entry, f64, Stalls)> {
+    pub fn weighed(&self) -> impl Iterator<Item = (Entry, f64, Stalls)> {
         let estimate = self.is_cpu_time().then(|| self.estimate());
         self.entries(self.series).map(move |(entry, weight)| {
             (

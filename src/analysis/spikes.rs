@@ -57,11 +57,8 @@ impl Subject {
             Self::Latency(kind) => return Some(kind.within(scope, interval).percentile(100.0)?.0 as f64),
             Self::Cpu => scope.activity_in(interval).map(|row| row.1.usage.cpu() as f64).sum(),
             Self::Blocked => {
-                let waits = interval
-                    .track(scope.recording.waits()?)?
-                    .entries
-                    .iter()
-                    .filter(|entry| scope.includes(entry.task));
+                let waits =
+                    interval.track(scope.recording.waits()?)?.entries.among(|task| scope.includes(task));
                 let is_held_up = |stack| {
                     scope.recording.reason(stack) == Some(Reason::Disk)
                         || scope.purpose(stack) == Purpose::Contended

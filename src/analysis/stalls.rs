@@ -128,7 +128,7 @@ impl Estimate {
     }
 
     /// `entry` is one of CPU time.
-    pub fn weigh(&self, recording: &Recording, entry: &Entry, weight: f64) -> Stalls {
+    pub fn weigh(&self, recording: &Recording, entry: Entry, weight: f64) -> Stalls {
         let frame = recording.leaf(entry.stack);
         let Some(site) = frame.site else {
             let origin = recording.functions[frame.functions[0]].origin;

@@ -24,15 +24,8 @@ impl States {
         {
             let activity = interval.activity.binary_search_by_key(&task, |row| row.0);
             states.running += activity.map_or(0.0, |at| interval.activity[at].1.usage.cpu() as f64);
-            let entries = scope
-                .recording
-                .waits()
-                .and_then(|waits| interval.track(waits))
-                .map_or(&[][..], |track| &track.entries);
-            for entry in entries[entries.partition_point(|entry| entry.task < task)..]
-                .iter()
-                .take_while(|entry| entry.task == task)
-            {
+            let track = scope.recording.waits().and_then(|waits| interval.track(waits));
+            for entry in track.iter().flat_map(|track| track.entries.of(task)) {
                 let reason = scope.recording.reason(entry.stack).unwrap_or(Reason::Other) as usize;
                 states.waits[reason] += entry.weight as f64;
                 states.idle[reason] +=

@@ -94,7 +94,8 @@ impl KernelSymbols {
         });
         starts.dedup_by_key(|start| start.0);
         let (mut compressor, mut records) = (zstd::bulk::Compressor::default(), Vec::new());
-        let _ = compressor.set_compression_level(1);
+        // Below level 0 it takes two thirds of the time.
+        let _ = compressor.set_compression_level(-1);
         let pack = |run: &[(u64, u32)]| {
             records.clear();
             for &(address, name) in run {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use rustc_hash::FxHashMap;
 
 use crate::model::{
-    Basis, Edge, Entry, Id, Nanos, Recorder, Series, SeriesId, Span, StackId, TaskId, Tempo, Text, Track,
+    Basis, Edge, Entries, Entry, Id, Nanos, Recorder, Series, SeriesId, Span, StackId, TaskId, Tempo, Text,
     Unit,
 };
 
@@ -19,7 +19,7 @@ struct Caller {
     /// Of the outermost.
     began: Nanos,
     /// What it did in earlier intervals. How slow it is shows only at its end.
-    held: Track,
+    held: Vec<Entry>,
     /// In the open interval.
     ended: Vec<Range<Nanos>>,
 }
@@ -30,7 +30,7 @@ impl Caller {
         let kept = self.frames.partition_point(|&frame| frame >= sp);
         let was_open = self.frames.drain(kept..).count() > 0;
         if kept == 0 {
-            self.held.entries.clear();
+            self.held.clear();
         }
         was_open && kept == 0
     }
@@ -72,7 +72,7 @@ impl Calls {
             (true, true) => {
                 caller.frames.clear();
                 caller.ended.push(caller.began..time);
-                for entry in caller.held.entries.drain(..) {
+                for entry in caller.held.drain(..) {
                     let series = series(recorder, &function);
                     recorder.log(time, series, Entry { tag: Tempo::of(time - caller.began).0, ..entry });
                 }
@@ -118,9 +118,7 @@ impl Calls {
                             Entry { tag: Tempo::of(call.end - call.start).0, ..entry },
                         ));
                     }
-                    None if !caller.frames.is_empty() && caller.began <= time => {
-                        caller.held.entries.push(entry)
-                    }
+                    None if !caller.frames.is_empty() && caller.began <= time => caller.held.push(entry),
                     _ => {}
                 }
             }
@@ -131,13 +129,13 @@ impl Calls {
         }
         for caller in self.0.values_mut().flat_map(FxHashMap::values_mut) {
             caller.ended.clear();
-            caller.held.fold();
+            caller.held = Entries::from_iter(caller.held.drain(..)).iter().collect();
         }
         self.0.retain(|_, callers| callers.values().any(|caller| !caller.frames.is_empty()));
     }
 
     fn held_entries(&mut self) -> impl Iterator<Item = &mut Entry> {
-        self.0.values_mut().flat_map(FxHashMap::values_mut).flat_map(|caller| &mut caller.held.entries)
+        self.0.values_mut().flat_map(FxHashMap::values_mut).flat_map(|caller| &mut caller.held)
     }
 
     /// The stacks that are kept from one interval to the next.

@@ -20,6 +20,8 @@ const MAX_CODE_BYTES: usize = 4 << 20;
 const MAX_SOURCE_LINES: usize = 20_000;
 const MAX_SOURCE_BYTES: u64 = 4 << 20;
 const MAX_LINE_BYTES: usize = 200;
+/// While no new code runs, it is enough to look once in this many intervals.
+const CALM_INTERVALS: usize = 4;
 /// Lines kept on either side of one that has samples.
 const CONTEXT: u32 = 4;
 
@@ -27,6 +29,9 @@ const CONTEXT: u32 = 4;
 pub struct Keeper {
     /// Whether or not their file could be read.
     tried: FxHashSet<SourceLine>,
+    /// How many frames there were at the last look, and how many intervals there have been since.
+    frames: usize,
+    unseen: usize,
 }
 
 /// The samples that have each frame, and the number of samples, in the series with that basis.
@@ -36,7 +41,7 @@ fn heat(recording: &Recording, intervals: Range<usize>, basis: Basis) -> (FxHash
     let tracks = recording.intervals[intervals]
         .iter()
         .flat_map(|at| series().filter_map(|(series, _)| at.track(series)));
-    for entry in tracks.flat_map(|track| &track.entries) {
+    for entry in tracks.flat_map(|track| track.entries.iter()) {
         *stacks.entry(entry.stack).or_default() += u64::from(entry.count);
     }
     for (stack, count) in
@@ -77,6 +82,16 @@ fn copy_lines(excerpt: &mut Excerpt, source: &[u8], wanted: &[u32]) {
 }
 
 impl Keeper {
+    /// After each interval.
+    pub fn tick(&mut self, recorder: &mut Recorder, sites: &Sites, memory: &Memory) {
+        let (sealed, frames) = (recorder.recording().intervals.len(), recorder.recording().frames.len());
+        self.unseen += 1;
+        if std::mem::replace(&mut self.frames, frames) != frames || self.unseen == CALM_INTERVALS {
+            let unseen = sealed - std::mem::take(&mut self.unseen)..sealed;
+            self.keep(recorder, unseen, sites, memory);
+        }
+    }
+
     /// Keeps what is hot in these intervals.
     pub fn keep(&mut self, recorder: &mut Recorder, intervals: Range<usize>, sites: &Sites, memory: &Memory) {
         for basis in [Basis::Samples, Basis::Waits, Basis::Allocations] {

@@ -378,8 +378,7 @@ impl Collector {
         }
         self.recorder.seal(interval, if lost > 0.0 { kept / (kept + lost) } else { 1.0 });
         self.stacks.namer.settle(&mut self.recorder, NAMING_PATIENCE, false);
-        let sealed = self.recording().intervals.len();
-        self.keeper.keep(&mut self.recorder, sealed - 1..sealed, &self.stacks.sites, &self.memory);
+        self.keeper.tick(&mut self.recorder, &self.stacks.sites, &self.memory);
         self.stacks.sites.tick();
         self.memory.release_unused();
         self.memory.complain(&mut self.recorder);

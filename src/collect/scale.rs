@@ -77,7 +77,7 @@ impl Source {
     /// Checks that no weight was lost.
     fn finish(self) -> Recording {
         let recording = self.collector.finish();
-        let entries = recording.intervals.iter().flat_map(|interval| &interval.tracks[0].entries);
+        let entries = recording.intervals.iter().flat_map(|interval| interval.tracks[0].entries.iter());
         assert_eq!(entries.map(|entry| entry.weight).sum::<u64>(), self.weight);
         recording
     }

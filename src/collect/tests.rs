@@ -155,7 +155,7 @@ fn cycles_become_time_at_the_rate_that_the_counters_show() {
     let events = vec![(1, at_two_gigahertz), (2, sample(PID, Weight::Cycles(1_000_000)))];
     let recording = collect(with(Sampler::Cycles { per_second: 1_000_000_000 }), events);
     assert!(leaves(&recording)[0].1.abs_diff(500_000) < 1000);
-    assert_eq!(recording.intervals[0].tracks[1].entries[0].weight, 1_000_000);
+    assert_eq!(recording.intervals[0].tracks[1].entries.iter().next().unwrap().weight, 1_000_000);
 }
 
 fn waiting(reason: Reason) -> EventKind {
@@ -174,7 +174,7 @@ fn reasons(recording: &Recording, basis: Basis) -> Vec<(Reason, u64)> {
             .intervals
             .iter()
             .filter_map(|interval| interval.tracks.get(series))
-            .flat_map(|track| &track.entries)
+            .flat_map(|track| track.entries.iter())
     };
     let time = |reason| {
         entries()

@@ -85,9 +85,10 @@ impl Blocks {
 pub fn fold_rare_entries(interval: &mut Arc<Interval>, other: StackId, limit: usize) {
     for track in Arc::make_mut(interval).tracks.iter_mut().filter(|track| track.entries.len() > limit) {
         let keep = limit * 3 / 4;
-        track.entries.select_nth_unstable_by_key(keep, |entry| Reverse(entry.weight));
-        track.entries[keep..].iter_mut().for_each(|entry| entry.stack = other);
-        track.fold();
+        let mut entries = Vec::from_iter(track.entries.iter());
+        entries.select_nth_unstable_by_key(keep, |entry| Reverse(entry.weight));
+        entries[keep..].iter_mut().for_each(|entry| entry.stack = other);
+        track.entries = entries.into_iter().collect();
     }
 }
 
@@ -96,7 +97,11 @@ pub fn stacks_by_weight(recording: &Recording) -> Vec<StackId> {
     let mut weights = FxHashMap::<StackId, u64>::default();
     for series in 0..recording.series.len() {
         let entries = || {
-            recording.intervals.iter().filter_map(|at| at.tracks.get(series)).flat_map(|track| &track.entries)
+            recording
+                .intervals
+                .iter()
+                .filter_map(|at| at.tracks.get(series))
+                .flat_map(|track| track.entries.iter())
         };
         let total: f64 = entries().map(|entry| entry.weight as f64).sum();
         for entry in entries() {
@@ -164,7 +169,7 @@ mod tests {
 
         let weight = |leaf: &str| -> u64 {
             let tracks = recording.intervals.iter().filter_map(|interval| interval.track(SeriesId::PRIMARY));
-            let entries = tracks.flat_map(|track| &track.entries);
+            let entries = tracks.flat_map(|track| track.entries.iter());
             entries
                 .filter(|entry| recording.functions[recording.chain(entry.stack)[0]].name.starts_with(leaf))
                 .map(|entry| entry.weight / 1_000_000)

@@ -3,62 +3,15 @@
 use std::collections::BTreeMap;
 
 use super::{
-    Confines, Coverage, Id, Nanos, Reading, Requests, SeriesId, Span, StackId, TaskId, Timing, Tracer, Usage,
+    Confines, Coverage, Entries, Id, Nanos, Reading, Requests, SeriesId, Span, TaskId, Timing, Tracer, Usage,
 };
-
-/// Facts about samples that queries need without walking their stacks.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Labels(pub u8);
-
-impl Labels {
-    pub const NONE: Self = Self(0);
-    /// The stack does not reach its thread's entry point.
-    pub const CUT: Self = Self(1);
-    /// It does, but only because its outer part was rebuilt.
-    pub const STITCHED: Self = Self(2);
-
-    pub fn contains(self, other: Self) -> bool {
-        self.0 & other.0 == other.0
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Entry {
-    pub task: TaskId,
-    pub stack: StackId,
-    pub labels: Labels,
-    /// For a wait, its place in [`Recording::locks`](super::Recording::locks) counted from 1. For a part
-    /// of a call, the call's [`Tempo`](super::Tempo). Otherwise 0.
-    pub tag: u16,
-    /// Samples. Zero for weight that was measured another way.
-    pub count: u32,
-    /// In the unit of the series.
-    pub weight: u64,
-}
 
 /// One series within one interval.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Track {
     /// How much of the interval the entries cover: less than all of it after a loss.
     pub observed: Nanos,
-    pub entries: Vec<Entry>,
-}
-
-impl Track {
-    /// Sorts the entries and adds up those with the same task, stack, labels and tag.
-    pub fn fold(&mut self) {
-        let key = |entry: &Entry| (entry.task, entry.stack, entry.labels, entry.tag);
-        self.entries.sort_by_key(key);
-        self.entries.dedup_by(|next, kept| {
-            let same = key(next) == key(kept);
-            if same {
-                kept.count = kept.count.saturating_add(next.count);
-                kept.weight = kept.weight.saturating_add(next.weight);
-            }
-            same
-        });
-        self.entries.shrink_to_fit();
-    }
+    pub entries: Entries,
 }
 
 /// What one thread did, or several together.
@@ -120,9 +73,8 @@ impl Interval {
         self.tracks.get(series.index())
     }
 
-    /// Restores the order of tracks and activity after they were added to or renumbered.
+    /// Restores the order of activity after it was added to or renumbered.
     pub fn fold(&mut self) {
-        self.tracks.iter_mut().for_each(Track::fold);
         self.activity.sort_by_key(|row| row.0);
         self.activity.dedup_by(|next, kept| {
             let same = next.0 == kept.0;
@@ -142,7 +94,7 @@ impl Interval {
         self.tracks.resize_with(self.tracks.len().max(next.tracks.len()), Track::default);
         for (mine, theirs) in self.tracks.iter_mut().zip(&next.tracks) {
             mine.observed += theirs.observed;
-            mine.entries.extend(&theirs.entries);
+            mine.entries = mine.entries.iter().chain(theirs.entries.iter()).collect();
         }
         self.activity.extend(next.activity.iter().cloned());
         if let Some(requests) = &next.requests {

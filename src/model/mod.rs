@@ -4,6 +4,7 @@
 
 mod bounds;
 mod confines;
+mod entries;
 mod event;
 mod fields;
 mod figure;
@@ -12,6 +13,7 @@ pub mod fixture;
 mod frame;
 mod histogram;
 mod interval;
+mod lookup;
 mod meta;
 mod probe;
 mod reading;
@@ -29,6 +31,7 @@ mod wait;
 mod wishes;
 
 pub use confines::{Confines, Delay, Delays};
+pub use entries::{Entries, Entry, Labels};
 pub use event::{
     Counted, Edge, Event, EventKind, FileId, Mapping, Peek, Sample, Switch, Trace, Tracing, Wait, Weight,
 };
@@ -36,7 +39,7 @@ pub use fields::Fields;
 pub use figure::{Figure, Format};
 pub use frame::{Frame, Function, Location, Marker, Module, Origin, SourceLine, Unnamed};
 pub use histogram::Histogram;
-pub use interval::{Activity, Entry, Interval, Labels, Track};
+pub use interval::{Activity, Interval, Track};
 pub use meta::{Ability, Access, Cpu, Gap, Machine, Meta, Sampler, StallUnit};
 pub use probe::{Factor, Probe, Purpose};
 pub use reading::{Better, Reading};

@@ -2,21 +2,45 @@
 
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::bounds::{self, Blocks, Limits};
+use super::lookup::{Keyed, Lookup};
 use super::{
     Activity, Basis, Entry, Frame, FrameId, Function, FunctionId, Id, Interval, Listings, Location, Lock,
     Marker, Meta, Module, ModuleId, Nanos, Recording, Series, SeriesId, Site, SourceLine, StackId, StackNode,
-    Task, TaskId, Track, Unnamed,
+    Task, TaskId, Text, Track, Unnamed,
 };
+
+impl Keyed for Function {
+    type Key = Self;
+    fn key(&self) -> &Self {
+        self
+    }
+}
+
+impl Keyed for Frame {
+    type Key = Location;
+    fn key(&self) -> &Location {
+        &self.location
+    }
+}
+
+impl Keyed for StackNode {
+    type Key = Self;
+    fn key(&self) -> &Self {
+        self
+    }
+}
 
 #[derive(Default)]
 pub struct Recorder {
     recording: Recording,
-    functions: FxHashMap<Function, FunctionId>,
-    frames: FxHashMap<Location, FrameId>,
-    stacks: FxHashMap<StackNode, StackId>,
+    functions: Lookup<FunctionId>,
+    frames: Lookup<FrameId>,
+    stacks: Lookup<StackId>,
+    /// The paths of source files, for their lines to share.
+    files: FxHashSet<Text>,
     /// Entries not yet sealed, with the time of each.
     log: Vec<(Nanos, SeriesId, Entry)>,
     activity: FxHashMap<TaskId, Activity>,
@@ -79,12 +103,12 @@ impl Recorder {
     }
 
     pub fn function(&mut self, function: Function) -> FunctionId {
-        *self.functions.entry(function).or_insert_with_key(|new| self.recording.functions.push(new.clone()))
+        self.functions.intern(&mut self.recording.functions, function)
     }
 
     /// The frame at `location`, and whether it is new. New code is unnamed until [`Self::name`].
     pub fn frame(&mut self, location: Location) -> (FrameId, bool) {
-        if let Some(&frame) = self.frames.get(&location) {
+        if let Some(frame) = self.frames.find(&self.recording.frames, &location) {
             return (frame, false);
         }
         let function = match location {
@@ -94,14 +118,14 @@ impl Recorder {
             Location::Named(function) => function,
             Location::Marker(marker) => self.function(marker.function()),
         };
-        let frame = self.recording.frames.push(Frame {
-            location,
-            functions: Arc::new([function]),
-            lines: Arc::default(),
-            site: None,
-        });
-        self.frames.insert(location, frame);
-        (frame, true)
+        let frame = Frame { location, functions: Arc::new([function]), lines: Arc::default(), site: None };
+        (self.frames.add(&mut self.recording.frames, frame), true)
+    }
+
+    fn shared(&mut self, SourceLine { file, line }: SourceLine) -> SourceLine {
+        let known = self.files.get(&file).cloned();
+        self.files.extend(known.is_none().then(|| file.clone()));
+        SourceLine { file: known.unwrap_or(file), line }
     }
 
     /// Gives the frame at `location` its inline chain, outermost first.
@@ -110,9 +134,11 @@ impl Recorder {
         location: Location,
         chain: impl IntoIterator<Item = (Function, Option<SourceLine>)>,
     ) {
-        let Some(&frame) = self.frames.get(&location) else { return };
-        let (functions, lines): (Vec<_>, Vec<_>) =
-            chain.into_iter().map(|(function, line)| (self.function(function), line)).unzip();
+        let Some(frame) = self.frames.find(&self.recording.frames, &location) else { return };
+        let (functions, lines): (Vec<_>, Vec<_>) = chain
+            .into_iter()
+            .map(|(function, line)| (self.function(function), line.map(|line| self.shared(line))))
+            .unzip();
         if !functions.is_empty() {
             let lines = if lines.iter().any(Option::is_some) { lines.into() } else { Arc::default() };
             let frame = &mut self.recording.frames[frame];
@@ -129,8 +155,7 @@ impl Recorder {
     }
 
     pub fn stack(&mut self, caller: Option<StackId>, frame: FrameId) -> StackId {
-        let node = StackNode { caller, frame };
-        *self.stacks.entry(node).or_insert_with(|| self.recording.stacks.push(node))
+        self.stacks.intern(&mut self.recording.stacks, StackNode { caller, frame })
     }
 
     /// The stack that is `marker` alone.
@@ -161,14 +186,18 @@ impl Recorder {
     /// Every series of samples was observed for the share `coverage` of it.
     pub fn seal(&mut self, mut interval: Interval, coverage: f64) {
         interval.start = self.recording.duration();
-        let track = |series: &Series| {
-            let coverage = if series.basis == Basis::Samples { coverage } else { 1.0 };
-            Track { observed: Nanos((interval.length().0 as f64 * coverage) as u64), entries: Vec::new() }
-        };
-        interval.tracks = self.recording.series.iter().map(track).collect();
+        let mut logged = vec![Vec::new(); self.recording.series.len()];
         for (_, series, entry) in self.log.extract_if(.., |logged| logged.0 <= interval.end) {
-            interval.tracks[series.index()].entries.push(entry);
+            logged[series.index()].push(entry);
         }
+        let track = |(series, entries): (&Series, Vec<Entry>)| {
+            let coverage = if series.basis == Basis::Samples { coverage } else { 1.0 };
+            Track {
+                observed: Nanos((interval.length().0 as f64 * coverage) as u64),
+                entries: entries.into_iter().collect(),
+            }
+        };
+        interval.tracks = self.recording.series.iter().zip(logged).map(track).collect();
         interval.activity = self.activity.drain().collect();
         interval.fold();
         self.recording.intervals.push(Arc::new(interval));
@@ -203,9 +232,13 @@ impl Recorder {
         held.into_iter().for_each(|stack| *stack = fresh.copy_stack(&self.recording, *stack));
         for old in &self.recording.intervals {
             let mut interval = Interval::clone(old);
-            for entry in interval.tracks.iter_mut().flat_map(|track| &mut track.entries) {
-                entry.task = tasks[entry.task.index()];
-                entry.stack = stacks.get(&entry.stack).copied().unwrap_or(other);
+            let renumber = |entry: Entry| Entry {
+                task: tasks[entry.task.index()],
+                stack: stacks.get(&entry.stack).copied().unwrap_or(other),
+                ..entry
+            };
+            for track in &mut interval.tracks {
+                track.entries = track.entries.iter().map(renumber).collect();
             }
             interval.activity.iter_mut().for_each(|row| row.0 = tasks[row.0.index()]);
             interval.fold();

@@ -146,7 +146,7 @@ impl Import {
         let edge = |at: u64| Nanos(if at == count { length.0 } else { length.0 / count * at });
         let interval = |at| {
             let (start, end) = (edge(at), edge(at + 1));
-            let tracks = vec![Track { observed: end - start, entries: Vec::new() }; series];
+            let tracks = vec![Track { observed: end - start, ..Track::default() }; series];
             Interval { start, end, tracks, ..Interval::default() }
         };
         let place = move |time: Option<Nanos>| {
@@ -168,10 +168,11 @@ impl Import {
         let (mut intervals, place) = self.timeline(series.len());
         let stats = Vec::from_iter(series.iter().map(|it| stat(it).filter(|_| self.has_periods)));
         let mut activity = FxHashMap::<_, Activity>::default();
+        let mut entries = vec![Vec::new(); intervals.len() * series.len()];
         for Sample { time, series: id, task, stack, count, weight } in self.samples {
             let (at, weight) =
                 (place(time), (weight * 10_f64.powi(series[id.index()].decimals.into())).round() as u64);
-            intervals[at].tracks[id.index()].entries.push(Entry {
+            entries[at * series.len() + id.index()].push(Entry {
                 task,
                 stack,
                 labels: Labels::NONE,
@@ -183,6 +184,9 @@ impl Import {
                 let used = &mut activity.entry((at, task)).or_default().usage[stat];
                 *used = used.saturating_add(weight);
             }
+        }
+        for (track, entries) in intervals.iter_mut().flat_map(|interval| &mut interval.tracks).zip(entries) {
+            track.entries = entries.into_iter().collect();
         }
         activity.into_iter().for_each(|((at, task), activity)| intervals[at].activity.push((task, activity)));
         intervals[0].lost_samples = self.lost;

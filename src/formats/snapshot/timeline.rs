@@ -234,7 +234,7 @@ impl Serialize for Intervals<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let track = |track: &Track| {
             let mut previous = 0;
-            let entry = |&Entry { task, stack, labels, tag, count, weight }: &Entry| {
+            let entry = |Entry { task, stack, labels, tag, count, weight }| {
                 let stack_step =
                     stack.0.wrapping_sub(std::mem::replace(&mut previous, stack.0)).cast_signed();
                 StoredEntry { task: task.0, stack_step, labels: labels.0, tag, count, weight }

@@ -1,0 +1,205 @@
+//! What a series weighs in one interval, by thread and stack.
+//!
+//! These are most of what a long recording holds, so they are kept packed: most take 2 or 3 bytes.
+
+use std::fmt;
+
+use super::{StackId, TaskId};
+
+/// Facts about samples that queries need without walking their stacks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Labels(pub u8);
+
+impl Labels {
+    pub const NONE: Self = Self(0);
+    /// The stack does not reach its thread's entry point.
+    pub const CUT: Self = Self(1);
+    /// It does, but only because its outer part was rebuilt.
+    pub const STITCHED: Self = Self(2);
+
+    pub fn contains(self, other: Self) -> bool {
+        self.0 & other.0 == other.0
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Entry {
+    pub task: TaskId,
+    pub stack: StackId,
+    pub labels: Labels,
+    /// For a wait, its place in [`Recording::locks`](super::Recording::locks) counted from 1. For a part
+    /// of a call, the call's [`Tempo`](super::Tempo). Otherwise 0.
+    pub tag: u16,
+    /// Samples. Zero for weight that was measured another way.
+    pub count: u32,
+    /// In the unit of the series.
+    pub weight: u64,
+}
+
+/// Sorted by task, stack, labels and tag, of which no two have all the same.
+#[derive(Clone, Default, PartialEq)]
+pub struct Entries {
+    /// Numbers of 7 bits a byte. An entry has how far its stack is from the last one's, with a bit for whether it
+    /// is of another [`Sort`], and its count. With that bit, its labels and tag and its weight follow.
+    bytes: Box<[u8]>,
+    /// Each task, and where its bytes end.
+    tasks: Box<[(TaskId, u32)]>,
+    len: usize,
+}
+
+/// What neighbours mostly have in common.
+#[derive(Clone, Copy, Default)]
+struct Sort {
+    labels: Labels,
+    tag: u16,
+    /// The weight of one sample.
+    each: u64,
+}
+
+impl Sort {
+    fn new(labels: Labels, tag: u16, count: u32, weight: u64) -> Self {
+        Self { labels, tag, each: weight.checked_div(count.into()).unwrap_or(0) }
+    }
+
+    fn weight(&self, count: u32) -> u64 {
+        self.each.wrapping_mul(count.into())
+    }
+}
+
+fn put(bytes: &mut Vec<u8>, mut number: u64) {
+    while number >= 0x80 {
+        bytes.push(number as u8 | 0x80);
+        number >>= 7;
+    }
+    bytes.push(number as u8);
+}
+
+#[inline]
+fn take(bytes: &mut &[u8]) -> Option<u64> {
+    let (mut number, mut shift) = (0, 0);
+    loop {
+        let byte = *bytes.split_off_first()?;
+        number |= u64::from(byte & 0x7f) << shift;
+        if byte < 0x80 {
+            return Some(number);
+        }
+        shift += 7;
+    }
+}
+
+fn pack(entries: &[Entry], bytes: &mut Vec<u8>) {
+    let (mut last, mut sort) = (0, Sort::default());
+    for &Entry { stack, labels, tag, count, weight, .. } in entries {
+        let is_other = (labels, tag, weight) != (sort.labels, sort.tag, sort.weight(count));
+        put(bytes, u64::from(stack.0 - std::mem::replace(&mut last, stack.0)) << 1 | u64::from(is_other));
+        put(bytes, count.into());
+        if is_other {
+            put(bytes, u64::from(tag) << 8 | u64::from(labels.0));
+            put(bytes, weight);
+            sort = Sort::new(labels, tag, count, weight);
+        }
+    }
+}
+
+impl Entries {
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = Entry> {
+        self.among(|_| true)
+    }
+
+    pub fn among(&self, is_wanted: impl Fn(TaskId) -> bool) -> impl Iterator<Item = Entry> {
+        (0..self.tasks.len()).filter(move |&at| is_wanted(self.tasks[at].0)).flat_map(|at| self.unpack(at))
+    }
+
+    pub fn of(&self, task: TaskId) -> impl Iterator<Item = Entry> {
+        self.tasks.binary_search_by_key(&task, |run| run.0).into_iter().flat_map(|at| self.unpack(at))
+    }
+
+    /// Those of the task at `at`.
+    fn unpack(&self, at: usize) -> impl Iterator<Item = Entry> {
+        let (start, (task, end)) = (at.checked_sub(1).map_or(0, |last| self.tasks[last].1), self.tasks[at]);
+        let (mut bytes, mut stack, mut sort) =
+            (&self.bytes[start as usize..end as usize], 0, Sort::default());
+        std::iter::from_fn(move || {
+            let (head, count) = (take(&mut bytes)?, take(&mut bytes)? as u32);
+            let mut weight = sort.weight(count);
+            if head & 1 == 1 {
+                let marks = take(&mut bytes)?;
+                weight = take(&mut bytes)?;
+                sort = Sort::new(Labels(marks as u8), (marks >> 8) as u16, count, weight);
+            }
+            stack += (head >> 1) as u32;
+            Some(Entry { task, stack: StackId(stack), labels: sort.labels, tag: sort.tag, count, weight })
+        })
+    }
+}
+
+/// Adds up those with the same task, stack, labels and tag.
+impl FromIterator<Entry> for Entries {
+    fn from_iter<T: IntoIterator<Item = Entry>>(entries: T) -> Self {
+        let (mut entries, key) =
+            (Vec::from_iter(entries), |entry: &Entry| (entry.task, entry.stack, entry.labels, entry.tag));
+        entries.sort_by_key(key);
+        entries.dedup_by(|next, kept| {
+            let same = key(next) == key(kept);
+            if same {
+                kept.count = kept.count.saturating_add(next.count);
+                kept.weight = kept.weight.saturating_add(next.weight);
+            }
+            same
+        });
+        let mut bytes = Vec::with_capacity(entries.len() * 3);
+        let run = |entries: &[Entry]| {
+            pack(entries, &mut bytes);
+            (entries[0].task, bytes.len() as u32)
+        };
+        let tasks = entries.chunk_by(|a, b| a.task == b.task).map(run).collect();
+        Self { bytes: bytes[..].into(), tasks, len: entries.len() }
+    }
+}
+
+impl fmt::Debug for Entries {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list().entries(self.iter()).finish()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::btree_map;
+    use proptest::prelude::{any, prop_oneof};
+
+    use super::*;
+
+    fn sampled(task: u32, stack: u32, count: u32) -> Entry {
+        let weight = u64::from(count) * 1_001_001;
+        Entry { task: TaskId(task), stack: StackId(stack), labels: Labels::NONE, tag: 0, count, weight }
+    }
+
+    #[test]
+    fn the_same_place_adds_up_and_a_sample_takes_two_bytes() {
+        let entries = Entries::from_iter((0..3000).map(|at| sampled(at % 2, at % 1000, 1)));
+        let odd = Vec::from_iter((1..1000).step_by(2).map(|stack| sampled(1, stack, 3)));
+        assert_eq!((entries.len(), Vec::from_iter(entries.of(TaskId(1)))), (1000, odd));
+        assert_eq!((entries.of(TaskId(2)).count(), entries.bytes.len()), (0, 2 * (1000 + 5)));
+    }
+
+    proptest::proptest! {
+        #[test]
+        fn any_entries_come_back(
+            rows in btree_map(
+                (0..3_u32, prop_oneof![0..9_u32, any::<u32>()], prop_oneof![0..1_u8, any::<u8>()], prop_oneof![0..1_u16, any::<u16>()]),
+                (prop_oneof![0..3_u32, any::<u32>()], prop_oneof![0..5_u64, any::<u64>()]),
+                0..60,
+            )
+        ) {
+            let sorted = Vec::from_iter(rows.into_iter().map(|((task, stack, labels, tag), (count, weight))| {
+                Entry { labels: Labels(labels), tag, weight, ..sampled(task, stack, count) }
+            }));
+            assert_eq!(Vec::from_iter(Entries::from_iter(sorted.iter().rev().copied()).iter()), sorted);
+        }
+    }
+}
