@@ -83,7 +83,11 @@ pub fn memory(lab: &Lab) {
     let peer = perf::start(lab, &format!("-p {}", redis.process.id())).unwrap();
     let minute =
         lab.spawn(lab.stalltop(&format!("record -o minute.stall -d {SECONDS} -p {}", redis.process.id())));
-    sleep(SECONDS);
+    sleep(SECONDS / 2);
+    // The peak is reset here, since that of the start would hide growth.
+    let start = megabytes(&recorder);
+    std::fs::write(format!("/proc/{}/clear_refs", recorder.id()), "5").unwrap();
+    sleep(SECONDS / 2);
     let (early, theirs) = (megabytes(&recorder), megabytes(&peer));
     peer.signal(Signal::INT);
     let _ = (peer.finish(), minute.finish());
@@ -92,7 +96,7 @@ pub fn memory(lab: &Lab) {
     let growth = (megabytes(&recorder) / early - 1.0) * 100.0;
     row(
         "peak memory on Redis, with the rings: after a minute; after ten",
-        format!("{early:.1} MB, {:.2} of perf's; {growth:.1}% more", early / theirs),
+        format!("{:.1} MB, {:.2} of perf's; {growth:.1}% more", early.max(start), early.max(start) / theirs),
         "40 MB; 10%",
     );
     let whole = lab.profile("minute.stall").number("/samples/whole_pct");

@@ -72,45 +72,74 @@ pub fn kernel_address(symbol: &str) -> Option<u64> {
     scan(kallsyms()?, |(address, _, name)| (name == symbol.as_bytes()).then_some(address))
 }
 
+/// Turns symbols into runs.
+#[derive(Default)]
+struct Packer {
+    /// Each address, and where its name is.
+    starts: Vec<(u64, u32)>,
+    names: Vec<u8>,
+    compressor: zstd::bulk::Compressor<'static>,
+    runs: Vec<Run>,
+}
+
+impl Packer {
+    fn add(&mut self, address: u64, name: &[u8]) {
+        self.starts.push((address, self.names.len() as u32));
+        self.names.extend(name);
+        self.names.push(0);
+    }
+
+    /// No symbol that is added later may lie among these.
+    fn pack(&mut self) {
+        let Self { starts, names, compressor, runs } = self;
+        starts.sort_by(|a, b| {
+            a.0.cmp(&b.0).then_with(|| obscurity(name_at(names, a.1)).cmp(&obscurity(name_at(names, b.1))))
+        });
+        starts.dedup_by_key(|start| start.0);
+        let mut records = Vec::with_capacity(names.len() + 4 * RUN);
+        let kernel = runs.first().map_or(0, |run| run.first);
+        let area = |address: u64| (address >> 32, address < kernel);
+        for run in starts.chunk_by(|a, b| area(a.0) == area(b.0)).flat_map(|near| near.chunks(RUN)) {
+            records.clear();
+            for &(address, name) in run {
+                records.extend((address as u32).to_le_bytes());
+                records.extend(name_at(names, name));
+                records.push(0);
+            }
+            let Ok(packed) = compressor.compress(&records) else { continue };
+            runs.push(Run { first: run[0].0, packed: packed[..].into(), unpacked_bytes: records.len() });
+        }
+        starts.clear();
+        names.clear();
+    }
+}
+
 impl KernelSymbols {
     pub fn read() -> Self {
         kallsyms().map_or(Self { runs: Vec::new() }, Self::from_list)
     }
 
+    /// The kernel's own symbols come first and in order, so they are packed as they come. The others, which
+    /// name a module, lie below or above those and come in any order.
     fn from_list(list: impl BufRead) -> Self {
-        let (mut starts, mut names) = (Vec::new(), Vec::new());
+        let (mut packer, mut last, mut is_own) = (Packer::default(), 0, true);
+        let _ = packer.compressor.set_compression_level(1);
         scan(list, |(address, is_code, name)| {
             // `__pfx_` marks the padding before a function.
             if is_code && !name.starts_with(b"__pfx_") {
-                starts.push((address, names.len() as u32));
-                names.extend(name);
-                names.push(0);
+                let is_module = name.ends_with(b"]");
+                if is_own && (is_module || address > last && packer.starts.len() >= RUN) {
+                    packer.pack();
+                }
+                is_own &= !is_module;
+                packer.add(address, name);
+                last = address;
             }
             None::<()>
         });
-        // They come nearly in order, which only the stable sort makes use of.
-        starts.sort_by(|a, b| {
-            a.0.cmp(&b.0).then_with(|| obscurity(name_at(&names, a.1)).cmp(&obscurity(name_at(&names, b.1))))
-        });
-        starts.dedup_by_key(|start| start.0);
-        let (mut compressor, mut records) = (zstd::bulk::Compressor::default(), Vec::new());
-        // Below level 0 it takes two thirds of the time.
-        let _ = compressor.set_compression_level(-1);
-        let pack = |run: &[(u64, u32)]| {
-            records.clear();
-            for &(address, name) in run {
-                records.extend((address as u32).to_le_bytes());
-                records.extend(name_at(&names, name));
-                records.push(0);
-            }
-            Some(Run {
-                first: run[0].0,
-                packed: compressor.compress(&records).ok()?[..].into(),
-                unpacked_bytes: records.len(),
-            })
-        };
-        let runs = starts.chunk_by(|a, b| a.0 >> 32 == b.0 >> 32).flat_map(|near| near.chunks(RUN));
-        Self { runs: runs.filter_map(pack).collect() }
+        packer.pack();
+        packer.runs.sort_by_key(|run| run.first);
+        Self { runs: packer.runs }
     }
 
     pub fn function(&self, address: u64) -> Option<KernelFunction> {
@@ -156,8 +185,9 @@ mod tests {
     #[test]
     fn every_function_of_a_long_list_is_found() {
         let start = |number: u64| 0xffff_8000 + number * 0x100;
-        let list =
-            String::from_iter((0..2000).rev().map(|number| format!("{:x} t f{number}\n", start(number))));
+        let line = |number, module| format!("{:x} t f{number}{module}\n", start(number));
+        let modules = (0..300).chain(1700..2000).rev().map(|number| line(number, "\t[ext4]"));
+        let list = String::from_iter((300..1700).map(|number| line(number, "")).chain(modules));
         let symbols = KernelSymbols::from_list(list.as_bytes());
         for number in 0..1999 {
             let found = symbols.function(start(number) + 0xff).unwrap();
