@@ -41,7 +41,9 @@ pub fn busy_rows(scope: &Scope, grouping: Grouping, percent: f64) -> Vec<Row> {
         usage[task.index()] += &activity.usage;
     }
     let mut stalls = vec![Stalls::default(); tasks.len()];
-    for (entry, _, some) in scope.clone().showing(SeriesId::PRIMARY).weighed() {
+    for (entry, _, some) in
+        scope.clone().showing(SeriesId::PRIMARY).weighed().take_while(|_| !scope.recording.meta.is_imported())
+    {
         stalls[entry.task.index()] += some;
     }
     let mut groups = BTreeMap::<Group, Vec<TaskId>>::new();

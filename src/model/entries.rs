@@ -76,7 +76,11 @@ fn put(bytes: &mut Vec<u8>, mut number: u64) {
 
 #[inline]
 fn take(bytes: &mut &[u8]) -> Option<u64> {
-    let (mut number, mut shift) = (0, 0);
+    let first = *bytes.split_off_first()?;
+    if first < 0x80 {
+        return Some(first.into());
+    }
+    let (mut number, mut shift) = (u64::from(first & 0x7f), 7);
     loop {
         let byte = *bytes.split_off_first()?;
         number |= u64::from(byte & 0x7f) << shift;
@@ -111,19 +115,23 @@ impl Entries {
     }
 
     pub fn among(&self, is_wanted: impl Fn(TaskId) -> bool) -> impl Iterator<Item = Entry> {
-        (0..self.tasks.len()).filter(move |&at| is_wanted(self.tasks[at].0)).flat_map(|at| self.unpack(at))
+        self.unpack((0..self.tasks.len()).filter(move |&at| is_wanted(self.tasks[at].0)))
     }
 
     pub fn of(&self, task: TaskId) -> impl Iterator<Item = Entry> {
-        self.tasks.binary_search_by_key(&task, |run| run.0).into_iter().flat_map(|at| self.unpack(at))
+        self.unpack(self.tasks.binary_search_by_key(&task, |run| run.0).into_iter())
     }
 
-    /// Those of the task at `at`.
-    fn unpack(&self, at: usize) -> impl Iterator<Item = Entry> {
-        let (start, (task, end)) = (at.checked_sub(1).map_or(0, |last| self.tasks[last].1), self.tasks[at]);
-        let (mut bytes, mut stack, mut sort) =
-            (&self.bytes[start as usize..end as usize], 0, Sort::default());
+    /// Those of the tasks at these places. Every query goes through here, and `flat_map` is slower.
+    fn unpack(&self, mut places: impl Iterator<Item = usize>) -> impl Iterator<Item = Entry> {
+        let (mut bytes, mut task, mut stack, mut sort) = (&[][..], TaskId(0), 0, Sort::default());
         std::iter::from_fn(move || {
+            if bytes.is_empty() {
+                let at = places.next()?;
+                let start = at.checked_sub(1).map_or(0, |last| self.tasks[last].1);
+                bytes = &self.bytes[start as usize..self.tasks[at].1 as usize];
+                (task, stack, sort) = (self.tasks[at].0, 0, Sort::default());
+            }
             let (head, count) = (take(&mut bytes)?, take(&mut bytes)? as u32);
             let mut weight = sort.weight(count);
             if head & 1 == 1 {
