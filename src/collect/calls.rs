@@ -5,8 +5,7 @@ use std::ops::Range;
 use rustc_hash::FxHashMap;
 
 use crate::model::{
-    Basis, Edge, Entries, Entry, Id, Nanos, Recorder, Series, SeriesId, Span, StackId, TaskId, Tempo, Text,
-    Unit,
+    Basis, Edge, Entry, Id, Nanos, Recorder, Series, SeriesId, Span, StackId, TaskId, Tempo, Text, Unit,
 };
 
 const MAX_DEPTH: usize = 100_000;
@@ -129,7 +128,7 @@ impl Calls {
         }
         for caller in self.0.values_mut().flat_map(FxHashMap::values_mut) {
             caller.ended.clear();
-            caller.held = Entries::from_iter(caller.held.drain(..)).iter().collect();
+            caller.held = Entry::folded(std::mem::take(&mut caller.held)).collect();
         }
         self.0.retain(|_, callers| callers.values().any(|caller| !caller.frames.is_empty()));
     }

@@ -84,11 +84,7 @@ impl Blocks {
 /// Moves the lightest entries of each overfull track onto the stack `other`.
 pub fn fold_rare_entries(interval: &mut Arc<Interval>, other: StackId, limit: usize) {
     for track in Arc::make_mut(interval).tracks.iter_mut().filter(|track| track.entries.len() > limit) {
-        let keep = limit * 3 / 4;
-        let mut entries = Vec::from_iter(track.entries.iter());
-        entries.select_nth_unstable_by_key(keep, |entry| Reverse(entry.weight));
-        entries[keep..].iter_mut().for_each(|entry| entry.stack = other);
-        track.entries = entries.into_iter().collect();
+        track.entries = track.entries.heaviest(limit * 3 / 4, other);
     }
 }
 

@@ -2,7 +2,11 @@
 //!
 //! These are most of what a long recording holds, so they are kept packed: most take 2 or 3 bytes.
 
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::fmt;
+
+use itertools::Itertools;
 
 use super::{StackId, TaskId};
 
@@ -34,6 +38,31 @@ pub struct Entry {
     pub count: u32,
     /// In the unit of the series.
     pub weight: u64,
+}
+
+impl Entry {
+    fn key(&self) -> (TaskId, StackId, Labels, u16) {
+        (self.task, self.stack, self.labels, self.tag)
+    }
+
+    fn plus(self, other: Self) -> Self {
+        Self {
+            count: self.count.saturating_add(other.count),
+            weight: self.weight.saturating_add(other.weight),
+            ..self
+        }
+    }
+
+    /// Sorts them, and adds up those with the same task, stack, labels and tag.
+    pub fn folded(mut entries: Vec<Self>) -> impl Iterator<Item = Self> {
+        entries.sort_by_key(Self::key);
+        add_up(entries.into_iter())
+    }
+}
+
+fn add_up(sorted: impl Iterator<Item = Entry>) -> impl Iterator<Item = Entry> {
+    sorted
+        .coalesce(|kept, next| if kept.key() == next.key() { Ok(kept.plus(next)) } else { Err((kept, next)) })
 }
 
 /// Sorted by task, stack, labels and tag, of which no two have all the same.
@@ -91,21 +120,52 @@ fn take(bytes: &mut &[u8]) -> Option<u64> {
     }
 }
 
-fn pack(entries: &[Entry], bytes: &mut Vec<u8>) {
-    let (mut last, mut sort) = (0, Sort::default());
-    for &Entry { stack, labels, tag, count, weight, .. } in entries {
-        let is_other = (labels, tag, weight) != (sort.labels, sort.tag, sort.weight(count));
-        put(bytes, u64::from(stack.0 - std::mem::replace(&mut last, stack.0)) << 1 | u64::from(is_other));
-        put(bytes, count.into());
-        if is_other {
-            put(bytes, u64::from(tag) << 8 | u64::from(labels.0));
-            put(bytes, weight);
-            sort = Sort::new(labels, tag, count, weight);
-        }
-    }
-}
-
 impl Entries {
+    fn pack(folded: impl Iterator<Item = Entry>) -> Self {
+        let (mut bytes, mut tasks, mut len) = (Vec::new(), Vec::new(), 0);
+        let (mut folded, mut last, mut sort) = (folded.peekable(), 0, Sort::default());
+        while let Some(Entry { task, stack, labels, tag, count, weight }) = folded.next() {
+            let is_other = (labels, tag, weight) != (sort.labels, sort.tag, sort.weight(count));
+            put(&mut bytes, u64::from(stack.0 - last) << 1 | u64::from(is_other));
+            put(&mut bytes, count.into());
+            if is_other {
+                put(&mut bytes, u64::from(tag) << 8 | u64::from(labels.0));
+                put(&mut bytes, weight);
+                sort = Sort::new(labels, tag, count, weight);
+            }
+            (last, len) = (stack.0, len + 1);
+            if folded.peek().is_none_or(|next| next.task != task) {
+                tasks.push((task, bytes.len() as u32));
+                (last, sort) = (0, Sort::default());
+            }
+        }
+        Self { bytes: bytes[..].into(), tasks: tasks[..].into(), len }
+    }
+
+    /// Neither is unpacked whole, which would take ten times its memory.
+    pub fn plus(&self, other: &Self) -> Self {
+        Self::pack(add_up(self.iter().merge_by(other.iter(), |mine, theirs| mine.key() <= theirs.key())))
+    }
+
+    /// The `keep` heaviest, which must be fewer than all, and the rest moved onto the stack `other`.
+    pub fn heaviest(&self, keep: usize, other: StackId) -> Self {
+        let mut weights = Vec::from_iter(self.iter().map(|entry| entry.weight));
+        let (heavier, &mut least, _) = weights.select_nth_unstable_by_key(keep, |&weight| Reverse(weight));
+        let (mut ties, mut rest) =
+            (heavier.iter().filter(|&&weight| weight == least).count(), BTreeMap::new());
+        let kept = Self::pack(self.iter().filter(|&entry| {
+            let is_tie = entry.weight == least && ties > 0;
+            ties -= usize::from(is_tie);
+            let is_kept = is_tie || entry.weight > least;
+            if !is_kept {
+                let moved = Entry { stack: other, ..entry };
+                rest.entry(moved.key()).and_modify(|sum| *sum = moved.plus(*sum)).or_insert(moved);
+            }
+            is_kept
+        }));
+        kept.plus(&Self::pack(rest.into_values()))
+    }
+
     pub fn len(&self) -> usize {
         self.len
     }
@@ -145,27 +205,9 @@ impl Entries {
     }
 }
 
-/// Adds up those with the same task, stack, labels and tag.
 impl FromIterator<Entry> for Entries {
     fn from_iter<T: IntoIterator<Item = Entry>>(entries: T) -> Self {
-        let (mut entries, key) =
-            (Vec::from_iter(entries), |entry: &Entry| (entry.task, entry.stack, entry.labels, entry.tag));
-        entries.sort_by_key(key);
-        entries.dedup_by(|next, kept| {
-            let same = key(next) == key(kept);
-            if same {
-                kept.count = kept.count.saturating_add(next.count);
-                kept.weight = kept.weight.saturating_add(next.weight);
-            }
-            same
-        });
-        let mut bytes = Vec::with_capacity(entries.len() * 3);
-        let run = |entries: &[Entry]| {
-            pack(entries, &mut bytes);
-            (entries[0].task, bytes.len() as u32)
-        };
-        let tasks = entries.chunk_by(|a, b| a.task == b.task).map(run).collect();
-        Self { bytes: bytes[..].into(), tasks, len: entries.len() }
+        Self::pack(Entry::folded(Vec::from_iter(entries)))
     }
 }
 
@@ -193,6 +235,23 @@ mod tests {
         let odd = Vec::from_iter((1..1000).step_by(2).map(|stack| sampled(1, stack, 3)));
         assert_eq!((entries.len(), Vec::from_iter(entries.of(TaskId(1)))), (1000, odd));
         assert_eq!((entries.of(TaskId(2)).count(), entries.bytes.len()), (0, 2 * (1000 + 5)));
+    }
+
+    #[test]
+    fn two_sets_add_up_in_order() {
+        let mine = Entries::from_iter([sampled(0, 1, 1), sampled(0, 5, 2), sampled(2, 3, 1)]);
+        let theirs = Entries::from_iter([sampled(0, 5, 4), sampled(1, 9, 1), sampled(2, 0, 1)]);
+        let both = [sampled(0, 1, 1), sampled(0, 5, 6), sampled(1, 9, 1), sampled(2, 0, 1), sampled(2, 3, 1)];
+        assert_eq!((Vec::from_iter(mine.plus(&theirs).iter()), theirs.plus(&mine).len()), (both.into(), 5));
+    }
+
+    #[test]
+    fn all_but_the_heaviest_move_onto_one_stack_of_their_task() {
+        let counts = [(0, 1, 2), (0, 2, 1), (0, 3, 7), (0, 4, 2), (1, 1, 1), (1, 2, 9)];
+        let entries =
+            |rows: &[(_, _, _)]| Entries::from_iter(rows.iter().map(|it| sampled(it.0, it.1, it.2)));
+        let left = [(0, 1, 2), (0, 3, 7), (0, 8, 3), (1, 2, 9), (1, 8, 1)];
+        assert_eq!(entries(&counts).heaviest(3, StackId(8)), entries(&left));
     }
 
     proptest::proptest! {

@@ -94,7 +94,7 @@ impl Interval {
         self.tracks.resize_with(self.tracks.len().max(next.tracks.len()), Track::default);
         for (mine, theirs) in self.tracks.iter_mut().zip(&next.tracks) {
             mine.observed += theirs.observed;
-            mine.entries = mine.entries.iter().chain(theirs.entries.iter()).collect();
+            mine.entries = mine.entries.plus(&theirs.entries);
         }
         self.activity.extend(next.activity.iter().cloned());
         if let Some(requests) = &next.requests {

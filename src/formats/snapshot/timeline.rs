@@ -4,6 +4,7 @@
 
 use std::collections::BTreeMap;
 
+use serde::ser::SerializeSeq;
 use serde::{Deserialize, Serialize, Serializer};
 
 use super::about::StoredTracer;
@@ -23,10 +24,10 @@ pub struct Timeline(Vec<StoredInterval>);
 pub struct Intervals<'a>(pub &'a Recording);
 
 #[derive(Serialize, Deserialize)]
-struct StoredInterval {
+struct StoredInterval<Entries = Vec<StoredEntry>> {
     length: u64,
     /// The time observed, and the entries.
-    tracks: Vec<(u64, Vec<StoredEntry>)>,
+    tracks: Vec<(u64, Entries)>,
     activity: Vec<StoredActivity>,
     requests: Option<StoredRequests>,
     readings: Vec<StoredReading>,
@@ -230,17 +231,22 @@ impl StoredReading {
     }
 }
 
-impl Serialize for Intervals<'_> {
+/// A track's entries for writing, unpacked one at a time.
+struct Unpacked<'a>(&'a Track);
+
+impl Serialize for Unpacked<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let track = |track: &Track| {
-            let mut previous = 0;
-            let entry = |Entry { task, stack, labels, tag, count, weight }| {
-                let stack_step =
-                    stack.0.wrapping_sub(std::mem::replace(&mut previous, stack.0)).cast_signed();
-                StoredEntry { task: task.0, stack_step, labels: labels.0, tag, count, weight }
-            };
-            (track.observed.0, track.entries.iter().map(entry).collect())
-        };
+        let (mut rows, mut previous) = (serializer.serialize_seq(Some(self.0.entries.len()))?, 0);
+        for Entry { task, stack, labels: Labels(labels), tag, count, weight } in self.0.entries.iter() {
+            let stack_step = stack.0.wrapping_sub(std::mem::replace(&mut previous, stack.0)).cast_signed();
+            rows.serialize_element(&StoredEntry { task: task.0, stack_step, labels, tag, count, weight })?;
+        }
+        rows.end()
+    }
+}
+
+impl<'a> Serialize for Intervals<'a> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let timing = |(span, timing): (&Span, &Timing)| {
             (
                 StoredSpan::of(span),
@@ -251,9 +257,9 @@ impl Serialize for Intervals<'_> {
         let coverage = |(tracer, it): (&Tracer, &Coverage)| {
             (StoredTracer::of(tracer), [it.wanted.0, it.traced.0, it.kept, it.lost])
         };
-        let interval = |interval: &Interval| StoredInterval {
+        let interval = |interval: &'a Interval| StoredInterval {
             length: interval.length().0,
-            tracks: interval.tracks.iter().map(track).collect(),
+            tracks: interval.tracks.iter().map(|track| (track.observed.0, Unpacked(track))).collect(),
             activity: Vec::from_iter(interval.activity.iter().map(|(task, activity)| StoredActivity {
                 task: task.0,
                 usage: activity.usage.0.into(),
