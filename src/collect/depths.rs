@@ -6,8 +6,6 @@ use crate::code::{Reach, Stack};
 use crate::model::{Capture, Root, Tid, WishList};
 
 const MAX_ROOTS: usize = 4096;
-/// No copy is longer.
-const COPY_BYTES: usize = 64 << 10;
 /// Frame pointers are worth a try if a longer copy would not help one sample in this many, and more than one.
 const SAMPLES_TO_A_BREAK: u64 = 200;
 
@@ -38,7 +36,7 @@ impl Depths {
             Reach::Cut => 0,
         };
         (self.needed, self.samples) = (self.needed.max(needed), self.samples + 1);
-        self.broken += u64::from(matches!(reach, Reach::Cut) || needed > COPY_BYTES);
+        self.broken += u64::from(matches!(reach, Reach::Cut) || needed > Capture::MAX_STACK_BYTES);
     }
 
     pub fn tick(&mut self, wishes: &mut WishList) {

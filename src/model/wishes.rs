@@ -34,6 +34,11 @@ pub struct Capture {
     pub chain: bool,
 }
 
+impl Capture {
+    /// The kernel's limit, less room for the rest of the record.
+    pub const MAX_STACK_BYTES: usize = 63 << 10;
+}
+
 #[derive(Default)]
 pub struct WishList {
     /// The most that any sample has needed, and how many samples that is based on.

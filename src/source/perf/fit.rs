@@ -2,8 +2,6 @@
 
 use crate::model::Capture;
 
-/// The kernel's limit, less room for the rest of the record.
-const MAX_STACK_BYTES: usize = 63 << 10;
 /// The least to begin with.
 const MIN_STACK_BYTES: usize = 8 << 10;
 /// Once the need is known, the copy is a multiple of this.
@@ -23,14 +21,16 @@ impl Fit {
     pub fn new(ring_bytes: usize, frequency: u32) -> Self {
         // At a high rate a short stack keeps the ring from filling between two drains.
         let share = ring_bytes / SAMPLES_IN_A_RING / (frequency as usize / 2000 + 1);
-        let most = Capture { stack_bytes: share.clamp(MIN_STACK_BYTES, MAX_STACK_BYTES), chain: true };
+        let most =
+            Capture { stack_bytes: share.clamp(MIN_STACK_BYTES, Capture::MAX_STACK_BYTES), chain: true };
         Self { now: most, most, is_fitted: false }
     }
 
     /// What to take from now on, if that is worth changing to. The need never falls, and each change
     /// adds a third to the copy, so there are few.
     pub fn better(&self, needed: Capture, samples: u64) -> Option<Capture> {
-        let roomy = needed.stack_bytes.saturating_add(needed.stack_bytes / 3).clamp(1, MAX_STACK_BYTES);
+        let roomy =
+            needed.stack_bytes.saturating_add(needed.stack_bytes / 3).clamp(1, Capture::MAX_STACK_BYTES);
         let stack_bytes = roomy.next_multiple_of(STEP).min(self.most.stack_bytes);
         let better = Capture { stack_bytes, chain: needed.chain && self.most.chain };
         let is_first =
