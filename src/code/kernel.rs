@@ -11,7 +11,7 @@ use crate::model::Text;
 /// The list has no sizes, so a function ends at the next symbol or, before a hole, after this.
 const MAX_FUNCTION_BYTES: u64 = 128 << 10;
 
-/// Symbols that are compressed together.
+/// Symbols that are packed together.
 const RUN: usize = 256;
 
 /// There are a hundred thousand, of which a recording needs a few hundred.
@@ -19,13 +19,15 @@ pub struct KernelSymbols {
     runs: Vec<Run>,
 }
 
-/// Neighbours whose addresses have the same high half.
 struct Run {
     first: u64,
-    /// For each address: its low half, the plainest name there, and a zero.
+    /// A [`Record`] for each address. zstd would halve them, and add a sixth to the CPU time of a start.
     packed: Box<[u8]>,
-    unpacked_bytes: usize,
 }
+
+/// The distance from the address before, and the plainest name there: how many bytes it shares with the
+/// name before, and the rest.
+type Record<'a> = (u64, usize, &'a [u8]);
 
 pub struct KernelFunction {
     pub name: Text,
@@ -78,7 +80,6 @@ struct Packer {
     /// Each address, and where its name is.
     starts: Vec<(u64, u32)>,
     names: Vec<u8>,
-    compressor: zstd::bulk::Compressor<'static>,
     runs: Vec<Run>,
 }
 
@@ -91,23 +92,26 @@ impl Packer {
 
     /// No symbol that is added later may lie among these.
     fn pack(&mut self) {
-        let Self { starts, names, compressor, runs } = self;
+        let Self { starts, names, runs } = self;
         starts.sort_by(|a, b| {
             a.0.cmp(&b.0).then_with(|| obscurity(name_at(names, a.1)).cmp(&obscurity(name_at(names, b.1))))
         });
         starts.dedup_by_key(|start| start.0);
-        let mut records = Vec::with_capacity(names.len() + 4 * RUN);
-        let kernel = runs.first().map_or(0, |run| run.first);
-        let area = |address: u64| (address >> 32, address < kernel);
-        for run in starts.chunk_by(|a, b| area(a.0) == area(b.0)).flat_map(|near| near.chunks(RUN)) {
-            records.clear();
-            for &(address, name) in run {
-                records.extend((address as u32).to_le_bytes());
-                records.extend(name_at(names, name));
-                records.push(0);
+        let (mut packed, kernel) = (Vec::new(), runs.first().map_or(0, |run| run.first));
+        let sides = starts.chunk_by(|a, b| (a.0 < kernel) == (b.0 < kernel));
+        for run in sides.flat_map(|side| side.chunks(RUN)) {
+            let mut before = (run[0].0, &[][..]);
+            for (address, name) in run.iter().map(|&(address, name)| (address, name_at(names, name))) {
+                let shared = name.iter().zip(before.1).take_while(|(a, b)| a == b).count();
+                let rest = &name[shared..];
+                // Bytes are stored after their length. As a slice, they would be written one at a time.
+                packed = postcard::to_extend(&(address - before.0, shared, rest.len()), packed)
+                    .unwrap_or_default();
+                packed.extend_from_slice(rest);
+                before = (address, name);
             }
-            let Ok(packed) = compressor.compress(&records) else { continue };
-            runs.push(Run { first: run[0].0, packed: packed[..].into(), unpacked_bytes: records.len() });
+            runs.push(Run { first: run[0].0, packed: packed[..].into() });
+            packed.clear();
         }
         starts.clear();
         names.clear();
@@ -123,7 +127,6 @@ impl KernelSymbols {
     /// name a module, lie below or above those and come in any order.
     fn from_list(list: impl BufRead) -> Self {
         let (mut packer, mut last, mut is_own) = (Packer::default(), 0, true);
-        let _ = packer.compressor.set_compression_level(1);
         scan(list, |(address, is_code, name)| {
             // `__pfx_` marks the padding before a function.
             if is_code && !name.starts_with(b"__pfx_") {
@@ -144,20 +147,21 @@ impl KernelSymbols {
 
     pub fn function(&self, address: u64) -> Option<KernelFunction> {
         let (before, after) = self.runs.split_at(self.runs.partition_point(|run| run.first <= address));
-        let Run { first, packed, unpacked_bytes } = before.last()?;
-        let run = zstd::bulk::decompress(packed, *unpacked_bytes).ok()?;
-        let mut rest = &run[..];
-        let records = std::iter::from_fn(|| {
-            let (low, tail) = rest.split_first_chunk()?;
-            let name = name_at(tail, 0);
-            rest = tail.get(name.len() + 1..)?;
-            Some((first >> 32 << 32 | u64::from(u32::from_le_bytes(*low)), name))
-        });
-        let mut records = records.peekable();
-        let (start, entry) = std::iter::from_fn(|| records.next_if(|record| record.0 <= address)).last()?;
-        let next = records.next().map(|record| record.0).or(after.first().map(|run| run.first));
+        let run = before.last()?;
+        let (mut start, mut entry, mut packed) = (run.first, Vec::new(), &run.packed[..]);
+        let next = loop {
+            let Ok(((distance, shared, rest), later)) = postcard::take_from_bytes::<Record>(packed) else {
+                break after.first().map(|run| run.first);
+            };
+            if start + distance > address {
+                break Some(start + distance);
+            }
+            entry.truncate(shared);
+            entry.extend_from_slice(rest);
+            (start, packed) = (start + distance, later);
+        };
         let addresses = start..start.saturating_add(MAX_FUNCTION_BYTES).min(next.unwrap_or(u64::MAX));
-        let entry = String::from_utf8_lossy(addresses.contains(&address).then_some(entry)?);
+        let entry = String::from_utf8_lossy(addresses.contains(&address).then_some(&entry)?);
         let (name, module) =
             entry.split_once('\t').map_or((&*entry, None), |(name, module)| (name, Some(module)));
         let module = module.map(|module| module.trim_matches(['[', ']']).into());
