@@ -3,7 +3,7 @@
 use rustc_hash::FxHashMap;
 
 use super::{Scope, Stalls};
-use crate::model::{Entry, Figure, Function, FunctionId, Series, SeriesId, Stat, Text};
+use crate::model::{Entry, Figure, Function, FunctionId, Series, Stat, Text};
 
 /// Of cycles, and as many of instructions.
 const MIN_SAMPLES: u64 = 20;
@@ -60,13 +60,10 @@ pub struct Costs {
 
 impl Costs {
     pub fn of(scope: &Scope) -> Self {
-        let (recording, estimate) = (scope.recording, scope.estimate());
+        let recording = scope.recording;
         let mut frames = FxHashMap::<_, Cost>::default();
         let leaf = |entry: Entry| recording.stacks[entry.stack].frame;
-        for (entry, weight) in scope.entries(SeriesId::PRIMARY).take_while(|_| !recording.meta.is_imported())
-        {
-            frames.entry(leaf(entry)).or_default().stalls += estimate.weigh(recording, entry, weight);
-        }
+        scope.stalls().for_each(|(entry, stalls)| frames.entry(leaf(entry)).or_default().stalls += stalls);
         let kinds = [(Series::CYCLES, Stat::Cycles), (Series::INSTRUCTIONS, Stat::Instructions)];
         let series = kinds.map(|(name, stat)| Some((recording.series_named(name)?, stat)));
         for (which, (series, stat)) in

@@ -1,5 +1,7 @@
 //! The line of each function that has the most time.
 
+use std::collections::BTreeMap;
+
 use rustc_hash::FxHashMap;
 
 use super::Scope;
@@ -12,12 +14,12 @@ pub fn busiest_lines(scope: &Scope) -> FxHashMap<Function, SourceLine> {
         return FxHashMap::default();
     }
     // Own and total weight by stack. Callers have lower ids, so one pass downwards adds them up.
-    let mut weights = std::collections::BTreeMap::<_, (f64, f64)>::new();
+    let mut weights = FxHashMap::<_, (f64, f64)>::default();
     for (entry, weight) in scope.entries(scope.series) {
         let (own, total) = weights.entry(entry.stack).or_default();
         (*own, *total) = (*own + weight, *total + weight);
     }
-    let mut lines = FxHashMap::<_, (f64, f64)>::default();
+    let (mut weights, mut lines) = (BTreeMap::from_iter(weights), FxHashMap::<_, (f64, f64)>::default());
     while let Some((stack, (own, total))) = weights.pop_last() {
         let node = recording.stacks[stack];
         if let Some(caller) = node.caller {

@@ -1,11 +1,13 @@
 //! The futexes that threads waited on, and the code that spins instead.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
+
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Scope;
 use super::blame::{Blame, Culprit};
 use super::idleness::Purpose;
-use crate::model::{Cause, Lock, SeriesId};
+use crate::model::{Cause, Lock, SeriesId, StackId, TaskId};
 
 pub struct Contention {
     pub tag: u16,
@@ -29,31 +31,43 @@ impl Contention {
     }
 }
 
+/// For one lock.
+#[derive(Default)]
+struct Waits {
+    stacks: FxHashMap<StackId, f64>,
+    tasks: FxHashSet<TaskId>,
+}
+
 /// The longest waited for first. Conditions come after all others, since idle threads wait on those.
 pub fn locks(scope: &Scope) -> Vec<Contention> {
     let Some(scope) = scope.waiting() else { return Vec::new() };
-    let mut tags = BTreeMap::<u16, Vec<_>>::new();
-    scope
-        .entries(scope.series)
-        .filter(|(entry, _)| entry.tag > 0)
-        .for_each(|wait| tags.entry(wait.0.tag).or_default().push(wait));
+    let mut tags = BTreeMap::<u16, Waits>::new();
+    for (entry, weight) in scope.entries(scope.series).filter(|(entry, _)| entry.tag > 0) {
+        let waits = tags.entry(entry.tag).or_default();
+        *waits.stacks.entry(entry.stack).or_default() += weight;
+        waits.tasks.insert(entry.task);
+    }
     let mut locks = Vec::new();
     for (tag, lock, waits) in
         tags.into_iter().filter_map(|(tag, waits)| Some((tag, scope.recording.lock(tag)?.clone(), waits)))
     {
         let time = |purpose| {
-            waits.iter().filter(|wait| scope.purpose(wait.0.stack) == purpose).map(|wait| wait.1).sum::<f64>()
+            waits
+                .stacks
+                .iter()
+                .filter(|wait| scope.purpose(*wait.0) == purpose)
+                .map(|wait| wait.1)
+                .sum::<f64>()
         };
         let times =
             [Purpose::Contended, Purpose::Idle, Purpose::Other].map(|purpose| (purpose, time(purpose)));
-        let waiters =
-            Blame::of_stacks(scope.recording, waits.iter().map(|(entry, weight)| (entry.stack, *weight)));
+        let waiters = Blame::of_stacks(scope.recording, waits.stacks);
         locks.push(Contention {
             tag,
             lock,
             purpose: times.iter().max_by(|a, b| a.1.total_cmp(&b.1)).map_or(Purpose::Other, |most| most.0),
             waited: times.iter().map(|time| time.1).sum(),
-            threads: waits.iter().map(|wait| wait.0.task).collect::<BTreeSet<_>>().len(),
+            threads: waits.tasks.len(),
             waiters: waiters.ranked(scope.recording),
         });
     }

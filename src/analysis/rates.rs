@@ -1,7 +1,7 @@
 //! What threads did, as rates and shares.
 
 use super::{Scope, Stalls};
-use crate::model::{Ability, Access, Figure, Nanos, Sampler, SeriesId, StallUnit, Stat, Usage};
+use crate::model::{Ability, Access, Figure, Nanos, Sampler, StallUnit, Stat, Usage};
 
 pub const NOT_IN_FILE: &str = "the imported file does not say";
 
@@ -42,7 +42,8 @@ impl Rates {
     /// Of all the scope's threads together.
     pub fn of(scope: &Scope) -> Self {
         let mut estimate = Stalls::default();
-        scope.clone().showing(SeriesId::PRIMARY).weighed().for_each(|(.., stalls)| estimate += stalls);
+        let sums = scope.stalls_by_task().iter().filter(|(task, _)| scope.includes(**task));
+        sums.for_each(|(_, &stalls)| estimate += stalls);
         Self::new(&scope.usage(), estimate, scope.length(), Nanos::ZERO, &scope.recording.meta.access)
     }
 
@@ -87,8 +88,9 @@ impl Rates {
         let stat = |stat: Stat| usage[stat] as f64;
         let per_second = |count: f64| Figure::ratio(count, length.seconds(), 1.0, "nothing is recorded yet");
         let percent = |nanos: f64| per_second(nanos / 1e7);
-        let needing = |ability, figure: Figure| {
-            access.gap(ability).map_or(figure, |gap| Figure::Absent(gap.reason.clone()))
+        // A screen may hold thousands of these, and a reason takes an allocation.
+        let needing = |ability, figure: &dyn Fn() -> Figure| {
+            access.gap(ability).map_or_else(figure, |gap| Figure::Absent(gap.reason.clone()))
         };
 
         let cpu = usage.cpu() as f64;
@@ -99,15 +101,15 @@ impl Rates {
             _ => percent(cpu * stat(mode) / ticks.max(1.0)),
         };
         let inferred = stat(Stat::CpuInferred) > cpu / 100.0;
-        let counted = |count: Stat, figure: Figure| match usage[count] {
-            0 if cpu > 0.0 => needing(Ability::Counters, Figure::absent("the counter did not count")),
+        let counted = |count: Stat, figure: &dyn Fn() -> Figure| match usage[count] {
+            0 if cpu > 0.0 => needing(Ability::Counters, &|| Figure::absent("the counter did not count")),
             _ => needing(Ability::Counters, figure),
         };
         let ratio = |part: Stat, whole: Stat, scale| {
-            counted(part, Figure::ratio(stat(part), stat(whole), scale, "it did not run"))
+            counted(part, &|| Figure::ratio(stat(part), stat(whole), scale, "it did not run"))
         };
         // Two events that overlap may add up to more than the whole.
-        let stalls = |part, whole| match needing(Ability::StallCounters, ratio(part, whole, 100.0)) {
+        let stalls = |part, whole| match needing(Ability::StallCounters, &|| ratio(part, whole, 100.0)) {
             Figure::Measured(percent) => Figure::Measured(percent.min(100.0)),
             other => other,
         };
@@ -132,29 +134,28 @@ impl Rates {
         } else {
             1.0
         };
-        let ghz = Figure::ratio(stat(Stat::Cycles), stat(Stat::Countable) * visible, 1.0, "it did not run");
+        let ghz =
+            || Figure::ratio(stat(Stat::Cycles), stat(Stat::Countable) * visible, 1.0, "it did not run");
         Self {
             cpu: percent(cpu).estimated_if(inferred),
             user: part(Stat::User).estimated_if(inferred),
             system: part(Stat::System).estimated_if(inferred),
-            queued: needing(Ability::QueueTime, percent(stat(Stat::Queued))),
-            blocked: needing(
-                Ability::QueueTime,
-                percent((lived.0 as f64 - cpu - stat(Stat::Queued)).max(0.0)),
-            ),
+            queued: needing(Ability::QueueTime, &|| percent(stat(Stat::Queued))),
+            blocked: needing(Ability::QueueTime, &|| {
+                percent((lived.0 as f64 - cpu - stat(Stat::Queued)).max(0.0))
+            }),
             switches: per_second(stat(Stat::Switches)),
-            migrations: needing(Ability::Migrations, per_second(stat(Stat::Migrations))),
+            migrations: needing(Ability::Migrations, &|| per_second(stat(Stat::Migrations))),
             faults: per_second(stat(Stat::MinorFaults) + stat(Stat::MajorFaults)),
             major_faults: per_second(stat(Stat::MajorFaults)),
-            mean_wait: needing(
-                Ability::QueueTime,
-                Figure::ratio(stat(Stat::Queued), stat(Stat::Switches), 1.0, "no thread woke"),
-            ),
-            cycles: counted(Stat::Cycles, per_second(stat(Stat::Cycles))).estimated_if(scaled),
-            instructions: counted(Stat::Instructions, per_second(stat(Stat::Instructions)))
+            mean_wait: needing(Ability::QueueTime, &|| {
+                Figure::ratio(stat(Stat::Queued), stat(Stat::Switches), 1.0, "no thread woke")
+            }),
+            cycles: counted(Stat::Cycles, &|| per_second(stat(Stat::Cycles))).estimated_if(scaled),
+            instructions: counted(Stat::Instructions, &|| per_second(stat(Stat::Instructions)))
                 .estimated_if(scaled),
             ipc: ratio(Stat::Instructions, Stat::Cycles, 1.0),
-            ghz: counted(Stat::Cycles, ghz).estimated_if(scaled || visible < 0.99),
+            ghz: counted(Stat::Cycles, &ghz).estimated_if(scaled || visible < 0.99),
             branch_misses: ratio(Stat::BranchMisses, Stat::Branches, 100.0),
             cache_misses: ratio(Stat::CacheMisses, Stat::CacheReferences, 100.0),
             counted: ratio(Stat::Counted, Stat::Countable, 100.0),

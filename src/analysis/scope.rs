@@ -54,6 +54,15 @@ impl Group {
 pub struct Memo {
     estimate: Rc<OnceCell<Estimate>>,
     purposes: Rc<RefCell<FxHashMap<StackId, Purpose>>>,
+    sums: Rc<Sums>,
+}
+
+/// Of every thread. Unlike the rest of a [`Memo`], they do not hold for a part of the time.
+#[derive(Default)]
+struct Sums {
+    usage: OnceCell<Usage>,
+    usages: OnceCell<Vec<Usage>>,
+    stalls: OnceCell<FxHashMap<TaskId, Stalls>>,
 }
 
 #[derive(Clone)]
@@ -161,7 +170,7 @@ impl<'a> Scope<'a> {
 
     fn part(&self, intervals: &'a [Arc<Interval>]) -> Self {
         self.estimate();
-        Self { intervals, ..self.clone() }
+        Self { intervals, memo: Memo { sums: Rc::default(), ..self.memo.clone() }, ..self.clone() }
     }
 
     /// Up to `most` parts in a row, of about equal length.
@@ -297,10 +306,44 @@ impl<'a> Scope<'a> {
         })
     }
 
+    /// The entries that can have stalls, whatever the scope's series. An imported file has none.
+    pub(super) fn cpu_time(&self) -> impl Iterator<Item = (Entry, f64)> {
+        (!self.recording.meta.is_imported()).then(|| self.entries(SeriesId::PRIMARY)).into_iter().flatten()
+    }
+
+    /// Each of those with its stalls.
+    pub(super) fn stalls(&self) -> impl Iterator<Item = (Entry, Stalls)> {
+        let estimate = self.estimate();
+        self.cpu_time().map(|(entry, weight)| (entry, estimate.weigh(self.recording, entry, weight)))
+    }
+
+    /// Of each thread that was sampled, whether or not it is in the scope.
+    pub(super) fn stalls_by_task(&self) -> &FxHashMap<TaskId, Stalls> {
+        self.memo.sums.stalls.get_or_init(|| {
+            let (all, mut sums) = (self.clone().only(None), FxHashMap::<_, Stalls>::default());
+            all.stalls().for_each(|(entry, stalls)| *sums.entry(entry.task).or_default() += stalls);
+            sums
+        })
+    }
+
+    /// By task id, whether or not it is in the scope.
+    pub(super) fn usages(&self) -> &[Usage] {
+        self.memo.sums.usages.get_or_init(|| {
+            let mut usages = vec![Usage::default(); self.recording.tasks.len()];
+            for (task, activity) in self.intervals.iter().flat_map(|interval| &interval.activity) {
+                usages[task.index()] += &activity.usage;
+            }
+            usages
+        })
+    }
+
     pub fn usage(&self) -> Usage {
-        let mut usage = Usage::default();
-        self.activity().for_each(|(_, activity)| usage += &activity.usage);
-        usage
+        let sum = || {
+            let mut usage = Usage::default();
+            self.activity().for_each(|(_, activity)| usage += &activity.usage);
+            usage
+        };
+        if self.members.is_some() { sum() } else { *self.memo.sums.usage.get_or_init(sum) }
     }
 
     pub fn confines(&self) -> Confines {

@@ -8,7 +8,7 @@ use std::ops::AddAssign;
 use rustc_hash::FxHashMap;
 
 use super::{Scope, share};
-use crate::model::{Cause, Entry, Figure, FrameId, Location, Origin, Recording, Role, SeriesId, Site};
+use crate::model::{Cause, Entry, Figure, FrameId, Location, Origin, Recording, Role, Site};
 
 /// With fewer, the standard error may be above 8 points.
 const MIN_SAMPLES: u64 = 40;
@@ -92,7 +92,7 @@ impl Estimate {
         let recording = scope.recording;
         let mut frames = FxHashMap::<FrameId, (u64, f64)>::default();
         let all = scope.clone().only(None);
-        for (entry, weight) in all.entries(SeriesId::PRIMARY).take_while(|_| !recording.meta.is_imported()) {
+        for (entry, weight) in all.cpu_time() {
             let sums = frames.entry(recording.stacks[entry.stack].frame).or_default();
             *sums = (sums.0 + u64::from(entry.count), sums.1 + weight);
         }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use super::scope::pool_name;
 use super::{Group, Rates, Scope, Stalls};
-use crate::model::{Id, Nanos, Pid, SeriesId, TaskId, Text, Usage};
+use crate::model::{Id, Nanos, Pid, TaskId, Text, Usage};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Grouping {
@@ -35,22 +35,13 @@ pub fn rows(scope: &Scope, grouping: Grouping) -> Vec<Row> {
 
 /// Only those that used at least `percent` of a core.
 pub fn busy_rows(scope: &Scope, grouping: Grouping, percent: f64) -> Vec<Row> {
-    let tasks = &scope.recording.tasks;
-    let mut usage = vec![Usage::default(); tasks.len()];
-    for (task, activity) in scope.activity() {
-        usage[task.index()] += &activity.usage;
-    }
-    let mut stalls = vec![Stalls::default(); tasks.len()];
-    for (entry, _, some) in
-        scope.clone().showing(SeriesId::PRIMARY).weighed().take_while(|_| !scope.recording.meta.is_imported())
-    {
-        stalls[entry.task.index()] += some;
-    }
+    let (tasks, usage, stalls) = (&scope.recording.tasks, scope.usages(), scope.stalls_by_task());
+    let least = scope.length().0 as f64 * percent / 100.0;
+    let may_count = |id: TaskId| grouping != Grouping::Thread || usage[id.index()].cpu() as f64 >= least;
     let mut groups = BTreeMap::<Group, Vec<TaskId>>::new();
-    for (id, task) in tasks
-        .iter()
-        .filter(|&(id, task)| scope.includes(id) && task.end.is_none_or(|end| end >= scope.start()))
-    {
+    for (id, task) in tasks.iter().filter(|&(id, task)| {
+        scope.includes(id) && task.end.is_none_or(|end| end >= scope.start()) && may_count(id)
+    }) {
         let group = match grouping {
             Grouping::Thread => Group::Thread(task.key),
             Grouping::Pool => Group::Pool(pool_name(&task.name)),
@@ -62,7 +53,7 @@ pub fn busy_rows(scope: &Scope, grouping: Grouping, percent: f64) -> Vec<Row> {
         let (mut total, mut estimate, mut lived) = (Usage::default(), Stalls::default(), Nanos::ZERO);
         for &id in &members {
             total += &usage[id.index()];
-            estimate += stalls[id.index()];
+            estimate += stalls.get(&id).copied().unwrap_or_default();
             lived += tasks[id].end.unwrap_or(scope.end()) - tasks[id].key.start.max(scope.start());
         }
         let threads = || members.iter().map(|&id| &tasks[id]);
@@ -81,7 +72,6 @@ pub fn busy_rows(scope: &Scope, grouping: Grouping, percent: f64) -> Vec<Row> {
     // A row is large, so they are chosen and put in order before they are made.
     let cpu =
         |members: &[TaskId]| members.iter().map(|id| usage[id.index()].cpu()).fold(0, u64::saturating_add);
-    let least = scope.length().0 as f64 * percent / 100.0;
     let mut groups = Vec::from_iter(groups.into_iter().filter(|group| cpu(&group.1) as f64 >= least));
     groups.sort_by_cached_key(|group| Reverse(cpu(&group.1)));
     groups.into_iter().map(row).collect()

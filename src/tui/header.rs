@@ -1,5 +1,7 @@
 //! The three lines above every view: what is recorded and how well, the tabs, and the main figures.
 
+use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use ratatui::layout::Rect;
@@ -12,7 +14,7 @@ use super::state::State;
 use super::theme::Tone;
 use super::views;
 use super::widgets::{chart, names};
-use crate::analysis::{Rates, Stalls, history};
+use crate::analysis::{Rates, history};
 use crate::formats::shown;
 use crate::model::{Figure, Format, Interval, Nanos, Sampler};
 
@@ -141,13 +143,12 @@ type Reading<'a> = Box<dyn Fn(&'a Arc<Interval>) -> Option<f64> + 'a>;
 
 fn figures(state: &State, canvas: &mut Canvas, area: Rect) {
     let (scope, summary) = (state.data.scope(), state.data.summary());
+    let known = RefCell::new(BTreeMap::<Nanos, Rates>::new());
     let rate = |name, format, tone, read: fn(&Rates) -> &Figure| {
-        let scope = &scope;
+        let (scope, known) = (&scope, &known);
         let reading: Reading = Box::new(move |interval| {
-            let (one, access) = (scope.during(interval), &scope.recording.meta.access);
-            // Only stalls take a look at the samples.
-            let cheap = || Rates::new(&one.usage(), Stalls::default(), one.length(), Nanos::ZERO, access);
-            read(&if name == "stalled" { Rates::of(&one) } else { cheap() }).value()
+            let rates = || Rates::of(&scope.during(interval));
+            read(known.borrow_mut().entry(interval.start).or_insert_with(rates)).value()
         });
         (name, read(&summary.rates).clone(), format, tone, reading)
     };

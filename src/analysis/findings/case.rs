@@ -46,9 +46,10 @@ fn walk(tree: &CallTree, lines: &FxHashMap<Function, SourceLine>) -> Spent {
     while let Some((id, mut author, mut habit)) = work.pop() {
         let node = &tree.nodes[id];
         if let Some((id, function)) = node.function.zip(tree.function(id)) {
-            let line = lines.get(function);
-            let (found, own) =
-                *known.entry(id).or_insert_with(|| (Habit::of(function, line), is_own(function, line)));
+            let (found, own) = *known.entry(id).or_insert_with(|| {
+                let line = lines.get(function);
+                (Habit::of(function, line), is_own(function, line))
+            });
             habit = found.filter(|found| found.prevails()).or(habit).or(found);
             let is_under_managed = author.is_some_and(|author| is_managed(&tree.functions[author]));
             if own && habit.is_none() && (is_managed(function) || !is_under_managed) {

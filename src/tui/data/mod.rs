@@ -186,9 +186,9 @@ impl Data {
     /// The range or else the window, with every thread.
     pub fn window(&self) -> Scope<'_> {
         let (Query { series, tags, hides_idle, .. }, scope) =
-            (&self.query, Scope::new(&self.recording, self.query.time()));
+            (&self.query, Scope::new(&self.recording, self.query.time()).remembering(&self.answers.memo));
         let series = *self.answers.series.get_or_init(|| series.unwrap_or_else(|| most_telling(&scope)));
-        scope.showing(series).tagged(tags.clone()).hiding_idle(*hides_idle).remembering(&self.answers.memo)
+        scope.showing(series).tagged(tags.clone()).hiding_idle(*hides_idle)
     }
 
     /// The window, widened to hold the range.
