@@ -4,6 +4,7 @@
 
 mod look;
 mod reason;
+mod rest;
 
 use std::sync::mpsc::{Receiver, Sender, SyncSender, TryRecvError, channel, sync_channel};
 use std::time::Duration;
@@ -12,6 +13,7 @@ use std::{io, thread};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::look::{Lens, Sight, Subject};
+use self::rest::Rest;
 use super::maps::Maps;
 use super::now;
 use crate::model::{Event, EventKind, Nanos, Pid, Tid, Wishes};
@@ -28,8 +30,6 @@ const PERIODS: [Duration; 4] = [
 const LINGER: Nanos = Nanos::SECOND;
 const FEW_THREADS: usize = 16;
 const MAX_OPEN_THREADS: usize = 32;
-/// After a round, sleep at least this many times the CPU time that it took.
-const REST: u32 = 100;
 const QUEUED_EVENTS: usize = 512;
 
 /// Its thread ends after this is dropped.
@@ -92,6 +92,7 @@ struct Rounds {
 impl Rounds {
     fn run(mut self, named: &Receiver<(Option<Pid>, Tid)>) {
         let (mut period, mut next) = (PERIODS[0], named.recv().map_err(|_| TryRecvError::Disconnected));
+        let mut rest = Rest::default();
         loop {
             while let Ok((pid, tid)) = next {
                 next = named.try_recv();
@@ -113,17 +114,17 @@ impl Rounds {
             if next == Err(TryRecvError::Disconnected) {
                 return;
             }
-            let cost = self.round(period.into());
+            let (looks, cost) = self.round(period.into());
             period = PERIODS[((now() - self.eventful).seconds() as usize).min(PERIODS.len() - 1)]
-                .max(cost * REST)
+                .max(rest.after(looks, cost))
                 .min(LINGER.into());
             thread::sleep(super::beat(period));
             next = named.try_recv();
         }
     }
 
-    /// Returns its CPU time, less that of first looks: those are what shows a hang, and must not wait.
-    fn round(&mut self, period: Nanos) -> Duration {
+    /// Returns its looks and their CPU time, less the first looks: those are what shows a hang, and must not wait.
+    fn round(&mut self, period: Nanos) -> (usize, Duration) {
         let deep = std::mem::take(&mut self.wishes.lock().deep_waits);
         let (cpu, looks, mut first_looks) = (clock::thread_cpu(), self.subjects.len(), 0);
         let Self { subjects, known, lens, maps, out, eventful, .. } = self;
@@ -161,6 +162,7 @@ impl Rounds {
         if let Some(maps) = maps.as_mut().filter(|_| subjects.len() < looks) {
             maps.retain(|pid| subjects.values().any(|watched| watched.subject.pid == pid));
         }
-        (clock::thread_cpu() - cpu).mul_f64((looks - first_looks) as f64 / looks.max(1) as f64)
+        let again = looks - first_looks;
+        (again, (clock::thread_cpu() - cpu).mul_f64(again as f64 / looks.max(1) as f64))
     }
 }
