@@ -2,12 +2,13 @@
 
 use std::fs;
 
+use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::bad_input::refuses;
 use crate::support::server::free_port;
 use crate::support::web::Mock;
-use crate::support::{Lab, Level, Terminal, text};
+use crate::support::{Lab, Level, Terminal, text, works};
 
 fn finding<'a>(report: &'a Value, id: &str) -> Option<&'a str> {
     report["findings"].as_array().unwrap().iter().find(|finding| finding["id"] == id)?["message"].as_str()
@@ -59,6 +60,14 @@ fn a_warm_up_waits_for_the_server_and_is_left_out() {
         let profile = lab.profile("out.stall");
         let requests = profile.number("/load/requests");
         assert!(0.0 < requests && requests < served - 16.0, "{requests} of {served}");
+
+        // On a busy machine, half a second may be too short for a ptrace sample.
+        let record = format!("record -o out.stall --warmup 0.1 --timeout 60 {}", launch(&lab, ""));
+        let mut recorder = lab.spawn(lab.stalltop(&record));
+        let said = recorder.await_error("); Ctrl-C stops");
+        works(said.split(['(', ')']).find_map(|part| part.parse().ok()).unwrap(), 1.0);
+        recorder.signal(Signal::INT);
+        let profile = lab.conclude(recorder);
         assert!(
             profile.number("/samples/total") > 0.0 && profile.report["processes"][0]["name"] == "stalltop",
             "{profile}"

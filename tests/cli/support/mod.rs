@@ -22,7 +22,7 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 use serde_json::Value;
 
-pub use self::process::{Process, is_running, states};
+pub use self::process::{Process, is_running, states, works};
 pub use self::profile::Profile;
 pub use self::runtime::Workload;
 pub use self::server::Server;

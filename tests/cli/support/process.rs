@@ -70,6 +70,18 @@ pub fn states(pid: u32) -> String {
     threads.into_iter().flatten().filter_map(|thread| Some(thread.ok()?.stat().ok()?.state)).collect()
 }
 
+fn cpu_time(pid: u32) -> f64 {
+    let stat = procfs::process::Process::new(pid as i32).unwrap().stat().unwrap();
+    (stat.utime + stat.stime) as f64 / procfs::ticks_per_second() as f64
+}
+
+/// Waits until it has used so much more CPU time.
+#[track_caller]
+pub fn works(pid: u32, seconds: f64) {
+    let end = cpu_time(pid) + seconds;
+    until(|| (cpu_time(pid) >= end).then_some(()).ok_or(format!("{seconds} s of CPU time")));
+}
+
 impl Process {
     pub fn new(mut child: Child) -> Self {
         let output = child.stdout.take().map(Stream::of).unwrap_or_default();
@@ -86,16 +98,14 @@ impl Process {
     }
 
     /// Of all its threads, in seconds. One that has ended keeps it until it is waited for.
+    #[allow(dead_code, reason = "only the benchmarks use it")]
     pub fn cpu_time(&self) -> f64 {
-        let stat = procfs::process::Process::new(self.id() as i32).unwrap().stat().unwrap();
-        (stat.utime + stat.stime) as f64 / procfs::ticks_per_second() as f64
+        cpu_time(self.id())
     }
 
-    /// Waits until it has used so much more CPU time.
     #[track_caller]
     pub fn works(&self, seconds: f64) {
-        let end = self.cpu_time() + seconds;
-        until(|| (self.cpu_time() >= end).then_some(()).ok_or(format!("{seconds} s of CPU time")));
+        works(self.id(), seconds);
     }
 
     /// Answers a program's `meet`.
