@@ -64,8 +64,7 @@ fn a_warm_up_waits_for_the_server_and_is_left_out() {
         // On a busy machine, half a second may be too short for a ptrace sample.
         let record = format!("record -o out.stall --warmup 0.1 --timeout 60 {}", launch(&lab, ""));
         let mut recorder = lab.spawn(lab.stalltop(&record));
-        let said = recorder.await_error("); Ctrl-C stops");
-        works(said.split(['(', ')']).find_map(|part| part.parse().ok()).unwrap(), 1.0);
+        works(recorder.recorded_pid(), 1.0);
         recorder.signal(Signal::INT);
         let profile = lab.conclude(recorder);
         assert!(

@@ -3,21 +3,17 @@
 use rustix::process::Signal;
 
 use crate::support::server::listening;
-use crate::support::{Lab, Level, Process, Profile, Terminal, Workload, text, until};
+use crate::support::{Lab, Level, Process, Profile, Terminal, Workload, text, works};
 
 /// Records until a server has used four seconds of CPU time under load, or a program has ended.
 fn record(lab: &Lab, workload: &Workload, target: &str, environment: &[(&str, &str)]) -> (Profile, String) {
     let mut command = lab.stalltop(&format!("record -o out.stall {} {target}", workload.load()));
     command.envs(environment.iter().copied());
     let mut recorder = lab.spawn(command);
-    let said = recorder.await_error("Ctrl-C");
+    recorder.await_error("Ctrl-C");
     if let Some(port) = workload.port {
         recorder = listening(recorder, port);
-        let server =
-            procfs::process::Process::new(said.split(['(', ')']).nth(1).unwrap().parse().unwrap()).unwrap();
-        let ticks = || server.stat().map(|stat| stat.utime + stat.stime).unwrap();
-        let enough = ticks() + 4 * procfs::ticks_per_second();
-        until(|| (ticks() >= enough).then_some(()).ok_or("the server's work".into()));
+        works(recorder.recorded_pid(), 4.0);
         recorder.signal(Signal::INT);
     }
     let output = recorder.finish();

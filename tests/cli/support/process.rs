@@ -127,6 +127,14 @@ impl Process {
         self.error.await_text(wanted)
     }
 
+    /// Waits until `stalltop record` names its one target.
+    #[track_caller]
+    pub fn recorded_pid(&mut self) -> u32 {
+        const AFTER: &str = "); Ctrl-C stops";
+        let said = self.await_error(AFTER);
+        said.split_once(AFTER).unwrap().0.rsplit_once('(').unwrap().1.parse().unwrap()
+    }
+
     #[track_caller]
     pub fn wait(&mut self) -> ExitStatus {
         drop(self.child.stdin.take());
