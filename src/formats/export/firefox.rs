@@ -11,6 +11,7 @@ use fxprof_processed_profile::{
 };
 use rustc_hash::FxHashMap;
 
+use super::whole;
 use crate::analysis::{Class, Scope};
 use crate::model::{Nanos, Origin, Unit};
 
@@ -98,11 +99,9 @@ pub fn write(scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
                     }
                 }));
                 frames.reverse();
-                let (stack, count) = (
-                    profile.intern_stack_frames(*thread, frames.into_iter()),
-                    (weight / step + *rest).round(),
-                );
-                (*rest, before) = (*rest + weight / step - count, before + weight);
+                let (stack, count) =
+                    (profile.intern_stack_frames(*thread, frames.into_iter()), whole(weight / step, rest));
+                before += weight;
                 let cpu = CpuDelta::from_nanos(if scope.is_cpu_time() { weight as u64 } else { 0 });
                 if count > 0.0 {
                     profile.add_sample(

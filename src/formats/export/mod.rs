@@ -104,5 +104,13 @@ fn whole_unit(scope: &Scope) -> (f64, String) {
     }
 }
 
+/// Rounds values so that their sum stays right: each takes on the `rest` that those before it left.
+fn whole(value: f64, rest: &mut f64) -> f64 {
+    // A rest of minus a half must not turn nothing into -1.
+    let whole = (value + *rest).round_ties_even();
+    *rest += value - whole;
+    whole
+}
+
 #[cfg(test)]
 mod tests;

@@ -9,7 +9,7 @@ use flate2::write::GzEncoder;
 use prost::Message;
 use rustc_hash::FxHashMap;
 
-use super::whole_unit;
+use super::{whole, whole_unit};
 use crate::analysis::Scope;
 use crate::formats::profile_proto::{Function, Kind, Label, Line, Location, Mapping, Profile, Sample};
 use crate::model::{FrameId, FunctionId, Origin, Recording, Series, Text, Unit};
@@ -82,7 +82,7 @@ pub fn write(scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
         let sums = stacks.entry((entry.task, entry.stack)).or_default();
         *sums = (sums.0 + i64::from(entry.count), sums.1 + weight);
     }
-    let has_threads = recording.has_threads();
+    let (has_threads, mut rest) = (recording.has_threads(), 0.0);
     for ((task, stack), (count, weight)) in stacks {
         let locations = recording
             .callers(stack)
@@ -101,7 +101,7 @@ pub fn write(scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
             .collect();
         writer.profile.samples.push(Sample {
             locations,
-            values: [count, (weight * scale).round() as i64][first..].into(),
+            values: [count, whole(weight * scale, &mut rest) as i64][first..].into(),
             labels,
         });
     }

@@ -1,8 +1,15 @@
+use std::io::Read;
+use std::sync::Arc;
+
+use flate2::read::GzDecoder;
+use prost::Message;
 use serde_json::Value;
 
 use super::*;
-use crate::model::Recording;
+use crate::formats::json;
+use crate::formats::profile_proto::Profile;
 use crate::model::fixture::Fixture;
+use crate::model::{Nanos, Recording};
 
 fn text(recording: &Recording, format: Export, latency: Option<&str>) -> Result<String> {
     let mut bytes = Vec::new();
@@ -71,6 +78,23 @@ fn firefox_gets_each_threads_samples_in_order() {
         numbers("timeDeltas").iter().all(|&delta| delta > 0.0)
             && (numbers("timeDeltas").iter().sum::<f64>() - 20_000.0).abs() < 1.0
     );
+}
+
+#[test]
+fn pprof_and_json_agree_on_a_total_that_makes_good_lost_samples() {
+    let stacks = Vec::from_iter((0..100).map(|leaf| format!("main;leaf_{leaf}")));
+    let mut recording = Fixture::of(&Vec::from_iter(stacks.iter().map(|stack| (&**stack, 1))));
+    let interval = Arc::make_mut(&mut recording.intervals[0]);
+    interval.tracks[0].observed = Nanos(interval.length().0 / 10 * 6);
+    let (scope, mut packed, mut bytes) = (Scope::whole(&recording), Vec::new(), Vec::new());
+    pprof::write(&scope, &mut packed).unwrap();
+    GzDecoder::new(&packed[..]).read_to_end(&mut bytes).unwrap();
+    let weights = Vec::from_iter(Profile::decode(&bytes[..]).unwrap().samples.iter().map(|it| it.values[1]));
+    assert!(weights.iter().all(|weight| [1_666_666, 1_666_667].contains(weight)), "{weights:?}");
+    assert_eq!(weights.iter().sum::<i64>(), 166_666_667);
+    let mut report = Vec::new();
+    json::write(&scope, &mut report).unwrap();
+    assert_eq!(serde_json::from_slice::<Value>(&report).unwrap()["events"][0]["total"], 166_666_667);
 }
 
 #[test]

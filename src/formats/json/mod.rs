@@ -173,7 +173,7 @@ fn report(scope: &Scope) -> Value {
         let entries = scope.entries(SeriesId::from_index(index));
         let (samples, total) =
             entries.fold((0, 0.0), |sum, (entry, weight)| (sum.0 + u64::from(entry.count), sum.1 + weight));
-        json!({"name": *series.name, "samples": samples, "total": if series.decimals > 0 { json!((total * 1e6).round() / 1e6) } else { json!(total as u64) }})
+        json!({"name": *series.name, "samples": samples, "total": if series.decimals > 0 { json!((total * 1e6).round() / 1e6) } else { json!(total.round() as u64) }})
     });
     let lines = busiest_lines(scope);
     let functions = hot.functions.iter().map(|hot| {

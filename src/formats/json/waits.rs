@@ -17,7 +17,7 @@ type Latencies = [(Latency, Result<Durations, Text>)];
 fn durations(durations: &Durations) -> Value {
     let mut object = histogram(&durations.histogram);
     if let Some(duty) = &durations.duty {
-        object["count"] = json!(durations.count.value().map(|count| count as u64));
+        object["count"] = json!(durations.count.value().map(|count| count.round() as u64));
         object["per_s"] = json!(number(&durations.per_second));
         object["timed"] = json!(durations.histogram.count());
         object["missed"] = json!(durations.missed);
@@ -29,7 +29,7 @@ fn durations(durations: &Durations) -> Value {
 
 fn syscall(found: &Durations) -> Value {
     let mut object = durations(found);
-    object["bytes"] = json!(found.bytes.value().map(|bytes| bytes as u64));
+    object["bytes"] = json!(found.bytes.value().map(|bytes| bytes.round() as u64));
     object
 }
 
