@@ -167,6 +167,10 @@ impl Pump {
 
     fn tick(&mut self, time: Nanos, end: Option<End>, events: &mut Vec<Event>) {
         self.watch.poll(time, end.is_some(), events);
+        // A launched command's recording goes on until its status is known.
+        if end.is_some() || self.launched.is_none() {
+            self.watch.report_end(time, events);
+        }
         if let Some(traffic) = &mut self.traffic {
             // The requests that are still in flight are the slowest, and must not be missing from the tail.
             if end.is_some() && !self.hurried {

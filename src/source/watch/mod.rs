@@ -236,12 +236,16 @@ impl Watch {
         let allowed = self.poller.allowed_cpus();
         out.push(EventKind::Confines(self.confines.read(&allowed).into()).at(time));
         out.extend((!allowed.is_empty()).then(|| EventKind::Allowed(allowed).at(time)));
-        if self.all_ended() {
-            // There will be no later poll to report the exits.
-            self.poller.poll(time, true, out);
-        }
         if !matches!(self.stacks, Stacks::Perf(_)) && self.poller.has_missed_children() {
             out.push(EventKind::Notice(MISSED_CHILDREN.into()).at(time));
+        }
+    }
+
+    /// If all have ended, reports the exits that a poll leaves to the next. No drain may follow: the last
+    /// records of a process that ended after `time` are still in the rings, and would find it forgotten.
+    pub fn report_end(&mut self, time: Nanos, out: &mut Vec<Event>) {
+        if self.all_ended() {
+            self.poller.poll(time, true, out);
         }
     }
 
@@ -272,5 +276,38 @@ impl Watch {
     /// A cgroup never ends: its processes may be restarted.
     pub fn all_ended(&self) -> bool {
         self.request.group.is_none() && self.poller.living().next().is_none()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::{Command, Stdio};
+
+    use super::*;
+
+    #[test]
+    fn a_poll_does_not_report_an_exit_ahead_of_the_records_before_it() {
+        let mut child = Command::new("cat").stdin(Stdio::piped()).spawn().unwrap();
+        let pid = Pid(child.id().cast_signed());
+        let request = Request {
+            roots: vec![pid],
+            group: None,
+            launched: false,
+            sampler: SamplerChoice::Auto,
+            frequency: None,
+            event: None,
+            max_overhead: 1.0,
+            sudo: Text::default(),
+            wishes: Wishes::default(),
+        };
+        let mut events = Vec::new();
+        let (mut watch, time) = Watch::start(request, &mut events).unwrap();
+        // This closes its input.
+        child.wait().unwrap();
+        let exit = EventKind::Exit { tid: pid.main_thread() }.at(time);
+        watch.poll(time, false, &mut events);
+        assert!(watch.all_ended() && !events.contains(&exit));
+        watch.report_end(time, &mut events);
+        assert_eq!(events.last(), Some(&exit));
     }
 }
