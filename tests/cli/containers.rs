@@ -8,7 +8,7 @@ use crate::support::{Lab, Level, Terminal, needs, until};
 #[test]
 fn a_cgroup_is_followed_across_a_restart() {
     let Some(lab) = Lab::with_perf(Level::Own) else { return };
-    lab.shell("for name in before after; do cc -O2 -DWORK=$name $SOURCES/inlined.c -o $name; done; mkdir group; touch group/cgroup.procs");
+    lab.shell("for name in before after; do cc -O2 -DSKIP_PAUSES -DWORK=$name $SOURCES/inlined.c -o $name; done; mkdir group; touch group/cgroup.procs");
     let mut terminal = Terminal::open(&lab, "--cgroup group");
     terminal.shows(&["group", "live"]);
     terminal.press("w");

@@ -2,7 +2,8 @@
 
 use crate::support::{Lab, Level, Profile, text};
 
-const TWINS: &str = "for name in inner outer; do cc -O2 -DWORK=$name $SOURCES/inlined.c -o $name; done";
+const TWINS: &str =
+    "for name in inner outer; do cc -O2 -DSKIP_PAUSES -DWORK=$name $SOURCES/inlined.c -o $name; done";
 
 fn attach(lab: &Lab, command: &str, meanwhile: &str) -> Profile {
     let mut target = lab.spawn(lab.line(command));
@@ -61,7 +62,7 @@ fn libraries_that_take_turns_at_one_address_keep_their_own_names() {
     let Some(lab) = Lab::with_perf(Level::User) else { return };
     lab.build("reload", &[]);
     lab.shell(
-        "for name in one two; do cc -O2 -shared -fPIC -Din_plugin=$name $SOURCES/plugin.c -o $name.so; done",
+        "for name in one two; do cc -O2 -DSKIP_PAUSES -shared -fPIC -Din_plugin=$name $SOURCES/plugin.c -o $name.so; done",
     );
     let output = lab.run("record -o out.stall -- ./reload ./one.so one ./two.so two ./one.so one");
     let addresses: std::collections::HashSet<_> = text(&output.stdout).lines().map(String::from).collect();

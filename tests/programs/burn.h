@@ -30,9 +30,24 @@ static inline double wall_seconds(void) {
     return (double)now.tv_sec + (double)now.tv_nsec / 1e9;
 }
 
+/* A hypervisor's pause can be booked as CPU time, in which perf takes no sample. With -DSKIP_PAUSES the work
+ * is as long as asked in perf's samples; without, it is by the thread's clock. */
+static inline __attribute__((always_inline)) double lap(double *last) {
+    double before = *last;
+    *last = cpu_seconds();
+#ifdef SKIP_PAUSES
+    if (*last - before > 0.01) {
+        return 0.01;
+    }
+#endif
+    return *last - before;
+}
+
+/* Repeats a statement, which must take less than 10 ms. */
+#define FOR_SECONDS(seconds) for (double left = (seconds), last = cpu_seconds(); left > 0; left -= lap(&last))
+
 static inline __attribute__((always_inline)) void burn(double seconds) {
-    double end = cpu_seconds() + seconds;
-    while (cpu_seconds() < end) {
+    FOR_SECONDS(seconds) {
         for (volatile int step = 0; step < STEPS; step++) {
         }
     }

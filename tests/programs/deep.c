@@ -9,8 +9,7 @@ static size_t frame_bytes;
 static double turn;
 
 static inline __attribute__((always_inline)) void spin(void) {
-    double end = cpu_seconds() + turn;
-    while (cpu_seconds() < end) {
+    FOR_SECONDS(turn) {
         for (volatile int step = 0; step < 5000; step++) {
         }
     }

@@ -1,11 +1,12 @@
 /* Spends its time where unwinders stumble: the vDSO, PLT stubs, callbacks from libc and signal handlers. */
+#define SKIP_PAUSES 1
 #include "burn.h"
 #include <signal.h>
 #include <string.h>
 
 FRAME static void read_clock(void) {
     struct timespec now;
-    for (double end = cpu_seconds() + 0.3; cpu_seconds() < end;) {
+    FOR_SECONDS(0.3) {
         for (int step = 0; step < 5000; step++) {
             clock_gettime(CLOCK_MONOTONIC, &now);
         }
@@ -13,7 +14,7 @@ FRAME static void read_clock(void) {
 }
 
 FRAME static void call_library(void) {
-    for (double end = cpu_seconds() + 0.3; cpu_seconds() < end;) {
+    FOR_SECONDS(0.3) {
         for (int step = 0; step < 5000; step++) {
 #ifdef __x86_64__
             /* A stub is one jump, and is interrupted only if that or the call has to wait. */
@@ -32,7 +33,7 @@ FRAME static int compare(const void *a, const void *b) {
 
 FRAME static void *sort(void *unused) {
     static int numbers[2000];
-    for (double end = cpu_seconds() + 0.3; cpu_seconds() < end;) {
+    FOR_SECONDS(0.3) {
         for (size_t at = 0; at < 2000; at++) {
             numbers[at] = rand();
         }

@@ -1,4 +1,5 @@
 /* Three threads that each take a second of CPU time, in different ways. */
+#undef SKIP_PAUSES
 #include "burn.h"
 #include <fcntl.h>
 

@@ -18,7 +18,7 @@ FRAME static unsigned long mix(unsigned long state) {
 
 FRAME static unsigned long compute(void) {
     unsigned long state = 1;
-    for (double end = cpu_seconds() + 0.4; cpu_seconds() < end;) {
+    FOR_SECONDS(0.4) {
         state = mix(state);
     }
     return state;

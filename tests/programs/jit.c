@@ -18,7 +18,7 @@ static char *code;
 static FILE *file;
 
 static inline __attribute__((always_inline)) void run(void) {
-    for (double end = cpu_seconds() + 0.4; cpu_seconds() < end;) {
+    FOR_SECONDS(0.4) {
         ((void (*)(long))(void *)code)(500000);
     }
 }

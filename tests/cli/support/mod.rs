@@ -106,6 +106,8 @@ pub struct Lab {
     folder: tempfile::TempDir,
     level: Level,
     stalltop: PathBuf,
+    /// For every C program. See `burn.h`.
+    defines: &'static str,
 }
 
 pub fn text(bytes: &[u8]) -> String {
@@ -116,7 +118,7 @@ impl Lab {
     pub fn new(level: Level) -> Self {
         let folder = tempfile::tempdir().unwrap();
         fs::set_permissions(&folder, fs::Permissions::from_mode(0o777)).unwrap();
-        let mut lab = Self { folder, level, stalltop: env!("CARGO_BIN_EXE_stalltop").into() };
+        let mut lab = Self { folder, level, stalltop: env!("CARGO_BIN_EXE_stalltop").into(), defines: "" };
         if lab.changes_user() {
             lab.stalltop = lab.copy(&lab.stalltop);
         }
@@ -125,7 +127,7 @@ impl Lab {
 
     /// `None` if this machine refuses perf events at that level.
     pub fn with_perf(level: Level) -> Option<Self> {
-        let lab = Self::new(level);
+        let lab = Self { defines: "-DSKIP_PAUSES", ..Self::new(level) };
         needs(lab.json("doctor --json")["level"] != "locked", "perf events, which are refused here")
             .then_some(lab)
     }
@@ -158,7 +160,8 @@ impl Lab {
     /// Builds `tests/programs/NAME.c` as `./NAME`, optimised and without frame pointers.
     pub fn build(&self, name: &str, flags: &[&str]) {
         self.shell(&format!(
-            "cc -O2 -fomit-frame-pointer -pthread $SOURCES/{name}.c -ldl -o {name} {}",
+            "cc -O2 -fomit-frame-pointer -pthread $SOURCES/{name}.c -ldl -o {name} {} {}",
+            self.defines,
             flags.join(" ")
         ));
     }
