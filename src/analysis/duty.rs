@@ -29,11 +29,13 @@ impl Duty {
     /// What each thing that was seen in `interval` stands for.
     pub fn scale(&self, interval: &Interval) -> f64 {
         let Some(own) = interval.coverage.get(&self.tracer) else { return 1.0 };
-        let paused = if own.traced < own.wanted {
-            self.limited.wanted.0 as f64 / self.limited.traced.0.max(1) as f64
-        } else {
-            1.0
+        // A pause that begins with an interval leaves only the whole ones to stand for it.
+        let peers = match () {
+            _ if self.limited.traced.0 == 0 => &self.total,
+            _ if own.traced < own.wanted => &self.limited,
+            _ => own,
         };
+        let paused = peers.wanted.0.max(1) as f64 / peers.traced.0.max(1) as f64;
         paused * (1.0 + own.lost as f64 / own.kept.max(1) as f64)
     }
 
@@ -54,5 +56,29 @@ impl Duty {
 
     pub fn traced_percent(&self) -> f64 {
         share(self.total.traced.0 as f64, self.total.wanted.0 as f64)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::Nanos;
+
+    /// Of intervals of 100 ms, each traced for so many.
+    fn scales(traced: [u64; 3]) -> [f64; 3] {
+        let intervals = traced.map(|millis| {
+            let own =
+                Coverage { wanted: Nanos::millis(100), traced: Nanos::millis(millis), kept: 0, lost: 0 };
+            Arc::new(Interval { coverage: [(Tracer::Syscalls, own)].into(), ..Interval::default() })
+        });
+        let duty = Duty::of(Tracer::Syscalls, &intervals);
+        intervals.map(|interval| duty.scale(&interval))
+    }
+
+    #[test]
+    fn a_pause_is_made_good_wherever_it_begins() {
+        assert_eq!(scales([100, 100, 100]), [1.0; 3]);
+        assert_eq!(scales([100, 50, 0])[..2], [1.0, 4.0]);
+        assert_eq!(scales([100, 0, 0])[0], 3.0);
     }
 }
