@@ -51,7 +51,7 @@ pub use room::Room;
 pub use scope::{Group, Memo, Scope, Window};
 pub use search::{Matches, Outline};
 pub use sources::{Chore, Class, Source, sources};
-pub use spikes::{Spike, Subject as SpikeSubject, spikes};
+pub use spikes::{ExplainedSpike, SpikeTracker, spikes, spikes_at_any_time};
 pub use stalls::Stalls;
 pub use states::States;
 pub use summary::{Quality, Summary};

@@ -94,13 +94,14 @@ impl Rates {
         };
 
         let cpu = usage.cpu() as f64;
-        // Ticks give only the proportion. The total is known far better.
+        // Samples and ticks give only the proportion. The total is known far better.
         let ticks = stat(Stat::User) + stat(Stat::System);
         let part = |mode: Stat| match ticks {
-            0.0 if cpu > 0.0 => Figure::absent("it ran for less than a clock tick that was read"),
+            0.0 if cpu > 0.0 => Figure::absent("too little CPU time to split user from system"),
             _ => percent(cpu * stat(mode) / ticks.max(1.0)),
         };
         let inferred = stat(Stat::CpuInferred) > cpu / 100.0;
+        let sees_kernel = access.level() == "full";
         let counted = |count: Stat, figure: &dyn Fn() -> Figure| match usage[count] {
             0 if cpu > 0.0 => needing(Ability::Counters, &|| Figure::absent("the counter did not count")),
             _ => needing(Ability::Counters, figure),
@@ -138,8 +139,8 @@ impl Rates {
             || Figure::ratio(stat(Stat::Cycles), stat(Stat::Countable) * visible, 1.0, "it did not run");
         Self {
             cpu: percent(cpu).estimated_if(inferred),
-            user: part(Stat::User).estimated_if(inferred),
-            system: part(Stat::System).estimated_if(inferred),
+            user: part(Stat::User).estimated_if(inferred || !sees_kernel),
+            system: part(Stat::System).estimated_if(inferred || !sees_kernel),
             queued: needing(Ability::QueueTime, &|| percent(stat(Stat::Queued))),
             blocked: needing(Ability::QueueTime, &|| {
                 percent((lived.0 as f64 - cpu - stat(Stat::Queued)).max(0.0))

@@ -11,9 +11,12 @@ use super::duty::Duty;
 use super::idleness::Purpose;
 use super::stalls::{Estimate, Stalls};
 use crate::model::{
-    Activity, Basis, Confines, Entry, Format, Id, Interval, Nanos, Pid, Provenance, Recording, Series,
-    SeriesId, StackId, Task, TaskId, TaskKey, Tempo, Text, Tracer, Unit, Usage,
+    Activity, Basis, Confines, Entry, Format, Id, Interval, Labels, Nanos, Pid, Provenance, Recording,
+    Series, SeriesId, StackId, Task, TaskId, TaskKey, Tempo, Text, Tracer, Unit, Usage,
 };
+
+/// A range is rounded to half seconds, which goes without saying.
+const RANGE_TOLERANCE: Nanos = Nanos::millis(300);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Window {
@@ -68,6 +71,8 @@ struct Sums {
 #[derive(Clone)]
 pub struct Scope<'a> {
     pub recording: &'a Recording,
+    /// The time that was asked for, and the intervals that come nearest to it.
+    window: Window,
     pub intervals: &'a [Arc<Interval>],
     /// By task id. Absent when every thread counts.
     members: Option<Vec<bool>>,
@@ -99,6 +104,7 @@ impl<'a> Scope<'a> {
         }
         Self {
             recording,
+            window,
             intervals: &all[inside],
             members: None,
             series: recording.default_series(),
@@ -133,7 +139,12 @@ impl<'a> Scope<'a> {
     /// The same threads and series at another time.
     pub fn within(&self, window: Window) -> Self {
         let Self { intervals, memo, .. } = Self::new(self.recording, window);
-        Self { intervals, memo: Memo { purposes: self.memo.purposes.clone(), ..memo }, ..self.clone() }
+        Self {
+            window,
+            intervals,
+            memo: Memo { purposes: self.memo.purposes.clone(), ..memo },
+            ..self.clone()
+        }
     }
 
     /// The time off the CPU, if the recording has that.
@@ -202,13 +213,49 @@ impl<'a> Scope<'a> {
         self.series == SeriesId::PRIMARY && !self.recording.meta.is_imported()
     }
 
+    /// Some weights of `series` make up for lost samples, and so are estimates.
+    pub fn has_lost_samples(&self, series: SeriesId) -> bool {
+        let tracks = self.intervals.iter().filter_map(|interval| interval.track(series));
+        tracks.filter(|track| track.entries.has(Labels::SCALED)).any(|track| {
+            let mut entries = track.entries.among(|task| self.includes(task));
+            self.members.is_none() || entries.any(|entry| entry.labels.contains(Labels::SCALED))
+        })
+    }
+
+    /// A sentence on the time that the scope covers, if that is not the range which was asked for.
+    pub fn range_notice(&self) -> Option<String> {
+        let Window::Range(from, to) = self.window else { return None };
+        let to = to.min(self.recording.duration());
+        let is_off = |asked: Nanos, got: Nanos| asked.0.abs_diff(got.0) > RANGE_TOLERANCE.0;
+        (is_off(from, self.start()) || is_off(to, self.end())).then(|| {
+            format!(
+                "this covers {:.1} to {:.1} s instead of {:.1} to {:.1} s: the recording has that time only in longer steps",
+                self.start().seconds(),
+                self.end().seconds(),
+                from.seconds(),
+                to.seconds(),
+            )
+        })
+    }
+
+    /// The recording's warnings, and the scope's own.
+    pub fn notices(&self) -> Vec<String> {
+        self.range_notice().into_iter().chain(self.recording.meta.warnings()).collect()
+    }
+
+    /// All of the target's threads count.
+    pub fn is_unfiltered(&self) -> bool {
+        self.members.is_none()
+    }
+
     /// A weight in its unit, marked if it is an estimate.
     pub fn show(&self, weight: f64) -> String {
         let is_scaled =
             |series: &Series| series.tracer().is_some_and(|tracer| self.duty(tracer).is_estimated());
         let is_estimate = self
             .about(self.series)
-            .is_some_and(|series| series.provenance == Provenance::Estimated || is_scaled(series));
+            .is_some_and(|series| series.provenance == Provenance::Estimated || is_scaled(series))
+            || self.has_lost_samples(self.series);
         let format = match self.unit() {
             Unit::Nanoseconds => Format::Time,
             Unit::Count => Format::Count,
@@ -259,7 +306,7 @@ impl<'a> Scope<'a> {
         self.end() - self.start()
     }
 
-    /// Each entry with its weight, scaled up to make good what was lost or not traced.
+    /// Each entry with its weight, scaled up to make good what was not traced.
     pub fn entries(&self, series: SeriesId) -> impl Iterator<Item = (Entry, f64)> {
         let is_wall = self.about(series).is_some_and(|series| series.basis == Basis::Wall);
         let parts =
@@ -276,12 +323,7 @@ impl<'a> Scope<'a> {
         let tracks =
             self.intervals.iter().filter_map(move |interval| Some((interval, interval.track(series)?)));
         tracks.flat_map(move |(interval, track)| {
-            let sampled = if track.observed > Nanos::ZERO {
-                interval.length().0 as f64 / track.observed.0 as f64
-            } else {
-                1.0
-            };
-            let scale = duty.as_ref().map_or(sampled, |duty| duty.scale(interval)) / multiple;
+            let scale = duty.as_ref().map_or(1.0, |duty| duty.scale(interval)) / multiple;
             track
                 .entries
                 .among(|task| self.includes(task))
@@ -376,9 +418,20 @@ mod tests {
     }
 
     #[test]
-    fn an_interval_that_lost_samples_weighs_what_it_would_have() {
-        let mut recording = Fixture::of(&[("main", 100)]);
-        Arc::make_mut(&mut recording.intervals[0]).tracks[0].observed = Nanos::millis(125);
-        assert_eq!(Scope::whole(&recording).entries(SeriesId::PRIMARY).next().unwrap().1, 400e6);
+    fn a_range_inside_merged_time_says_what_it_covers() {
+        let mut run = Fixture::new();
+        for _ in 0..400 {
+            run.tick();
+        }
+        let recording = run.finish();
+        let notice = |from: u64, to: u64| {
+            Scope::new(&recording, Window::Range(Nanos::millis(from), Nanos::millis(to))).range_notice()
+        };
+        assert!(
+            notice(29_000, 33_000)
+                .unwrap()
+                .starts_with("this covers 16.0 to 32.0 s instead of 29.0 to 33.0 s")
+        );
+        assert_eq!([notice(32_000, 64_000), notice(190_200, 900_000)], [None, None]);
     }
 }

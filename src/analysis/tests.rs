@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::model::fixture::Fixture;
-use crate::model::{Coverage, Figure, Nanos, Reason, Series, Span, Tracer};
+use crate::model::{Coverage, Figure, Nanos, Reason, Series, Tracer};
 
 #[test]
 fn wall_time_is_cpu_time_and_waits_and_idle_ones_can_be_hidden() {
@@ -32,8 +32,8 @@ fn the_slow_calls_and_their_spike_lead_to_the_same_function() {
     let contrast = Contrast::of(&scope, "handle", None).unwrap();
     assert_eq!((contrast.slow, contrast.ordinary), (1, 2000));
     assert_eq!((&*contrast.culprits[0].function.name, contrast.culprits[0].weight), ("reload", 3e8));
-    let found = spikes(&scope, [&Latency::Of(Span::Call("handle".into()))]);
-    assert_eq!((found.len(), found[0].to), (1, Nanos::millis(6000)));
+    let found = spikes(&scope);
+    assert_eq!((found.len(), found[0].spike.to), (1, Nanos::millis(6000)));
     assert_eq!(&*found[0].culprit.as_ref().unwrap().function.name, "reload");
 }
 

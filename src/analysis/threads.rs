@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use super::scope::pool_name;
 use super::{Group, Rates, Scope, Stalls};
-use crate::model::{Id, Nanos, Pid, TaskId, Text, Usage};
+use crate::model::{Id, Nanos, Pid, Task, TaskId, Text, Usage};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Grouping {
@@ -39,9 +39,14 @@ pub fn busy_rows(scope: &Scope, grouping: Grouping, percent: f64) -> Vec<Row> {
     let least = scope.length().0 as f64 * percent / 100.0;
     let may_count = |id: TaskId| grouping != Grouping::Thread || usage[id.index()].cpu() as f64 >= least;
     let mut groups = BTreeMap::<Group, Vec<TaskId>>::new();
-    for (id, task) in tasks.iter().filter(|&(id, task)| {
-        scope.includes(id) && task.end.is_none_or(|end| end >= scope.start()) && may_count(id)
-    }) {
+    // A thread's totals may be read a moment before it counts as started, or after it has ended.
+    let was_there = |id: TaskId, task: &Task| {
+        let is_born = task.key.start < scope.end() || task.key.start == Nanos::ZERO;
+        is_born && task.end.is_none_or(|end| end >= scope.start()) || usage[id.index()].cpu() > 0
+    };
+    for (id, task) in
+        tasks.iter().filter(|&(id, task)| scope.includes(id) && was_there(id, task) && may_count(id))
+    {
         let group = match grouping {
             Grouping::Thread => Group::Thread(task.key),
             Grouping::Pool => Group::Pool(pool_name(&task.name)),
@@ -54,7 +59,8 @@ pub fn busy_rows(scope: &Scope, grouping: Grouping, percent: f64) -> Vec<Row> {
         for &id in &members {
             total += &usage[id.index()];
             estimate += stalls.get(&id).copied().unwrap_or_default();
-            lived += tasks[id].end.unwrap_or(scope.end()) - tasks[id].key.start.max(scope.start());
+            let end = tasks[id].end.map_or(scope.end(), |end| end.min(scope.end()));
+            lived += end - tasks[id].key.start.max(scope.start());
         }
         let threads = || members.iter().map(|&id| &tasks[id]);
         let first =
@@ -62,7 +68,7 @@ pub fn busy_rows(scope: &Scope, grouping: Grouping, percent: f64) -> Vec<Row> {
         Row {
             name: if let Group::Pool(name) = &group { name.clone() } else { first.name.clone() },
             pid: first.pid,
-            ended: threads().all(|task| task.end.is_some()),
+            ended: threads().all(|task| task.end.is_some_and(|end| end <= scope.end())),
             last_cpu: first.last_cpu.filter(|_| members.len() == 1),
             rates: Rates::new(&total, estimate, scope.length(), lived, &scope.recording.meta.access),
             group,
@@ -80,8 +86,25 @@ pub fn busy_rows(scope: &Scope, grouping: Grouping, percent: f64) -> Vec<Row> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::analysis::Window;
     use crate::model::Format;
     use crate::model::fixture::Fixture;
+
+    #[test]
+    fn a_past_range_has_the_threads_and_shares_of_that_time() {
+        let mut run = Fixture::new();
+        let busy = run.thread(100, 100, "busy");
+        for _ in 0..6 {
+            run.spend(busy, "work", 400).tick();
+        }
+        run.thread(100, 101, "late");
+        run.recorder.task_mut(busy).end = Some(Nanos::millis(3000));
+        let recording = run.tick().finish();
+        let rows = rows(&Scope::new(&recording, Window::Range(Nanos::ZERO, Nanos::SECOND)), Grouping::Thread);
+        let seen: Vec<_> =
+            rows.iter().map(|row| (&*row.name, row.rates.blocked.value(), row.ended)).collect();
+        assert_eq!(seen, [("busy", Some(20.0), false)]);
+    }
 
     #[test]
     fn groups_add_up_their_threads() {

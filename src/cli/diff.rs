@@ -113,6 +113,11 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         args.selection.within(recording, range).with_context(|| format!("cannot compare {}", shown(path)))
     };
     let scopes = [select(&args.a, &a, args.a_range)?, select(&args.b, &b, args.b_range)?];
+    for (side, scope) in ["A", "B"].into_iter().zip(&scopes) {
+        if let Some(notice) = scope.range_notice() {
+            super::tell(&format!("{side}: {notice}"));
+        }
+    }
     if let Some(why) = args.normalise.obstacle(scopes.each_ref()) {
         bail!("cannot normalise by {}: {why}; leave out --normalise", args.normalise.name());
     }

@@ -36,6 +36,9 @@ pub fn run(args: &Args) -> Result<()> {
     if scope.total() == 0.0 && args.format != Export::Hgrm {
         super::tell(&format!("{} has {}", shown(&args.file), report::sampling(&scope)));
     }
+    if let Some(notice) = scope.range_notice() {
+        super::tell(&notice);
+    }
     match super::destination(args.output.as_deref().unwrap_or("-".as_ref()), &[&args.file])? {
         Some(destination) => destination.write(&write),
         None if args.format == Export::Pprof && std::io::stdout().is_terminal() => {

@@ -12,6 +12,7 @@ mod loads;
 mod memory;
 mod names;
 mod pace;
+mod reconcile;
 mod sites;
 mod stacks;
 mod stitch;
@@ -27,15 +28,16 @@ use self::listings::Keeper;
 use self::memory::{Memory, Process};
 use self::names::Namer;
 use self::pace::Pace;
+use self::reconcile::Reconciler;
 use self::stacks::Stacks;
 use self::stitch::Ticket;
 use self::threads::Threads;
 use self::traces::Traces;
 use self::waits::Waits;
 use crate::model::{
-    Ability, Access, Basis, Counted, Entry, Event, EventKind, Id, Interval, Labels, Marker, Meta, Nanos, Pid,
-    Provenance, Recorder, Recording, Registers, Sample, Sampler, Series, SeriesId, Stat, TaskId, Text, Tid,
-    Tracer, Tracing, Unit, Usage, Wait, Weight, Wishes,
+    Ability, Access, Basis, Counted, Event, EventKind, Id, Interval, Meta, Nanos, Pid, Provenance, Recorder,
+    Recording, Registers, Sample, Sampler, Series, SeriesId, Spike, Stat, Text, Tid, Tracer, Tracing, Unit,
+    Wait, Weight, Wishes,
 };
 use crate::target::Runtime;
 
@@ -43,7 +45,6 @@ use crate::target::Runtime;
 /// drained on another thread meanwhile.
 const NAMING_PATIENCE: Duration = Duration::from_millis(40);
 const FINAL_NAMING_PATIENCE: Duration = Duration::from_secs(20);
-const TOO_SHORT: &str = "over a fifth of the CPU time is not in the flame, because its threads ended between two samples; raise -F";
 const MAX_NOTICES: usize = 20;
 /// Merged intervals and saved snapshots leave holes in the heap.
 const TRIM_PERIOD: Nanos = Nanos::millis(10_000);
@@ -62,8 +63,10 @@ pub struct Collector {
     keeper: Keeper,
     wishes: Wishes,
     pace: Pace,
+    reconciler: Reconciler,
     open: Interval,
-    samples: u64,
+    /// The open interval is the last.
+    is_ending: bool,
 }
 
 fn notify(recorder: &mut Recorder, notice: Text) {
@@ -117,8 +120,9 @@ impl Collector {
             keeper,
             wishes,
             pace,
+            reconciler: Reconciler::default(),
             open,
-            samples: 0,
+            is_ending: false,
         })
     }
 
@@ -145,6 +149,9 @@ impl Collector {
         let time = event.time - self.start;
         let recorder = &mut self.recorder;
         match event.kind {
+            // The events are opened a moment before the recording starts. A wait from that moment would be cut to nothing.
+            EventKind::Sample(_) | EventKind::Switch { .. } | EventKind::Missed { .. }
+                if event.time < self.start => {}
             EventKind::Named { pid, tid, name } => self.threads.name(recorder, pid, tid, name, time),
             EventKind::Fork { parent_pid, parent_tid, pid, tid } => {
                 self.threads.fork(recorder, parent_tid, pid, tid, time);
@@ -193,16 +200,22 @@ impl Collector {
                 self.traces.change(recorder, tracer, state, time);
             }
             EventKind::LostTraces { tracer, count } => self.traces.lose(recorder, tracer, count),
-            EventKind::Used { tid, mut usage, cpu } => {
-                self.threads.divide_modes(tid, &mut usage);
-                if let Some(task) = self.threads.used(recorder, &mut self.waits, tid, &usage, cpu, time) {
-                    self.account_for(task, &usage, time);
+            EventKind::Used { tid, usage, cpu } => {
+                self.threads.used(recorder, &mut self.waits, tid, &usage, cpu, time);
+                if usage[Stat::Cycles] > 0 {
+                    self.pace.observe(usage[Stat::Cycles], Nanos(usage.cpu()));
                 }
             }
-            EventKind::Unsampled { tid, usage } => self.unsampled(tid, &usage, time),
+            EventKind::Unsampled { tid } => {
+                if let Some((_, task)) = self.threads.find(tid) {
+                    self.reconciler.has_no_events(task);
+                }
+            }
+            EventKind::TotalCpu(total) => self.reconciler.set_total_cpu(total),
             EventKind::Allowed(cpus) if cpus == recorder.recording().meta.allowed_cpus => {}
             EventKind::Allowed(cpus) => recorder.meta_mut().allowed_cpus = cpus,
             EventKind::LostSamples(count) => self.open.lost_samples += count,
+            EventKind::Missed { tid, weight } => self.missed(tid, weight),
             EventKind::LostSwitches(count) => {
                 self.open.lost_switches += count;
                 self.traces.lose(recorder, Tracer::Switches, count);
@@ -212,6 +225,7 @@ impl Collector {
             EventKind::Requests(requests) => self.open.requests.get_or_insert_default().merge(&requests),
             EventKind::Access(access) => self.adopt(*access),
             EventKind::Notice(notice) => notify(recorder, notice),
+            EventKind::Ending => self.is_ending = true,
             EventKind::Tick { cost } => self.tick(time, cost),
         }
     }
@@ -269,45 +283,49 @@ impl Collector {
         self.waits.seen(&mut self.recorder, &self.memory, task, wait, stack, times);
     }
 
-    fn sample(&mut self, sample: &Sample, at: Nanos) {
-        let chosen = self.recording().default_series();
-        let mut tally = None;
-        let (nanos, count) = match sample.weight {
-            Weight::Time(nanos) => (nanos, None),
+    /// The CPU time that `weight` stands for, and what it counts in another series.
+    fn divide(&mut self, weight: Weight) -> (Nanos, Option<(SeriesId, u64)>) {
+        let series = match weight {
+            Weight::Time(nanos) => return (nanos, None),
             Weight::Cycles(cycles) => {
-                (self.pace.time_of(cycles), Some((self.counting(Series::CYCLES, true), cycles)))
+                return (self.pace.time_of(cycles), Some((self.counting(Series::CYCLES, true), cycles)));
             }
-            Weight::Count(Counted::Cycles, count) => {
-                (Nanos::ZERO, Some((self.counting(Series::CYCLES, false), count)))
-            }
-            Weight::Count(Counted::Instructions, count) => {
-                (Nanos::ZERO, Some((self.counting(Series::INSTRUCTIONS, false), count)))
-            }
-            Weight::Count(Counted::Chosen, count) => (Nanos::ZERO, Some((chosen, count))),
-            Weight::Count(Counted::Faults, count) => {
-                (Nanos::ZERO, Some((self.counting(Series::PAGE_FAULTS, true), count)))
-            }
-            Weight::Count(Counted::Allocated, bytes) => {
-                let [allocated, allocations] = traces::allocation_series(&mut self.recorder);
-                self.traces.coverage.of(Tracer::Allocations).kept += 1;
-                tally = Some(allocations);
-                (Nanos::ZERO, Some((allocated, bytes)))
-            }
+            Weight::Count(Counted::Cycles, _) => self.counting(Series::CYCLES, false),
+            Weight::Count(Counted::Instructions, _) => self.counting(Series::INSTRUCTIONS, false),
+            Weight::Count(Counted::Chosen, _) => self.recording().default_series(),
+            Weight::Count(Counted::Faults, _) => self.counting(Series::PAGE_FAULTS, true),
+            Weight::Count(Counted::Allocated, _) => traces::allocation_series(&mut self.recorder)[0],
         };
+        (Nanos::ZERO, Some((series, weight.period())))
+    }
+
+    fn missed(&mut self, tid: Tid, weight: Weight) {
+        let Some((_, task)) = self.threads.find(tid) else { return };
+        let (nanos, count) = self.divide(weight);
+        self.reconciler.lost_time(task, nanos);
+        if let Some((series, count)) = count {
+            self.reconciler.lost_count(task, series, count);
+        }
+    }
+
+    fn sample(&mut self, sample: &Sample, at: Nanos) {
+        let (nanos, count) = self.divide(sample.weight);
+        let mut tally = None;
+        if let Weight::Count(Counted::Allocated, _) = sample.weight {
+            self.traces.coverage.of(Tracer::Allocations).kept += 1;
+            tally = Some(traces::allocation_series(&mut self.recorder)[1]);
+        }
         let is_trap = tally.is_some()
             || count
                 .is_some_and(|(series, _)| self.recording().series[series.index()].name.ends_with("-faults"));
         let time = at - self.start;
         let task = self.threads.sampled(&mut self.recorder, sample.pid, sample.tid, nanos, time);
-        if nanos > Nanos::ZERO && self.sees_kernel() {
-            self.threads.sampled_in(sample.tid, sample.in_kernel);
-        }
+        self.reconciler.sampled(task, nanos, sample.in_kernel);
         if let Some(sp) = sample.registers.as_ref().and_then(|registers| registers.get(Registers::SP)) {
             self.traces.calls.seen_at(&mut self.recorder, task, sp);
         }
         let ticket = Ticket { task, time, nanos, count, tally, is_trap };
         self.stacks.sample(&mut self.recorder, &mut self.memory, sample, ticket, at);
-        self.samples += u64::from(tally.is_none());
     }
 
     fn look_after_runtimes(&mut self) {
@@ -319,44 +337,9 @@ impl Collector {
         }
     }
 
-    /// Gives the flame the kernel time that perf was not allowed to sample.
-    fn account_for(&mut self, task: TaskId, usage: &Usage, time: Nanos) {
-        let blind = self.is_blind();
-        if usage[Stat::Cycles] > 0 {
-            self.pace
-                .observe(usage[Stat::Cycles], Nanos(if blind { usage[Stat::User] } else { usage.cpu() }));
-        }
-        self.mark(task, Marker::Kernel, if blind { usage[Stat::System] } else { 0 }, time);
-    }
-
-    fn unsampled(&mut self, tid: Tid, usage: &Usage, time: Nanos) {
-        let weight = usage.cpu().saturating_sub(if self.is_blind() { usage[Stat::System] } else { 0 });
-        if let Some((pid, _)) = self.threads.find(tid) {
-            let task = self.threads.sampled(&mut self.recorder, pid, tid, Nanos(weight), time);
-            self.mark(task, Marker::Unsampled, weight, time);
-        }
-    }
-
     fn sees_kernel(&self) -> bool {
         let access = &self.recording().meta.access;
         access.sampler.is_perf() && access.gap(Ability::KernelStacks).is_none()
-    }
-
-    /// perf may not sample the kernel.
-    fn is_blind(&self) -> bool {
-        self.recording().meta.access.sampler.is_perf() && !self.sees_kernel()
-    }
-
-    /// Enters CPU time that has no stack.
-    fn mark(&mut self, task: TaskId, marker: Marker, weight: u64, time: Nanos) {
-        if weight > 0 {
-            let stack = self.recorder.marker_stack(marker);
-            self.recorder.log(
-                time,
-                SeriesId::PRIMARY,
-                Entry { task, stack, labels: Labels::NONE, tag: 0, count: 0, weight },
-            );
-        }
     }
 
     fn tick(&mut self, end: Nanos, cost: Nanos) {
@@ -367,16 +350,16 @@ impl Collector {
             coverage: self.traces.coverage.take(end),
             ..std::mem::take(&mut self.open)
         };
-        let (kept, lost) = (std::mem::take(&mut self.samples) as f64, interval.lost_samples as f64);
         self.stacks.tick(&mut self.recorder);
+        self.reconciler.tick(&mut self.recorder, end, self.is_ending);
         let waits = self.off_cpu();
         self.waits.tick(&mut self.recorder, waits, end);
         self.traces.tick(&mut self.recorder, waits, end);
         self.look_after_runtimes();
-        if self.threads.many_were_too_short() && self.recording().meta.access.sampler != Sampler::None {
-            notify(&mut self.recorder, TOO_SHORT.into());
+        if let Some(notice) = self.reconciler.notice(self.recording().meta.access.sampler) {
+            notify(&mut self.recorder, notice.into());
         }
-        self.recorder.seal(interval, if lost > 0.0 { kept / (kept + lost) } else { 1.0 });
+        self.recorder.seal(interval);
         self.stacks.namer.settle(&mut self.recorder, NAMING_PATIENCE, false);
         self.keeper.tick(&mut self.recorder, &self.stacks.sites, &self.memory);
         self.stacks.sites.tick();
@@ -385,11 +368,16 @@ impl Collector {
         if let Some(tasks) = self.recorder.compact(self.waits.held().chain(self.traces.calls.held())) {
             self.threads.renumber(&tasks);
             self.waits.renumber(&tasks);
+            self.reconciler.renumber(&tasks);
             self.traces.calls.renumber(&tasks);
         }
         if began.0 / TRIM_PERIOD.0 != end.0 / TRIM_PERIOD.0 {
             crate::sys::memory::return_free_pages();
         }
+    }
+
+    pub fn keep_spikes(&mut self, spikes: Vec<Spike>) {
+        self.recorder.keep_spikes(spikes);
     }
 
     /// Starts naming the frames found so far, instead of waiting for the next tick.

@@ -1,7 +1,7 @@
 //! The collector on synthetic events, which need no kernel support.
 
 use super::*;
-use crate::model::{Edge, FileId, FileOffset, Gap, Mapping, Reason, Span, Switch, Tid, Trace};
+use crate::model::{Edge, FileId, FileOffset, Mapping, Reason, Span, Switch, Tid, Trace, Usage};
 
 pub const PID: Pid = Pid(i32::MAX);
 const TID: Tid = Tid(i32::MAX);
@@ -20,7 +20,7 @@ pub fn collect(access: Access, events: Vec<(u64, EventKind)>) -> Recording {
 }
 
 pub fn with(sampler: Sampler) -> Access {
-    Access { sampler, ..Access::default() }
+    Access { sampler, frequency: 1000, ..Access::default() }
 }
 
 pub fn sample(pid: Pid, weight: Weight) -> EventKind {
@@ -118,35 +118,19 @@ fn a_fork_inherits_mappings_and_an_exec_drops_them() {
 }
 
 #[test]
-fn lost_samples_shorten_the_observed_time() {
-    let recording =
-        collect(with(Sampler::CpuClock), vec![(1, tick_sample(PID)), (2, EventKind::LostSamples(3))]);
-    assert_eq!(recording.intervals[0].tracks[0].observed, Nanos::millis(25));
-}
-
-#[test]
-fn samples_divide_user_and_system_time_where_they_see_both() {
-    let modes = |access| {
-        let sample = |at| match tick_sample(PID) {
-            EventKind::Sample(sample) => {
-                (at, EventKind::Sample(Sample { in_kernel: at > 1, ..*sample }.into()))
-            }
-            _ => unreachable!(),
-        };
-        let polls = [(5, used(&[])), (50, used(&[(Stat::User, 20_000_000)]))];
-        let recording = collect(access, (1..=4).map(sample).chain(polls).collect());
-        [Stat::User, Stat::System].map(|mode| recording.intervals[0].activity[0].1.usage[mode])
-    };
-    let blind = Access { gaps: [(Ability::KernelStacks, Gap::new("no"))].into(), ..with(Sampler::CpuClock) };
-    assert_eq!([with(Sampler::CpuClock), blind].map(modes), [[5_000_000, 15_000_000], [20_000_000, 0]]);
-}
-
-#[test]
-fn system_time_becomes_a_kernel_frame_only_where_it_is_not_sampled() {
-    let events = || vec![(50, used(&[(Stat::System, 30_000_000)]))];
-    let blind = Access { gaps: [(Ability::KernelStacks, Gap::new("no"))].into(), ..with(Sampler::CpuClock) };
-    assert_eq!(leaves(&collect(blind, events())), [("[kernel]", 30_000_000)]);
-    assert_eq!(leaves(&collect(with(Sampler::CpuClock), events())), []);
+fn a_wait_from_before_the_start_is_not_cut_to_nothing() {
+    let mut collector =
+        Collector::new(Meta::default(), Nanos::SECOND, Vec::new(), Wishes::default(), 64).unwrap();
+    collector.ingest(EventKind::Access(with(Sampler::CpuClock).into()).at(Nanos::SECOND));
+    collector.ingest(EventKind::Named { pid: PID, tid: TID, name: "main".into() }.at(Nanos::SECOND));
+    let switches =
+        [(990, Switch::Preempted), (995, Switch::In), (1010, Switch::Preempted), (1012, Switch::In)];
+    for (millis, kind) in switches {
+        collector.ingest(switch(kind).at(Nanos::millis(millis)));
+    }
+    collector.ingest(EventKind::Tick { cost: Nanos::ZERO }.at(Nanos::millis(1100)));
+    let histogram = &collector.recording().intervals[0].activity[0].1.timings[&Span::Runqueue].histogram;
+    assert_eq!(Vec::from_iter(histogram.buckets()), [(Nanos::millis(2), 1)]);
 }
 
 #[test]

@@ -15,19 +15,13 @@ struct Thread {
     /// the thread ends before the next read.
     ran: Nanos,
     sampled: Nanos,
-    /// Over its whole life: its CPU time as read, and as it is in the flame.
-    total: (Nanos, Nanos),
-    /// Samples in user mode and in the kernel, since /proc last counted a clock tick.
-    modes: [u64; 2],
+    has_all_switches: bool,
 }
 
 #[derive(Default)]
 pub struct Threads {
     living: FxHashMap<Tid, Thread>,
     per_process: FxHashMap<Pid, usize>,
-    /// The CPU time of all threads, and how much of it ended with its thread before a sample was due.
-    spent: Nanos,
-    unsampled: Nanos,
 }
 
 impl Threads {
@@ -44,8 +38,7 @@ impl Threads {
                 woken: None,
                 ran: Nanos::ZERO,
                 sampled: Nanos::ZERO,
-                total: Default::default(),
-                modes: [0; 2],
+                has_all_switches: false,
             }
         })
     }
@@ -67,12 +60,12 @@ impl Threads {
     pub fn exit(&mut self, recorder: &mut Recorder, tid: Tid, time: Nanos) -> Option<Pid> {
         let thread = self.living.remove(&tid)?;
         recorder.task_mut(thread.task).end = Some(time);
-        let unread = match thread.last_switch {
+        let ran = match thread.last_switch {
             Some((Switch::In, since)) => thread.ran + (time - since),
-            _ => thread.ran.max(thread.sampled),
+            _ => thread.ran,
         };
-        self.spent += unread;
-        self.unsampled += (unread + thread.total.0) - thread.total.1;
+        // Switch records are exact, unless some were lost or paused.
+        let unread = if thread.has_all_switches { ran } else { ran.max(thread.sampled) };
         if unread > Nanos::ZERO {
             recorder.activity(thread.task).usage[Stat::CpuInferred] += unread.0;
         }
@@ -91,23 +84,7 @@ impl Threads {
     ) -> TaskId {
         let thread = self.thread(recorder, pid, tid, time);
         thread.sampled += weight;
-        thread.total.1 += weight;
         thread.task
-    }
-
-    pub fn sampled_in(&mut self, tid: Tid, in_kernel: bool) {
-        self.living.get_mut(&tid).into_iter().for_each(|thread| thread.modes[usize::from(in_kernel)] += 1);
-    }
-
-    /// Divides user and system time as the samples fell. The kernel goes by its clock's ticks, which
-    /// can miss a mode altogether when work comes at a steady rate.
-    pub fn divide_modes(&mut self, tid: Tid, usage: &mut Usage) {
-        let ticks = usage[Stat::User] + usage[Stat::System];
-        let Some(thread) = self.living.get_mut(&tid).filter(|_| ticks > 0) else { return };
-        let [user, kernel] = std::mem::take(&mut thread.modes);
-        if let Some(system) = (ticks * kernel).checked_div(user + kernel) {
-            (usage[Stat::User], usage[Stat::System]) = (ticks - system, system);
-        }
     }
 
     pub fn find(&self, tid: Tid) -> Option<(Pid, TaskId)> {
@@ -138,6 +115,10 @@ impl Threads {
             let is_blocked = matches!(thread.last_switch, Some((Switch::Blocked, _)));
             return thread.woken = thread.woken.or(is_blocked.then_some(time));
         }
+        if switch == Switch::In && thread.last_switch.is_none() && thread.sampled + thread.ran == Nanos::ZERO
+        {
+            thread.has_all_switches = true;
+        }
         let woken = thread.woken.take();
         let Some((previous, since)) = thread.last_switch.replace((switch, time)) else { return };
         let mut record =
@@ -158,7 +139,10 @@ impl Threads {
 
     /// After a loss or a pause, the next switch of a thread need not be the one that ends its wait.
     pub fn forget_switches(&mut self) {
-        self.living.values_mut().for_each(|thread| thread.last_switch = None);
+        for thread in self.living.values_mut() {
+            thread.last_switch = None;
+            thread.has_all_switches = false;
+        }
     }
 
     pub fn used(
@@ -169,12 +153,9 @@ impl Threads {
         usage: &Usage,
         cpu: Option<u32>,
         time: Nanos,
-    ) -> Option<TaskId> {
-        let thread = self.living.get_mut(&tid)?;
+    ) {
+        let Some(thread) = self.living.get_mut(&tid) else { return };
         recorder.activity(thread.task).usage += usage;
-        self.spent += Nanos(usage.cpu());
-        // System time may be in the flame without samples.
-        thread.total.0 += Nanos(usage.cpu().saturating_sub(usage[Stat::System]));
         // Without a CPU, the thread was gone from /proc and these are only its counters.
         if let Some(cpu) = cpu {
             recorder.task_mut(thread.task).last_cpu = Some(cpu);
@@ -185,12 +166,6 @@ impl Threads {
             waits.robbed(thread.task, thread.ran - Nanos(usage.cpu()));
             (thread.ran, thread.sampled) = (Nanos::ZERO, Nanos::ZERO);
         }
-        Some(thread.task)
-    }
-
-    /// A thread's first sample comes after a whole period, so the shortest ones get none.
-    pub fn many_were_too_short(&self) -> bool {
-        self.unsampled > Nanos::millis(100) && self.unsampled.0 > self.spent.0 / 5
     }
 
     pub fn renumber(&mut self, tasks: &[TaskId]) {

@@ -17,13 +17,14 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, anyhow};
 
 use self::pump::{Pump, Remote};
 pub use self::setup::Setup;
 use self::tracers::Tracers;
+use crate::analysis::SpikeTracker;
 use crate::collect::Collector;
 use crate::http::{Nudge, Plan};
 use crate::model::{Ability, Event, EventKind, Nanos, Pid, Recording, Text, Tracer, Wishes};
@@ -117,6 +118,8 @@ impl Session {
     /// `published` is called on another thread whenever the status has changed.
     pub fn start(mut setup: Setup, published: impl Fn() + Send + 'static) -> Result<Self> {
         crate::sys::memory::return_large_blocks();
+        // A warm-up may have passed since the target was described.
+        setup.meta.started = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs());
         let (meta, output) = (setup.meta.clone(), setup.output.clone());
         let (roots, group) = (meta.pids.clone(), setup.group.take());
         let program = setup.held.as_ref().map(|held| held.1.clone());
@@ -251,10 +254,14 @@ fn collect(
         drop(status);
         published();
     };
+    let mut spikes = SpikeTracker::default();
     for (events, end) in batches {
         let ticked = events.iter().any(|event| matches!(event.kind, EventKind::Tick { .. }));
         events.into_iter().for_each(|event| collector.ingest(event));
         collector.flush();
+        if ticked {
+            collector.keep_spikes(spikes.observe(collector.recording()));
+        }
         if end.is_some() {
             return publish(collector.finish(), end);
         } else if ticked {

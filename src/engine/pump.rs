@@ -5,10 +5,12 @@ use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::AsRawFd;
 use std::sync::mpsc::{self, Receiver, Sender, SyncSender, TryRecvError, TrySendError};
 
+use rustc_hash::FxHashMap;
+
 use super::tracers::Tracers;
 use super::traffic::Traffic;
 use super::{Batch, Command, End, Setup};
-use crate::model::{Counted, Event, EventKind, Nanos, Tracer, Weight};
+use crate::model::{Counted, Event, EventKind, Nanos, Tid, Tracer, Weight};
 use crate::source::{Watch, now};
 use crate::sys::clock;
 use crate::target::{Launched, Output};
@@ -191,6 +193,9 @@ impl Pump {
                 output.take_readings().into_iter().map(|reading| EventKind::Reading(reading.into()).at(time)),
             );
         }
+        if end.is_some() {
+            events.push(EventKind::Ending.at(time));
+        }
         let spent = self.own_cpu_time();
         events.push(EventKind::Tick { cost: spent - self.spent }.at(time));
         self.spent = self.spent.max(spent);
@@ -211,12 +216,35 @@ fn shed(events: Vec<Event>) -> Vec<Event> {
     let (mut kept, mut samples, mut switches) = (Vec::new(), 0, 0);
     let last = events.last().map_or(Nanos::ZERO, |event| event.time);
     let mut traces = BTreeMap::<Tracer, u64>::new();
+    // For each thread and kind of sample, where in `kept` the sum of their weights is.
+    let mut sums = FxHashMap::<(Tid, Weight), usize>::default();
+    let mut miss = |kept: &mut Vec<Event>, tid: Tid, weight: Weight, time: Nanos, start: usize| {
+        let key = (tid, weight.with_period(0));
+        match sums.get(&key).filter(|&&at| at >= start).map(|&at| &mut kept[at].kind) {
+            Some(EventKind::Missed { weight: sum, .. }) => {
+                *sum = sum.with_period(sum.period() + weight.period())
+            }
+            _ => {
+                sums.insert(key, kept.len());
+                kept.push(EventKind::Missed { tid, weight }.at(time));
+            }
+        }
+    };
+    let mut interval_start = 0;
     for mut event in events {
         match event.kind {
             EventKind::Sample(sample) if matches!(sample.weight, Weight::Count(Counted::Allocated, _)) => {
                 *traces.entry(Tracer::Allocations).or_default() += 1
             }
-            EventKind::Sample(_) => samples += 1,
+            EventKind::Sample(sample) => {
+                samples += 1;
+                miss(&mut kept, sample.tid, sample.weight, event.time, interval_start);
+            }
+            EventKind::Missed { tid, weight } => miss(&mut kept, tid, weight, event.time, interval_start),
+            EventKind::Tick { .. } => {
+                kept.push(event);
+                interval_start = kept.len();
+            }
             EventKind::Traced { trace, .. } => *traces.entry(trace.tracer()).or_default() += 1,
             EventKind::LostTraces { tracer, count } => *traces.entry(tracer).or_default() += count,
             EventKind::Waiting(ref mut wait) => {
@@ -239,12 +267,24 @@ fn shed(events: Vec<Event>) -> Vec<Event> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::{Switch, Tid};
+    use crate::model::Switch;
 
     #[test]
     fn ticks_come_early_at_first_and_then_on_the_beat() {
         let ticks = [0, 100, 260, 500, 1730].map(|millis| next_tick(Nanos::millis(millis)));
         assert_eq!(ticks, [100, 250, 500, 1000, 2000].map(Nanos::millis));
+    }
+
+    #[test]
+    fn dropped_samples_leave_their_weight_with_their_thread_and_interval() {
+        let pid = crate::collect::tests::PID;
+        let time = |millis| Weight::Time(Nanos::millis(millis));
+        let sample = || crate::collect::tests::sample(pid, time(1));
+        let missed = |millis| EventKind::Missed { tid: pid.main_thread(), weight: time(millis) };
+        let tick = || EventKind::Tick { cost: Nanos::ZERO };
+        let batch = [missed(5), sample(), sample(), tick(), sample()].map(|kind| kind.at(Nanos(9)));
+        let left = [missed(7), tick(), missed(1), EventKind::LostSamples(3)].map(|kind| kind.at(Nanos(9)));
+        assert_eq!(shed(batch.into()), left);
     }
 
     #[test]

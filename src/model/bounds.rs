@@ -33,52 +33,42 @@ impl Limits {
     }
 }
 
-/// The merged intervals at the start of a recording.
-#[derive(Clone, Copy)]
-pub struct Blocks {
-    count: usize,
-    length: Nanos,
-    /// The first ones, which still have half that length. They pair up one pair at a time, since
-    /// a reader may hold the old ones while the new ones are made.
-    halves: usize,
-}
+/// This much time on each side of a spike's start and end keeps its full resolution.
+const SPIKE_MARGIN: Nanos = Nanos::millis(1500);
+/// Of each spike, the heaviest stacks that outlive a compaction.
+const STACKS_OF_A_SPIKE: usize = 64;
+/// A reader may hold the old intervals while the merged ones are made, so only a few are merged at a time.
+const MERGES_AT_ONCE: usize = 2;
 
-impl Default for Blocks {
-    fn default() -> Self {
-        Self { count: 0, length: Nanos::SECOND, halves: 0 }
+/// Merges intervals that are no longer recent into blocks of equal length, and says which changed.
+///
+/// A block is a power of two of seconds. Those that a spike lies in stay in several parts.
+pub fn merge_old(recording: &mut Recording, limits: &Limits) -> Vec<usize> {
+    let Recording { intervals, spikes, .. } = recording;
+    let is_near_spike = |time: Nanos| {
+        let mut edges = spikes.iter().flat_map(|spike| [spike.from, spike.to]);
+        // Intervals are a little off their nominal length.
+        edges.any(|edge| edge.0.abs_diff(time.0) < SPIKE_MARGIN.0 + Nanos::millis(250).0)
+    };
+    let mut changed = Vec::new();
+    for _ in 0..MERGES_AT_ONCE {
+        let old = &intervals[..intervals.len().saturating_sub(limits.recent)];
+        let Some(last) = old.last() else { break };
+        let seconds = last.end.0.div_ceil(limits.blocks as u64 * Nanos::SECOND.0).next_power_of_two();
+        let block =
+            |interval: &Interval| interval.start.0.midpoint(interval.end.0) / (seconds * Nanos::SECOND.0);
+        let belong_together =
+            |pair: &[Arc<Interval>]| block(&pair[0]) == block(&pair[1]) && !is_near_spike(pair[0].end);
+        let Some(at) = old.windows(2).rposition(belong_together) else { break };
+        let next = intervals.remove(at + 1);
+        Arc::make_mut(&mut intervals[at]).absorb(&next);
+        // The later ones have moved up by one.
+        for index in &mut changed {
+            *index -= 1;
+        }
+        changed.push(at);
     }
-}
-
-fn absorb_next(intervals: &mut Vec<Arc<Interval>>, at: usize) -> usize {
-    let next = intervals.remove(at + 1);
-    Arc::make_mut(&mut intervals[at]).absorb(&next);
-    at
-}
-
-impl Blocks {
-    /// Moves the oldest interval that is no longer recent into the blocks, and says which changed.
-    pub fn merge_old(&mut self, intervals: &mut Vec<Arc<Interval>>, limits: &Limits) -> Vec<usize> {
-        if intervals.len() - self.count <= limits.recent {
-            return Vec::new();
-        }
-        // Intervals are a little off their nominal length, so take whichever is nearer.
-        let half = Nanos(intervals[self.count].length().0 / 2);
-        let has_room = self.count > 0 && intervals[self.count - 1].length() + half < self.length;
-        if !has_room && self.count >= limits.blocks && self.halves < 2 {
-            (self.halves, self.length) = (self.count, self.length + self.length);
-        }
-        let mut changed = Vec::new();
-        if self.halves >= 2 {
-            (self.halves, self.count) = (self.halves - 2, self.count - 1);
-            changed.push(absorb_next(intervals, self.halves));
-        }
-        if has_room {
-            changed.push(absorb_next(intervals, self.count - 1));
-        } else {
-            self.count += 1;
-        }
-        changed
-    }
+    changed
 }
 
 /// Moves the lightest entries of each overfull track onto the stack `other`.
@@ -88,17 +78,25 @@ pub fn fold_rare_entries(interval: &mut Arc<Interval>, other: StackId, limit: us
     }
 }
 
+/// The heaviest stacks of each spike, however rare they are in the whole recording.
+pub fn stacks_of_spikes(recording: &Recording) -> Vec<StackId> {
+    let mut stacks = Vec::new();
+    for spike in &recording.spikes {
+        let first = recording.intervals.partition_point(|interval| interval.end <= spike.from);
+        let count = recording.intervals[first..].partition_point(|interval| interval.start < spike.to);
+        stacks.extend(
+            stacks_by_weight(&recording.intervals[first..][..count]).into_iter().take(STACKS_OF_A_SPIKE),
+        );
+    }
+    stacks
+}
+
 /// Every stack that has an entry, heaviest first. Series have different units, so each counts as much as another.
-pub fn stacks_by_weight(recording: &Recording) -> Vec<StackId> {
+pub fn stacks_by_weight(intervals: &[Arc<Interval>]) -> Vec<StackId> {
     let mut weights = FxHashMap::<StackId, u64>::default();
-    for series in 0..recording.series.len() {
-        let entries = || {
-            recording
-                .intervals
-                .iter()
-                .filter_map(|at| at.tracks.get(series))
-                .flat_map(|track| track.entries.iter())
-        };
+    for series in 0..intervals.last().map_or(0, |last| last.tracks.len()) {
+        let entries =
+            || intervals.iter().filter_map(|at| at.tracks.get(series)).flat_map(|track| track.entries.iter());
         let total: f64 = entries().map(|entry| entry.weight as f64).sum();
         for entry in entries() {
             *weights.entry(entry.stack).or_default() += (entry.weight as f64 / total * 1e15) as u64;

@@ -20,6 +20,12 @@ impl Labels {
     pub const CUT: Self = Self(1);
     /// It does, but only because its outer part was rebuilt.
     pub const STITCHED: Self = Self(2);
+    /// The weight was raised to make up for lost samples, and so is an estimate.
+    pub const SCALED: Self = Self(4);
+
+    pub fn with(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
 
     pub fn contains(self, other: Self) -> bool {
         self.0 & other.0 == other.0
@@ -74,6 +80,8 @@ pub struct Entries {
     /// Each task, and where its bytes end.
     tasks: Box<[(TaskId, u32)]>,
     len: usize,
+    /// Those of all entries together.
+    labels: Labels,
 }
 
 /// What neighbours mostly have in common.
@@ -124,6 +132,7 @@ impl Entries {
     fn pack(folded: impl Iterator<Item = Entry>) -> Self {
         let (mut bytes, mut tasks, mut len) = (Vec::new(), Vec::new(), 0);
         let (mut folded, mut last, mut sort) = (folded.peekable(), 0, Sort::default());
+        let mut all_labels = Labels::NONE;
         while let Some(Entry { task, stack, labels, tag, count, weight }) = folded.next() {
             let is_other = (labels, tag, weight) != (sort.labels, sort.tag, sort.weight(count));
             put(&mut bytes, u64::from(stack.0 - last) << 1 | u64::from(is_other));
@@ -134,12 +143,13 @@ impl Entries {
                 sort = Sort::new(labels, tag, count, weight);
             }
             (last, len) = (stack.0, len + 1);
+            all_labels = all_labels.with(labels);
             if folded.peek().is_none_or(|next| next.task != task) {
                 tasks.push((task, bytes.len() as u32));
                 (last, sort) = (0, Sort::default());
             }
         }
-        Self { bytes: bytes[..].into(), tasks: tasks[..].into(), len }
+        Self { bytes: bytes[..].into(), tasks: tasks[..].into(), len, labels: all_labels }
     }
 
     /// Neither is unpacked whole, which would take ten times its memory.
@@ -168,6 +178,11 @@ impl Entries {
 
     pub fn len(&self) -> usize {
         self.len
+    }
+
+    /// Whether any entry has this label.
+    pub fn has(&self, label: Labels) -> bool {
+        self.labels.contains(label)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = Entry> {

@@ -83,14 +83,20 @@ pub enum EventKind {
         usage: Box<Usage>,
         cpu: Option<u32>,
     },
-    /// The same for a thread that could not be sampled meanwhile. It comes beside that event.
+    /// The thread had no perf events since its last [`Self::Used`].
     Unsampled {
         tid: Tid,
-        usage: Box<Usage>,
     },
+    /// The CPU time of the whole target since the start, with the threads and children that ended unseen.
+    TotalCpu(Nanos),
     /// The CPUs that the threads which ran may run on.
     Allowed(Vec<u32>),
     LostSamples(u64),
+    /// What a thread's lost samples would have weighed. It comes beside their count, and is an estimate.
+    Missed {
+        tid: Tid,
+        weight: Weight,
+    },
     LostSwitches(u64),
     /// Requests that completed since the last such event.
     Requests(Box<Requests>),
@@ -100,6 +106,8 @@ pub enum EventKind {
     Access(Box<Access>),
     /// Something the user should know about this recording.
     Notice(Text),
+    /// The next tick is the last.
+    Ending,
     /// Ends an interval, in which stalltop itself used `cost` of CPU time.
     Tick {
         cost: Nanos,
@@ -210,7 +218,7 @@ pub struct Peek {
 }
 
 /// How much running a sample stands for.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Weight {
     Time(Nanos),
     Cycles(u64),
@@ -225,10 +233,14 @@ impl Weight {
         period
     }
 
-    pub fn times(mut self, factor: u32) -> Self {
+    pub fn with_period(mut self, new: u64) -> Self {
         let (Self::Time(Nanos(period)) | Self::Cycles(period) | Self::Count(_, period)) = &mut self;
-        *period *= u64::from(factor);
+        *period = new;
         self
+    }
+
+    pub fn times(self, factor: u32) -> Self {
+        self.with_period(self.period() * u64::from(factor))
     }
 }
 

@@ -245,7 +245,7 @@ impl Fixture {
     /// Seals half a second.
     pub fn tick(&mut self) -> &mut Self {
         self.open.end = self.recorder.recording().duration() + Nanos::millis(500);
-        self.recorder.seal(std::mem::take(&mut self.open), 1.0);
+        self.recorder.seal(std::mem::take(&mut self.open));
         self
     }
 

@@ -9,8 +9,6 @@ use super::{
 /// One series within one interval.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Track {
-    /// How much of the interval the entries cover: less than all of it after a loss.
-    pub observed: Nanos,
     pub entries: Entries,
 }
 
@@ -93,7 +91,6 @@ impl Interval {
         self.end = next.end;
         self.tracks.resize_with(self.tracks.len().max(next.tracks.len()), Track::default);
         for (mine, theirs) in self.tracks.iter_mut().zip(&next.tracks) {
-            mine.observed += theirs.observed;
             mine.entries = mine.entries.plus(&theirs.entries);
         }
         self.activity.extend(next.activity.iter().cloned());

@@ -22,6 +22,7 @@ mod recording;
 mod registers;
 mod requests;
 mod site;
+mod spike;
 mod table;
 mod text;
 mod timing;
@@ -48,6 +49,7 @@ pub use recording::{Basis, Provenance, Recording, Series, StackNode, Task, TaskK
 pub use registers::Registers;
 pub use requests::Requests;
 pub use site::{Cause, Excerpt, Listings, Look, Role, Site};
+pub use spike::{Spike, SpikeSubject};
 pub use table::{Id, Table};
 pub use text::Text;
 pub use timing::{Coverage, Span, Tempo, Timing, Tracer};

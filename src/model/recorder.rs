@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::bounds::{self, Blocks, Limits};
+use super::bounds::{self, Limits};
 use super::lookup::{Keyed, Lookup};
 use super::{
-    Activity, Basis, Entry, Frame, FrameId, Function, FunctionId, Id, Interval, Listings, Location, Lock,
-    Marker, Meta, Module, ModuleId, Nanos, Recording, Series, SeriesId, Site, SourceLine, StackId, StackNode,
-    Task, TaskId, Text, Track, Unnamed,
+    Activity, Entry, Frame, FrameId, Function, FunctionId, Id, Interval, Labels, Listings, Location, Lock,
+    Marker, Meta, Module, ModuleId, Nanos, Recording, Series, SeriesId, Site, SourceLine, Spike, StackId,
+    StackNode, Task, TaskId, Text, Track, Unnamed, Usage,
 };
 
 impl Keyed for Function {
@@ -44,7 +44,6 @@ pub struct Recorder {
     /// Entries not yet sealed, with the time of each.
     log: Vec<(Nanos, SeriesId, Entry)>,
     activity: FxHashMap<TaskId, Activity>,
-    blocks: Blocks,
     limits: Limits,
 }
 
@@ -174,34 +173,61 @@ impl Recorder {
     }
 
     /// In the open interval.
-    pub fn usage(&self, task: TaskId) -> super::Usage {
+    pub fn usage(&self, task: TaskId) -> Usage {
         self.activity.get(&task).map(|activity| activity.usage).unwrap_or_default()
+    }
+
+    /// Of each thread that has any in the open interval.
+    pub fn usages(&self) -> impl Iterator<Item = (TaskId, &Usage)> {
+        self.activity.iter().map(|(&task, activity)| (task, &activity.usage))
     }
 
     pub fn activity(&mut self, task: TaskId) -> &mut Activity {
         self.activity.entry(task).or_default()
     }
 
+    /// Scales up each thread's samples of a series in the open interval by the weight that was `lost` of them.
+    /// A thread that has none gets that weight without a stack.
+    pub fn make_good(&mut self, lost: &FxHashMap<(TaskId, SeriesId), u64>, end: Nanos) {
+        if lost.is_empty() {
+            return;
+        }
+        let is_sample = |logged: &(Nanos, SeriesId, Entry)| logged.0 <= end && logged.2.count > 0;
+        let mut kept = FxHashMap::<(TaskId, SeriesId), u64>::default();
+        for (_, series, entry) in self.log.iter().filter(|logged| is_sample(logged)) {
+            *kept.entry((entry.task, *series)).or_default() += entry.weight;
+        }
+        for (_, series, entry) in self.log.iter_mut().filter(|logged| is_sample(logged)) {
+            let key = (entry.task, *series);
+            if let Some(&lost) = lost.get(&key) {
+                entry.weight += (entry.weight as f64 * lost as f64 / kept[&key] as f64).round() as u64;
+                entry.labels = entry.labels.with(Labels::SCALED);
+            }
+        }
+        for (&(task, series), &weight) in lost.iter().filter(|(key, _)| !kept.contains_key(key)) {
+            let stack = self.marker_stack(Marker::Unsampled);
+            self.log(end, series, Entry { task, stack, labels: Labels::SCALED, tag: 0, count: 0, weight });
+        }
+    }
+
+    /// The intervals of these spikes, and their stacks, are kept apart from now on.
+    pub fn keep_spikes(&mut self, spikes: Vec<Spike>) {
+        self.recording.spikes = spikes;
+    }
+
     /// Closes the open interval at `interval.end`, filling in its start, tracks and activity.
-    /// Every series of samples was observed for the share `coverage` of it.
-    pub fn seal(&mut self, mut interval: Interval, coverage: f64) {
+    pub fn seal(&mut self, mut interval: Interval) {
         interval.start = self.recording.duration();
         let mut logged = vec![Vec::new(); self.recording.series.len()];
         for (_, series, entry) in self.log.extract_if(.., |logged| logged.0 <= interval.end) {
             logged[series.index()].push(entry);
         }
-        let track = |(series, entries): (&Series, Vec<Entry>)| {
-            let coverage = if series.basis == Basis::Samples { coverage } else { 1.0 };
-            Track {
-                observed: Nanos((interval.length().0 as f64 * coverage) as u64),
-                entries: entries.into_iter().collect(),
-            }
-        };
-        interval.tracks = self.recording.series.iter().zip(logged).map(track).collect();
+        interval.tracks =
+            logged.into_iter().map(|entries| Track { entries: entries.into_iter().collect() }).collect();
         interval.activity = self.activity.drain().collect();
         interval.fold();
         self.recording.intervals.push(Arc::new(interval));
-        for block in self.blocks.merge_old(&mut self.recording.intervals, &self.limits) {
+        for block in bounds::merge_old(&mut self.recording, &self.limits) {
             let other = self.marker_stack(Marker::Other);
             bounds::fold_rare_entries(&mut self.recording.intervals[block], other, self.limits.entries);
         }
@@ -214,16 +240,18 @@ impl Recorder {
         if !self.log.is_empty() || !self.limits.exceeded_by(&self.recording) {
             return None;
         }
-        let mut fresh = Self { blocks: self.blocks, limits: self.limits, ..Self::default() };
+        let mut fresh = Self { limits: self.limits, ..Self::default() };
         fresh.recording.meta = self.recording.meta.clone();
         fresh.recording.series = self.recording.series.clone();
         fresh.recording.modules = self.recording.modules.clone();
         fresh.recording.locks = self.recording.locks.clone();
+        fresh.recording.spikes = self.recording.spikes.clone();
         let tasks =
             bounds::renumber_tasks(&self.recording, &mut fresh.recording.tasks, self.limits.dead_tasks / 2);
         let other = fresh.marker_stack(Marker::Other);
         let mut stacks = FxHashMap::default();
-        for stack in bounds::stacks_by_weight(&self.recording) {
+        let wanted = bounds::stacks_of_spikes(&self.recording);
+        for stack in wanted.into_iter().chain(bounds::stacks_by_weight(&self.recording.intervals)) {
             if fresh.recording.stacks.len() >= self.limits.stacks / 2 {
                 break;
             }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{
     Frame, FrameId, Function, FunctionId, Id, Interval, Listings, Lock, Meta, Module, ModuleId, Nanos, Pid,
-    Reason, SeriesId, StackId, Table, TaskId, Text, Tid, Tracer,
+    Reason, SeriesId, Spike, StackId, Table, TaskId, Text, Tid, Tracer,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -102,6 +102,8 @@ pub struct Task {
 impl Task {
     /// The name of the one task of a file that does not tell threads apart.
     pub const ALL: &str = "[all]";
+    /// The name of the task that has the CPU time of the threads and processes which ended before it was read.
+    pub const ENDED: &str = "[ended]";
 }
 
 /// A stack is its innermost frame and the stack of its callers, which always has a lower id.
@@ -126,6 +128,8 @@ pub struct Recording {
     pub locks: Arc<Vec<Lock>>,
     /// In order and without gaps.
     pub intervals: Vec<Arc<Interval>>,
+    /// Those that were found while recording. Their intervals are not merged with the others.
+    pub spikes: Vec<Spike>,
 }
 
 impl Recording {

@@ -10,9 +10,9 @@ pub enum Stat {
     /// Nanoseconds on a CPU that are known only from samples or switch records, because the
     /// thread ended before its totals could be read.
     CpuInferred,
-    /// Nanoseconds in user mode.
+    /// Nanoseconds in user mode, and in the kernel. They come from samples or from the kernel's clock ticks,
+    /// so only their proportion is of use.
     User,
-    /// Nanoseconds in the kernel. The two add up to whole clock ticks.
     System,
     /// Nanoseconds ready to run but waiting for a CPU.
     Queued,
@@ -43,9 +43,11 @@ pub enum Stat {
     WrittenBytes,
     /// The switches at which it blocked, instead of being preempted.
     Sleeps,
+    /// System calls that read. `recv` and its kin are not among them.
+    Reads,
 }
 
-const STATS: usize = Stat::Sleeps as usize + 1;
+const STATS: usize = Stat::Reads as usize + 1;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Usage(pub [u64; STATS]);

@@ -110,7 +110,8 @@ impl Survey {
         gaps.extend(stalls.err().map(|reason| (Ability::StallCounters, Gap::new(reason))));
         let counters = counters.ok();
         let rate = counters.as_ref().map(|set| set.cycles_per_second);
-        let cycles = rate.filter(|&rate| perf::cycles_sample(rate, kernel));
+        // Without the kernel, its time is what the samples leave of the CPU time. Cycles are too rough a clock for that.
+        let cycles = rate.filter(|&rate| kernel && perf::cycles_sample(rate));
         let sampler = cycles.map_or(Sampler::CpuClock, |per_second| Sampler::Cycles { per_second });
         let blind = gaps.get(&Ability::KernelStacks).or(gaps.get(&Ability::Switches)).cloned();
         let wakeups =

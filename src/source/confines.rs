@@ -3,6 +3,8 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use rustc_hash::FxHashMap;
+
 use crate::model::{Confines, Delay, Delays, Nanos, Pid};
 use crate::target::cgroup::{self, Cgroup, Hierarchy};
 use crate::target::process;
@@ -12,6 +14,9 @@ const NO_LIMIT: u64 = 1 << 60;
 /// Limits seldom change and take two files in every group, so they are looked for at one read in this many.
 const READS_TO_A_SEARCH: u32 = 8;
 
+/// Of the groups below the target's, only so many are searched for a quota.
+const MAX_SUBGROUPS: usize = 256;
+
 /// A limit, and the group that has it.
 type Limit = Option<(u64, PathBuf)>;
 
@@ -19,10 +24,16 @@ type Limit = Option<(u64, PathBuf)>;
 pub struct ConfinesReader {
     /// In each hierarchy, the target's group and then those above it, whose limits hold as well.
     groups: Vec<Vec<PathBuf>>,
+    /// The groups below the target's own are the target's too.
+    is_whole_group: bool,
+    /// The process whose groups those are, and its `/proc/PID/cgroup` when they were found.
+    member: Option<(Pid, String)>,
     proc: PathBuf,
     contained: bool,
     /// The tightest of CPU time and of memory.
     limits: [Limit; 2],
+    /// Each group that has a quota, with the time for which that has held it back.
+    throttled: FxHashMap<PathBuf, Option<Nanos>>,
     reads: u32,
     totals: Delays,
     /// /proc/stat at the last read.
@@ -97,6 +108,8 @@ impl ConfinesReader {
         let contained = group.is_some() || cgroup::container(&memberships).is_some();
         let mut reader = Self {
             groups: hierarchies.iter().filter_map(lineage).collect(),
+            is_whole_group: group.is_some(),
+            member: pid.filter(|_| group.is_none()).map(|pid| (pid, memberships.clone())),
             proc: "/proc".into(),
             contained,
             ..Self::default()
@@ -117,11 +130,64 @@ impl ConfinesReader {
             .min_by_key(|found| found.0)
     }
 
+    /// The groups below the target's, if the target is a whole group.
+    fn subgroups(&self) -> Vec<PathBuf> {
+        let mut found = Vec::new();
+        let mut unlisted = Vec::from_iter(
+            self.groups.iter().filter(|_| self.is_whole_group).map(|lineage| lineage[0].clone()),
+        );
+        while let Some(folder) = unlisted.pop().filter(|_| found.len() < MAX_SUBGROUPS) {
+            for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+                if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+                    found.push(entry.path());
+                    unlisted.push(entry.path());
+                }
+            }
+        }
+        found
+    }
+
+    fn search_limits(&mut self) {
+        self.limits = [self.tightest(quota), self.tightest(memory_limit)];
+        let groups = self.groups.iter().flatten().cloned().chain(self.subgroups());
+        let with_total = |folder: PathBuf| {
+            let total = self.throttled.get(&folder).copied().flatten();
+            (folder, total)
+        };
+        self.throttled = groups.filter(|folder| quota(folder).is_some()).map(with_total).collect();
+    }
+
+    /// The longest time since the last read for which any quota held the target back. Each group counts only
+    /// the time that its own quota did, and which of two equal quotas runs out first is chance.
+    fn read_throttled(&mut self) -> Option<Nanos> {
+        let since_last = |(folder, total): (&PathBuf, &mut Option<Nanos>)| {
+            let before = std::mem::replace(total, throttled(folder));
+            Some((*total)? - before?)
+        };
+        self.throttled.iter_mut().filter_map(since_last).max()
+    }
+
+    /// Starts over if the process has moved to other groups, as `systemd-run` and `cgexec` make it do.
+    fn follow_member(&mut self) {
+        let Some((pid, before)) = &self.member else { return };
+        let now = cgroup::memberships(*pid);
+        if !now.is_empty() && now != *before && process::stat(*pid).is_ok_and(|stat| process::is_alive(&stat))
+        {
+            *self = Self::new(None, Some(*pid));
+        }
+    }
+
     /// Delays are those since the last read.
     pub fn read(&mut self, allowed: &[u32]) -> Confines {
-        if self.reads.is_multiple_of(READS_TO_A_SEARCH) {
-            self.limits = [self.tightest(quota), self.tightest(memory_limit)];
+        // A launched command makes such a move at once, if at all.
+        if self.reads > 0 && (self.reads < READS_TO_A_SEARCH || self.reads.is_multiple_of(READS_TO_A_SEARCH))
+        {
+            self.follow_member();
         }
+        if self.reads.is_multiple_of(READS_TO_A_SEARCH) {
+            self.search_limits();
+        }
+        let throttled = self.read_throttled();
         self.reads = self.reads.wrapping_add(1);
         let own = || self.groups.iter().map(|lineage| lineage[0].as_path());
         let [quota, limit] =
@@ -137,7 +203,6 @@ impl ConfinesReader {
         let (stat, mut totals) = (read(&self.proc, "stat"), Delays::default());
         let idle = |stat| mean_time(stat, &IDLE_COLUMNS, |cpu| allowed.contains(&cpu));
         for (delay, total) in [
-            (Delay::Throttled, quota.and_then(|(_, folder)| throttled(folder))),
             (Delay::Steal, mean_time(&stat, &[STEAL_COLUMN], |_| true)),
             (Delay::Idle, idle(&stat)),
             (Delay::CpuPressure, pressure("cpu")),
@@ -149,13 +214,14 @@ impl ConfinesReader {
         // The allowed CPUs may have been others then.
         let mut before = self.totals;
         before[Delay::Idle as usize] = idle(&self.stat);
-        let confines = Confines {
+        let mut confines = Confines {
             contained: self.contained,
             quota: quota.map(|found| found.0),
             memory: limit.map(|found| found.1).into_iter().chain(own()).find_map(usage),
             memory_limit: limit.map(|found| found.0),
             delays: std::array::from_fn(|at| Some(totals[at]? - before[at]?)),
         };
+        confines.delays[Delay::Throttled as usize] = throttled;
         (self.totals, self.stat) = (totals, stat);
         confines
     }
@@ -169,8 +235,13 @@ mod tests {
     fn confines(files: &[(&str, &str)]) -> Confines {
         let root = tempfile::tempdir().unwrap();
         let groups = vec![["pod/app", "pod"].map(|group| root.path().join(group)).into()];
-        let mut reader =
-            ConfinesReader { groups, proc: root.path().into(), contained: true, ..Default::default() };
+        let mut reader = ConfinesReader {
+            groups,
+            is_whole_group: true,
+            proc: root.path().into(),
+            contained: true,
+            ..Default::default()
+        };
         ["0", "1"].map(|round| {
             for (name, text) in files {
                 fs::create_dir_all(root.path().join(name).parent().unwrap()).unwrap();
@@ -193,6 +264,29 @@ mod tests {
         ]);
         assert_eq!((found.quota, found.memory, found.memory_limit), (Some(500), Some(1024), Some(4096)));
         assert_eq!(found.delays, [Some(Nanos::millis(1)), None, Some(Nanos(100_000)), None, None, None]);
+    }
+
+    #[test]
+    fn of_two_equal_quotas_the_one_that_throttles_counts() {
+        for (held_back, free) in [("pod/cpu.stat", "pod/app/cpu.stat"), ("pod/app/cpu.stat", "pod/cpu.stat")]
+        {
+            let found = confines(&[
+                ("pod/app/cpu.max", "10000 100000\n"),
+                ("pod/cpu.max", "10000 100000\n"),
+                (held_back, "throttled_usec N00000\n"),
+                (free, "throttled_usec N000\n"),
+            ]);
+            assert_eq!(found.delays[Delay::Throttled as usize], Some(Nanos::millis(100)));
+        }
+    }
+
+    #[test]
+    fn a_quota_below_a_target_group_counts_too() {
+        let found = confines(&[
+            ("pod/app/db/cpu.max", "10000 100000\n"),
+            ("pod/app/db/cpu.stat", "throttled_usec N000\n"),
+        ]);
+        assert_eq!((found.quota, found.delays[Delay::Throttled as usize]), (None, Some(Nanos::millis(1))));
     }
 
     #[test]

@@ -15,6 +15,7 @@ mod peek;
 mod perf;
 mod pmu;
 mod poller;
+mod process_clocks;
 mod ptrace;
 mod schedstat;
 pub mod trace;

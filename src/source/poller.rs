@@ -21,16 +21,11 @@ const NOTABLE: Nanos = Nanos::millis(1);
 const UNEXPLAINED: Nanos = Nanos::millis(25);
 
 /// These take two more files. For an idle thread of a crowd, they count from when it is first read in full.
-const DEAR: [Stat; 4] = [Stat::Migrations, Stat::Sleeps, Stat::Writes, Stat::WrittenBytes];
+const DEAR: [Stat; 5] = [Stat::Migrations, Stat::Sleeps, Stat::Reads, Stat::Writes, Stat::WrittenBytes];
 
 /// User and system time by the clock tick, in nanoseconds.
 pub fn tick_times(stat: &ProcStat) -> [u64; 2] {
     [stat.utime, stat.stime].map(|ticks| process::ticks(ticks).0)
-}
-
-fn reaped(stat: &ProcStat) -> u64 {
-    let ticks = if stat.exit_signal == Some(-1) { 0 } else { stat.cutime + stat.cstime };
-    process::ticks(ticks.max(0) as u64).0
 }
 
 struct Thread {
@@ -42,8 +37,6 @@ struct Thread {
     descriptors: usize,
     totals: Usage,
     last_schedstat: Option<[u64; 3]>,
-    /// For a process's first thread, the CPU time of the children that it has waited for.
-    reaped: u64,
     /// When it was first missed. Its exit is reported a poll later, after any samples in flight.
     gone: Option<Nanos>,
     /// Between the last two polls. In a crowd, that takes more than a moment.
@@ -63,9 +56,6 @@ pub struct Poller {
     counters: Option<CounterSet>,
     has_schedstat: bool,
     spare_descriptors: usize,
-    /// CPU time of the children that were waited for, and of the threads that were seen before they ended.
-    reaped: u64,
-    seen: u64,
     polls: u32,
     /// The CPU time of each process of a crowd at the last poll.
     clocks: FxHashMap<Pid, Nanos>,
@@ -74,7 +64,7 @@ pub struct Poller {
 impl Poller {
     pub fn new(counters: Option<CounterSet>, has_schedstat: bool, spare_descriptors: usize) -> Self {
         let (threads, clocks) = Default::default();
-        Self { threads, counters, has_schedstat, spare_descriptors, reaped: 0, seen: 0, polls: 0, clocks }
+        Self { threads, counters, has_schedstat, spare_descriptors, polls: 0, clocks }
     }
 
     pub fn knows(&self, tid: Tid) -> bool {
@@ -126,7 +116,6 @@ impl Poller {
             descriptors: if affordable { wanted } else { 0 },
             totals: Usage::default(),
             last_schedstat: None,
-            reaped: 0,
             gone: None,
             ran: newborn || stat.as_ref().is_some_and(|stat| stat.state == 'R'),
         };
@@ -135,8 +124,7 @@ impl Poller {
         {
             thread.last_schedstat = thread.schedstat.as_ref().and_then(Schedstat::read);
             thread.lacks_baseline = self.threads.len() > CROWD && !thread.ran;
-            (thread.totals, thread.reaped) =
-                (thread.read_totals(tid, &stat, !thread.lacks_baseline), reaped(&stat));
+            thread.totals = thread.read_totals(tid, &stat, !thread.lacks_baseline);
             thread.detailed = thread.totals.cpu();
         }
         self.spare_descriptors -= thread.descriptors;
@@ -156,8 +144,9 @@ impl Poller {
             .collect()
     }
 
-    pub fn has_missed_children(&self) -> bool {
-        self.reaped > self.seen + Nanos::millis(200).0
+    /// No thread was left for a later turn at the last poll.
+    pub fn has_read_all(&self) -> bool {
+        self.threads.values().all(|thread| thread.polled == self.polls)
     }
 
     /// Stops following a thread that has just ended, after a last look.
@@ -210,13 +199,9 @@ impl Poller {
             if !is_due(tid, thread) {
                 continue;
             }
-            let (reaped, cpu) = (thread.reaped, thread.totals.cpu());
+            let cpu = thread.totals.cpu();
             thread.poll(tid, time, is_crowded, out);
             (thread.polled, *found) = (self.polls, *found + Nanos(thread.totals.cpu().saturating_sub(cpu)));
-            self.reaped += thread.reaped.saturating_sub(reaped);
-            // It may have run for up to a whole interval since it was last read.
-            let unread = Nanos::millis(500).0.min(thread.totals.cpu());
-            self.seen += thread.gone.map_or(0, |_| thread.totals.cpu() + thread.reaped + unread);
         }
         found
     }
@@ -257,7 +242,7 @@ impl Thread {
             DEAR.into_iter().for_each(|stat| self.totals[stat] = totals[stat]);
         }
         usage += &totals.since(&self.totals);
-        (self.totals, self.reaped, self.detailed) = (totals, reaped(&stat), totals.cpu());
+        (self.totals, self.detailed) = (totals, totals.cpu());
         self.last_cpu = stat.processor.map(|cpu| cpu as u32);
         self.gone = matches!(stat.state, 'Z' | 'X').then_some(time);
         if *self.name != *stat.comm {
@@ -293,6 +278,7 @@ impl Thread {
             (Stat::Sleeps, number(&sched, "nr_voluntary_switches")),
             (Stat::MinorFaults, stat.minflt),
             (Stat::MajorFaults, stat.majflt),
+            (Stat::Reads, number(&io, "syscr")),
             (Stat::Writes, number(&io, "syscw")),
             (Stat::WrittenBytes, number(&io, "wchar")),
         ] {

@@ -133,18 +133,9 @@ fn a_shell_that_forks_all_the_time_keeps_its_share() {
     let Some(lab) = Lab::with_perf(Level::Own) else { return };
     let profile = lab.record("-- sh -c 'i=0; while [ $i -lt 2000 ]; do /bin/true; i=$((i+1)); done'");
     let own = profile.thread_seconds("sh", "cpu_pct");
-    assert!(profile.seconds(&["sh"]) > own * 0.6, "{own} s in {profile}");
-    let accounted = profile.report["threads"]
-        .as_array()
-        .unwrap()
-        .iter()
-        .map(|thread| thread["cpu_pct"].as_f64().unwrap())
-        .sum::<f64>()
-        / 100.0
-        * profile.number("/duration_s");
     assert!(
-        profile.seconds(&[]) > accounted * 0.6 || profile.report["notices"].to_string().contains("raise -F"),
-        "{accounted} s in {profile}"
+        profile.seconds(&["sh"]) - profile.seconds(&["sh", "[unsampled]"]) > own * 0.6,
+        "{own} s in {profile}"
     );
 }
 

@@ -9,6 +9,7 @@ mod bad_input;
 mod bench;
 mod containers;
 mod corpus;
+mod cpu_time;
 mod depth;
 mod diff;
 mod distrust;

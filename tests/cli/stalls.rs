@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::support::{Lab, Level, Profile, Terminal, needs, text, until};
+use crate::support::{Lab, Level, Profile, Terminal, needs, text};
 
 /// The timer's samples, whether or not there are counters.
 fn observe(lab: &Lab, workload: &str) -> Profile {
@@ -102,11 +102,7 @@ fn an_event_gets_its_own_flame_beside_cpu_time() {
     const PAGES: f64 = 40_000.0;
     let Some(lab) = Lab::with_perf(Level::User) else { return };
     lab.build("faults", &["-g"]);
-    // The weights of lost samples can only be guessed, and a busy machine loses some of the first burst.
-    let profile = until(|| {
-        let profile = lab.record(&format!("-e page-faults -- ./faults {PAGES}"));
-        (profile.number("/samples/lost") == 0.0).then_some(profile).ok_or("a recording without losses".into())
-    });
+    let profile = lab.record(&format!("-e page-faults -- ./faults {PAGES}"));
     let event = &profile.report["events"][0];
     assert_eq!(event["name"], "page-faults");
     assert!((event["total"].as_f64().unwrap() / PAGES - 1.0).abs() < 0.1, "{event}");

@@ -184,3 +184,25 @@ fn wake_ups_are_timed_as_root_and_no_mount_is_added() {
         }
     }
 }
+
+#[test]
+fn two_reads_that_sleep_in_one_kernel_function_keep_their_own_kernel_stacks() {
+    if !needs(
+        is_root() && std::fs::read("/proc/self/stack").is_ok(),
+        "root, and a kernel that shows its stacks",
+    ) {
+        return;
+    }
+    let lab = Lab::new(Level::Own);
+    lab.build("readers", &[]);
+    lab.record("-- ./readers");
+    let profile = lab.selection("--mode offcpu");
+    let has = |thread: &str, part: &str| {
+        profile
+            .stacks
+            .iter()
+            .any(|(stack, _)| stack.starts_with(&format!(";{thread};")) && stack.contains(part))
+    };
+    assert!(has("terminal", "tty_read") && has("socket", "tcp_recvmsg"), "{profile}");
+    assert!(!has("socket", "tty_read") && !has("terminal", "tcp_recvmsg"), "{profile}");
+}

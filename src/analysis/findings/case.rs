@@ -9,8 +9,10 @@ use crate::analysis::{
 };
 use crate::model::{Cause, Function, FunctionId, Origin, SourceLine, Usage};
 
-/// Percent of a core. Below it, nothing is worth saying about the use of the CPU.
-const BUSY: f64 = 5.0;
+/// Percent of a core. A target that wants less than this hardly runs.
+const ACTIVE: f64 = 5.0;
+/// Percent of a core. The CPU is not what holds back a target that wants less.
+const BUSY: f64 = 20.0;
 /// Nanoseconds of CPU time, or of waiting for it.
 const ENOUGH: u64 = 200_000_000;
 /// A frame with less of the tree is not looked into.
@@ -21,6 +23,8 @@ const NEGLIGIBLE: f64 = 0.0005;
 pub enum Topic {
     Anything,
     Kernel,
+    /// The kernel's part of a habit.
+    KernelIn(Habit),
     Habit(Habit),
     /// Outside of the habits that explain it.
     Stall(Cause),
@@ -32,7 +36,7 @@ pub struct Case<'a> {
     pub usage: Usage,
     pub rates: Rates,
     pub pools: Vec<Row>,
-    /// Those that are busy.
+    /// Those that are active.
     pub threads: Vec<Row>,
     /// By the function that is responsible, if any is.
     spent: Spent,
@@ -59,7 +63,12 @@ fn walk(tree: &CallTree, lines: &FxHashMap<Function, SourceLine>) -> Spent {
         let is_kernel = tree.function(id).is_some_and(|function| function.origin == Origin::Kernel);
         let is_leaf = node.total < tree.total() * NEGLIGIBLE;
         let (weight, mix) = if is_leaf { (node.total, tree.mix(id)) } else { (node.own, tree.own_mix(id)) };
-        let whole = [Some(Topic::Anything), is_kernel.then_some(Topic::Kernel), habit.map(Topic::Habit)];
+        let whole = [
+            Some(Topic::Anything),
+            is_kernel.then_some(Topic::Kernel),
+            habit.filter(|_| is_kernel).map(Topic::KernelIn),
+            habit.map(Topic::Habit),
+        ];
         let is_explained = habit.is_some_and(Habit::explains_stalls);
         let stalls = Cause::ALL
             .map(|cause| (Topic::Stall(cause), if is_explained { 0.0 } else { mix.stalls.time_of(cause) }));
@@ -90,13 +99,13 @@ impl<'a> Case<'a> {
     ) -> Option<Self> {
         let (usage, rates) = (scope.usage(), Summary::of(scope).rates);
         let demand = rates.cpu.value()? + rates.queued.value().unwrap_or(0.0);
-        (demand >= BUSY && usage.cpu() >= ENOUGH && scope.is_time()).then(|| Self {
+        (demand >= ACTIVE && usage.cpu() >= ENOUGH && scope.is_time()).then(|| Self {
             scope,
             tree,
             usage,
             rates,
             pools: rows(scope, Grouping::Pool),
-            threads: busy_rows(scope, Grouping::Thread, BUSY),
+            threads: busy_rows(scope, Grouping::Thread, ACTIVE),
             spent: walk(tree, lines),
         })
     }
@@ -124,6 +133,23 @@ impl<'a> Case<'a> {
     /// Of one core.
     pub fn cpu(&self) -> f64 {
         self.rates.cpu.value().unwrap_or(0.0)
+    }
+
+    /// The time that its threads ran or were ready to, in percent of one core.
+    pub fn demand(&self) -> f64 {
+        self.cpu() + self.rates.queued.value().unwrap_or(0.0)
+    }
+
+    /// It uses enough of the CPU for that use to be worth a finding.
+    pub fn is_busy(&self) -> bool {
+        self.cpu() >= ACTIVE && self.demand() >= BUSY
+    }
+
+    /// The kernel's frames are in the flame, by name.
+    pub fn sees_kernel(&self) -> bool {
+        let mut functions = self.scope.recording.functions.rows();
+        self.scope.recording.meta.access.level() == "full"
+            && functions.any(|function| function.origin == Origin::Kernel && function.unnamed.is_none())
     }
 
     /// In percent of the CPU time.

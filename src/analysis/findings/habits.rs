@@ -6,6 +6,10 @@ use crate::model::{Function, Origin, SourceLine};
 pub enum Habit {
     Lock,
     Write,
+    /// Waiting for requests, accepting connections and reading from sockets.
+    Receive,
+    /// Writing to a socket by another call than `write`.
+    Send,
     Fault,
     Collect,
     Clock,
@@ -18,7 +22,7 @@ pub enum Habit {
 
 /// `*` at either end stands for anything. A pattern with a `/` is for the function's file.
 #[rustfmt::skip]
-const PATTERNS: [(Habit, &[&str]); 10] = [
+const PATTERNS: [(Habit, &[&str]); 12] = [
     (Habit::Lock, &[
         "*lock_contended", "*::read_contended", "*::write_contended", "*futex::Mutex::wake", "*futex::Mutex>::wake",
         "*::lock_slow", "*::unlock_slow", "*::lock_exclusive_slow", "*::lock_shared_slow", "*lll_lock_wait*", "*lll_lock_wake*",
@@ -26,6 +30,11 @@ const PATTERNS: [(Habit, &[&str]); 10] = [
         "ObjectMonitor::exit*", "take_gil",
     ]),
     (Habit::Write, &["write", "writev", "pwrite64", "pwritev*", "*libc_write", "*libc_pwrite*", "__GI___writev", "syscall.write"]),
+    (Habit::Receive, &[
+        "recv", "recvfrom", "recvmsg", "recvmmsg", "*libc_recv*", "__recv*", "accept4", "*libc_accept", "epoll_wait", "epoll_pwait*",
+        "runtime.netpoll", "sock_recvmsg", "sock_read_iter", "do_epoll_wait",
+    ]),
+    (Habit::Send, &["sock_sendmsg*", "__sock_sendmsg", "__sys_sendto", "__sys_sendmsg", "do_sendfile", "tcp_sendmsg"]),
     (Habit::Fault, &["asm_exc_page_fault", "exc_page_fault", "do_mem_abort", "do_user_addr_fault"]),
     (Habit::Collect, &[
         "gc_collect_main", "gc_collect_region", "garbage_collect*", "gc_sweep_continue", "gc_marks_continue", "gc_start",
@@ -73,12 +82,17 @@ impl Habit {
         let fits = |pattern: &&str| match pattern.contains('/') {
             true => line.is_some_and(|line| matches(pattern, &line.file)),
             false => {
-                matches(pattern, &function.name) && !(has_own_line && ["write", "free"].contains(pattern))
+                matches(pattern, &function.name)
+                    && !(has_own_line && ["write", "free", "recv"].contains(pattern))
             }
         };
-        let candidates =
-            PATTERNS.iter().filter(|row| (row.0 == Self::Fault) == (function.origin == Origin::Kernel));
-        candidates.into_iter().find(|row| row.1.iter().any(fits)).map(|row| row.0)
+        let is_kernel = function.origin == Origin::Kernel;
+        let mut candidates = PATTERNS.iter().filter(|row| match row.0 {
+            Self::Fault | Self::Send => is_kernel,
+            Self::Receive => true,
+            _ => !is_kernel,
+        });
+        candidates.find(|row| row.1.iter().any(fits)).map(|row| row.0)
     }
 
     /// Stalls are what it consists of, and its own finding says more about them.

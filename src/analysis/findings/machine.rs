@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::case::{Case, Topic};
 use super::habits::Habit;
-use super::{Verdict, percent};
-use crate::analysis::share;
+use super::{Verdict, percent, serving};
+use crate::analysis::{Rates, share};
 use crate::model::{Cpu, Delay, Format, Pid, Series, Stat};
 
 fn rate(case: &Case, count: u64) -> f64 {
@@ -20,9 +20,8 @@ pub fn small_writes(case: &Case) -> Option<Verdict> {
     let writes = rate(case, case.usage[Stat::Writes]);
     let size = case.usage[Stat::WrittenBytes].checked_div(case.usage[Stat::Writes])?;
     // Where kernel frames cannot be seen, system time stands in for them.
-    let is_seen = case.scope.recording.meta.access.level() == "full";
-    let stake = if is_seen { case.share(Topic::Habit(Habit::Write)) } else { case.system() };
-    (writes >= 5000.0 && size < 256 && stake >= 20.0).then(|| Verdict {
+    let stake = if case.sees_kernel() { case.share(Topic::Habit(Habit::Write)) } else { case.system() };
+    (writes >= 5000.0 && size < 256 && stake >= 20.0 && !serving::only_replies(case)).then(|| Verdict {
         stake,
         function: case.responsible(Topic::Habit(Habit::Write)),
         evidence: format!("It makes {} writes a second of only {size} bytes each", count(writes)),
@@ -35,12 +34,13 @@ pub fn page_faults(case: &Case) -> Option<Verdict> {
     let function =
         case.source_of(Series::PAGE_FAULTS).or_else(|| case.responsible(Topic::Habit(Habit::Fault)));
     let hint = if function.is_none() { "; -e page-faults shows where" } else { "" };
+    let takes_time = !case.sees_kernel() || case.share(Topic::Habit(Habit::Fault)) >= 10.0;
     let (evidence, advice) = match () {
         _ if major >= 100.0 => (
             format!("{} page faults a second have to read the disk", count(major)),
             "Try more memory, or touching less of it",
         ),
-        _ if minor >= 200.0 * case.cpu() && case.system() >= 20.0 => (
+        _ if case.is_busy() && minor >= 200.0 * case.cpu() && case.system() >= 20.0 && takes_time => (
             format!(
                 "It takes {} page faults a second, and {} of its CPU time is in the kernel",
                 count(minor),
@@ -55,6 +55,11 @@ pub fn page_faults(case: &Case) -> Option<Verdict> {
 
 pub fn switches(case: &Case) -> Option<Verdict> {
     let switches = case.rates.switches.value().filter(|&switches| switches > 10_000.0)?;
+    // A thread that waits for requests switches once for each, and cannot batch what has not arrived.
+    let for_requests = serving::part_of(case, &serving::network_threads(case), Stat::Switches);
+    if switches * (1.0 - for_requests) <= 10_000.0 {
+        return None;
+    }
     let turn = Format::Time.show(case.usage.cpu() as f64 / case.usage[Stat::Switches] as f64);
     Some(Verdict {
         stake: case.system(),
@@ -65,17 +70,28 @@ pub fn switches(case: &Case) -> Option<Verdict> {
 }
 
 pub fn kernel(case: &Case) -> Option<Verdict> {
-    let function = case.responsible(Topic::Kernel);
-    let hint = if case.scope.recording.meta.access.level() == "full" {
-        "the flame shows which"
-    } else {
-        "as root, the flame shows which"
+    if case.system() < 50.0 {
+        return None;
+    }
+    // A server's kernel time is its work, unless its stacks show much that is not receiving or replying.
+    let replying =
+        [Habit::Receive, Habit::Write, Habit::Send].map(|habit| case.share(Topic::KernelIn(habit)));
+    let besides = case.share(Topic::Kernel) - replying.iter().sum::<f64>();
+    if serving::only_replies(case) && (!case.sees_kernel() || besides < 50.0) {
+        return None;
+    }
+    let advice = match case.sees_kernel() {
+        false => "Record it as root to see whether system calls or page faults take that time.",
+        true if case.share(Topic::Habit(Habit::Fault)) >= case.system() / 2.0 => {
+            "Most of that handles page faults: try touching less new memory."
+        }
+        true => "The flame shows which system calls take it: try making fewer of them.",
     };
-    (case.system() >= 50.0).then(|| Verdict {
+    Some(Verdict {
         stake: case.system(),
-        function,
+        function: case.responsible(Topic::Kernel),
         evidence: format!("{} of the CPU time is in the kernel", percent(case.system())),
-        advice: format!("Try fewer and larger system calls; {hint}."),
+        advice: advice.into(),
     })
 }
 
@@ -94,33 +110,53 @@ pub fn saturation(case: &Case) -> Option<Verdict> {
     let (cores, idle) = (case.scope.recording.meta.allowed_cpus.len(), delay(case, Delay::Idle)?);
     // One thread cannot use a second core, so for it a single one is no limit.
     let least = if cores == 1 { 130.0 } else { 90.0 * cores as f64 };
-    let wants_all = case.cpu() + case.rates.queued.value().unwrap_or(0.0) >= least;
-    (cores > 0 && idle <= 10.0 && wants_all).then(|| Verdict {
+    let (capacity, wanted) = (100.0 * cores as f64, case.demand());
+    if cores == 0 || idle > 10.0 {
+        return None;
+    }
+    // The threads that a filter leaves out are still the target's own.
+    let own = Rates::of(&case.scope.clone().only(None)).cpu.value()?;
+    let stolen = delay(case, Delay::Steal).unwrap_or(0.0) * cores as f64;
+    let others = (capacity - idle * cores as f64 - stolen - own).max(0.0);
+    let busy = match cores {
+        1 => format!("The one CPU that it may use is busy {} of the time", percent(100.0 - idle)),
+        _ => format!("All {cores} CPUs that it may use are busy {} of the time", percent(100.0 - idle)),
+    };
+    if others + stolen >= capacity / 4.0 {
+        let (who, taken, advice) = match others >= stolen {
+            true => ("other processes take", others, "Try moving those, or giving it cores of its own."),
+            false => ("the hypervisor takes", stolen, "Try a machine whose cores are not shared."),
+        };
+        return (waiting(case) >= 25.0 || wanted >= least).then(|| Verdict {
+            stake: waiting(case).max(10.0),
+            function: None,
+            evidence: format!("{busy}: {who} {} of a core, and it gets {}", percent(taken), percent(own)),
+            advice: advice.into(),
+        });
+    }
+    (wanted >= least).then(|| Verdict {
         stake: waiting(case).max(10.0),
         function: case.responsible(Topic::Anything),
-        evidence: format!(
-            "{} busy {} of the time, and it takes {} of a core",
-            if cores == 1 {
-                "The one CPU that it may use is".into()
-            } else {
-                format!("All {cores} CPUs that it may use are")
-            },
-            percent(100.0 - idle),
-            percent(case.cpu()),
-        ),
+        evidence: format!("{busy}, and it takes {} of a core", percent(own)),
         advice: "More threads will not help: try doing less, or more cores.".into(),
     })
 }
 
 pub fn throttling(case: &Case) -> Option<Verdict> {
-    let (throttled, quota) = (delay(case, Delay::Throttled)?, case.scope.confines().quota?);
+    let throttled = delay(case, Delay::Throttled)?;
+    // The group that is held back may be another than the one with the tightest quota.
+    let quota = case
+        .scope
+        .confines()
+        .quota
+        .map(|quota| format!("; its own limit is {} of a core", percent(quota as f64 / 10.0)));
     (throttled >= 5.0).then(|| Verdict {
         stake: throttled.min(100.0),
         function: None,
         evidence: format!(
-            "Its cgroup's quota of {} of a core holds it back for {} of a core's time",
-            percent(quota as f64 / 10.0),
-            percent(throttled)
+            "A CPU quota holds its cgroup back for {} of a core's time{}",
+            percent(throttled),
+            quota.unwrap_or_default()
         ),
         advice: "Try raising the CPU limit, or no more busy threads than it allows.".into(),
     })

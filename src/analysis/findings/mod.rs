@@ -5,6 +5,7 @@ mod code;
 mod habits;
 mod load;
 mod machine;
+mod serving;
 mod stalls;
 mod waits;
 
@@ -70,6 +71,9 @@ const RULES: [(&str, Rule, &[&str]); 23] = [
     ("smt-shared", machine::siblings, &[]),
 ];
 
+/// These can say why a target gets little done. The others are about its use of the CPU, and need it to be busy.
+const ABOUT_WAITING: [&str; 4] = ["page-faults", "cpu-saturated", "cpu-throttled", "runqueue-delay"];
+
 fn percent(value: f64) -> String {
     if value < 9.5 { Format::Percent.show(value) } else { format!("{value:.0}%") }
 }
@@ -83,8 +87,11 @@ pub fn findings(scope: &Scope, tree: &CallTree, lines: &FxHashMap<Function, Sour
         return findings(&scope, &CallTree::of(&scope), &busiest_lines(&scope));
     }
     let case = Case::of(scope, tree, lines);
-    let mut verdicts: Vec<_> =
-        RULES.iter().filter_map(|&(id, rule, causes)| Some((id, rule(case.as_ref()?)?, causes))).collect();
+    let mut verdicts = Vec::new();
+    if let Some(case) = &case {
+        let rules = RULES.iter().filter(|rule| case.is_busy() || ABOUT_WAITING.contains(&rule.0));
+        verdicts.extend(rules.filter_map(|&(id, rule, causes)| Some((id, rule(case)?, causes))));
+    }
     // Waiting for a lock names it, and so says more than fighting over it does.
     if let Some(waiting) = waits::contention(scope) {
         let fighting = verdicts.extract_if(.., |verdict| verdict.0 == "lock-contention").last();

@@ -8,6 +8,8 @@ use crate::model::{Cause, Figure, Format, Stat};
 
 /// Of all CPU time, for a pool's stalls to matter.
 const STAKE: f64 = 10.0;
+/// Percent of a core that a pool runs or is ready to.
+const LOOKS_BUSY: f64 = 50.0;
 /// Counters that show less than this overrule the estimate.
 const COUNTED: f64 = 25.0;
 
@@ -34,7 +36,9 @@ fn name(case: &Case, pool: &Row) -> String {
 fn stalled(case: &Case, cause: Cause, least: f64, on: &str, advice: &str) -> Option<Verdict> {
     let (row, stake) = worst(case, cause, least)?;
     let (name, estimate) = (name(case, row), percent(row.rates.estimate.percent_of(cause)));
+    let demand = row.rates.cpu.value().unwrap_or(0.0) + row.rates.queued.value().unwrap_or(0.0);
     let evidence = match row.rates.stalled {
+        _ if demand < LOOKS_BUSY => format!("{name} waits {on} for ~{estimate} of its time in user mode"),
         Figure::Measured(counted) if cause != Cause::Spin => {
             format!(
                 "{name} looks busy but {} of its {} are stalled: it waits {on}",

@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::model::fixture::Fixture;
-use crate::model::{Cause, Cpu, Delay, Look, Nanos, Role, Stat, TaskId};
+use crate::model::{Cause, Cpu, Delay, Look, Nanos, Reason, Role, Stat, TaskId};
 
 /// Records a second of two threads of `shop`, of which `half` gives each half.
 fn found(half: impl Fn(&mut Fixture, [TaskId; 2])) -> Vec<Finding> {
@@ -170,6 +170,75 @@ fn a_want_of_cpus_is_put_down_to_the_cores_the_quota_or_the_neighbours() {
             run.open.confines.delays[Delay::Throttled as usize] = quota.map(|_| lost);
             add(run.spend(thread, "serve", 250), thread, &[(Stat::Queued, lost.0), (Stat::Switches, 10)]);
         });
+    }
+}
+
+#[test]
+fn when_others_have_the_cpus_the_targets_code_is_not_blamed() {
+    for (who, stolen) in
+        [("other processes take 150% of a core", 0), ("the hypervisor takes 150% of a core", 375)]
+    {
+        let message = check("cpu-saturated", None, |run, threads, ill| {
+            run.recorder.meta_mut().allowed_cpus = vec![0, 1];
+            run.open.confines.delays[Delay::Idle as usize] = Some(Nanos::millis(if ill { 0 } else { 300 }));
+            run.open.confines.delays[Delay::Steal as usize] = Some(Nanos::millis(stolen));
+            for thread in threads {
+                let queued = Nanos::millis(if ill { 375 } else { 5 });
+                add(
+                    run.spend(thread, "serve", 125),
+                    thread,
+                    &[(Stat::Queued, queued.0), (Stat::Switches, 50)],
+                );
+            }
+        });
+        assert!(message.contains(who) && !message.contains("doing less"), "{message}");
+    }
+}
+
+#[test]
+fn a_target_that_hardly_uses_the_cpu_has_no_finding_about_it() {
+    let ids = |millis: u32| {
+        let mut run = Fixture::new();
+        let thread = run.thread(100, 101, "worker-1");
+        for _ in 0..40 {
+            run.spend_in_block(
+                thread,
+                "main;lookup",
+                &[(Role::After(Cause::Memory), millis), (Role::Ordinary, 1)],
+            );
+            add(&mut run, thread, &[(Stat::Queued, 12_000_000), (Stat::Switches, 500)]);
+            run.tick();
+        }
+        let recording = run.finish();
+        let scope = Scope::whole(&recording);
+        let found = findings(&scope, &CallTree::of(&scope), &busiest_lines(&scope));
+        Vec::from_iter(found.iter().map(|finding| (finding.id, finding.evidence.contains("looks busy"))))
+    };
+    assert_eq!([ids(16), ids(60)], [[], []]);
+    assert_eq!([ids(120), ids(400)], [[("memory-bound", false)], [("memory-bound", true)]]);
+}
+
+#[test]
+fn one_small_reply_for_each_request_is_no_finding_and_many_are() {
+    // The requests are known from the load, from the reads of a thread that polls, or from its stacks.
+    for evidence in 0..3 {
+        let found = |writes_each: u64| {
+            let all = found(|run, [thread, _]| {
+                let (requests, writes) = (10_000 / writes_each, 10_000);
+                run.spend(thread, "serve", 100).spend(thread, "serve;libc`write;kernel`vfs_write", 300);
+                run.wait(thread, "serve;libc`poll", Reason::Poll, 0, 40);
+                let counts =
+                    [(Stat::Writes, writes), (Stat::WrittenBytes, writes * 20), (Stat::Switches, 6000)];
+                add(run, thread, &counts);
+                match evidence {
+                    0 => run.load(requests).latency.record_many(Nanos::millis(1), requests),
+                    1 => add(run, thread, &[(Stat::Reads, requests)]),
+                    _ => _ = run.spend(thread, "serve;libc`recv;kernel`tcp_recvmsg", 60 / writes_each as u32),
+                }
+            });
+            Vec::from_iter(all.iter().map(|finding| finding.id))
+        };
+        assert_eq!([found(1), found(10)], [vec![], vec!["small-writes"]], "{evidence}");
     }
 }
 

@@ -20,7 +20,7 @@ pub fn contention(scope: &Scope) -> Option<Verdict> {
             worst.lock,
             percent(of_thread / worst.threads as f64)
         ),
-        advice: match stake {
+        advice: match share(worst.waited, worst.waited + scope.clone().only(None).usage().cpu() as f64) {
             99.9.. => "Nothing else runs: look for a deadlock, or for a holder that waits too.",
             _ => "Try holding it for less time, or splitting what it guards.",
         }

@@ -1,5 +1,4 @@
 use std::io::Read;
-use std::sync::Arc;
 
 use flate2::read::GzDecoder;
 use prost::Message;
@@ -82,19 +81,25 @@ fn firefox_gets_each_threads_samples_in_order() {
 
 #[test]
 fn pprof_and_json_agree_on_a_total_that_makes_good_lost_samples() {
-    let stacks = Vec::from_iter((0..100).map(|leaf| format!("main;leaf_{leaf}")));
-    let mut recording = Fixture::of(&Vec::from_iter(stacks.iter().map(|stack| (&**stack, 1))));
-    let interval = Arc::make_mut(&mut recording.intervals[0]);
-    interval.tracks[0].observed = Nanos(interval.length().0 / 10 * 6);
+    let mut run = Fixture::new();
+    let main = run.thread(100, 100, "shop");
+    for leaf in 0..100 {
+        run.spend(main, &format!("main;leaf_{leaf}"), 1);
+    }
+    run.recorder.make_good(
+        &[((main, crate::model::SeriesId::PRIMARY), 66_666_700)].into_iter().collect(),
+        Nanos::SECOND,
+    );
+    let recording = run.tick().finish();
     let (scope, mut packed, mut bytes) = (Scope::whole(&recording), Vec::new(), Vec::new());
     pprof::write(&scope, &mut packed).unwrap();
     GzDecoder::new(&packed[..]).read_to_end(&mut bytes).unwrap();
     let weights = Vec::from_iter(Profile::decode(&bytes[..]).unwrap().samples.iter().map(|it| it.values[1]));
-    assert!(weights.iter().all(|weight| [1_666_666, 1_666_667].contains(weight)), "{weights:?}");
-    assert_eq!(weights.iter().sum::<i64>(), 166_666_667);
+    assert_eq!(weights, [1_666_667; 100]);
     let mut report = Vec::new();
     json::write(&scope, &mut report).unwrap();
-    assert_eq!(serde_json::from_slice::<Value>(&report).unwrap()["events"][0]["total"], 166_666_667);
+    let event = &serde_json::from_slice::<Value>(&report).unwrap()["events"][0];
+    assert_eq!((&event["total"], &event["estimated"]), (&166_666_700.into(), &true.into()));
 }
 
 #[test]

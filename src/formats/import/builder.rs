@@ -146,7 +146,7 @@ impl Import {
         let edge = |at: u64| Nanos(if at == count { length.0 } else { length.0 / count * at });
         let interval = |at| {
             let (start, end) = (edge(at), edge(at + 1));
-            let tracks = vec![Track { observed: end - start, ..Track::default() }; series];
+            let tracks = vec![Track::default(); series];
             Interval { start, end, tracks, ..Interval::default() }
         };
         let place = move |time: Option<Nanos>| {

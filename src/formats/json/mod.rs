@@ -1,5 +1,6 @@
 //! The report for scripts. Percentages are 0 to 100, and what is not known is `null`.
 
+mod spikes;
 mod waits;
 
 use std::collections::BTreeMap;
@@ -108,6 +109,7 @@ fn thread(row: &Row, access: &Access) -> Value {
         "cpu_pct": number(&rates.cpu), "user_pct": number(&rates.user), "system_pct": number(&rates.system),
         "queued_pct": number(&rates.queued), "blocked_pct": number(&rates.blocked),
         "cpu_estimated": matches!(rates.cpu, Figure::Estimated(_)),
+        "user_system_estimated": matches!(rates.user, Figure::Estimated(_)),
         "switches_per_s": number(&rates.switches), "migrations_per_s": number(&rates.migrations),
         "faults_per_s": number(&rates.faults), "major_faults_per_s": number(&rates.major_faults),
         "last_cpu": row.last_cpu,
@@ -173,7 +175,14 @@ fn report(scope: &Scope) -> Value {
         let entries = scope.entries(SeriesId::from_index(index));
         let (samples, total) =
             entries.fold((0, 0.0), |sum, (entry, weight)| (sum.0 + u64::from(entry.count), sum.1 + weight));
-        json!({"name": *series.name, "samples": samples, "total": if series.decimals > 0 { json!((total * 1e6).round() / 1e6) } else { json!(total.round() as u64) }})
+        let total = if series.decimals > 0 {
+            json!((total * 1e6).round() / 1e6)
+        } else {
+            json!(total.round() as u64)
+        };
+        let estimated =
+            series.provenance == Provenance::Estimated || scope.has_lost_samples(SeriesId::from_index(index));
+        json!({"name": *series.name, "samples": samples, "total": total, "estimated": estimated})
     });
     let lines = busiest_lines(scope);
     let functions = hot.functions.iter().map(|hot| {
@@ -196,6 +205,8 @@ fn report(scope: &Scope) -> Value {
         "note": *meta.note,
         "started": (meta.started > 0).then(|| super::report::started(meta)),
         "duration_s": (!recording.is_timeless()).then(|| round(scope.length().seconds())),
+        "from_s": (!recording.is_timeless()).then(|| round(scope.start().seconds())),
+        "to_s": (!recording.is_timeless()).then(|| round(scope.end().seconds())),
         "exit_status": meta.exit_status,
         "measure": scope.measure(),
         "machine": machine(&meta.machine),
@@ -206,7 +217,7 @@ fn report(scope: &Scope) -> Value {
             "threads_not_sampled": meta.access.uncovered.0,
             "missing": missing(&meta.access),
         },
-        "notices": meta.warnings(),
+        "notices": scope.notices(),
         "cost_pct": number(&quality.cost),
         "samples": {
             "total": quality.samples, "lost": quality.lost, "lost_switches": quality.lost_switches,
@@ -226,7 +237,7 @@ fn report(scope: &Scope) -> Value {
         "waits": waits::waits(scope),
         "locks": waits::locks(scope),
         "spinning": waits::spinning(scope),
-        "spikes": waits::spikes(scope, &latencies),
+        "spikes": spikes::spikes(scope),
         "allocations": waits::allocations(scope),
         "load": load(&summary),
         "metrics": summary.readings.iter().map(reading).collect::<Value>(),

@@ -4,8 +4,7 @@ use serde_json::{Value, json};
 
 use super::{histogram, number, round};
 use crate::analysis::{
-    self, Blame, Contrast, Culprit, Durations, Latency, Row, Scope, SpikeSubject, States, share, spans,
-    spinners,
+    self, Blame, Contrast, Culprit, Durations, Latency, Row, Scope, States, share, spans, spinners,
 };
 use crate::model::{Reason, Series, Span, Text, Tracer};
 
@@ -116,24 +115,6 @@ pub fn locks(scope: &Scope) -> Value {
 pub fn spinning(scope: &Scope) -> Value {
     let spinners = spinners(scope).into_iter().take(ROWS);
     spinners.map(|(cause, it)| json!({"name": *it.function.name, "cause": cause.name(), "seconds": round(it.weight / 1e9)})).collect()
-}
-
-pub fn spikes(scope: &Scope, latencies: &Latencies) -> Value {
-    let spikes = analysis::spikes(scope, latencies.iter().map(|found| &found.0)).into_iter().map(|spike| {
-        let (unit, scale) =
-            if matches!(spike.subject, SpikeSubject::Latency(_)) { ("us", 1e3) } else { ("pct", 1e7) };
-        json!({
-            "from_s": round(spike.from.seconds()),
-            "to_s": round(spike.to.seconds()),
-            "of": spike.label().trim_start_matches('~'),
-            "unit": unit,
-            "peak": round(spike.peak / scale),
-            "usual": round(spike.usual / scale),
-            "function": spike.culprit.as_ref().map(|culprit| &*culprit.function.name),
-            "state": spike.culprit.as_ref().map(Culprit::state),
-        })
-    });
-    spikes.collect()
 }
 
 pub fn allocations(scope: &Scope) -> Option<Value> {

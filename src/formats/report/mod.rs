@@ -1,5 +1,6 @@
 //! The report for people.
 
+mod spikes;
 mod waits;
 
 use std::collections::BTreeMap;
@@ -74,7 +75,14 @@ pub fn sampled(scope: &Scope, quality: &Quality) -> String {
         0 if access.gap(Ability::Stacks).is_some() => {
             format!("no samples in {length}: stacks were not available")
         }
+        0 if quality.lost > 0 => format!("no samples in {length}: {} were lost", quality.lost),
         0 if !scope.is_time() => format!("no samples in {length}: there were hardly any {}", scope.measure()),
+        0 if scope.usage().cpu() > scope.length().0 / 20 => {
+            format!(
+                "no samples in {length}, though the target ran for {}",
+                Format::Time.show(scope.usage().cpu() as f64)
+            )
+        }
         0 => format!("no samples in {length}: the target hardly ran"),
         samples => format!(
             "{samples} sample{} in {length} ({}, {} Hz), {} whole{}, {} named, {} lost",
@@ -181,7 +189,7 @@ pub fn facts(scope: &Scope) -> Facts {
         ("samples", sampling(scope)),
     ];
     facts.extend(
-        (!scope.is_cpu_time())
+        (!scope.is_cpu_time() || scope.has_lost_samples(scope.series))
             .then(|| ("shown", format!("{}, {} in all", scope.measure(), scope.show(scope.total())))),
     );
     if meta.is_imported() && scope.recording.series.len() > 1 {
@@ -201,7 +209,7 @@ pub fn facts(scope: &Scope) -> Facts {
     let known = known.map(|reading| format!("{} {}", reading.label, reading.figure.show(reading.format)));
     facts.push(("cgroup", Vec::from_iter(known).join("  ")));
     facts.extend(load(&summary));
-    facts.extend(meta.warnings().into_iter().chain(meta.access.explanations()).map(|note| ("note", note)));
+    facts.extend(scope.notices().into_iter().chain(meta.access.explanations()).map(|note| ("note", note)));
     facts.retain(|fact| !fact.1.is_empty());
     facts
 }
@@ -225,7 +233,11 @@ pub fn write(scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
     }
     write_hot(scope, &tree, &lines, out)?;
     write_regions(scope, out)?;
-    if meta.is_imported() { Ok(()) } else { waits::write(scope, &Summary::of(scope), out) }
+    if !meta.is_imported() {
+        waits::write(scope, &Summary::of(scope), out)?;
+        spikes::write(scope, out)?;
+    }
+    Ok(())
 }
 
 fn columns<const N: usize>(cells: [impl AsRef<str>; N], width: usize) -> String {

@@ -4,8 +4,7 @@ use std::io::{self, Write};
 
 use super::{ROWS, columns, more};
 use crate::analysis::{
-    Blame, Contrast, Durations, Latency, Purpose, Scope, Summary, allocators, latencies, locks, spikes,
-    spinners,
+    Blame, Contrast, Durations, Latency, Purpose, Scope, Summary, allocators, latencies, locks, spinners,
 };
 use crate::model::{Format, Tracer};
 
@@ -104,16 +103,5 @@ pub fn write(scope: &Scope, summary: &Summary, out: &mut dyn Write) -> io::Resul
         table(out, &heading, FEW, rows)?;
     }
 
-    let rows = spikes(scope, all.iter().map(|found| &found.0)).into_iter().map(|spike| {
-        let culprit = spike.culprit.as_ref().map(|it| format!(", in {} ({})", it.function.name, it.state()));
-        format!(
-            "{:>9.1}{:>7.1}{}  {}{}",
-            spike.from.seconds(),
-            spike.to.seconds(),
-            columns(spike.shown(), 9),
-            spike.label(),
-            culprit.unwrap_or_default()
-        )
-    });
-    table(out, "   FROM s   TO s     PEAK    USUAL  SPIKE OF", FEW, rows)
+    Ok(())
 }

@@ -4,6 +4,7 @@
 mod about;
 mod code;
 mod shelf;
+mod spikes;
 mod tables;
 mod timeline;
 
@@ -32,6 +33,7 @@ const ABOUT: Tag = *b"META";
 const TABLES: Tag = *b"TABL";
 const TIMELINE: Tag = *b"TIME";
 const CODE: Tag = *b"CODE";
+const SPIKES: Tag = *b"SPIK";
 const END: Tag = *b"END.";
 
 #[derive(Debug)]
@@ -102,6 +104,9 @@ pub fn write(recording: &Recording, out: &mut dyn Write) -> io::Result<()> {
     write_fields(out, TABLES, &tables::of(recording))?;
     write_fields(out, TIMELINE, &timeline::Intervals(recording))?;
     write_fields(out, CODE, &code::Code::of(recording))?;
+    if !recording.spikes.is_empty() {
+        write_section(out, SPIKES, 0, &serde_json::to_vec(&spikes::Spikes::of(recording))?)?;
+    }
     write_section(out, END, REQUIRED, &[])
 }
 
@@ -129,7 +134,7 @@ fn read_sections(input: &mut dyn Read) -> Result<BTreeMap<Tag, Vec<u8>>, Error> 
     let mut sections = BTreeMap::new();
     while !sections.contains_key(&END) {
         let (tag, flags, body) = read_section(input)?;
-        if [ABOUT, TABLES, TIMELINE, CODE, END].contains(&tag) {
+        if [ABOUT, TABLES, TIMELINE, CODE, SPIKES, END].contains(&tag) {
             sections.insert(tag, body);
         } else if flags & REQUIRED != 0 {
             return Err(Error::Newer);
@@ -170,6 +175,10 @@ pub fn read(input: &mut dyn Read) -> Result<Recording, Error> {
     tables.restore(&mut recording).ok_or(Error::Damaged("its tables contradict each other"))?;
     timeline.restore(&mut recording).ok_or(Error::Damaged("its timeline contradicts its tables"))?;
     code.restore(&mut recording).ok_or(Error::Damaged("its code contradicts its tables"))?;
+    if sections.contains_key(&SPIKES) {
+        let spikes: spikes::Spikes = serde_json::from_slice(&unpack(SPIKES)?).map_err(|_| UNREADABLE)?;
+        spikes.restore(&mut recording).ok_or(Error::Damaged("its spikes contradict its timeline"))?;
+    }
     Ok(recording)
 }
 
@@ -178,7 +187,9 @@ mod tests {
     use super::*;
     use crate::formats::json;
     use crate::model::fixture::Fixture;
-    use crate::model::{Better, Cause, Excerpt, Lock, Nanos, Pid, Reading, Reason, Role, Tracer};
+    use crate::model::{
+        Better, Cause, Excerpt, Lock, Nanos, Pid, Reading, Reason, Role, Span, Spike, SpikeSubject, Tracer,
+    };
 
     fn bytes(recording: &Recording) -> Vec<u8> {
         let mut bytes = Vec::new();
@@ -197,6 +208,15 @@ mod tests {
         for recording in [Fixture::server(), Fixture::waiting(), Fixture::paced()] {
             assert_eq!(read(&mut &bytes(&recording)[..]).unwrap(), recording);
         }
+    }
+
+    #[test]
+    fn kept_spikes_come_back() {
+        let mut recording = Fixture::waiting();
+        let subjects = [SpikeSubject::Cpu, SpikeSubject::Span(Span::Call("handle".into()))];
+        let (from, to, peak, usual) = (Nanos::millis(5500), Nanos::millis(6000), Nanos(900), Nanos(100));
+        recording.spikes = subjects.map(|subject| Spike { from, to, subject, peak, usual }).into();
+        assert_eq!(read(&mut &bytes(&recording)[..]).unwrap(), recording);
     }
 
     /// Something of all that version 1 holds.

@@ -26,7 +26,7 @@ pub struct Intervals<'a>(pub &'a Recording);
 #[derive(Serialize, Deserialize)]
 struct StoredInterval<Entries = Vec<StoredEntry>> {
     length: u64,
-    /// The time observed, and the entries.
+    /// The part of the interval that the weights of the samples cover, and the entries.
     tracks: Vec<(u64, Entries)>,
     activity: Vec<StoredActivity>,
     requests: Option<StoredRequests>,
@@ -86,7 +86,7 @@ struct StoredActivity {
 }
 
 #[derive(Serialize, Deserialize)]
-enum StoredSpan {
+pub enum StoredSpan {
     Runqueue,
     Blocked,
     Wakeup,
@@ -96,7 +96,7 @@ enum StoredSpan {
 }
 
 impl StoredSpan {
-    fn of(span: &Span) -> Self {
+    pub fn of(span: &Span) -> Self {
         match span {
             Span::Runqueue => Self::Runqueue,
             Span::Blocked => Self::Blocked,
@@ -107,7 +107,7 @@ impl StoredSpan {
         }
     }
 
-    fn restore(self) -> Span {
+    pub fn restore(self) -> Span {
         match self {
             Self::Runqueue => Span::Runqueue,
             Self::Blocked => Span::Blocked,
@@ -259,7 +259,7 @@ impl<'a> Serialize for Intervals<'a> {
         };
         let interval = |interval: &'a Interval| StoredInterval {
             length: interval.length().0,
-            tracks: interval.tracks.iter().map(|track| (track.observed.0, Unpacked(track))).collect(),
+            tracks: interval.tracks.iter().map(|track| (interval.length().0, Unpacked(track))).collect(),
             activity: Vec::from_iter(interval.activity.iter().map(|(task, activity)| StoredActivity {
                 task: task.0,
                 usage: activity.usage.0.into(),
@@ -278,6 +278,15 @@ impl<'a> Serialize for Intervals<'a> {
     }
 }
 
+/// Version 0.1.0 stored the samples of an interval with a loss as they were, with a shorter time `observed`.
+fn scaled_to(length: u64, observed: u64, entry: Entry) -> Entry {
+    if entry.count == 0 || observed == 0 || observed >= length {
+        return entry;
+    }
+    let weight = (entry.weight as f64 * length as f64 / observed as f64).round() as u64;
+    Entry { weight, labels: entry.labels.with(Labels::SCALED), ..entry }
+}
+
 impl Timeline {
     /// `None` if it refers to a series, stack or thread that `recording` does not have.
     pub fn restore(self, recording: &mut Recording) -> Option<()> {
@@ -287,12 +296,10 @@ impl Timeline {
                 let entry = |StoredEntry { task, stack_step, labels, tag, count, weight }| {
                     stack = stack.wrapping_add_signed(stack_step);
                     let (task, stack) = (row_of(&recording.tasks, task)?, row_of(&recording.stacks, stack)?);
-                    Some(Entry { task, stack, labels: Labels(labels), tag, count, weight })
+                    let entry = Entry { task, stack, labels: Labels(labels), tag, count, weight };
+                    Some(scaled_to(stored.length, observed, entry))
                 };
-                Some(Track {
-                    observed: Nanos(observed),
-                    entries: entries.into_iter().map(entry).collect::<Option<_>>()?,
-                })
+                Some(Track { entries: entries.into_iter().map(entry).collect::<Option<_>>()? })
             };
             let activity = |StoredActivity { task, usage, timings, placement }| {
                 let usage = Usage(std::array::from_fn(|stat| usage.get(stat).copied().unwrap_or(0)));
@@ -328,5 +335,19 @@ impl Timeline {
             recording.intervals.push(interval.into());
         }
         Some(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::{StackId, TaskId};
+
+    #[test]
+    fn samples_that_were_stored_with_a_loss_weigh_what_they_did_and_are_marked() {
+        let entry =
+            Entry { task: TaskId(0), stack: StackId(0), labels: Labels::CUT, tag: 0, count: 1, weight: 100 };
+        let scaled = Entry { weight: 400, labels: Labels::CUT.with(Labels::SCALED), ..entry };
+        assert_eq!([scaled_to(500, 125, entry), scaled_to(500, 500, entry)], [scaled, entry]);
     }
 }

@@ -20,8 +20,8 @@ use perf_event::{Counter, SampleFlag};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::fit::Fit;
-use self::losses::Losses;
-use self::record::Origin;
+use self::losses::{Kept, LossCounters};
+use self::record::{Layout, Origin};
 pub use self::ring::{map_ring, read_ring};
 use self::streams::Stream;
 pub use self::streams::{Extras, on_our_clock, switch_event, with_user_stack};
@@ -53,6 +53,8 @@ pub struct PerfSampler {
     pub roots: FxHashMap<Tid, Root>,
     /// How many times fewer samples are taken than were asked for: now, and before the handover.
     slowness: [u32; 2],
+    /// By the id of each event that samples, its ring.
+    rings_of_events: FxHashMap<u64, usize>,
     /// Of CPU time, kept or lost, since this was last taken.
     pub samples: u64,
     /// The lowest id among the sampling events in use, and when they took over from the ones before.
@@ -70,17 +72,17 @@ pub struct PerfSampler {
     scratch: Vec<u8>,
     /// Of each ring of samples.
     ring_bytes: usize,
-    losses: Option<Losses>,
+    losses: Option<LossCounters>,
     /// Records were dropped, and mappings may have been among them.
     pub overflowed: bool,
 }
 
 /// Whether cycles give samples on every CPU. A guest may count them and still never interrupt.
-pub fn cycles_sample(per_second: u64, kernel: bool) -> bool {
+pub fn cycles_sample(per_second: u64) -> bool {
     let mut builder = Code::CYCLES.builder();
     builder
         .pinned(true)
-        .exclude_kernel(!kernel)
+        .exclude_kernel(false)
         .sample(SampleFlag::IP)
         .sample_period((per_second / 1000).max(10_000));
     // On a hybrid CPU the generic event covers only one kind of core.
@@ -126,11 +128,11 @@ impl PerfSampler {
             ring::fit_rings(&machine::online_cpus(), access.gap(Ability::Switches).is_none(), map)?;
         let (mut streams, wakeups) =
             (streams::streams(access, extras, on_exec), extras.wakeups.map(Wakeups::new));
-        let losses = Losses::new();
+        let losses = LossCounters::new();
         streams
             .iter_mut()
             .filter(|_| losses.is_some())
-            .for_each(|stream| _ = stream.builder.read_format(Losses::FORMAT));
+            .for_each(|stream| _ = stream.builder.read_format(LossCounters::FORMAT));
         let (extras, voices, held, anchors, parents, scratch) = Default::default();
         let mut sampler = Self {
             rings,
@@ -142,6 +144,7 @@ impl PerfSampler {
             fit: Fit::new(bytes, access.frequency),
             roots: FxHashMap::default(),
             slowness: [1; 2],
+            rings_of_events: FxHashMap::default(),
             samples: 0,
             handover: (0, Nanos::ZERO),
             voices,
@@ -179,13 +182,16 @@ impl PerfSampler {
             return Err(io::Error::from_raw_os_error(libc::EMFILE));
         }
         let Stream { code, builder, layout, events, .. } = &mut self.streams[index];
-        for ring in self.rings.iter().filter(|ring| ring.switches == layout.is_none()) {
+        for (number, ring) in
+            self.rings.iter().enumerate().filter(|(_, ring)| ring.switches == layout.is_none())
+        {
             let Some(code) = self.cpu.on(ring.cpu, *code) else { continue };
             code.set(builder);
             // Opened running: a child forked before a later enable could inherit it switched off.
             let event = builder.observe_pid(tid.0).one_cpu(ring.cpu).build()?;
             sys::perf::redirect(&event, &ring.buffer)?;
             self.extras.extend((index > 0 && layout.is_some()).then(|| (event.id(), index)));
+            self.rings_of_events.extend(layout.is_some().then(|| (event.id(), number)));
             events.push(event);
         }
         Ok(())
@@ -241,6 +247,7 @@ impl PerfSampler {
         for stream in &mut self.streams {
             for ended in stream.events.extract_if(.., |event| sys::perf::has_hung_up(event)) {
                 self.extras.remove(&ended.id());
+                self.rings_of_events.remove(&ended.id());
             }
         }
     }
@@ -288,6 +295,9 @@ impl PerfSampler {
             self.fit.give_up();
             self.configure(self.fit.now, self.slowness[0]);
         }
+        let open: FxHashSet<u64> =
+            self.streams.iter().flat_map(|stream| &stream.events).map(Counter::id).collect();
+        self.rings_of_events.retain(|event, _| open.contains(event));
         first.is_some()
     }
 
@@ -295,64 +305,79 @@ impl PerfSampler {
         self.rings.iter().map(|ring| ring.buffer.as_raw_fd())
     }
 
+    /// Moves the records of one ring up to `cut_off` into `held`.
+    fn read(&mut self, index: usize, cut_off: Nanos) {
+        let ring = &mut self.rings[index];
+        let switches = ring.switches;
+        let (mut bytes_read, mut was_full, mut reported_lost) = (0, false, 0);
+        let mut kept = Vec::new();
+        read_ring(
+            &mut ring.buffer,
+            &mut self.scratch,
+            cut_off,
+            |Origin { tid, time, event }, kind, misc, bytes| {
+                let stream = self.extras.get(&event).copied().unwrap_or(0);
+                let slowness = self.slowness[usize::from(event < self.handover.0)];
+                let layout = self.streams[stream].layout.map(|layout| layout.slowed(slowness));
+                let lost = record::lost(kind, bytes);
+                self.switch_records += if switches { lost.unwrap_or(1) } else { 0 };
+                let handover = (!switches).then_some(self.handover);
+                bytes_read += bytes.len() + 8;
+                was_full |= lost.is_some()
+                    || bytes_read + 2 * self.fit.now.stack_bytes.max(bytes.len()) > self.ring_bytes;
+                if let Some(count) = lost {
+                    self.held.extend(switches.then(|| EventKind::LostSwitches(count).at(time)));
+                    reported_lost += count;
+                } else if switches && kind == record::SAMPLE {
+                    let wakeup = self.wakeups.as_ref().and_then(|wakeups| wakeups.parse(kind, bytes));
+                    self.held.extend(wakeup.map(|wakeup| wakeup.at(time)));
+                } else if is_heard(self.voices.entry((tid, index, stream)), event, time, handover)
+                    && let Some(layout) = layout
+                {
+                    self.samples += u64::from(stream == 0 && !switches && kind == record::SAMPLE);
+                    layout.parse(kind, misc, bytes, self.roots.get(&tid).copied(), |kind| {
+                        if let EventKind::Sample(sample) = &kind {
+                            kept.push(Kept { stream, tid, time, weight: sample.weight });
+                        }
+                        self.held.push(kind.at(time));
+                    });
+                }
+            },
+        );
+        if was_full && !switches {
+            self.report_losses(index, reported_lost, &kept, cut_off);
+        }
+    }
+
+    /// Says what the ring at `index` has lost. `reported` is the count in its own records.
+    fn report_losses(&mut self, index: usize, reported: u64, kept: &[Kept], time: Nanos) {
+        let by_stream = match &mut self.losses {
+            None => losses::by_stream(reported, kept, self.streams.len()),
+            Some(counters) => Vec::from_iter(self.streams.iter_mut().map(|stream| {
+                let events = stream.events.iter_mut();
+                let in_ring = events.filter(|event| self.rings_of_events.get(&event.id()) == Some(&index));
+                in_ring.map(|event| counters.take(event)).sum()
+            })),
+        };
+        self.samples += by_stream[0];
+        for (stream, lost) in by_stream.into_iter().enumerate().filter(|&(_, lost)| lost > 0) {
+            let usual = match self.streams[stream].layout {
+                Some(Layout::Fixed(weight)) => Some(weight.times(self.slowness[0])),
+                _ => None,
+            };
+            self.overflowed = true;
+            self.held.extend(losses::attribute(lost, stream, usual, kept));
+            self.held.push(EventKind::LostSamples(lost).at(time));
+        }
+    }
+
     /// Everything up to `cut_off`, in time order. If that was read from the clock before this call,
     /// then whatever an event depends on is in some ring by now, and so comes before it. `others`
     /// are merged in.
     pub fn drain(&mut self, cut_off: Nanos, others: Vec<Event>) -> Vec<Event> {
         self.held.extend(others);
-        let (mut was_full, mut reported) = (false, 0);
-        for (index, ring) in self.rings.iter_mut().enumerate() {
-            let (switches, mut read) = (ring.switches, 0);
-            read_ring(
-                &mut ring.buffer,
-                &mut self.scratch,
-                cut_off,
-                |Origin { tid, time, event }, kind, misc, bytes| {
-                    let stream = self.extras.get(&event).copied().unwrap_or(0);
-                    let slowness = self.slowness[usize::from(event < self.handover.0)];
-                    let layout = self.streams[stream].layout.map(|layout| layout.slowed(slowness));
-                    let lost = record::lost(kind, bytes);
-                    self.switch_records += if switches { lost.unwrap_or(1) } else { 0 };
-                    let mut is_heard = || {
-                        is_heard(
-                            self.voices.entry((tid, index, stream)),
-                            event,
-                            time,
-                            (!switches).then_some(self.handover),
-                        )
-                    };
-                    read += bytes.len() + 8;
-                    was_full |= !switches
-                        && (lost.is_some()
-                            || read + 2 * self.fit.now.stack_bytes.max(bytes.len()) > self.ring_bytes);
-                    if let Some(count) = lost {
-                        self.held.extend(switches.then(|| EventKind::LostSwitches(count).at(time)));
-                        reported += if switches { 0 } else { count };
-                    } else if switches && kind == record::SAMPLE {
-                        self.held.extend(
-                            self.wakeups
-                                .as_ref()
-                                .and_then(|wakeups| Some(wakeups.parse(kind, bytes)?.at(time))),
-                        );
-                    } else if is_heard()
-                        && let Some(layout) = layout
-                    {
-                        self.samples += u64::from(stream == 0 && !switches && kind == record::SAMPLE);
-                        let root = self.roots.get(&tid).copied();
-                        layout.parse(kind, misc, bytes, root, |kind| self.held.push(kind.at(time)));
-                    }
-                },
-            );
-        }
-        if was_full {
-            let events = self
-                .streams
-                .iter_mut()
-                .filter(|stream| stream.layout.is_some())
-                .flat_map(|stream| &mut stream.events);
-            let lost = self.losses.as_mut().map_or(reported, |losses| losses.count(events));
-            (self.overflowed, self.samples) = (self.overflowed || lost > 0, self.samples + lost);
-            self.held.extend((lost > 0).then(|| EventKind::LostSamples(lost).at(cut_off)));
+        for index in 0..self.rings.len() {
+            self.read(index, cut_off);
         }
         self.held.sort_by_key(|event| event.time);
         let later = self.held.split_off(self.held.partition_point(|event| event.time <= cut_off));

@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
@@ -65,38 +66,80 @@ pub enum Sight {
     Gone,
 }
 
+/// All that decides the kernel's stack of a wait. Many paths end in one wait channel, such as `wait_woken`.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct KernelPath {
+    call: &'static str,
+    channel: String,
+    /// The socket, pipe or terminal that is waited for.
+    file: Option<PathBuf>,
+    futex_operation: Option<u64>,
+}
+
+impl KernelPath {
+    /// `None` for a wait that can be reached in several ways even so, such as one for the disk.
+    fn of(call: &Call, file: Option<&Path>, channel: &str, reason: Reason) -> Option<Self> {
+        let name = call.name?;
+        let is_decided = match reason {
+            Reason::Poll | Reason::Sleep | Reason::Child => true,
+            Reason::Lock => name.starts_with("futex"),
+            Reason::Network | Reason::Pipe => file.is_some(),
+            _ => false,
+        };
+        is_decided.then(|| Self {
+            call: name,
+            channel: channel.into(),
+            file: file.map(PathBuf::from),
+            futex_operation: call.arguments.get(1).copied().filter(|_| name == "futex"),
+        })
+    }
+}
+
 /// What all looks share.
 #[derive(Default)]
 pub struct Lens {
     buffer: Vec<u8>,
-    /// By the system call and the wait channel. Reading one takes ten times as long as the rest of a look.
-    kernel: FxHashMap<(Option<&'static str>, String), Arc<[Text]>>,
+    /// Reading a kernel stack takes ten times as long as the rest of a look.
+    kernel_stacks: FxHashMap<KernelPath, Arc<[Text]>>,
+    may_not_read_kernel_stacks: bool,
 }
 
 impl Lens {
-    /// The kernel's stack, which takes root; or else just the wait channel.
-    fn kernel_stack(&mut self, thread: &Subject, call: Option<&'static str>, channel: &str) -> Arc<[Text]> {
-        let key = (call, channel.to_owned());
-        if let Some(known) = self.kernel.get(&key) {
+    /// The kernel's stack, which takes root; or else just the wait channel. `turns` is the thread's schedstat from
+    /// before its system call was read.
+    fn kernel_stack(
+        &mut self,
+        thread: &Subject,
+        turns: Option<[u64; 3]>,
+        path: Option<KernelPath>,
+        channel: &str,
+    ) -> Arc<[Text]> {
+        let channel_alone = || Arc::from_iter((!matches!(channel, "" | "0")).then(|| Text::new(channel)));
+        if self.may_not_read_kernel_stacks {
+            return channel_alone();
+        }
+        if let Some(known) = path.as_ref().and_then(|path| self.kernel_stacks.get(path)) {
             return known.clone();
         }
-        let alone = || Arc::from_iter((!matches!(channel, "" | "0")).then(|| Text::new(channel)));
+        let text = match fs::read_to_string(process::thread_file(thread.pid, thread.tid, "stack")) {
+            Ok(text) => text,
+            Err(error) => {
+                self.may_not_read_kernel_stacks = error.kind() == ErrorKind::PermissionDenied;
+                return channel_alone();
+            }
+        };
         let frames: Arc<[Text]> =
-            match fs::read_to_string(process::thread_file(thread.pid, thread.tid, "stack")) {
-                Ok(text) => text
-                    .lines()
-                    .filter_map(|line| Some(line.split(' ').nth(1)?.split('+').next()?.into()))
-                    .collect(),
-                Err(_) => alone(),
-            };
-        // It may have woken meanwhile.
-        if frames.first().is_none_or(|first| **first != *channel) {
-            return alone();
+            text.lines().filter_map(|line| Some(line.split(' ').nth(1)?.split('+').next()?.into())).collect();
+        // It may have woken meanwhile, and be in another wait by now.
+        if frames.first().is_none_or(|first| **first != *channel) || thread.turns() != turns {
+            return channel_alone();
         }
-        if self.kernel.len() >= MAX_KERNEL_STACKS {
-            self.kernel.clear();
+        if let Some(path) = path {
+            if self.kernel_stacks.len() >= MAX_KERNEL_STACKS {
+                self.kernel_stacks.clear();
+            }
+            self.kernel_stacks.insert(path, frames.clone());
         }
-        self.kernel.insert(key, frames.clone());
         frames
     }
 }
@@ -200,7 +243,8 @@ impl Subject {
         let registers = call
             .as_ref()
             .map(|call| [(Registers::SP, call.sp), (Registers::PC, call.pc)].into_iter().collect());
-        let kernel = lens.kernel_stack(self, name, &channel);
+        let path = call.as_ref().and_then(|call| KernelPath::of(call, file.as_deref(), &channel, reason));
+        let kernel = lens.kernel_stack(self, turns, path, &channel);
         Sight::Blocked(
             Wait { pid: self.pid, tid: self.tid, reason, futex, registers, stack, kernel, period }.into(),
         )

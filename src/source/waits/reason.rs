@@ -42,7 +42,7 @@ const CHANNELS: [(Reason, &[&str]); 7] = [
 ];
 
 pub fn needs_descriptor(call: &str) -> bool {
-    TRANSFERS.contains(&call)
+    TRANSFERS.contains(&call) || ["accept", "recv", "send"].iter().any(|kind| call.starts_with(kind))
 }
 
 /// `file` is what the call's descriptor links to, and `channel` the thread's `wchan`.

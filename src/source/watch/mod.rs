@@ -20,6 +20,7 @@ use super::peek::Peeker;
 use super::perf::PerfSampler;
 use super::pmu::Choice;
 use super::poller::Poller;
+use super::process_clocks::ProcessClocks;
 use super::ptrace::PtraceSampler;
 use super::waits::Watcher;
 use crate::model::{Ability, Access, Event, EventKind, Nanos, Pid, Text, Tid, Tracer, Tracing, Wishes};
@@ -34,7 +35,6 @@ const RECORDS_TO_A_PAUSE: u64 = 8000;
 const MANY_WAITS: usize = 32;
 /// Between two searches for new threads, for each that has to be listed again. Only a crowd skips a poll.
 const SEARCH_REST: Nanos = Nanos(400_000);
-const MISSED_CHILDREN: &str = "child processes ended too soon to be seen, and their CPU time is missing; only perf events can follow those";
 
 /// What to watch, and how.
 pub struct Request {
@@ -64,10 +64,12 @@ pub struct Watch {
     access: Access,
     family: Family,
     poller: Poller,
+    clocks: ProcessClocks,
     stacks: Stacks,
     searched: Nanos,
     roots_ended: bool,
     has_new_threads: bool,
+    has_lost_records: bool,
     /// In the last drain.
     has_many_waits: bool,
     peeker: Peeker,
@@ -90,6 +92,8 @@ impl Watch {
             if self.poller.knows(tid) {
                 continue;
             }
+            // Also one that has ended: its parent is yet to wait for it, and will then show all its CPU time.
+            self.clocks.follow(pid, newborn);
             let Some(stat) = process::thread_stat(pid, tid).ok().filter(|stat| !process::is_ending(stat))
             else {
                 continue;
@@ -177,7 +181,9 @@ impl Watch {
             Stacks::None => return out.append(&mut others),
             Stacks::Perf(perf) => {
                 others.extend(self.peeker.drain(&self.request.wishes));
-                perf.drain(time, others)
+                let events = perf.drain(time, others);
+                self.has_lost_records |= perf.overflowed;
+                events
             }
             Stacks::Ptrace(sampler) => {
                 out.append(&mut others);
@@ -193,10 +199,16 @@ impl Watch {
                 EventKind::Fork { pid, tid, .. } | EventKind::Named { pid, tid, .. }
                     if !self.poller.knows(tid) =>
                 {
+                    let newborn = matches!(event.kind, EventKind::Fork { .. });
                     if tid == pid.main_thread() {
                         self.family.adopt(pid);
+                        self.clocks.follow(pid, newborn);
                     }
-                    self.admit(pid, tid, None, matches!(event.kind, EventKind::Fork { .. }));
+                    self.admit(pid, tid, None, newborn);
+                }
+                // The record of its birth was lost, and that of its end may be too. Polling finds its name or its end.
+                EventKind::Sample(ref sample) if self.has_lost_records && !self.poller.knows(sample.tid) => {
+                    self.admit(sample.pid, sample.tid, None, true);
                 }
                 EventKind::Fork { tid, .. } => self.roster.strike(tid),
                 EventKind::Exit { tid } => {
@@ -226,8 +238,13 @@ impl Watch {
         {
             self.processes().into_iter().for_each(|pid| self.read_maps(pid, time, out));
         }
+        // The processes are read first, so that what they have beyond their threads is that of ended ones.
+        let total_cpu = self.clocks.read();
         let known = out.len();
         self.poller.poll(time, is_last, out);
+        if self.poller.has_read_all() {
+            out.push(EventKind::TotalCpu(total_cpu).at(time));
+        }
         self.account_for_crowd(time, known, out);
         if !is_last {
             self.retune(time, out);
@@ -236,9 +253,6 @@ impl Watch {
         let allowed = self.poller.allowed_cpus();
         out.push(EventKind::Confines(self.confines.read(&allowed).into()).at(time));
         out.extend((!allowed.is_empty()).then(|| EventKind::Allowed(allowed).at(time)));
-        if !matches!(self.stacks, Stacks::Perf(_)) && self.poller.has_missed_children() {
-            out.push(EventKind::Notice(MISSED_CHILDREN.into()).at(time));
-        }
     }
 
     /// If all have ended, reports the exits that a poll leaves to the next. No drain may follow: the last

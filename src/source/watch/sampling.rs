@@ -51,7 +51,7 @@ impl Watch {
     pub(super) fn account_for_crowd(&mut self, time: Nanos, known: usize, out: &mut Vec<Event>) {
         let unsampled = Vec::from_iter(out[known..].iter().filter_map(|event| match event.kind {
             EventKind::Used { tid, ref usage, .. } if self.roster.ran(tid, Nanos(usage.cpu())) => {
-                Some(EventKind::Unsampled { tid, usage: usage.clone() }.at(time))
+                Some(EventKind::Unsampled { tid }.at(time))
             }
             EventKind::Exit { tid } => {
                 self.roster.strike(tid);

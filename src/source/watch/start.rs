@@ -14,6 +14,7 @@ use crate::source::peek::Peeker;
 use crate::source::perf::{Extras, PerfSampler};
 use crate::source::pmu::{Code, Cpu};
 use crate::source::poller::Poller;
+use crate::source::process_clocks::ProcessClocks;
 use crate::source::ptrace::{self, PtraceSampler};
 use crate::sys::{self, users};
 use crate::target::process;
@@ -81,10 +82,12 @@ impl Watch {
             access,
             family,
             poller,
+            clocks: ProcessClocks::default(),
             stacks: Stacks::None,
             searched: Nanos::ZERO,
             roots_ended: false,
             has_new_threads: false,
+            has_lost_records: false,
             has_many_waits: false,
             peeker: Peeker::default(),
             confines,

@@ -14,9 +14,10 @@ use rustc_hash::{FxHashMap, FxHashSet};
 pub use self::query::{Baseline, Query};
 pub use self::trees::Trees;
 use crate::analysis::{
-    CallTree, Comparison, Contention, Contrast, Costs, Culprit, Durations, Finding, Group, Hot, HotFunction,
-    Latency, Listing, Matcher, Matches, Memo, Neighbours, Quality, Region, Row, Scope, Source, Spike,
-    Summary, Window, busiest_lines, findings, growth, latencies, locks, regions, rows, spikes, spinners,
+    CallTree, Comparison, Contention, Contrast, Costs, Culprit, Durations, ExplainedSpike, Finding, Group,
+    Hot, HotFunction, Latency, Listing, Matcher, Matches, Memo, Neighbours, Quality, Region, Row, Scope,
+    Source, Summary, Window, busiest_lines, findings, growth, latencies, locks, regions, rows,
+    spikes_at_any_time, spinners,
 };
 use crate::formats::report;
 use crate::model::{Ability, Cause, Function, Origin, Recording, SeriesId, SourceLine, Tempo, Text};
@@ -68,7 +69,7 @@ struct Answers {
     locks: OnceCell<Vec<Contention>>,
     waiters: Latest<u16, Option<CallTree>>,
     spinners: OnceCell<Vec<(Cause, Culprit)>>,
-    spikes: OnceCell<Vec<Spike>>,
+    spikes: OnceCell<Vec<ExplainedSpike>>,
     timeline_rows: OnceCell<Vec<Row>>,
     trees: OnceCell<Arc<Trees>>,
     is_prepared: bool,
@@ -208,10 +209,8 @@ impl Data {
         self.answers.latencies.get_or_init(|| latencies(&self.scope()))
     }
 
-    pub fn spikes(&self) -> &[Spike] {
-        self.answers
-            .spikes
-            .get_or_init(|| spikes(&self.timeline(), self.latencies().iter().map(|found| &found.0)))
+    pub fn spikes(&self) -> &[ExplainedSpike] {
+        self.answers.spikes.get_or_init(|| spikes_at_any_time(&self.timeline()))
     }
 
     pub fn slow_calls(&self, function: &Text, threshold: Option<Tempo>) -> Rc<Option<SlowCalls>> {

@@ -29,8 +29,9 @@ const STATES: [(&str, &str, Tone, &[Reason]); 5] = [
     ("I/O", "o", Tone::Kernel, &[Reason::Disk, Reason::Network, Reason::Pipe]),
     ("asleep", "z", Tone::Border, &[Reason::Sleep, Reason::Other]),
 ];
-const SPIKES: [Column; 5] = [
+const SPIKES: [Column; 6] = [
     Column::number("AT", 8, 0),
+    Column::number("UTC", 8, 3),
     Column::text("OF", 13, 30, 1),
     Column::number("PEAK", 7, 0),
     Column::number("USUAL", 7, 2),
@@ -216,12 +217,18 @@ fn spikes(state: &State, canvas: &mut Canvas, area: Rect) {
     let table =
         Table { cursor: cursor(state), ..Table::new(List::Spikes, &SPIKES, spikes.len(), &state.drawn) };
     table.draw(canvas, inside, |canvas, row, column, width| {
-        let (spike, [peak, usual]) = (&spikes[row], spikes[row].shown());
-        match (column, &spike.culprit) {
-            (0, _) => format!("{:.1} s", spike.from.seconds()).into(),
-            (1, _) => names::shorten(&spike.label(), width).into(),
-            (2, _) => peak.into(),
-            (3, _) => canvas.span(usual, Tone::Faint).into(),
+        let explained = &spikes[row];
+        let [peak, usual] = explained.shown();
+        match (column, &explained.culprit) {
+            (0, _) => format!("{:.1} s", explained.spike.from.seconds()).into(),
+            (1, _) => {
+                let date = explained.clock_time(&state.data.recording().meta).unwrap_or_default();
+                let time_of_day = date.split(['T', 'Z']).nth(1).unwrap_or_default();
+                canvas.span(time_of_day.to_owned(), Tone::Faint).into()
+            }
+            (2, _) => names::shorten(&explained.label(), width).into(),
+            (3, _) => peak.into(),
+            (4, _) => canvas.span(usual, Tone::Faint).into(),
             (_, None) => Line::default(),
             (_, Some(culprit)) => {
                 let state = canvas.span(format!("  {}", culprit.state()), Tone::Faint);

@@ -4,7 +4,7 @@ mod draw;
 
 pub use self::draw::draw;
 use super::{flame, latency};
-use crate::analysis::{Scope, SpikeSubject, Window};
+use crate::analysis::{Scope, Window};
 use crate::model::{Nanos, Series};
 use crate::tui::canvas::{List, Spot};
 use crate::tui::keymap::{Action, Motion, ViewId, Way};
@@ -52,14 +52,15 @@ pub fn stretch(state: &mut State, way: Way) {
 
 /// The spike that is the range.
 fn cursor(state: &State) -> Option<usize> {
-    state.data.spikes().iter().position(|spike| Some((spike.from, spike.to)) == state.data.query().range)
+    let mut ranges = state.data.spikes().iter().map(|explained| (explained.spike.from, explained.spike.to));
+    ranges.position(|range| Some(range) == state.data.query().range)
 }
 
 fn go_to_spike(state: &mut State, at: usize) {
-    let Some(spike) = state.data.spikes().get(at) else { return };
-    let range = (spike.from, spike.to);
-    if let SpikeSubject::Latency(kind) = &spike.subject {
-        state.latency = Some(kind.clone());
+    let Some(explained) = state.data.spikes().get(at) else { return };
+    let range = (explained.spike.from, explained.spike.to);
+    if let Some(kind) = explained.latency() {
+        state.latency = Some(kind);
     }
     state.data.ask().range = Some(range);
 }

@@ -1,0 +1,285 @@
+//! Makes the flame add up to the CPU time that the kernel counted.
+//!
+//! Samples miss some of it: a ring overflows, a thread ends before its first sample, a hypervisor pauses the
+//! machine, or perf may not look into the kernel. At the end of each interval, every thread's samples are held
+//! against its CPU time, and the difference is entered as what it was.
+
+use rustc_hash::FxHashMap;
+
+use crate::model::{
+    Ability, Access, Entry, Id, Labels, Marker, Nanos, Pid, Recorder, Sampler, SeriesId, Stat, Task, TaskId,
+    TaskKey, Tid, Usage,
+};
+
+/// `/proc` is read a moment after the rings, so a running thread may seem to lack this much for one interval.
+const READ_SKEW: Nanos = Nanos::millis(10);
+/// A difference is left alone while it is under this part of the thread's CPU time, and under [`MAX_IGNORED`].
+const IGNORED_PART: f64 = 0.02;
+const MAX_IGNORED: Nanos = Nanos::millis(20);
+/// Samples also fall in interrupts, which some kernels leave out of CPU time. Only so much of such a surplus
+/// is set against later shortfalls.
+const MAX_SURPLUS: Nanos = Nanos::millis(50);
+/// A thread that used fewer sampling periods than this is brief: its last, unfinished period matters.
+const BRIEF_PERIODS: u64 = 20;
+/// A thread that ran for this many periods in user mode without a sample has no working events.
+const SILENT_PERIODS: u64 = 30;
+/// With this many samples of cycles in an interval, a shortfall comes from the thread's clock rate.
+const PACED_PERIODS: u64 = 10;
+/// The CPU time that goes without stacks for one cause before a notice names that cause.
+const WORTH_A_NOTICE: Nanos = Nanos::millis(100);
+
+const BRIEF_THREADS: &str = "threads that ended soon after they started have much of their CPU time under [unsampled]; raise -F to see more of their stacks";
+const UNSEEN_THREADS: &str = "threads or child processes ended too soon to be seen, and their CPU time is that of the thread [ended]; only perf events can follow those";
+
+/// What is known of one thread. Times are in nanoseconds.
+#[derive(Default)]
+struct Account {
+    /// CPU time that is not in the flame. It is negative when the samples are ahead.
+    balance: i64,
+    lifetime_cpu: u64,
+    cpu_since_entry: u64,
+    /// User time by the kernel's clock ticks since the last sample.
+    silent_user_time: u64,
+    open: OpenInterval,
+}
+
+/// The part of an [`Account`] that starts afresh with each interval.
+#[derive(Default)]
+struct OpenInterval {
+    sampled_user: u64,
+    sampled_kernel: u64,
+    /// What its lost samples would have weighed, by estimate.
+    lost: u64,
+    has_no_events: bool,
+}
+
+/// How a thread's shortfall is entered.
+#[derive(Default)]
+struct Settlement {
+    /// Its samples are scaled up by this much.
+    scaled: u64,
+    kernel: u64,
+    unsampled: u64,
+}
+
+/// What the sampler can and cannot see.
+#[derive(Clone, Copy)]
+struct Method {
+    sampler: Sampler,
+    period: u64,
+    /// perf samples user mode only, so that time without samples was spent in the kernel.
+    is_user_only: bool,
+}
+
+impl Method {
+    fn of(access: &Access) -> Self {
+        Self {
+            sampler: access.sampler,
+            period: Nanos::SECOND.0 / u64::from(access.frequency.max(1)),
+            is_user_only: access.sampler.is_perf() && access.gap(Ability::KernelStacks).is_some(),
+        }
+    }
+}
+
+impl Account {
+    fn is_brief(&self, method: Method) -> bool {
+        self.lifetime_cpu < BRIEF_PERIODS * method.period
+    }
+
+    /// Takes in one interval's `usage`, and corrects its user and system time where samples tell them better
+    /// than the kernel's clock ticks, which miss a mode altogether when work comes in step with them.
+    fn settle(&mut self, usage: &mut Usage, method: Method, is_over: bool) -> Settlement {
+        let open = std::mem::take(&mut self.open);
+        let sampled = open.sampled_user + open.sampled_kernel;
+        self.balance += usage.cpu().cast_signed() - sampled.cast_signed();
+        self.lifetime_cpu += usage.cpu();
+        self.cpu_since_entry += usage.cpu();
+        self.silent_user_time =
+            if sampled + open.lost > 0 { 0 } else { self.silent_user_time + usage[Stat::User] };
+        let has_no_events = open.has_no_events || self.silent_user_time >= SILENT_PERIODS * method.period;
+
+        let mut settlement = Settlement::default();
+        let shortfall = self.balance.max(0).cast_unsigned();
+        let is_paced =
+            matches!(method.sampler, Sampler::Cycles { .. }) && sampled >= PACED_PERIODS * method.period;
+        settlement.scaled = if is_paced { shortfall } else { shortfall.min(open.lost) };
+
+        let left = shortfall - settlement.scaled;
+        let due = match method.sampler {
+            _ if is_over || open.has_no_events => left,
+            // The next sample weighs all the CPU time since the last one.
+            Sampler::Ptrace => 0,
+            _ if self.is_brief(method) => {
+                left.saturating_sub(READ_SKEW.0.min(usage.cpu()).max(method.period))
+            }
+            _ => left.saturating_sub(READ_SKEW.0.min(usage.cpu())),
+        };
+        let ignored = MAX_IGNORED.0.min((self.cpu_since_entry as f64 * IGNORED_PART) as u64);
+        if due > ignored {
+            settlement.kernel = match method.is_user_only {
+                false => 0,
+                true if has_no_events => part(due, usage[Stat::System], usage[Stat::User]),
+                true if is_over && self.is_brief(method) => due.saturating_sub(method.period),
+                true => due,
+            };
+            settlement.unsampled = due - settlement.kernel;
+            self.cpu_since_entry = 0;
+        }
+        self.balance -= (settlement.scaled + settlement.kernel + settlement.unsampled).cast_signed();
+
+        if method.sampler.is_perf() && !has_no_events {
+            let scaled_kernel = part(settlement.scaled, open.sampled_kernel, open.sampled_user);
+            usage[Stat::User] = open.sampled_user + settlement.scaled - scaled_kernel;
+            usage[Stat::System] = open.sampled_kernel + scaled_kernel + settlement.kernel;
+        }
+        settlement
+    }
+}
+
+/// The part of `total` that falls to `mine`, when it is divided between `mine` and `others`.
+fn part(total: u64, mine: u64, others: u64) -> u64 {
+    let whole = u128::from(mine) + u128::from(others);
+    (u128::from(total) * u128::from(mine)).checked_div(whole).unwrap_or(0) as u64
+}
+
+#[derive(Default)]
+pub struct Reconciler {
+    accounts: FxHashMap<TaskId, Account>,
+    /// What lost samples of other events than CPU time would have weighed, in the open interval.
+    lost_counts: FxHashMap<(TaskId, SeriesId), u64>,
+    /// The balance of all threads together. The kernel can hand one thread's unfinished period to another, so
+    /// the threads that fall short do not always fall short in sum.
+    balance: i64,
+    /// The CPU time of the whole target, and the part of it that has been given to threads.
+    total_cpu: Nanos,
+    attributed_cpu: Nanos,
+    /// The thread that stands for those which ended unseen.
+    ended_task: Option<TaskId>,
+    unseen_cpu: Nanos,
+    brief_unsampled: Nanos,
+}
+
+impl Reconciler {
+    fn open(&mut self, task: TaskId) -> &mut OpenInterval {
+        &mut self.accounts.entry(task).or_default().open
+    }
+
+    pub fn sampled(&mut self, task: TaskId, time: Nanos, in_kernel: bool) {
+        let open = self.open(task);
+        if in_kernel {
+            open.sampled_kernel += time.0;
+        } else {
+            open.sampled_user += time.0;
+        }
+    }
+
+    pub fn lost_time(&mut self, task: TaskId, time: Nanos) {
+        self.open(task).lost += time.0;
+    }
+
+    pub fn lost_count(&mut self, task: TaskId, series: SeriesId, count: u64) {
+        *self.lost_counts.entry((task, series)).or_default() += count;
+    }
+
+    pub fn has_no_events(&mut self, task: TaskId) {
+        self.open(task).has_no_events = true;
+    }
+
+    pub fn set_total_cpu(&mut self, total: Nanos) {
+        self.total_cpu = self.total_cpu.max(total);
+    }
+
+    /// Gives the CPU time that no thread accounts for to the thread `[ended]`.
+    fn attribute_unseen(&mut self, recorder: &mut Recorder, end: Nanos) {
+        self.attributed_cpu += Nanos(recorder.usages().map(|(_, usage)| usage.cpu()).sum());
+        let unseen = self.total_cpu - self.attributed_cpu;
+        if unseen <= MAX_IGNORED {
+            return;
+        }
+        let task = *self.ended_task.get_or_insert_with(|| {
+            let key = TaskKey { tid: Tid(0), start: end };
+            recorder.add_task(Task {
+                key,
+                pid: Pid(0),
+                name: Task::ENDED.into(),
+                end: Some(end),
+                last_cpu: None,
+            })
+        });
+        recorder.activity(task).usage[Stat::CpuInferred] += unseen.0;
+        self.has_no_events(task);
+        self.attributed_cpu += unseen;
+        self.unseen_cpu += unseen;
+    }
+
+    /// Call it once all the samples and totals of the interval that ends at `end` are in the recorder.
+    pub fn tick(&mut self, recorder: &mut Recorder, end: Nanos, is_last: bool) {
+        self.attribute_unseen(recorder, end);
+        let method = Method::of(&recorder.recording().meta.access);
+        if method.sampler == Sampler::None {
+            return self.accounts.clear();
+        }
+        for (task, _) in recorder.usages() {
+            self.accounts.entry(task).or_default();
+        }
+        let mut shortfalls = Vec::new();
+        let mut lost = std::mem::take(&mut self.lost_counts);
+        self.accounts.retain(|&task, account| {
+            let has_ended = recorder.recording().tasks[task].end.is_some();
+            let mut usage = recorder.usage(task);
+            let balance = account.balance;
+            let settlement = account.settle(&mut usage, method, has_ended || is_last);
+            if usage != recorder.usage(task) {
+                recorder.activity(task).usage = usage;
+            }
+            self.balance += account.balance - balance + settlement.unsampled.cast_signed();
+            if settlement.scaled > 0 {
+                lost.insert((task, SeriesId::PRIMARY), settlement.scaled);
+            }
+            enter(recorder, task, Marker::Kernel, settlement.kernel, end);
+            if settlement.unsampled > 0 {
+                shortfalls.push((task, settlement.unsampled, has_ended && account.is_brief(method)));
+            }
+            !has_ended
+        });
+        recorder.make_good(&lost, end);
+
+        let claimed: u64 = shortfalls.iter().map(|shortfall| shortfall.1).sum();
+        let granted = claimed.min(self.balance.max(0).cast_unsigned());
+        self.balance = (self.balance - granted.cast_signed()).max(-MAX_SURPLUS.0.cast_signed());
+        for (task, shortfall, was_brief) in shortfalls {
+            let weight = part(granted, shortfall, claimed - shortfall);
+            enter(recorder, task, Marker::Unsampled, weight, end);
+            if was_brief && Some(task) != self.ended_task {
+                self.brief_unsampled += Nanos(weight);
+            }
+        }
+    }
+
+    /// Why a good part of the CPU time has no stacks, if it has none.
+    pub fn notice(&self, sampler: Sampler) -> Option<&'static str> {
+        let matters = |time: Nanos| time > WORTH_A_NOTICE && time.0 > self.attributed_cpu.0 / 10;
+        match sampler.is_perf() {
+            true if matters(self.brief_unsampled) => Some(BRIEF_THREADS),
+            false if matters(self.unseen_cpu) => Some(UNSEEN_THREADS),
+            _ => None,
+        }
+    }
+
+    pub fn renumber(&mut self, tasks: &[TaskId]) {
+        self.accounts = self.accounts.drain().map(|(task, account)| (tasks[task.index()], account)).collect();
+        self.ended_task = self.ended_task.map(|task| tasks[task.index()]);
+    }
+}
+
+/// Enters CPU time that has no stack but `marker`.
+fn enter(recorder: &mut Recorder, task: TaskId, marker: Marker, weight: u64, time: Nanos) {
+    if weight > 0 {
+        let stack = recorder.marker_stack(marker);
+        let entry = Entry { task, stack, labels: Labels::NONE, tag: 0, count: 0, weight };
+        recorder.log(time, SeriesId::PRIMARY, entry);
+    }
+}
+
+#[cfg(test)]
+mod tests;

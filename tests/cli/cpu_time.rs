@@ -1,0 +1,60 @@
+//! The flame adds up to the CPU time, also where samples cannot see all of it.
+
+use rustix::process::Signal;
+
+use crate::support::{Lab, Level, needs, text};
+
+#[test]
+fn threads_and_processes_that_end_within_a_period_are_in_the_flame_at_every_level() {
+    for level in [Level::Own, Level::User, Level::Locked] {
+        let lab = Lab::new(level);
+        lab.build("accounts", &["-DSTEPS=5000"]);
+        for mode in ["threads", "processes"] {
+            let (profile, printed) = lab.record_with_numbers(&format!("-- ./accounts {mode}"));
+            let error = profile.seconds(&[]) / printed[0] - 1.0;
+            assert!(error.abs() <= 0.05, "{level:?}, {mode}: {} s in {profile}", printed[0]);
+            assert!(profile.percent(&["[unsampled]"]) > 20.0, "{level:?}, {mode}: {profile}");
+            assert!(profile.report["notices"].to_string().contains("ended"), "{level:?}, {mode}: {profile}");
+        }
+    }
+}
+
+#[test]
+fn work_in_step_with_the_clock_ticks_is_divided_into_user_and_system_within_10_points() {
+    for level in [Level::Own, Level::User] {
+        let Some(lab) = Lab::with_perf(level) else { continue };
+        lab.build("accounts", &[]);
+        // The ticks fall in the user part, and then in the kernel part.
+        for phase in [800, 500] {
+            let (profile, printed) = lab.record_with_numbers(&format!("-- ./accounts in-step {phase}"));
+            let truth = printed[0] / (printed[0] + printed[1]) * 100.0;
+            let user = profile.number("/threads/0/user_pct") / profile.number("/threads/0/cpu_pct") * 100.0;
+            assert!((user - truth).abs() <= 10.0, "{level:?}, {phase}: {user} for {truth} in {profile}");
+        }
+    }
+}
+
+#[test]
+fn lost_page_faults_are_made_up_for_and_marked_and_leave_other_threads_alone() {
+    let Some(lab) = Lab::with_perf(Level::Own) else { return };
+    lab.build("accounts", &[]);
+    let mut target = lab.start("accounts overflow");
+    let recorder = lab.attach(&target, "");
+    recorder.signal(Signal::STOP);
+    target.go();
+    target.await_output("touched");
+    recorder.signal(Signal::CONT);
+    target.go();
+    let printed = text(&target.finish().stdout);
+    let truth: f64 = printed.lines().last().unwrap().parse().unwrap();
+    let profile = lab.conclude(recorder);
+    if !needs(profile.number("/samples/lost") > 0.0, "pages of 4 KiB, for faults enough to fill a ring") {
+        return;
+    }
+    let computed = profile.thread_seconds("computer", "cpu_pct");
+    assert!((profile.seconds(&["computer"]) / computed - 1.0).abs() < 0.03, "{computed} s in {profile}");
+    let faults = &lab.selection("--mode faults").report["events"][0];
+    assert!((faults["total"].as_f64().unwrap() / truth - 1.0).abs() < 0.03, "{truth}: {faults}");
+    assert_eq!(faults["estimated"], true);
+    assert!(lab.output("report out.stall --mode faults").contains("page-faults, ~"));
+}
