@@ -1,7 +1,8 @@
 //! A variant made ready for one run: ports chosen and placeholders filled in.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream};
-use std::path::Path;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 use std::time::Duration;
 
@@ -68,6 +69,7 @@ impl<'a> Cast<'a> {
         let mut servers =
             variant.processes.iter().enumerate().filter(|(_, process)| process.role == Role::Server);
         if let (Some((at, _)), None, Some(url)) = (servers.next(), servers.next(), variant.load.urls.first())
+            && variant.load.options.unix_socket.is_none()
         {
             let address = Endpoint::resolve(&cast.fill(url, None, Duration::ZERO)?)?.addresses[0];
             let is_ours =
@@ -96,6 +98,10 @@ impl<'a> Cast<'a> {
 
     /// Otherwise the load would go to somebody else's server.
     pub fn check_ports(&self) -> Result<()> {
+        let has_server = self.variant.processes.iter().any(|process| process.role == Role::Server);
+        if let Some(path) = self.unix_socket()?.filter(|path| has_server && UnixStream::connect(path).is_ok()) {
+            bail!("cannot start the server: {} is in use; stop what listens there", path.display());
+        }
         for (process, port) in self.variant.processes.iter().zip(&self.ports) {
             if let Some(port) = port.filter(|&port| is_listening(port)) {
                 bail!(
@@ -157,17 +163,26 @@ impl<'a> Cast<'a> {
         })
     }
 
+    fn unix_socket(&self) -> Result<Option<PathBuf>> {
+        let Some(path) = &self.variant.load.options.unix_socket else { return Ok(None) };
+        Ok(Some(self.fill(&path.to_string_lossy(), None, Duration::ZERO)?.into()))
+    }
+
     pub fn plan(&self) -> Result<Option<Plan>> {
         let load = &self.variant.load;
         let urls: Vec<_> =
             load.urls.iter().map(|url| self.fill(url, None, Duration::ZERO)).collect::<Result<_>>()?;
-        load.options.plan(&urls)
+        LoadOptions { unix_socket: self.unix_socket()?, ..load.options.clone() }.plan(&urls)
     }
 
     /// A gentle load that asks whether `process` is ready.
     pub fn ready_plan(&self, process: &Process) -> Result<Option<Plan>> {
         let url = process.ready_url.as_ref().map(|url| self.fill(url, Some(&process.name), Duration::ZERO));
+        // A ready_url on the load's host goes through the load's socket.
+        let host = |url: &String| url.split('/').nth(2).map(String::from);
+        let is_loaded = self.variant.load.urls.iter().any(|url| host(url) == process.ready_url.as_ref().and_then(host));
         let options = LoadOptions {
+            unix_socket: self.unix_socket()?.filter(|_| is_loaded),
             connections: 1.try_into().ok(),
             rate: Some(20.0),
             insecure: Some(true),

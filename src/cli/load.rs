@@ -128,7 +128,8 @@ pub fn run(args: &Args) -> Result<()> {
 
 fn write(plan: &Plan, total: &Requests, out: &mut dyn Write) -> io::Result<()> {
     let length = Format::Time.show(total.length.0 as f64);
-    writeln!(out, "{}", Text::from(plan.urls()))?;
+    let socket = plan.unix_socket.as_ref().map(|path| format!(" through {}", path.display()));
+    writeln!(out, "{}", Text::from(plan.urls() + &socket.unwrap_or_default()))?;
     writeln!(out, "  load       {}, {}, {length}", plan.protocol(), report::pace(total))?;
     writeln!(out, "  requests   {}", report::throughput(total))?;
     writeln!(

@@ -1,7 +1,12 @@
 //! One thread's accounts: when its requests are due, and what became of them.
 
+use rustc_hash::FxHashMap;
+
 use super::connection::{Answer, Status};
-use crate::model::{Nanos, Requests};
+use crate::model::{Histogram, Nanos, Requests};
+
+/// Waits that differ by less than one part in this many are recorded together. The histogram is coarser.
+const WAIT_PRECISION: u64 = 1024;
 
 /// Evenly spaced times at which requests are due. It never waits for them to be sent.
 #[derive(Clone, Copy)]
@@ -16,13 +21,38 @@ impl Schedule {
         Self { first, per_second, claimed: 0 }
     }
 
-    fn next(&self) -> Nanos {
-        self.first + Nanos((self.claimed as f64 * 1e9 / self.per_second) as u64)
+    /// When the request with this number, counted from zero, is due.
+    fn time_of(&self, number: u64) -> Nanos {
+        self.first + Nanos((number as f64 * 1e9 / self.per_second) as u64)
     }
 
     fn due_by(&self, time: Nanos) -> u64 {
         ((time - self.first).seconds() * self.per_second).ceil() as u64
     }
+
+    /// Records how long each request that is due and unclaimed has waited. There may be billions.
+    fn record_backlog(&self, now: Nanos, latency: &mut Histogram) {
+        let end = self.due_by(now);
+        let mut oldest = self.claimed;
+        while oldest < end {
+            let count = ((end - oldest) / WAIT_PRECISION).max(1);
+            latency.record_many(now - self.time_of(oldest), count);
+            oldest += count;
+        }
+    }
+}
+
+/// Tells apart the lanes of one thread, each of which has one request at a time.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct LaneId(pub u64);
+
+/// A request that has not ended.
+#[derive(Clone, Copy)]
+struct Pending {
+    /// Absent in a closed loop.
+    due: Option<Nanos>,
+    /// Absent while it waits to be sent again.
+    sent: Option<Nanos>,
 }
 
 #[derive(Default)]
@@ -33,6 +63,8 @@ pub struct Book {
     page: Requests,
     /// Few enough to search, and no text is made for each request.
     statuses: Vec<(Status, u64)>,
+    pending: FxHashMap<LaneId, Pending>,
+    is_closed: bool,
     pub in_flight: u64,
     /// When that last changed.
     changed: Nanos,
@@ -40,9 +72,13 @@ pub struct Book {
 }
 
 impl Book {
-    /// What the old schedule had due and unsent is never sent.
+    /// What the old schedule had due and unsent is never sent, and counts with the time that it has waited.
+    /// Those are the slowest requests of all, so the tail would be far too short without them.
     pub fn reschedule(&mut self, schedule: Option<Schedule>, now: Nanos) {
         self.count_due(now);
+        if let Some(old) = self.schedule {
+            old.record_backlog(now, &mut self.page.latency);
+        }
         (self.schedule, self.reported) = (schedule, 0);
     }
 
@@ -54,7 +90,7 @@ impl Book {
     /// Takes the next request if it is due by `time`, and otherwise says when it will be.
     pub fn claim(&mut self, time: Nanos) -> Result<Nanos, Option<Nanos>> {
         let schedule = self.schedule.as_mut().ok_or(None)?;
-        let due = schedule.next();
+        let due = schedule.time_of(schedule.claimed);
         if due > time {
             return Err(Some(due));
         }
@@ -68,39 +104,76 @@ impl Book {
             (now.max(self.changed), self.in_flight.saturating_add_signed(change));
     }
 
-    pub fn send(&mut self, now: Nanos) {
+    /// A request that was recalled is not counted a second time.
+    pub fn send(&mut self, lane: LaneId, due: Option<Nanos>, now: Nanos) {
+        if self.is_closed {
+            return;
+        }
         self.fly(now, 1);
-        self.page.sent += 1;
+        if self.pending.insert(lane, Pending { due, sent: Some(now) }).is_none() {
+            self.page.sent += 1;
+        }
     }
 
-    /// The request did not reach the server, and will be sent again.
-    pub fn recall(&mut self, now: Nanos) {
-        self.fly(now, -1);
-        self.page.sent = self.page.sent.saturating_sub(1);
+    /// The server did not take the request, which will be sent again.
+    pub fn recall(&mut self, lane: LaneId, now: Nanos) {
+        if let Some(pending) = self.pending.get_mut(&lane) {
+            pending.sent = None;
+            self.fly(now, -1);
+        }
     }
 
     /// The request ended without an answer.
-    pub fn lose(&mut self, kind: &str, now: Nanos) {
-        self.fly(now, -1);
-        self.fail(kind);
+    pub fn lose(&mut self, lane: LaneId, kind: &str, now: Nanos) {
+        if self.pending.remove(&lane).is_some() {
+            self.fly(now, -1);
+            self.fail(kind);
+        }
     }
 
     pub fn fail(&mut self, kind: &str) {
         *self.page.errors.entry(kind.into()).or_default() += 1;
     }
 
-    /// Without an answer, it timed out. Leaving that out would make a hung server look fast.
-    pub fn end(&mut self, answer: Option<Answer>, due: Option<Nanos>, sent: Nanos, now: Nanos) {
-        self.fly(now, -1);
-        self.page.latency.record(now - due.map_or(sent, |due| due.min(sent)));
-        if due.is_some() {
-            self.page.service.record(now - sent);
-        }
+    /// Without an answer, the request timed out. Leaving that out would make a hung server look fast.
+    pub fn end(&mut self, lane: LaneId, answer: Option<Answer>, now: Nanos) {
+        let Some(pending) = self.pending.remove(&lane) else { return };
+        self.count_wait(pending, now);
         let Some(Answer { status, bytes }) = answer else { return self.fail(Requests::TIMEOUT) };
         self.page.bytes += bytes;
         match self.statuses.iter_mut().find(|seen| seen.0 == status) {
             Some(seen) => seen.1 += 1,
             None => self.statuses.push((status, 1)),
+        }
+    }
+
+    /// The lane stops. A request that it still holds counts with the time that it has waited.
+    pub fn abandon(&mut self, lane: LaneId, now: Nanos) {
+        if let Some(pending) = self.pending.remove(&lane) {
+            self.count_wait(pending, now);
+        }
+    }
+
+    /// Abandons every request that has not ended, and ignores what becomes of them.
+    pub fn close(&mut self, now: Nanos) {
+        self.is_closed = true;
+        for pending in std::mem::take(&mut self.pending).into_values() {
+            self.count_wait(pending, now);
+        }
+    }
+
+    fn count_wait(&mut self, Pending { due, sent }: Pending, now: Nanos) {
+        let Some(sent) = sent else {
+            self.page.sent = self.page.sent.saturating_sub(1);
+            if let Some(due) = due {
+                self.page.latency.record(now - due);
+            }
+            return;
+        };
+        self.fly(now, -1);
+        self.page.latency.record(now - due.map_or(sent, |due| due.min(sent)));
+        if due.is_some() {
+            self.page.service.record(now - sent);
         }
     }
 
@@ -121,6 +194,7 @@ impl Book {
 mod tests {
     use super::*;
 
+    const LANE: LaneId = LaneId(1);
     const OK: Option<Answer> = Some(Answer { status: Status::Http(200), bytes: 2 });
 
     /// Ten seconds at `rate` over one connection, to a server that answers at the time that `serve` gives.
@@ -130,13 +204,14 @@ mod tests {
         while now < end {
             match book.claim(now) {
                 Ok(due) => {
-                    book.send(now);
-                    book.end(OK, Some(due), now, serve(now));
+                    book.send(LANE, Some(due), now);
+                    book.end(LANE, OK, serve(now));
                     now = serve(now);
                 }
                 Err(later) => now = later.unwrap(),
             }
         }
+        book.reschedule(None, end);
         Requests { length: end, ..book.turn_page(end) }
     }
 
@@ -162,10 +237,43 @@ mod tests {
     }
 
     #[test]
+    fn requests_that_fell_due_in_a_final_pause_count_with_the_time_that_they_had_waited() {
+        let pause = Nanos::millis(9750)..Nanos::millis(10_150);
+        let total = run(1000.0, |sent| if pause.contains(&sent) { pause.end } else { sent + Nanos(10_000) });
+        assert_eq!((total.latency.count(), total.completed(), total.unsent()), (10_000, 9751, 249));
+        assert!((149.0..=152.0).contains(&millis(&total.latency, 99.0)), "{}", millis(&total.latency, 99.0));
+        assert_eq!(total.service_time().count(), 9751);
+    }
+
+    #[test]
+    fn a_backlog_of_billions_is_counted_when_the_rate_changes() {
+        let (mut book, end) = (Book::default(), Nanos::millis(10_000));
+        book.reschedule(Some(Schedule::new(Nanos::ZERO, 1e9)), Nanos::ZERO);
+        book.reschedule(Some(Schedule::new(end, 1.0)), end);
+        let total = book.turn_page(end);
+        assert_eq!((total.latency.count(), total.completed()), (10_000_000_000, 0));
+        assert!((5000.0..5050.0).contains(&millis(&total.latency, 50.0)));
+        assert_eq!(total.service_time().count(), 0);
+    }
+
+    #[test]
+    fn requests_that_are_not_waited_for_count_once_with_the_time_that_they_had_waited() {
+        let (mut book, recalled) = (Book::default(), LaneId(2));
+        book.send(LANE, Some(Nanos(10)), Nanos(20));
+        book.send(recalled, Some(Nanos(30)), Nanos(40));
+        book.recall(recalled, Nanos(50));
+        book.close(Nanos(100));
+        book.end(LANE, OK, Nanos(110));
+        let total = book.turn_page(Nanos(120));
+        assert_eq!(Vec::from_iter(total.latency.buckets()), [(Nanos(70), 1), (Nanos(90), 1)]);
+        assert_eq!((total.sent, total.completed(), total.error_count(), book.in_flight), (1, 0, 0, 0));
+    }
+
+    #[test]
     fn a_request_that_leaves_early_is_timed_from_when_it_left() {
         let mut book = Book::default();
-        book.send(Nanos(100));
-        book.end(OK, Some(Nanos(150)), Nanos(100), Nanos(130));
+        book.send(LANE, Some(Nanos(150)), Nanos(100));
+        book.end(LANE, OK, Nanos(130));
         assert_eq!(book.turn_page(Nanos(200)).latency.percentile(100.0), Some(Nanos(30)));
     }
 }

@@ -8,14 +8,16 @@ use hyper::header::{CONTENT_LENGTH, HOST, HeaderValue, TRANSFER_ENCODING};
 use hyper::http::uri::PathAndQuery;
 use hyper::{HeaderMap, Request, Uri};
 use rustls::pki_types::ServerName;
-use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
+use super::socket::{self, ReadToEnd, Stream};
 use super::{Endpoint, Plan, grpc, http1};
+use crate::model::Requests;
 
 /// So large that flow control is never what an answer waits for.
 const WINDOW_BYTES: u32 = 1 << 30;
+/// The streams that are opened before the server has told its limit, which RFC 9113 asks to be no lower.
+const FIRST_STREAMS: usize = 100;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Status {
@@ -53,8 +55,14 @@ pub struct Answer {
 pub enum Fault {
     /// The server had finished with the connection, and did not take the request.
     Declined,
+    /// The request was not sent, as the server had sent a reply that no request asked for.
+    Unasked,
     Closed,
     NotHttp,
+    HeadersTooLarge,
+    Tls,
+    /// The server did not take the request. The connection is still good.
+    Refused,
     /// The connection is still good.
     Reset,
 }
@@ -63,7 +71,11 @@ impl Fault {
     pub fn kind(self) -> &'static str {
         match self {
             Self::Declined | Self::Closed => "connection closed",
+            Self::Unasked => Requests::UNASKED,
             Self::NotHttp => "not HTTP",
+            Self::HeadersTooLarge => "headers too large",
+            Self::Tls => "TLS",
+            Self::Refused => "stream refused",
             Self::Reset => "stream reset",
         }
     }
@@ -135,40 +147,58 @@ pub struct Connection {
     pub pings: Option<h2::PingPong>,
 }
 
-/// An error of the kind `InvalidData` comes from TLS or HTTP/2, and trying again will not help.
-pub async fn connect(plan: &Plan, endpoint: &Endpoint) -> io::Result<Connection> {
-    let stream = TcpStream::connect(&endpoint.addresses[..]).await?;
-    // Knocking at a closed local port, a socket is now and then given that very port.
-    if stream.local_addr()? == stream.peer_addr()? {
-        rustix::net::sockopt::set_socket_linger(&stream, Some(std::time::Duration::ZERO))?;
-        return Err(io::ErrorKind::ConnectionRefused.into());
+#[derive(Debug)]
+pub enum ConnectError {
+    Socket(io::Error),
+    /// The socket was connected, and the TLS handshake failed.
+    Tls(io::Error),
+    /// The server did not choose HTTP/2 in the TLS handshake.
+    NoHttp2,
+}
+
+impl ConnectError {
+    pub fn kind(&self) -> &'static str {
+        match self {
+            Self::Tls(_) | Self::NoHttp2 => "TLS",
+            Self::Socket(error) => match error.kind() {
+                io::ErrorKind::TimedOut => "connect timeout",
+                io::ErrorKind::AddrNotAvailable => "no free port",
+                _ if error.raw_os_error() == Some(libc::EMFILE) => "no free descriptor",
+                _ => "connect",
+            },
+        }
     }
-    stream.set_nodelay(true)?;
-    let Some(tls) = plan.tls.clone().filter(|_| endpoint.is_secure) else {
-        return handshake(plan, stream).await;
+}
+
+pub async fn connect(plan: &Plan, endpoint: &Endpoint) -> Result<Connection, ConnectError> {
+    let socket = match &plan.unix_socket {
+        Some(path) => socket::connect_unix(path).await,
+        None => socket::connect_tcp(&endpoint.addresses).await,
     };
-    let name = ServerName::try_from(endpoint.host().to_owned()).map_err(invalid)?;
-    let stream = TlsConnector::from(tls).connect(name, stream).await?;
-    if plan.streams.is_some() && stream.get_ref().1.alpn_protocol() != Some(b"h2") {
-        return Err(invalid("the server does not offer HTTP/2"));
+    let mut stream = socket.map_err(ConnectError::Socket)?;
+    if plan.streams.is_some() {
+        stream = Box::new(ReadToEnd(stream));
     }
-    handshake(plan, stream).await
+    if let Some(tls) = plan.tls.clone().filter(|_| endpoint.is_secure) {
+        let name = ServerName::try_from(plan.tls_name(endpoint))
+            .map_err(|error| ConnectError::Tls(io::Error::new(io::ErrorKind::InvalidInput, error)))?;
+        let secure = TlsConnector::from(tls).connect(name, stream).await.map_err(ConnectError::Tls)?;
+        if plan.streams.is_some() && secure.get_ref().1.alpn_protocol() != Some(b"h2") {
+            return Err(ConnectError::NoHttp2);
+        }
+        stream = Box::new(secure);
+    }
+    handshake(plan, stream).await.map_err(ConnectError::Socket)
 }
 
-fn invalid(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidData, error)
-}
-
-async fn handshake(
-    plan: &Plan,
-    stream: impl AsyncRead + AsyncWrite + Unpin + 'static,
-) -> io::Result<Connection> {
+async fn handshake(plan: &Plan, stream: Box<dyn Stream>) -> io::Result<Connection> {
     if plan.streams.is_none() {
-        let (client, end) = http1::Client::new(stream);
+        let (client, end) = http1::Client::new(stream, plan.unix_socket.is_some());
         return Ok(Connection { sender: Sender::Http1(client), driver: Box::pin(end), pings: None });
     }
     let mut builder = h2::client::Builder::new();
     builder.enable_push(false).initial_window_size(WINDOW_BYTES).initial_connection_window_size(WINDOW_BYTES);
+    builder.initial_max_send_streams(FIRST_STREAMS);
     let (sender, mut driver) = builder.handshake(stream).await.map_err(io::Error::other)?;
     let pings = driver.ping_pong();
     Ok(Connection { sender: Sender::Http2(sender), driver: Box::pin(async { _ = driver.await }), pings })
@@ -217,18 +247,25 @@ async fn exchange_http2(
     let (response, mut upload) =
         sender.send_request(template.head.clone(), template.body.is_empty()).map_err(|_| Fault::Declined)?;
     if !template.body.is_empty() {
-        upload.send_data(template.body.clone(), true)?;
+        // If the stream has ended already, the response says why.
+        let _ = upload.send_data(template.body.clone(), true);
     }
     let (head, mut body) = match response.await {
         Ok(response) => response.into_parts(),
-        // Either way, the server promises that it has done nothing with the request.
-        Err(error) if error.reason() == Some(h2::Reason::REFUSED_STREAM) => return Err(Fault::Declined),
+        // In both cases, the server promises that it has done nothing with the request.
         Err(error) if error.is_go_away() && error.reason() == Some(h2::Reason::NO_ERROR) => {
             return Err(Fault::Declined);
         }
+        Err(error) if error.reason() == Some(h2::Reason::REFUSED_STREAM) => return Err(Fault::Refused),
         Err(error) => return Err(error.into()),
     };
-    while let Some(data) = body.data().await.transpose()? {
+    while let Some(data) = body.data().await {
+        let data = match data {
+            Ok(data) => data,
+            // A server that has answered in full stops the rest of an upload in this way.
+            Err(error) if error.is_reset() && error.reason() == Some(h2::Reason::NO_ERROR) => break,
+            Err(error) => return Err(error.into()),
+        };
         sink(&data);
         let _ = body.flow_control().release_capacity(data.len());
     }

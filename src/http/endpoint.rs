@@ -10,7 +10,9 @@ use crate::target::redact;
 
 #[derive(Clone, Debug)]
 pub struct Endpoint {
+    /// Empty if the load goes to a Unix socket.
     pub addresses: Vec<SocketAddr>,
+    port: u16,
     pub(super) is_secure: bool,
     pub(super) authority: Authority,
     pub(super) path: PathAndQuery,
@@ -20,9 +22,23 @@ pub struct Endpoint {
 
 impl Endpoint {
     pub fn resolve(url: &str) -> Result<Self> {
+        let mut endpoint = Self::parse(url)?;
+        endpoint.addresses = (endpoint.host(), endpoint.port).to_socket_addrs().into_iter().flatten().collect();
+        if endpoint.addresses.is_empty() {
+            bail!("cannot load {}: {} has no address; check the host name", endpoint.shown, endpoint.host());
+        }
+        Ok(endpoint)
+    }
+
+    /// Without looking up the host.
+    pub(super) fn parse(url: &str) -> Result<Self> {
         let shown = redact::text(url);
         let refuse =
             |why: &str| anyhow!("cannot load {shown}: {why}; give a URL such as http://127.0.0.1:8080/");
+        if ["unix:", "http+unix:", "https+unix:", "http://unix:/"].iter().any(|start| url.starts_with(start))
+        {
+            bail!("cannot load {shown}: a URL cannot name a Unix socket; give --unix-socket PATH http://localhost/");
+        }
         let uri: Uri = url.parse().map_err(|_| refuse("it is not a URL"))?;
         let (Some(scheme @ ("http" | "https")), Some(authority)) = (uri.scheme_str(), uri.authority()) else {
             return Err(refuse("it does not start with http:// or https://"));
@@ -38,18 +54,7 @@ impl Endpoint {
         };
         let path =
             format!("{}{}", uri.path(), uri.query().map(|query| format!("?{query}")).unwrap_or_default());
-        let mut endpoint = Self {
-            addresses: Vec::new(),
-            is_secure,
-            authority: authority.clone(),
-            path: path.parse()?,
-            shown,
-        };
-        endpoint.addresses = (endpoint.host(), port).to_socket_addrs().into_iter().flatten().collect();
-        if endpoint.addresses.is_empty() {
-            bail!("cannot load {}: {} has no address; check the host name", endpoint.shown, endpoint.host());
-        }
-        Ok(endpoint)
+        Ok(Self { addresses: Vec::new(), port, is_secure, authority: authority.clone(), path: path.parse()?, shown })
     }
 
     pub(super) fn host(&self) -> &str {

@@ -9,12 +9,14 @@ pub mod demo;
 mod endpoint;
 mod grpc;
 mod http1;
+mod lane;
 mod load;
 pub mod mock;
 mod opening;
 mod options;
 mod plan;
 mod reflection;
+mod socket;
 mod tls;
 mod worker;
 

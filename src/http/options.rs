@@ -93,7 +93,7 @@ pub struct LoadOptions {
     /// The HTTP method [default: GET, or POST with a body]
     #[arg(short = 'X', long, value_name = "METHOD", env = "STALLTOP_METHOD")]
     pub method: Option<String>,
-    /// A header or gRPC metadata, as 'Name: value' (repeatable)
+    /// A header or gRPC metadata, as 'Name: value' (repeatable). Host is also the name for TLS
     #[arg(
         short = 'H',
         long = "header",
@@ -126,6 +126,9 @@ pub struct LoadOptions {
     /// Accept any TLS certificate
     #[arg(long, env = "STALLTOP_INSECURE", num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL", hide_possible_values = true, value_parser = BoolishValueParser::new())]
     pub insecure: Option<bool>,
+    /// Connect to this Unix socket instead of the URL's host
+    #[arg(long, value_name = "PATH", env = "STALLTOP_UNIX_SOCKET")]
+    pub unix_socket: Option<PathBuf>,
 }
 
 fn header(line: &str) -> Result<(HeaderName, HeaderValue)> {
@@ -176,12 +179,17 @@ impl LoadOptions {
             import_path: [self.import_path, under.import_path].concat(),
             timeout: self.timeout.or(under.timeout),
             insecure: self.insecure.or(under.insecure),
+            unix_socket: self.unix_socket.or(under.unix_socket),
         }
     }
 
     /// Takes its relative paths to start at `folder`.
     pub fn within(mut self, folder: &Path) -> Self {
         self.proto.iter_mut().chain(&mut self.import_path).for_each(|path| *path = folder.join(&path));
+        // A scenario's scratch folder is filled in later, and is absolute.
+        if let Some(path) = self.unix_socket.as_mut().filter(|path| !path.starts_with("{scratch}")) {
+            *path = folder.join(&path);
+        }
         if let Some(path) = self.body.as_ref().and_then(|body| body.strip_prefix('@')) {
             self.body = Some(format!("@{}", folder.join(path).display()));
         }
@@ -213,7 +221,8 @@ impl LoadOptions {
         if urls.is_empty() {
             return Ok(None);
         }
-        let endpoints: Vec<_> = urls.iter().map(|url| Endpoint::resolve(url)).collect::<Result<_>>()?;
+        let endpoint = if self.unix_socket.is_some() { Endpoint::parse } else { Endpoint::resolve };
+        let endpoints: Vec<_> = urls.iter().map(|url| endpoint(url)).collect::<Result<_>>()?;
         let is_http2 = self.http2 == Some(true) || self.grpc.is_some();
         self.check(is_http2)?;
         let body = self.body.as_deref().map(body).transpose()?.unwrap_or_default();
@@ -257,6 +266,7 @@ impl LoadOptions {
             threads: self.threads.map_or(1, NonZeroU32::get).min(connections),
             timeout: self.timeout.map_or(TIMEOUT, |timeout| timeout.0),
             await_server: false,
+            unix_socket: self.unix_socket.clone(),
             method,
             headers,
             body,

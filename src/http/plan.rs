@@ -1,10 +1,12 @@
 //! A load that has been checked and is ready to start.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use hyper::header::USER_AGENT;
+use hyper::header::{HOST, USER_AGENT};
+use hyper::http::uri::Authority;
 use hyper::{HeaderMap, Method};
 
 use super::{Endpoint, grpc};
@@ -54,6 +56,8 @@ pub struct Plan {
     pub timeout: Duration,
     /// The server is still starting, so wait for its port instead of failing.
     pub await_server: bool,
+    /// Every connection goes here, instead of to the host of its URL.
+    pub unix_socket: Option<PathBuf>,
     pub(super) method: Method,
     pub(super) headers: HeaderMap,
     pub(super) body: Bytes,
@@ -88,6 +92,15 @@ impl Plan {
         self.threads.max(self.servers().len() as u32)
     }
 
+    /// The name that TLS asks the server for and checks its certificate against: that of the `Host` header
+    /// if one is given, and otherwise the host of the URL.
+    pub(super) fn tls_name(&self, endpoint: &Endpoint) -> String {
+        match self.headers.get(HOST).and_then(|host| Authority::try_from(host.as_bytes()).ok()) {
+            Some(authority) => authority.host().trim_matches(['[', ']']).into(),
+            None => endpoint.host().into(),
+        }
+    }
+
     pub fn protocol(&self) -> &'static str {
         match (&self.grpc, self.streams) {
             (Some(_), _) => "gRPC",
@@ -118,6 +131,7 @@ impl Plan {
             ("header", Some(headers).filter(|headers| !headers.is_empty())),
             ("body", (!self.body.is_empty()).then(|| format!("{} bytes", self.body.len()))),
             ("grpc", self.grpc.as_ref().map(ToString::to_string)),
+            ("unix-socket", self.unix_socket.as_ref().map(|path| path.display().to_string())),
             ("insecure", self.insecure.then(|| "true".into())),
         ];
         settings.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()

@@ -11,6 +11,7 @@ use super::{Endpoint, Plan, grpc};
 /// The newer first. Their messages are the same.
 const VERSIONS: [&str; 2] = ["v1", "v1alpha"];
 const UNIMPLEMENTED: Status = Status::Grpc(Some(12));
+const NOT_FOUND: Status = Status::Http(404);
 const MAX_FILES: usize = 2000;
 const MAX_REPLY_BYTES: usize = 64 << 20;
 
@@ -52,19 +53,42 @@ struct Service {
     name: String,
 }
 
-async fn ask(plan: &Plan, endpoint: &Endpoint, sender: &mut Sender, question: Question) -> Result<Reply> {
-    for version in VERSIONS {
-        let path = format!("/grpc.reflection.{version}.ServerReflection/ServerReflectionInfo").parse()?;
-        let (template, mut bytes) =
-            (Template::new(plan, endpoint, path, grpc::frame(&question))?, Vec::new());
+/// Where a server may offer reflection, in the order in which to try. A proxy may keep it under the URL's path.
+fn paths(endpoint: &Endpoint) -> Vec<String> {
+    let mut prefixes = vec!["", endpoint.path.path().trim_end_matches('/')];
+    prefixes.dedup();
+    let under = |prefix| {
+        VERSIONS.map(|version| format!("{prefix}/grpc.reflection.{version}.ServerReflection/ServerReflectionInfo"))
+    };
+    prefixes.into_iter().flat_map(under).collect()
+}
+
+/// Leaves only the one of `paths` that worked. Servers and proxies turn down an unknown path in many ways,
+/// so the next is tried after any failure.
+async fn ask(
+    plan: &Plan,
+    endpoint: &Endpoint,
+    sender: &mut Sender,
+    paths: &mut Vec<String>,
+    question: Question,
+) -> Result<Reply> {
+    let mut failure = None;
+    for path in paths.clone() {
+        let template = Template::new(plan, endpoint, path.parse()?, grpc::frame(&question))?;
+        let mut bytes = Vec::new();
         let keep = |data: &[u8]| bytes.extend(data.iter().take(MAX_REPLY_BYTES - bytes.len()));
-        match sender.exchange(&template, keep).await.map_err(|fault| anyhow!(fault.kind()))?.status {
-            Status::Grpc(Some(0)) => return Ok(Reply::decode(bytes.get(5..).unwrap_or_default())?),
-            UNIMPLEMENTED => {}
-            status => bail!("it answered {}", status.name()),
-        }
+        let why = match sender.exchange(&template, keep).await.map(|answer| answer.status) {
+            Ok(Status::Grpc(Some(0))) => {
+                *paths = vec![path];
+                return Ok(Reply::decode(bytes.get(5..).unwrap_or_default())?);
+            }
+            Ok(UNIMPLEMENTED | NOT_FOUND) => continue,
+            Ok(status) => format!("it answered {}", status.name()),
+            Err(fault) => fault.kind().into(),
+        };
+        failure.get_or_insert(why);
     }
-    bail!("the server does not offer it")
+    bail!(failure.unwrap_or("the server does not offer it".into()))
 }
 
 /// The file that defines the service of `call`, and all that it imports.
@@ -75,14 +99,21 @@ pub async fn describe(
     call: &grpc::Call,
 ) -> Result<DescriptorPool> {
     let fail = |why: String| anyhow!("cannot learn {call} by reflection: {why}; add --proto FILE");
-    let mut ask =
-        async |question| ask(plan, endpoint, sender, question).await.map_err(|error| fail(error.to_string()));
+    let mut paths = paths(endpoint);
+    let mut ask = async |question| {
+        ask(plan, endpoint, sender, &mut paths, question).await.map_err(|error| fail(error.to_string()))
+    };
     let Some(first) =
         ask(Question { symbol: Some(call.service.clone()), ..Question::default() }).await?.files
     else {
         let reply = ask(Question { services: Some(String::new()), ..Question::default() }).await?;
-        let known =
-            grpc::list(reply.services.into_iter().flat_map(|list| list.all).map(|service| service.name));
+        let Some(services) = reply.services else {
+            return Err(fail("the server neither describes the service nor lists its own".into()));
+        };
+        if services.all.iter().any(|service| service.name == call.service) {
+            return Err(fail("the server lists the service but does not describe it".into()));
+        }
+        let known = grpc::list(services.all.into_iter().map(|service| service.name));
         bail!("cannot call {call}: there is no such service; the services are {known}");
     };
     let mut files = first.all;

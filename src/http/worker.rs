@@ -1,25 +1,25 @@
-//! One thread of the generator: its connections, and a task for each request that may be in flight.
+//! One thread of the generator: its connections, and the schedule that their lanes share.
 
 use std::cell::Cell;
 use std::io::{self, ErrorKind};
-use std::pin::pin;
 use std::rc::Rc;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use tokio::sync::{Mutex as Queue, Notify, Semaphore, watch};
 use tokio::task::{JoinHandle, spawn_local};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{sleep, timeout};
 
 use super::alarm::Alarm;
-use super::book::Book;
-use super::connection::{Connection, Fault, Sender, connect};
+use super::book::{Book, LaneId};
+use super::connection::{ConnectError, Connection, Sender, connect};
+use super::lane::Lane;
 use super::opening::Route;
 use super::plan::Pace;
 use super::{Plan, now};
 use crate::model::Nanos;
 
-const RECONNECT_DELAY: Duration = Duration::from_millis(50);
+pub const RECONNECT_DELAY: Duration = Duration::from_millis(50);
 /// More at once would overflow a server's backlog, and each dropped SYN costs a second.
 const HANDSHAKES: usize = 64;
 /// A request may leave this long before it is due, so that the time a timer takes to wake its
@@ -31,9 +31,11 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 pub struct Worker {
-    plan: Arc<Plan>,
+    pub plan: Arc<Plan>,
     routes: Vec<Route>,
-    book: Arc<Mutex<Book>>,
+    pub book: Arc<Mutex<Book>>,
+    /// A server has sent more replies than it got requests, so no connection of HTTP/1.1 is used twice.
+    pub saw_unasked_reply: Cell<bool>,
     pace: Cell<Pace>,
     /// Free lanes line up here for the next request that falls due.
     turn: Queue<Alarm>,
@@ -42,12 +44,41 @@ pub struct Worker {
 }
 
 /// A place for one connection, which is filled again whenever that closes.
-struct Link {
+#[derive(Default)]
+pub struct Link {
     /// Among those of all threads.
     number: u32,
     /// The HTTP/2 connection that its lanes share, and how many there have been.
     shared: Queue<Option<Sender>>,
     generation: Cell<u64>,
+    /// The newest generation on which a request has been sent.
+    used_generation: Cell<u64>,
+    /// How many connections in a row the server has closed without taking a request.
+    unused: Cell<u32>,
+}
+
+impl Link {
+    /// Whether the request that is about to be sent is the first on its connection.
+    pub fn take_first_request(&self, generation: u64) -> bool {
+        let is_first = generation > self.used_generation.get();
+        if is_first {
+            self.used_generation.set(generation);
+        }
+        is_first
+    }
+
+    pub fn count_unused(&self) {
+        self.unused.set(self.unused.get().saturating_add(1));
+    }
+
+    pub fn reset_unused(&self) {
+        self.unused.set(0);
+    }
+
+    /// A server may close a connection that was idle since it was opened, but not the next one too.
+    pub fn is_turned_away(&self) -> bool {
+        self.unused.get() >= 2
+    }
 }
 
 impl Worker {
@@ -57,6 +88,7 @@ impl Worker {
             plan,
             routes,
             book,
+            saw_unasked_reply: Cell::new(false),
             turn: Queue::new(Alarm::new()?),
             pace_changed: Notify::new(),
             handshakes: Semaphore::new(HANDSHAKES),
@@ -66,6 +98,7 @@ impl Worker {
     /// Keeps its share of the connections going, until there are to be none and the last request has ended.
     pub async fn run(self: Rc<Self>, thread: u32, mut pace: watch::Receiver<Pace>) {
         let mut links: Vec<(std::rc::Weak<Link>, Vec<JoinHandle<()>>)> = Vec::new();
+        let mut lanes_started = 0;
         loop {
             self.pace.set(*pace.borrow_and_update());
             self.pace_changed.notify_waiters();
@@ -74,12 +107,13 @@ impl Worker {
                 links.resize_with(links.len().max(at + 1), Default::default);
                 // Lanes that were dismissed may not have noticed yet, and then just carry on.
                 let (known, lanes) = &mut links[at];
-                let fresh = || Rc::new(Link { number, shared: Queue::default(), generation: Cell::new(0) });
+                let fresh = || Rc::new(Link { number, ..Link::default() });
                 let link = known.upgrade().unwrap_or_else(fresh);
                 *known = Rc::downgrade(&link);
                 lanes.retain(|lane| !lane.is_finished());
                 lanes.resize_with(self.plan.streams.unwrap_or(1) as usize, || {
-                    spawn_local(self.clone().lane(link.clone()))
+                    lanes_started += 1;
+                    spawn_local(Lane::new(LaneId(lanes_started), self.clone(), link.clone()).run())
                 });
             }
             if self.pace.get().connections == 0 || pace.changed().await.is_err() {
@@ -91,16 +125,31 @@ impl Worker {
         }
     }
 
-    fn wants(&self, link: &Link) -> bool {
+    pub fn wants(&self, link: &Link) -> bool {
         link.number < self.pace.get().connections
     }
 
-    fn route(&self, link: &Link) -> &Route {
+    pub fn has_rate(&self) -> bool {
+        self.pace.get().rate.is_some()
+    }
+
+    /// Whether `link` may pause without making a request wait. At a set rate, the other links must take its turns.
+    pub fn can_spare(&self, link: &Link) -> bool {
+        let threads = self.plan.threads;
+        !self.has_rate() || link.number < threads && link.number + threads < self.pace.get().connections
+    }
+
+    /// The links of one server begin at different URLs.
+    pub fn first_template(&self, link: &Link) -> usize {
+        link.number as usize / self.routes.len()
+    }
+
+    pub fn route(&self, link: &Link) -> &Route {
         &self.routes[link.number as usize % self.routes.len()]
     }
 
     /// Waits for the next request to fall due, and returns when that was. `None` if the link is dismissed first.
-    async fn claim(&self, link: &Link) -> Option<Nanos> {
+    pub async fn claim(&self, link: &Link) -> Option<Nanos> {
         let mut alarm = self.turn.lock().await;
         while self.wants(link) {
             let claim = lock(&self.book).claim(now() + LEAD);
@@ -116,7 +165,7 @@ impl Worker {
     }
 
     /// A connection newer than that of the generation `stale`, and its own generation.
-    async fn open(&self, link: &Link, stale: u64) -> Option<(Sender, u64)> {
+    pub async fn open(&self, link: &Link, stale: u64) -> Option<(Sender, u64)> {
         let mut shared = link.shared.lock().await;
         if let Some(sender) =
             shared.as_ref().filter(|_| link.generation.get() > stale).and_then(Sender::share)
@@ -124,10 +173,13 @@ impl Worker {
             return Some((sender, link.generation.get()));
         }
         *shared = None;
+        if link.is_turned_away() {
+            sleep(RECONNECT_DELAY).await;
+        }
         let permit = self.handshakes.acquire().await.ok().filter(|_| self.wants(link))?;
         let connected = timeout(self.plan.timeout, Box::pin(connect(&self.plan, &self.route(link).0))).await;
         drop(permit);
-        match connected.unwrap_or_else(|_| Err(ErrorKind::TimedOut.into())) {
+        match connected.unwrap_or_else(|_| Err(ConnectError::Socket(ErrorKind::TimedOut.into()))) {
             Ok(Connection { sender, driver, .. }) => {
                 let book = self.book.clone();
                 spawn_local(async move {
@@ -140,69 +192,11 @@ impl Worker {
                 Some((sender, link.generation.get()))
             }
             Err(error) => {
-                lock(&self.book).fail(match error.kind() {
-                    ErrorKind::TimedOut => "connect timeout",
-                    ErrorKind::InvalidData => "TLS",
-                    ErrorKind::AddrNotAvailable => "no free port",
-                    _ if error.raw_os_error() == Some(libc::EMFILE) => "no free descriptor",
-                    _ => "connect",
-                });
+                lock(&self.book).fail(error.kind());
                 sleep(RECONNECT_DELAY).await;
                 None
             }
         }
     }
 
-    /// Sends one request after another.
-    async fn lane(self: Rc<Self>, link: Rc<Link>) {
-        let templates = &self.route(&link).1;
-        let mut round = link.number as usize / self.routes.len();
-        let (mut sender, mut generation, mut due, mut was_declined) = (None, 0, None, false);
-        let mut was_answered = false;
-        // Moving one timer on is far cheaper than making one for each request.
-        let mut deadline = pin!(sleep(self.plan.timeout));
-        while self.wants(&link) {
-            let Some(current) = &mut sender else {
-                if let Some(opened) = self.open(&link, generation).await {
-                    (sender, generation) = (Some(opened.0), opened.1);
-                }
-                continue;
-            };
-            if due.is_none() && self.pace.get().rate.is_some() {
-                due = self.claim(&link).await;
-                continue;
-            }
-            deadline.as_mut().reset(Instant::now() + self.plan.timeout);
-            let sent = now();
-            lock(&self.book).send(sent);
-            let result = tokio::select! {
-                biased;
-                result = current.exchange(&templates[round % templates.len()], |_| ()) => result.map(Some),
-                () = &mut deadline => Ok(None),
-            };
-            // A server may close a connection between requests, but not each one before its first.
-            if result.is_err_and(|fault| fault == Fault::Declined) && !was_declined {
-                lock(&self.book).recall(now());
-                (sender, was_declined) = (None, true);
-                continue;
-            }
-            match result {
-                Ok(answer) => {
-                    lock(&self.book).end(answer, due, sent, now());
-                    was_answered = true;
-                    // In HTTP/1.1, closing is the only way to give up on a request.
-                    sender.take_if(|_| answer.is_none() && self.plan.streams.is_none());
-                }
-                Err(fault) => {
-                    lock(&self.book).lose(fault.kind(), now());
-                    sender.take_if(|_| fault != Fault::Reset);
-                    // A server that drops every connection is not hammered.
-                    if !std::mem::take(&mut was_answered) && sender.is_none() {
-                        sleep(RECONNECT_DELAY).await;
-                    }
-                }
-            }
-            (round, due, was_declined) = (round + 1, None, false);
-        }
-    }
 }

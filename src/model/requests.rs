@@ -6,11 +6,15 @@ use super::{Figure, Format, Histogram, Nanos, Pid, Text};
 
 /// Above this share of the time, a thread has nothing in reserve.
 const BUSY: f64 = 0.9;
+/// A cause must account for this share of the time or of the backlog to be named.
+const MOST: f64 = 0.8;
+/// A request that takes this many times as long as the median has met a pause.
+const PAUSE: f64 = 10.0;
 const MAX_BACKENDS: usize = 256;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Requests {
-    /// Of every request that was answered or timed out, from when it was due.
+    /// Of every request that was answered, timed out or was still waiting at the end, from when it was due.
     pub latency: Histogram,
     /// The same from when it was sent. Empty in a closed loop, where the two are one.
     pub service: Histogram,
@@ -43,6 +47,11 @@ fn sum(counts: &BTreeMap<Text, u64>) -> u64 {
     counts.values().fold(0, |sum, count| sum.saturating_add(*count))
 }
 
+/// Whether a kind of error is an answer.
+fn is_status(kind: &Text) -> bool {
+    kind.starts_with("status ") || kind.starts_with("grpc ")
+}
+
 /// As in `3 x timeout, 1 x status 503`.
 fn list(counts: &BTreeMap<Text, u64>) -> String {
     let items = counts.iter().map(|(kind, count)| format!("{count} x {kind}"));
@@ -51,6 +60,7 @@ fn list(counts: &BTreeMap<Text, u64>) -> String {
 
 impl Requests {
     pub const TIMEOUT: &str = "timeout";
+    pub const UNASKED: &str = "unasked reply";
 
     /// Takes in the stretch that follows this one.
     pub fn merge(&mut self, next: &Self) {
@@ -75,8 +85,9 @@ impl Requests {
         self.running += next.running;
         self.queued += next.queued;
         if next.length > Nanos::ZERO {
-            (self.open, self.connections, self.rate) = (next.open, next.connections, next.rate);
+            (self.open, self.connections) = (next.open, next.connections);
         }
+        self.rate = next.rate.or(self.rate);
         self.backends
             .extend(next.backends.iter().take(MAX_BACKENDS.saturating_sub(self.backends.len())).cloned());
     }
@@ -85,9 +96,24 @@ impl Requests {
         sum(&self.errors)
     }
 
+    fn errors_of(&self, kind: &str) -> u64 {
+        self.errors.get(&kind.into()).copied().unwrap_or(0)
+    }
+
     /// With any status.
     pub fn answered(&self) -> u64 {
-        self.latency.count().saturating_sub(self.errors.get(&Self::TIMEOUT.into()).copied().unwrap_or(0))
+        sum(&self.statuses)
+    }
+
+    /// Answered or timed out.
+    pub fn completed(&self) -> u64 {
+        self.answered().saturating_add(self.errors_of(Self::TIMEOUT))
+    }
+
+    /// The requests that were still waiting at the end, to be sent or to be answered. `latency` has only the
+    /// time that they had waited by then.
+    fn unfinished(&self) -> u64 {
+        self.latency.count().saturating_sub(self.completed())
     }
 
     pub fn answered_in_time(&self) -> u64 {
@@ -96,15 +122,15 @@ impl Requests {
 
     /// Answered with a status that is no error.
     pub fn succeeded(&self) -> u64 {
-        let is_answer = |kind: &Text| kind.starts_with("status ") || kind.starts_with("grpc ");
         self.errors
             .iter()
-            .filter(|(kind, _)| is_answer(kind))
+            .filter(|(kind, _)| is_status(kind))
             .fold(self.answered(), |left, (_, count)| left.saturating_sub(*count))
     }
 
     pub fn service_time(&self) -> &Histogram {
-        if self.service.count() > 0 { &self.service } else { &self.latency }
+        let is_closed_loop = self.service.count() == 0 && self.rate.is_none() && self.due == 0;
+        if is_closed_loop { &self.latency } else { &self.service }
     }
 
     pub fn unsent(&self) -> u64 {
@@ -130,6 +156,19 @@ impl Requests {
         self.over_time(self.running.seconds() * 100.0)
     }
 
+    /// What to add after the number of requests, if enough were left at the end to show in p99.9.
+    pub fn leftovers(&self) -> String {
+        let unfinished = self.unfinished();
+        if unfinished > self.latency.count() / 1000 {
+            let how = if self.unsent() >= unfinished { "due but never sent" } else { "unanswered at the end" };
+            format!(", {unfinished} {how} (latency counts their wait)")
+        } else if self.strain().is_some_and(|strain| strain.is_behind) {
+            format!(", {} due but never sent", self.unsent())
+        } else {
+            String::new()
+        }
+    }
+
     pub fn error_list(&self) -> String {
         list(&self.errors)
     }
@@ -140,11 +179,28 @@ impl Requests {
 
     /// The server's pace decides the throughput, and not the generator's or a set rate.
     pub fn is_held_back(&self) -> bool {
-        self.strain().map_or(self.rate.is_none(), |strain| !strain.is_generator)
+        match self.strain() {
+            Some(strain) => !strain.is_generator && (strain.is_behind || self.rate.is_none()),
+            None => self.rate.is_none(),
+        }
     }
 
     /// Why these figures are not those of the load that was asked for, if they are not.
     pub fn strain(&self) -> Option<Strain> {
+        self.shortfall().or_else(|| self.unasked_replies())
+    }
+
+    fn unasked_replies(&self) -> Option<Strain> {
+        (self.errors_of(Self::UNASKED) > 0).then(|| Strain {
+            evidence: "The server sent replies that no request asked for, so from then on each connection carried one request".into(),
+            advice: "Look for a handler that answers twice.",
+            is_generator: false,
+            is_behind: false,
+        })
+    }
+
+    /// The generator did not hold the set rate, or had no CPU time to spare.
+    fn shortfall(&self) -> Option<Strain> {
         let seconds = Some(self.length.seconds()).filter(|&seconds| seconds >= 0.2)?;
         let (running, queued) = (self.running.seconds() / seconds, self.queued.seconds() / seconds);
         let is_generator = running + queued >= BUSY;
@@ -166,16 +222,42 @@ impl Requests {
         };
         let (evidence, advice) = match (is_behind, is_generator) {
             (true, true) => (format!("{behind}, as {cause}"), remedy),
-            (true, false) => (
-                format!(
-                    "{behind}, as all its connections were waiting for the server, so latency grows with the length of the run"
-                ),
-                "Try a lower --rate, or more connections if the server has room.",
-            ),
+            (true, false) => {
+                let (cause, advice) = self.cause_of_backlog(self.unsent() as f64 / due);
+                (format!("{behind}, {cause}"), advice)
+            }
             (false, true) => (format!("The generator may be the limit, not the server: {cause}"), remedy),
             (false, false) => return None,
         };
         Some(Strain { evidence, advice, is_generator, is_behind })
+    }
+
+    /// Why a generator with CPU time to spare left the requests of `backlog_seconds` unsent, and what to do.
+    fn cause_of_backlog(&self, backlog_seconds: f64) -> (String, &'static str) {
+        let service = |percent| self.service_time().percentile(percent).unwrap_or_default();
+        let (typical, longest) = (service(50.0), service(100.0));
+        let in_use = self.flight.seconds() / self.length.seconds() / f64::from(self.connections.max(1));
+        let mut failures = self.errors.clone();
+        failures.retain(|kind, _| !is_status(kind) && **kind != *Self::TIMEOUT);
+        if longest.seconds() >= MOST * backlog_seconds && longest.seconds() > PAUSE * typical.seconds() {
+            let longest = Format::Time.show(longest.0 as f64);
+            (format!("as the server left a request unanswered for {longest}"), "Look for a pause of the server.")
+        } else if in_use >= MOST {
+            (
+                "as all its connections were waiting for the server, so latency grows with the length of the run".into(),
+                "Try a lower --rate, or more connections if the server has room.",
+            )
+        } else if !failures.is_empty() {
+            (
+                format!("while its connections failed ({})", list(&failures)),
+                "Check that the server stays up and takes that many connections.",
+            )
+        } else {
+            (
+                format!("though its connections were waiting for an answer only {:.0}% of the time", in_use * 100.0),
+                "Try a lower --rate, or more connections.",
+            )
+        }
     }
 }
 
@@ -202,6 +284,33 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_backlog_is_blamed_only_on_what_was_seen() {
+        // Of ten seconds at 100 a second over four connections, the last five seconds' requests were not sent.
+        let message = |seconds_in_flight: u64, longest_millis, error: Option<&str>| {
+            let mut requests = Requests {
+                due: 1000,
+                sent: 500,
+                connections: 4,
+                length: Nanos::millis(10_000),
+                flight: Nanos::millis(seconds_in_flight * 1000),
+                errors: error.map(|kind| (kind.into(), 7)).into_iter().collect(),
+                ..Requests::default()
+            };
+            requests.service.record_many(Nanos::millis(2), 499);
+            requests.service.record(Nanos::millis(longest_millis));
+            requests.strain().unwrap().message()
+        };
+        for (found, words) in [
+            (message(40, 80, None), "sent 50 of 100 requests a second, as all its connections were waiting"),
+            (message(20, 5000, Some("timeout")), "left a request unanswered for 5.00 s"),
+            (message(1, 3, Some("connect")), "its connections failed (7 x connect)"),
+            (message(2, 3, Some("status 503")), "waiting for an answer only 5% of the time"),
+        ] {
+            assert!(found.contains(words), "{found}");
+        }
+    }
+
+    #[test]
     fn a_strain_names_the_side_that_could_not_keep_up() {
         let strain = |sent, due, running, queued| {
             let (running, queued) = (Nanos::millis(running), Nanos::millis(queued));
@@ -209,7 +318,6 @@ mod tests {
         };
         assert_eq!((strain(199, 200, 20, 0), strain(90_000, 0, 600, 100)), (None, None));
         for (found, is_generator, words) in [
-            (strain(100, 200, 20, 0), false, "sent 100 of 200 requests a second, as all its connections"),
             (strain(90_000, 10_000_000, 990, 0), true, "fell behind: it sent 90.0k of 10.0M"),
             (strain(90_000, 0, 990, 0), true, "busy 99% of the time. Try more --load-threads"),
             (strain(40_000, 0, 500, 480), true, "waited for a CPU 48%. Give it a core"),

@@ -3,6 +3,7 @@
 use serde_json::json;
 
 use crate::bad_input::refuses;
+use crate::support::server::{free_port, listening, nginx_with};
 use crate::support::{Lab, Level, Process, needs, text, tool};
 
 const ORDER: &str =
@@ -33,6 +34,25 @@ fn the_server_gets_the_message_from_a_proto_file_and_from_reflection() {
         let expected =
             format!("{} x ada 350 1500 north\n{} x  0 0 None\n", paid["requests"], refused["requests"]);
         assert!(seen.ends_with(&format!("\n{expected}")), "{expected} in {seen}");
+    }
+}
+
+#[test]
+fn the_older_reflection_is_tried_when_a_proxy_turns_down_the_newer() {
+    let lab = Lab::new(Level::Own);
+    let Some((_server, load)) = serve(&lab, "reflect") else { return };
+    let backend = load.split(' ').nth(1).unwrap().replace("http:", "grpc:");
+    for status in [404, 403] {
+        let port = free_port();
+        let http = format!(
+            "access_log off; server {{ listen 127.0.0.1:{port} http2;
+                location /grpc.reflection.v1. {{ return {status}; }} location / {{ grpc_pass {backend}; }} }}"
+        );
+        let Some(command) = nginx_with(&lab, "events {}", &http) else { return };
+        let _proxy = listening(lab.spawn(lab.line(&command)), port);
+        let call = format!("--grpc shop.Till/Pay {ORDER}");
+        let paid = lab.json(&format!("load http://127.0.0.1:{port} -c 1 -d 0.3 --timeout 60 --json {call}"));
+        assert_eq!(paid["statuses"], json!({"grpc OK": paid["requests"]}));
     }
 }
 

@@ -51,6 +51,15 @@ fn what_perf_records_here_has_its_names_and_stacks_in_every_form() {
         );
     }
     assert_eq!(lab.profile("file").report["events"], lab.profile("script").report["events"]);
+    let stacks = |file: &str| {
+        let profile = lab.profile(file);
+        assert_eq!(profile.report["notices"], serde_json::json!([]), "{file}");
+        (profile.report["samples"]["total"].clone(), profile.percent(&["main;lookup"]).round())
+    };
+    for fields in ["+misc,+insn,+uregs", "-dso,-period", "comm,tid,ip,sym", "ip,sym"] {
+        lab.shell(&format!("perf script -i file -F {fields} >fields"));
+        assert_eq!(stacks("fields"), stacks("script"), "{fields}");
+    }
     // Another build at the same path must lend it no names.
     lab.build("mix", &["-DSCALE=3"]);
     for file in ["file", "pipe"] {

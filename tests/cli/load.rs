@@ -35,6 +35,12 @@ fn the_count_is_that_of_nginxs_log_in_every_protocol() {
         (&nginx.http2, "--http2 --streams 5", "/3 HTTP/2.0 "),
         (&nginx.secure, "--insecure", "/4 HTTP/1.1 on"),
         (&nginx.secure, "--insecure --http2", "/5 HTTP/2.0 on"),
+        (&nginx.http2, "--http2 --streams 200", "/6 HTTP/2.0 "),
+        (&nginx.http2, "--http2 --streams 100 --body text", "/7 HTTP/2.0 "),
+        (&nginx.by_name, "--insecure --http2 -H Host:shop.test", "/8 HTTP/2.0 on"),
+        (&"http://no-such-host.test/".into(), "--unix-socket http1.sock", "/9 HTTP/1.1 "),
+        (&"http://localhost/".into(), "--unix-socket http2.sock --http2 --streams 60", "/a HTTP/2.0 "),
+        (&"https://localhost/".into(), "--unix-socket secure.sock --insecure", "/b HTTP/1.1 on"),
     ] {
         let report = load(&lab, &format!("{url}{} -d 0.5 -c 4 {options}", &logged[1..2]));
         let requests = report["requests"].as_u64().unwrap() as usize;
@@ -60,6 +66,64 @@ fn a_certificate_must_be_trusted_and_the_protocol_spoken() {
     command.env("SSL_CERT_FILE", "authority.pem");
     let said = text(&lab.spawn(command).finish().stdout);
     assert!(said.contains(" x 200") && said.contains("errors     none"), "{said}");
+}
+
+#[test]
+fn the_host_header_is_the_name_that_tls_asks_for_and_checks() {
+    let lab = Lab::new(Level::Own);
+    let Some(nginx) = Nginx::start(&lab, "access_log off;") else { return };
+    refuses(&lab, &format!("load --insecure {}", nginx.by_name), "no site was asked for", "-H 'Host: NAME'");
+    let trusting = |url: &str, host: &str| {
+        let mut command = lab.stalltop(&format!("load -d 0.3 --timeout 60 {url} -H Host:{host}"));
+        command.env("SSL_CERT_FILE", "authority.pem");
+        let output = lab.spawn(command).finish();
+        text(&[output.stdout, output.stderr].concat())
+    };
+    for (said, words) in [
+        (trusting(&nginx.by_name, "shop.test:443"), "errors     none"),
+        (trusting(&nginx.by_name, "other.test"), "the site other.test was asked for"),
+        (trusting(&nginx.secure, "other.test"), "give a name that the certificate has"),
+    ] {
+        assert!(said.contains(words), "{words} in {said}");
+    }
+}
+
+#[test]
+fn a_unix_socket_is_named_by_a_variable_and_waited_for_when_its_backlog_is_full() {
+    let lab = Lab::new(Level::Own);
+    refuses(&lab, "load --unix-socket absent http://localhost/", "absent: no such file", "check the path");
+    refuses(&lab, "load unix:/run/shop.sock", "Unix socket", "--unix-socket PATH");
+    let Some(_nginx) = Nginx::start(&lab, "access_log off;") else { return };
+    let mut command = lab.stalltop("load --json -d 0.5 -c 60 --timeout 60 http://localhost/");
+    command.env("STALLTOP_UNIX_SOCKET", "http1.sock");
+    let report: Value = serde_json::from_slice(&lab.spawn(command).finish().stdout).unwrap();
+    assert!(number(&report, "/requests") > 0.0 && report["errors"] == 0, "{report}");
+    assert_eq!(report["settings"]["unix-socket"], "http1.sock");
+}
+
+#[test]
+fn a_pause_at_the_end_is_in_the_tail_with_every_request_that_fell_due() {
+    let lab = Lab::new(Level::Own);
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}/", listener.local_addr().unwrap());
+    let server = thread::spawn(move || {
+        // The first connection only looks for the server.
+        let mut stream = listener.incoming().nth(1).unwrap().unwrap();
+        let mut served = 0;
+        while stream.read(&mut [0; 4096]).unwrap_or(0) > 0 {
+            served += 1;
+            if served == 50 {
+                thread::sleep(Duration::from_secs(3));
+            }
+            stream.write_all(b"HTTP/1.1 204 No Content\r\n\r\n").unwrap();
+        }
+        served
+    });
+    let report = load(&lab, &format!("{url} --rate 100 -c 1 -d 2"));
+    assert_eq!(report["requests"], server.join().unwrap());
+    assert!(number(&report, "/latency/count") >= 200.0, "{report}");
+    // The 150 requests after the 50th have waited from 1.5 s down to nothing.
+    assert!(number(&report, "/latency/p90_us") > 1.25e6 && number(&report, "/latency/p50_us") > 0.45e6, "{report}");
 }
 
 #[test]

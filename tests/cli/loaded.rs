@@ -6,7 +6,7 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::bad_input::refuses;
-use crate::support::server::free_port;
+use crate::support::server::{free_port, nginx_with};
 use crate::support::web::Mock;
 use crate::support::{Lab, Level, Terminal, text, works};
 
@@ -48,6 +48,48 @@ fn requests_that_hang_at_the_end_are_timeouts_and_not_missing() {
     let profile = lab.record(&format!("-d 1 -c 3 --timeout 2 --load {} -p {}", mock.url, mock.process.id()));
     assert_eq!(profile.report["load"]["errors_by_kind"], json!({"timeout": 3}));
     assert!(profile.number("/latency/request/p50_us") >= 1.99e6);
+}
+
+#[test]
+fn requests_that_were_never_sent_count_with_their_wait() {
+    let lab = Lab::new(Level::Own);
+    let mock = Mock::start(&lab, "--think-time 400ms");
+    let options = "-d 1 -c 1 --rate 1000 --timeout 60";
+    let profile = lab.record(&format!("{options} --load {} -p {}", mock.url, mock.process.id()));
+    assert_eq!(profile.report["load"]["requests"], mock.stop());
+    assert!(profile.number("/latency/request/count") >= 1000.0, "{}", profile.report);
+    assert!(lab.output("report out.stall").contains("due but never sent (latency counts their wait)"));
+}
+
+#[test]
+fn a_scenario_loads_a_unix_socket_and_counts_the_requests_that_were_never_sent() {
+    let lab = Lab::new(Level::Own);
+    // It answers ten requests a second.
+    let http = "access_log off; limit_req_zone $server_protocol zone=all:1m rate=10r/s;
+        server { listen unix:shop.sock; location / { limit_req zone=all burst=1000; empty_gif; } }";
+    let Some(command) = nginx_with(&lab, "events {}", http) else { return };
+    let scenario = format!(
+        r#"runs = 1
+        warmup = 0
+        duration = 1
+        [[process]]
+        name = "nginx"
+        command = "{command}"
+        ready_url = "http://shop.test/ready"
+        [load]
+        url = "http://shop.test/"
+        unix_socket = "shop.sock"
+        connections = 1
+        rate = 1000
+        timeout = 60"#
+    );
+    fs::write(lab.path("shop.toml"), scenario).unwrap();
+    lab.output("bench shop.toml -o results");
+    lab.shell("cp results/default/run-1/summary.json .");
+    let summary: Value = serde_json::from_slice(&fs::read(lab.path("summary.json")).unwrap()).unwrap();
+    let load = &summary["load"];
+    assert!(load["errors"] == 0 && load["latency"]["count"].as_u64() >= Some(1000), "{load}");
+    assert!((1..500).contains(&load["requests"].as_u64().unwrap()), "{load}");
 }
 
 #[test]

@@ -151,6 +151,7 @@ struct LoadTable {
     import_path: Vec<PathBuf>,
     timeout: Option<Span>,
     insecure: Option<bool>,
+    unix_socket: Option<PathBuf>,
 }
 
 #[derive(Deserialize)]
@@ -206,6 +207,7 @@ impl LoadTable {
             import_path,
             timeout,
             insecure,
+            unix_socket,
         } = self;
         let [urls, headers] = [url, headers].map(|words| words.map(Words::list).unwrap_or_default());
         let options = LoadOptions {
@@ -222,6 +224,7 @@ impl LoadTable {
             import_path,
             timeout,
             insecure,
+            unix_socket,
         };
         Load { urls, cpus, options: options.within(folder) }
     }

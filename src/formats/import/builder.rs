@@ -5,16 +5,15 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use rustc_hash::FxHashMap;
 
+use super::hybrid;
+use super::limits::{MAX_DEPTH, MAX_EVENTS, MAX_FRAMES_READ, Size};
 use crate::model::{
     Access, Activity, Basis, Entry, FrameId, Function, Id, Interval, Labels, Location, Meta, Nanos, Pid,
     Recorder, Recording, Sampler, Series, SeriesId, StackId, Stat, Task, TaskId, TaskKey, Text, Tid, Track,
     Unit,
 };
 
-pub const MAX_DEPTH: usize = 16_384;
-/// Of samples, and of the distinct beginnings of stacks.
-const MAX_ROWS: usize = 50_000_000;
-const MAX_EVENTS: usize = 256;
+const MAX_EVENT_NAME: usize = 4096;
 /// A file's time is cut into about this many intervals.
 const INTERVALS: u64 = 80;
 /// A century. It keeps arithmetic on times clear of overflow.
@@ -38,7 +37,12 @@ pub struct Import {
     pub lost: u64,
     /// Otherwise the number of samples follows their rate, and says nothing of cycles or time.
     has_periods: bool,
+    /// Readers add the places and names that they hold themselves.
+    pub size: Size,
+    frames_read: usize,
     samples: Vec<Sample>,
+    /// The weight of each series.
+    totals: [f64; MAX_EVENTS],
     tasks: FxHashMap<(Tid, Text), TaskId>,
 }
 
@@ -61,7 +65,10 @@ impl Import {
             length: Nanos::ZERO,
             lost: 0,
             has_periods: true,
+            size: Size::default(),
+            frames_read: 0,
             samples: Vec::new(),
+            totals: [0.0; MAX_EVENTS],
             tasks: FxHashMap::default(),
         }
     }
@@ -71,6 +78,7 @@ impl Import {
     }
 
     pub fn series(&mut self, name: &str, unit: Unit) -> Result<SeriesId> {
+        ensure!(name.len() <= MAX_EVENT_NAME, "an event's name is over {MAX_EVENT_NAME} bytes long; check that it is a profile");
         let series = self.recorder.series(Series::new(name, unit, Basis::Samples));
         ensure!(series.index() < MAX_EVENTS, "it has more than {MAX_EVENTS} events; record fewer");
         Ok(series)
@@ -91,7 +99,10 @@ impl Import {
     pub fn task(&mut self, pid: Pid, tid: Tid, name: Text) -> TaskId {
         let key = TaskKey { tid, start: Nanos(self.tasks.len() as u64) };
         let task = |(_, name): &(Tid, Text)| Task { key, pid, name: name.clone(), end: None, last_cpu: None };
-        *self.tasks.entry((tid, name)).or_insert_with_key(|new| self.recorder.add_task(task(new)))
+        *self.tasks.entry((tid, name)).or_insert_with_key(|new| {
+            self.size.name_bytes += new.1.len();
+            self.recorder.add_task(task(new))
+        })
     }
 
     /// For a file that does not tell threads apart.
@@ -100,8 +111,13 @@ impl Import {
     }
 
     pub fn frame(&mut self, function: Function) -> FrameId {
+        let bytes = function.name.len() + function.module.len();
         let function = self.recorder.function(function);
-        self.recorder.frame(Location::Named(function)).0
+        let (frame, is_new) = self.recorder.frame(Location::Named(function));
+        if is_new {
+            self.size.name_bytes += bytes;
+        }
+        frame
     }
 
     pub fn check_depth(&self, depth: usize) -> Result<()> {
@@ -109,11 +125,33 @@ impl Import {
             depth <= MAX_DEPTH,
             "a stack is more than {MAX_DEPTH} frames deep; record with a limit on depth"
         );
+        Ok(())
+    }
+
+    pub fn check_size(&mut self) -> Result<()> {
+        self.size.samples = self.samples.len();
+        self.size.functions = self.recorder.recording().functions.len();
+        self.size.threads = self.tasks.len();
+        self.size.check()
+    }
+
+    pub fn count_frames_read(&mut self, count: usize) -> Result<()> {
+        self.frames_read += count;
         ensure!(
-            self.recorder.recording().stacks.len() < MAX_ROWS,
-            "it has more than {MAX_ROWS} distinct frames; record less"
+            self.frames_read <= MAX_FRAMES_READ,
+            "its stacks have more than {MAX_FRAMES_READ} frames in all; record less"
         );
         Ok(())
+    }
+
+    /// The stack in which `caller` calls `frame`.
+    pub fn call(&mut self, caller: Option<StackId>, frame: FrameId) -> StackId {
+        let known = self.recorder.recording().stacks.len();
+        let stack = self.recorder.stack(caller, frame);
+        if stack.index() == known {
+            self.size.nodes += self.recorder.recording().frames[frame].functions.len();
+        }
+        stack
     }
 
     /// `frames` begin at the root.
@@ -122,18 +160,22 @@ impl Import {
         for frame in frames {
             depth += self.recorder.recording().frames[frame].functions.len();
             self.check_depth(depth)?;
-            stack = Some(self.recorder.stack(stack, frame));
+            stack = Some(self.call(stack, frame));
         }
+        self.count_frames_read(depth)?;
+        self.check_size()?;
         Ok(stack.unwrap_or_else(|| {
             let unknown = self.frame(super::frames::function("[unknown]", None));
-            self.recorder.stack(None, unknown)
+            self.call(None, unknown)
         }))
     }
 
     pub fn add(&mut self, sample: Sample) -> Result<()> {
-        ensure!(self.samples.len() < MAX_ROWS, "it has more than {MAX_ROWS} samples; record less");
+        let total = &mut self.totals[sample.series.index()];
+        *total += sample.weight;
+        ensure!(*total <= u64::MAX as f64, "its counts add up to more than 64 bits hold; use a larger unit");
         self.samples.push(sample);
-        Ok(())
+        self.check_size()
     }
 
     /// Empty intervals that cover the samples, and which of them a time is in.
@@ -157,6 +199,10 @@ impl Import {
 
     pub fn finish(mut self) -> Recording {
         let mut series = std::mem::take(self.recorder.series_mut());
+        let places = hybrid::merge(&mut series, |at| self.totals[at] > 0.0);
+        for sample in &mut self.samples {
+            sample.series = SeriesId::from_index(places[sample.series.index()]);
+        }
         let mut sums = vec![(0.0, false); series.len()];
         for sample in &self.samples {
             let sum = &mut sums[sample.series.index()];

@@ -6,7 +6,7 @@ use anyhow::Result;
 use rustc_hash::FxHashMap;
 
 use super::builder::{Import, Sample};
-use super::frames;
+use super::{HEAD_BYTES, frames};
 use super::lines::{self, Line};
 use crate::model::{FrameId, Series, StackId, Unit};
 
@@ -23,13 +23,57 @@ fn is_idle(line: &[u8]) -> bool {
     line.is_empty() || line.starts_with(b"#")
 }
 
+/// The lines of `head` that are neither blank nor comments, but for a last one that may be cut.
+fn content_lines(head: &str) -> Vec<&str> {
+    let whole = if head.len() < HEAD_BYTES as usize { head } else { head.rsplit_once('\n').unwrap_or_default().0 };
+    whole.lines().map(str::trim_end).filter(|line| !is_idle(line.trim_start().as_bytes())).collect()
+}
+
 /// A name may end in a number, but not every name in a file does.
-fn has_two_counts(head: &str) -> bool {
-    let whole_lines =
-        head.rsplit_once('\n').map_or("", |split| split.0).lines().map(|line| line.trim().as_bytes());
-    let has_two = |line| split_count(line).and_then(|(rest, _)| split_count(rest)).is_some();
-    let lines = Vec::from_iter(whole_lines.filter(|line| !is_idle(line)));
-    lines.len() > 1 && lines.into_iter().all(has_two)
+fn has_two_counts(lines: &[&str]) -> bool {
+    let has_two = |line: &&str| split_count(line.trim().as_bytes()).and_then(|(rest, _)| split_count(rest)).is_some();
+    lines.len() > 1 && lines.iter().all(has_two)
+}
+
+/// A line of a log has quoted text or a time of day where a stack has the name of a thread or a function.
+fn is_from_log(root: &str) -> bool {
+    let is_clock = |word: &str| {
+        let parts = Vec::from_iter(word.split(':'));
+        parts.len() > 2 && parts[1].len() == 2 && parts[1].bytes().all(|byte| byte.is_ascii_digit())
+    };
+    root.contains("\" ") || root.split_whitespace().any(is_clock)
+}
+
+/// Whether a stack of one frame is the name of a function or a thread, and not a sentence or a table's row.
+fn is_lone_frame(name: &str) -> bool {
+    let words = Vec::from_iter(name.split(' '));
+    let has_signature = name.contains("::") || name.ends_with([')', '>', ']']);
+    words[0].contains(|letter: char| letter.is_alphabetic() || letter == '_')
+        && !name.ends_with([':', '=', ','])
+        && !name.contains('\t')
+        && !words.contains(&"")
+        && (words.len() <= 2 || has_signature)
+}
+
+/// Much text has lines that end in a number. So at least half of the lines must be stacks, and all of them
+/// if no stack has a second frame.
+pub fn is_one(head: &str) -> bool {
+    let lines = content_lines(head);
+    let counts = if has_two_counts(&lines) { 2 } else { 1 };
+    let stack_of = |line| {
+        let stack = (0..counts).try_fold(str::as_bytes(line), |rest, _| Some(split_count(rest)?.0))?;
+        str::from_utf8(stack).ok()
+    };
+    let stacks = Vec::from_iter(lines.iter().copied().filter_map(stack_of));
+    let roots = Vec::from_iter(stacks.iter().filter_map(|stack| Some(stack.split_once(';')?.0)));
+    let is_stack = |stack: &str| match stack.split_once(';') {
+        Some((root, _)) => !is_from_log(root) && stack.contains(char::is_alphabetic),
+        // py-spy writes a count alone for samples that had no stack.
+        None if stack.is_empty() => !roots.is_empty(),
+        None => roots.contains(&stack) || is_lone_frame(stack) && !is_from_log(stack),
+    };
+    let good = stacks.iter().filter(|stack| is_stack(stack)).count();
+    if roots.is_empty() { good == lines.len() } else { good * 2 >= lines.len() }
 }
 
 #[derive(Default)]
@@ -48,18 +92,23 @@ impl Stacks {
             .truncate(self.ends.partition_point(|end| end.0 < shared.min(text.len()).min(self.last.len())));
         let from = self.ends.last().map_or(0, |end| end.0 + 1);
         let mut start = from;
+        let mut frames_read = 0;
         for end in memchr::memchr_iter(b';', &text[from..]).map(|at| from + at).chain([text.len()]) {
+            frames_read += 1;
             let name = text[std::mem::replace(&mut start, end + 1)..end].trim_ascii();
-            if name.is_empty() {
+            // BCC's tools put a dash between the user's frames and the kernel's.
+            if name.is_empty() || name == b"-" {
                 continue;
             }
             let frame = self.frames.get(name).copied().unwrap_or_else(|| {
                 let frame = import.frame(frames::function(&String::from_utf8_lossy(name), None));
                 *self.frames.entry(name.into()).or_insert(frame)
             });
-            self.ends.push((end, import.recorder.stack(self.ends.last().map(|end| end.1), frame)));
+            self.ends.push((end, import.call(self.ends.last().map(|end| end.1), frame)));
             import.check_depth(self.ends.len())?;
         }
+        import.count_frames_read(frames_read)?;
+        import.check_size()?;
         text.clone_into(&mut self.last);
         Ok(self.ends.last().map(|end| end.1))
     }
@@ -67,7 +116,7 @@ impl Stacks {
 
 pub fn read(head: &str, input: &mut dyn BufRead, import: &mut Import) -> Result<()> {
     let mut columns = vec![import.series(Series::SAMPLES, Unit::Count)?];
-    if has_two_counts(head) {
+    if has_two_counts(&content_lines(head)) {
         columns.push(import.series("before", Unit::Count)?);
         import
             .notice("each line has two counts; the second is shown, and the first is the event named before");

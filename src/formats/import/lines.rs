@@ -8,11 +8,15 @@ use super::UNKNOWN;
 use super::builder::Import;
 
 const MAX_LINE_BYTES: u64 = 16 << 20;
+const MAX_LINES: u64 = 64_000_000;
+/// Of blank lines, comments and bad lines in a row.
+const MAX_GAP_BYTES: usize = 256 << 20;
 /// Bad lines that are quoted, and those whose number is given after them.
 const QUOTED: usize = 5;
 const NUMBERED: usize = 100;
-/// After so many bad lines and no good one, the rest is not looked at.
-const PATIENCE: usize = 100;
+const QUOTED_BYTES: usize = 60;
+/// Once there are so many more bad lines than good ones, the rest is not looked at.
+const MAX_EXCESS: u64 = 10_000;
 
 pub enum Line {
     Good,
@@ -22,53 +26,81 @@ pub enum Line {
     Bad(&'static str),
 }
 
+/// The lines that could not be read.
+#[derive(Default)]
+struct Rejects {
+    count: u64,
+    quotes: Vec<String>,
+    numbers: Vec<String>,
+}
+
+impl Rejects {
+    fn add(&mut self, number: u64, line: &[u8], why: &str) {
+        self.count += 1;
+        if self.quotes.len() < QUOTED {
+            let end = String::from_utf8_lossy(line[line.len().saturating_sub(QUOTED_BYTES)..].trim_ascii());
+            let ellipsis = if line.len() > QUOTED_BYTES { "…" } else { "" };
+            self.quotes.push(format!("line {number} was left out, as {why}: {ellipsis}{end}"));
+        } else if self.numbers.len() < NUMBERED {
+            self.numbers.push(number.to_string());
+        }
+    }
+
+    fn report(self, import: &mut Import) {
+        let more = self.count - self.quotes.len() as u64;
+        for quote in self.quotes {
+            import.notice(quote);
+        }
+        if more > 0 {
+            let rest = if more > NUMBERED as u64 { " and later ones" } else { "" };
+            import.notice(format!("{more} more lines were left out: {}{rest}", self.numbers.join(", ")));
+        }
+    }
+}
+
 /// `read` is given each line without the white space at its end.
 pub fn each(
     input: &mut dyn BufRead,
     import: &mut Import,
     mut read: impl FnMut(&[u8], &mut Import) -> Result<Line>,
 ) -> Result<()> {
-    let (mut line, mut good, mut bad, mut quotes, mut numbers) = (Vec::new(), 0, 0, Vec::new(), Vec::new());
+    let mut line = Vec::new();
+    let mut rejects = Rejects::default();
+    let mut good = 0;
+    let mut bytes_without_sample = 0;
     for number in 1_u64.. {
         line.clear();
-        if input.take(MAX_LINE_BYTES + 1).read_until(b'\n', &mut line)? == 0 || good == 0 && bad >= PATIENCE {
+        let length = input.take(MAX_LINE_BYTES + 1).read_until(b'\n', &mut line)?;
+        if length == 0 {
             break;
         }
+        ensure!(number <= MAX_LINES, "it has more than {MAX_LINES} lines; record less");
         ensure!(
-            line.len() as u64 <= MAX_LINE_BYTES,
+            length as u64 <= MAX_LINE_BYTES,
             "line {number} is longer than {} MiB; check that it is a profile",
             MAX_LINE_BYTES >> 20
         );
-        ensure!(
-            number > 1 || line.ends_with(b"\n") || !line.trim_ascii_end().contains(&b'\r'),
-            "its lines end in a carriage return alone; convert it with tr '\\r' '\\n'"
-        );
         let line = line.trim_ascii_end();
+        bytes_without_sample += length;
         match read(line, import).map_err(|error| anyhow!("line {number}: {error}"))? {
-            Line::Good => good += 1,
-            Line::Idle => {}
-            Line::Bad(why) => {
-                bad += 1;
-                if quotes.len() < QUOTED {
-                    let end = String::from_utf8_lossy(line[line.len().saturating_sub(60)..].trim_ascii());
-                    quotes.push(format!(
-                        "line {number} was left out, as {why}: {}{end}",
-                        if line.len() > 60 { "…" } else { "" }
-                    ));
-                } else if numbers.len() < NUMBERED {
-                    numbers.push(number.to_string());
-                }
+            Line::Good => {
+                good += 1;
+                bytes_without_sample = 0;
             }
+            Line::Idle => {}
+            Line::Bad(why) => rejects.add(number, line, why),
         }
+        ensure!(rejects.count <= good + MAX_EXCESS, UNKNOWN);
+        ensure!(
+            bytes_without_sample <= MAX_GAP_BYTES,
+            "the {} MiB before line {number} hold no sample; check that it is a profile",
+            MAX_GAP_BYTES >> 20
+        );
     }
-    if good == 0 && bad == 0 {
-        bail!("it has only blank lines and comments; record a busier target");
+    if good == 0 && rejects.count == 0 {
+        bail!("it has no samples, only blank lines and comments; check the command that wrote it");
     }
-    ensure!(bad <= QUOTED.max(good) && good > 0, UNKNOWN);
-    quotes.into_iter().for_each(|quote| import.notice(quote));
-    if bad > QUOTED {
-        let rest = if bad > QUOTED + NUMBERED { " and later ones" } else { "" };
-        import.notice(format!("{} more lines were left out: {}{rest}", bad - QUOTED, numbers.join(", ")));
-    }
+    ensure!(rejects.count <= good.max(QUOTED as u64) && good > 0, UNKNOWN);
+    rejects.report(import);
     Ok(())
 }

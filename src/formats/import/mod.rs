@@ -2,7 +2,10 @@
 
 mod builder;
 mod folded;
+mod foreign;
 mod frames;
+mod hybrid;
+mod limits;
 mod lines;
 mod perf_data;
 mod perf_script;
@@ -19,12 +22,11 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::read::MultiGzDecoder;
 
 use self::builder::Import;
+use self::limits::MAX_BYTES;
 use super::{shown, snapshot};
 use crate::model::Recording;
 use crate::sys;
 
-/// Of a file, and of what it unpacks to.
-const MAX_BYTES: u64 = 4 << 30;
 const HEAD_BYTES: u64 = 64 << 10;
 const BUFFER_BYTES: usize = 256 << 10;
 const GZIP: &[u8] = &[0x1f, 0x8b];
@@ -51,7 +53,11 @@ fn explain(error: &io::Error) -> String {
         ErrorKind::InvalidInput | ErrorKind::InvalidData => {
             format!("the file is damaged ({error}); copy or record it again")
         }
-        _ => format!("{}; check the path", sys::describe(error)),
+        ErrorKind::NotFound | ErrorKind::NotADirectory | ErrorKind::IsADirectory | ErrorKind::InvalidFilename => {
+            format!("{}; check the path", sys::describe(error))
+        }
+        ErrorKind::PermissionDenied => format!("{}; check who owns it", sys::describe(error)),
+        _ => sys::describe(error),
     }
 }
 
@@ -72,21 +78,24 @@ fn read_text(input: Input, import: &mut Import) -> Result<()> {
     let decoded = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(input);
     let (head, input) = peek(Box::new(decoded))?;
     let (head, mut input) = (String::from_utf8_lossy(&head), BufReader::with_capacity(BUFFER_BYTES, input));
+    foreign::refuse_text(&head)?;
+    let has_returns_alone = !head.contains('\n') && head.trim_end().contains('\r');
     match head.trim_start().strip_prefix('{') {
         Some(rest) if rest.trim_start().starts_with('"') => stackprof::read(&mut input, import),
-        _ if perf_script::is_one(&head) => perf_script::read(&mut input, import),
-        _ => folded::read(&head, &mut input, import),
+        _ if has_returns_alone => bail!("its lines end in a carriage return alone; convert it with tr '\\r' '\\n'"),
+        _ if perf_script::is_one(&head) => perf_script::read(&head, &mut input, import),
+        _ if folded::is_one(&head) => folded::read(&head, &mut input, import),
+        _ => bail!(UNKNOWN),
     }
 }
 
 /// `name` is what to call it, and `written` when it was last changed.
 fn read(input: Input, name: &str, written: SystemTime) -> Result<Recording> {
-    let (head, mut input) = match peek(input)? {
-        (head, input) if head.starts_with(GZIP) => {
-            peek(Box::new(Capped(MultiGzDecoder::new(input), MAX_BYTES)))?
-        }
-        (head, input) => (head, Box::new(Capped(input, MAX_BYTES)) as Input),
-    };
+    let (head, input) = peek(input)?;
+    let is_gzipped = head.starts_with(GZIP);
+    let input: Input = if is_gzipped { Box::new(MultiGzDecoder::new(input)) } else { input };
+    let (head, mut input) = peek(Box::new(Capped(input, MAX_BYTES)))?;
+    foreign::refuse_binary(&head)?;
     let mut import = Import::new(name);
     match &head[..] {
         [] => bail!("it is empty; make a snapshot with stalltop record"),
@@ -96,8 +105,9 @@ fn read(input: Input, name: &str, written: SystemTime) -> Result<Recording> {
                 other => anyhow!("{other}"),
             });
         }
-        _ if perf_data::is_one(&head) => perf_data::read(&mut input, written, &mut import)?,
-        _ if is_binary(&head) => pprof::read(&head, &mut input, &mut import)?,
+        _ if perf_data::is_one(&head) => perf_data::read(&mut input, is_gzipped, written, &mut import)?,
+        _ if is_binary(&head) && pprof::is_one(&head) => pprof::read(&mut input, &mut import)?,
+        _ if is_binary(&head) => bail!(UNKNOWN),
         _ => read_text(input, &mut import)?,
     }
     Ok(import.finish())

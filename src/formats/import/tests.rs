@@ -8,7 +8,7 @@ use crate::analysis::{Comparison, Matcher, Norm, Scope};
 use crate::formats::{Export, diff, json};
 use crate::model::fixture::Fixture;
 
-fn import(bytes: &[u8]) -> Result<Recording> {
+pub fn import(bytes: &[u8]) -> Result<Recording> {
     read(Box::new(bytes), "test", SystemTime::UNIX_EPOCH)
 }
 
@@ -19,7 +19,7 @@ fn export(recording: &Recording, format: Export) -> Vec<u8> {
 }
 
 #[track_caller]
-fn folded(bytes: impl AsRef<[u8]>) -> String {
+pub fn folded(bytes: impl AsRef<[u8]>) -> String {
     String::from_utf8(export(&import(bytes.as_ref()).unwrap(), Export::Folded)).unwrap()
 }
 
@@ -147,8 +147,8 @@ fn a_line_that_cannot_be_read_is_named() {
     let notices = |text: &str| {
         Vec::from_iter(import(text.as_bytes()).unwrap().meta.notices.iter().map(ToString::to_string))
     };
-    assert_eq!(notices("a 1\n\nb -2\nc 3"), ["line 3 was left out, as it does not end in a count: b -2"]);
-    assert_eq!(notices(&"a 1\nb nan\n".repeat(7)).last().unwrap(), "2 more lines were left out: 12, 14");
+    assert_eq!(notices("a;b 1\n\nb -2\nc 3"), ["line 3 was left out, as it does not end in a count: b -2"]);
+    assert_eq!(notices(&"a;b 1\nb nan\n".repeat(7)).last().unwrap(), "2 more lines were left out: 12, 14");
     assert_eq!(
         notices(&format!("{SCRIPT}Warning: lost\n")),
         ["line 8 was left out, as it is neither a sample nor one of its frames: Warning: lost"]
@@ -161,8 +161,8 @@ fn what_is_unknown_cut_or_too_large_is_refused() {
     let pipe = perf_data(&[[1, 1]]);
     for (file, why) in [
         ("Dear reader,\nthis is no profile.\n".into(), "it is no snapshot"),
-        (r#"{"traceEvents": []}"#.into(), "it is no snapshot"),
-        (b"\x7fELF\x02\x01\x01\0\0\0\0\0".to_vec(), "it is no snapshot"),
+        (r#"{"name": []}"#.into(), "it is no snapshot"),
+        (b"\x01\x02\x01\x01\0\0\0\0\0".to_vec(), "it is no snapshot"),
         ("# nothing\n".into(), "only blank lines"),
         ("a 1\rb 2\r".into(), "carriage return alone"),
         (r#"{"mode": "cpu", "frames": {}, "samples": 3}"#.into(), "raw: true"),
@@ -172,7 +172,7 @@ fn what_is_unknown_cut_or_too_large_is_refused() {
         (b"STALLTOP\x02\0\0\0".to_vec(), "newer stalltop"),
         (b"2ELIFREP".to_vec(), "big-endian"),
         (
-            format!("{} 1", "f;".repeat(builder::MAX_DEPTH + 1)).into(),
+            format!("{} 1", "f;".repeat(limits::MAX_DEPTH + 1)).into(),
             "line 1: a stack is more than 16384 frames deep",
         ),
         (format!("a 1\n{}", "f".repeat(17 << 20)).into(), "line 2 is longer than 16 MiB"),
@@ -186,8 +186,138 @@ fn what_is_unknown_cut_or_too_large_is_refused() {
 }
 
 #[test]
+fn another_tools_file_is_refused_by_name_with_a_way_on() {
+    for (file, name, remedy) in [
+        ("# callgrind format\nversion: 1\nevents: Ir\nfn=(1) main\n16 20\n+1 3\n", "callgrind", "callgrind_annotate"),
+        ("version: 1\ncreator: xdebug 3\nevents: Time_(10ns) Memory_(bytes)\n3 10 0\n", "callgrind", "KCachegrind"),
+        ("desc: (none)\ncmd: ./a\ntime_unit: i\n", "massif", "ms_print"),
+        ("goroutine profile: total 4\n3 @ 0x43a 0x44b\n#\t0x43a\tmain.f+0x1\t/a.go:3\n", "debug=1", "without"),
+        ("heap profile: 1: 8 [2: 16] @ heap/1048576\n1: 8 [2: 16] @ 0x43a\n", "debug=1", "without"),
+        ("--- mutex:\ncycles/second=1000\n", "debug=1", "without"),
+        ("goroutine 1 [running]:\nmain.main()\n", "debug=2", "without"),
+        ("heap profile:    1:  8 [ 2: 16] @ heapprofile\n", "legacy text", "pprof -proto"),
+        ("Attaching 1 probe...\n\n@[\n    f+12\n    main+30\n]: 25\n", "bpftrace", "stackcollapse-bpftrace.pl"),
+        ("@calls[nginx]: 12\n@calls[sh]: 3\n", "bpftrace", "stackcollapse-bpftrace.pl"),
+        ("    f\n    main\n    -                two (41)\n        75\n", "BCC", "-f"),
+        ("\n        two`f+0xc\n        two`main+0x1e\n         25\n", "DTrace", "stackcollapse.pl"),
+        ("# austin: 3.7.0\n# mode: full\n\nP1;T1;a.py:f:3 750,0,0\n", "Austin", "--full"),
+        ("# Samples: 1K of event 'cycles'\n 75.0% two [.] f\n75 main;f\n", "perf report", "perf.data"),
+        ("# tracer: nop\n  sh-7 [001] d... 1.000001: sched_switch: pid=3\n", "ftrace", "perf record"),
+        (r#"{"nodes":[{"id":1,"callFrame":{}}]}"#, "V8", "DevTools"),
+        (r#"{"$schema":"https://www.speedscope.app/file-format-schema.json"}"#, "speedscope", "folded"),
+        (r#"[{"name": "f", "ph": "X"}]"#, "Chrome trace", "Perfetto"),
+        ("<?xml version=\"1.0\"?>\n<svg>\n", "picture", "drawn from"),
+        ("FLR\0\0\x02\0\x01", "JFR", "jfrconv"),
+        ("\x04\x08{\x0e:\x0cversion", "Marshal", "stackprof --json"),
+        ("\x7fELF\x02\x01\x01\0", "not a profile", "stalltop record"),
+    ] {
+        let windows = if file.contains('\0') { file.into() } else { file.replace('\n', "\r\n") };
+        for said in [refusal(file), refusal(gzip(windows.as_bytes()))] {
+            assert!(said.contains(name) && said.contains(remedy), "{file}: {said}");
+        }
+    }
+    assert!(refusal(b"\xfb\x29\x03\xda\x01~").contains("cProfile"));
+}
+
+#[test]
+fn text_is_taken_for_folded_stacks_only_when_it_is_that() {
+    for file in [
+        "fn=main\n16 20\n+1 3\n+2 5\n",
+        "1 2 3\n4 5 6\n",
+        "Chapter 1\nIt was a dark night.\nPage 2\n",
+        "the total for this month is 12\n",
+        "name      calls\nmain          3\n",
+        "processor : 0\ncores : 2\n",
+        "   PID  RSS\n     1  300\n     2  400\n",
+        "127.0.0.1 - - [06/May/2024:08:26:29 +0000] \"GET /a;b HTTP/1.1\" 200 612\n",
+        "May 6 08:26:29 host app: done; took 5\n",
+        "int a;\nint b;\nint c; // line 3\n",
+    ] {
+        assert_eq!(refusal(file), UNKNOWN, "{file}");
+    }
+    for file in [
+        "main 3\nwork (app.py:12) 1\n",
+        "C2 Compiler Thread 0 2\nC2 Compiler Thread 0;run 1\n",
+        "P41;T0:41;a.py:<module>:9 750\n",
+        "0x4010 1\nstd::map<int, int>::at const 2\n",
+    ] {
+        assert_eq!(folded(file), file);
+    }
+    assert_eq!(folded("two;main;-;do_fault_[k] 75\n"), "two;main;do_fault 75\n");
+}
+
+/// A field of a protocol buffer that holds bytes.
+fn field(number: u32, bytes: &[u8]) -> Vec<u8> {
+    let mut encoded = Vec::new();
+    prost::encoding::bytes::encode(number, &bytes.to_vec(), &mut encoded);
+    encoded
+}
+
+#[test]
+fn a_small_file_that_stands_for_too_much_is_refused() {
+    let kind = field(1, &[0x08, 1, 0x10, 1]);
+    let strings = [field(6, b""), field(6, b"f")].concat();
+    let function = field(5, &[0x08, 1, 0x10, 1]);
+    // A location with 8000 inlined functions, and stacks that have it below many different roots.
+    let location = |id: u16, lines: usize| {
+        field(4, &[&[0x08, id as u8 | 0x80, (id >> 7) as u8][..], &field(4, &[0x08, 1]).repeat(lines)].concat())
+    };
+    let sample = |id: u16| field(2, &[field(1, &[1, id as u8 | 0x80, (id >> 7) as u8]), field(2, &[1])].concat());
+    let roots = Vec::from_iter((2..1000).flat_map(|id| [location(id, 1), sample(id)].concat()));
+    let profile = |records: &[u8]| gzip(&[&kind, records, &function, &strings].concat());
+    for (file, why) in [
+        (profile(&[location(1, 8000), roots].concat()), "distinct beginnings of stacks"),
+        (profile(&field(2, &[]).repeat(limits::MAX_SAMPLES + 1)), "more than 8000000 samples"),
+        (profile(&location(1, 300_000)), "records takes more than 1 MiB"),
+        (profile(&kind.repeat(300)), "more than 256 events"),
+        (b"a;b 18446744073709551615\na;c 18446744073709551615\n".to_vec(), "more than 64 bits"),
+        (format!("a;b 1\n{}", "b\n".repeat(20_000)).into(), UNKNOWN),
+        ([gzip(b"a;b 1\n"), gzip(format!("#{}\n", "a".repeat(1 << 20)).as_bytes()).repeat(5000)].concat(), "hold no sample"),
+    ] {
+        assert!(refusal(&file).contains(why), "{why}: {}", refusal(&file));
+    }
+}
+
+#[test]
+fn the_shares_of_the_limits_add_up() {
+    let size = |samples, nodes| limits::Size { samples, nodes, ..limits::Size::default() }.check();
+    assert!(size(7_900_000, 0).is_ok() && size(0, 6_900_000).is_ok());
+    let said = size(4_000_000, 4_000_000).unwrap_err().to_string();
+    assert!(said.contains("4000000 samples and 4000000 distinct beginnings"), "{said}");
+}
+
+#[test]
+fn perf_data_joins_the_kinds_of_core_and_takes_callers_from_branch_records() {
+    let words = |words: &[u64]| Vec::from_iter(words.iter().flat_map(|word| word.to_le_bytes()));
+    let record =
+        |kind: u64, body: &[u8]| [&words(&[kind | 2 << 32 | (body.len() as u64 + 8) << 48]), body].concat();
+    // The address, the thread, the call chain, the id and the branches, which are a call stack.
+    let attr = |id| record(64, &words(&[80 << 32, 0, 1000, 0x863, 0, 0, 0, 0, 0, 1 << 11, id]));
+    let name = |id, name: &[u8]| record(78, &[&words(&[2, id]), name].concat());
+    let map = |start, path: &[u8]| record(1, &[&words(&[7 << 32 | 7, start, 0x1000, 0]), path].concat());
+    let user = -512_i64 as u64;
+    // Without frame pointers, the second address of the call chain is nonsense.
+    let sample = |id| record(9, &words(&[0x1010, 7 << 32 | 7, id, 3, user, 0x1010, 0x9999, 1, 0x2020, 0x1000, 0]));
+    let file = [
+        [&b"PERFILE2"[..], &words(&[16])].concat(),
+        attr(11),
+        attr(12),
+        name(11, b"cpu_atom/cycles/P\0\0\0\0\0\0\0"),
+        name(12, b"cpu_core/cycles/P\0\0\0\0\0\0\0"),
+        map(0x1000, b"/nowhere/callee\0"),
+        map(0x2000, b"/nowhere/caller\0"),
+        sample(11),
+        sample(12),
+        sample(12),
+    ]
+    .concat();
+    assert_eq!(Vec::from_iter(import(&file).unwrap().series.iter().map(|series| &*series.name)), ["cycles:P"]);
+    assert_eq!(folded(&file), ":7;[caller];[callee] 3000\n");
+}
+
+#[test]
 fn the_deepest_stack_goes_through_every_writer() {
-    survives(format!("{} 1", "f;".repeat(builder::MAX_DEPTH)).as_bytes());
+    survives(format!("{} 1", "f;".repeat(limits::MAX_DEPTH)).as_bytes());
 }
 
 /// Whatever opens can be reported, saved, compared and exported.

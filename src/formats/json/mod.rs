@@ -128,7 +128,7 @@ pub fn requests(requests: &Requests) -> Value {
         counts.iter().map(|(kind, count)| (&**kind, *count)).collect::<Value>()
     };
     json!({
-        "requests": requests.latency.count(), "errors": requests.error_count(), "rps": number(&requests.throughput()),
+        "requests": requests.completed(), "errors": requests.error_count(), "rps": number(&requests.throughput()),
         "latency": histogram(&requests.latency), "service_time": histogram(requests.service_time()),
         "duration_s": requests.length.seconds(), "rate": requests.rate, "unsent": requests.unsent(),
         "in_flight": number(&requests.in_flight()), "connections": requests.open, "bytes": requests.bytes,

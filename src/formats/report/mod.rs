@@ -123,9 +123,7 @@ pub fn pace(requests: &Requests) -> String {
 pub fn throughput(requests: &Requests) -> String {
     let [rate, in_flight] =
         [requests.throughput(), requests.in_flight()].map(|figure| figure.show(Format::Count));
-    let is_behind = requests.strain().is_some_and(|strain| strain.is_behind);
-    let unsent = is_behind.then(|| format!(", {} due but never sent", requests.unsent()));
-    format!("{}, {rate}/s, {in_flight} in flight{}", requests.latency.count(), unsent.unwrap_or_default())
+    format!("{}, {rate}/s, {in_flight} in flight{}", requests.completed(), requests.leftovers())
 }
 
 type Facts = Vec<(&'static str, String)>;

@@ -6,7 +6,7 @@ use httparse::Status::{Complete, Partial};
 
 use crate::http::connection::Fault;
 
-const MAX_HEADERS: usize = 200;
+const MAX_HEADERS: usize = 1000;
 
 /// What comes next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,6 +36,19 @@ pub fn lists(value: &[u8], word: &str) -> bool {
     value.split(|&byte| byte == b',').any(|item| item.trim_ascii().eq_ignore_ascii_case(word.as_bytes()))
 }
 
+/// The length may be given more than once, but must be the same each time.
+fn content_length<'a>(values: impl Iterator<Item = &'a [u8]>) -> Result<Option<u64>, Fault> {
+    let mut length = None;
+    for digits in values.flat_map(|value| value.split(|&byte| byte == b',')) {
+        let number = str::from_utf8(digits.trim_ascii()).ok().and_then(|digits| digits.parse().ok());
+        if number.is_none() || length.is_some() && length != number {
+            return Err(Fault::NotHttp);
+        }
+        length = number;
+    }
+    Ok(length)
+}
+
 impl Reader {
     /// The answer to a HEAD request has no body, whatever it says.
     pub fn new(is_for_head: bool) -> Self {
@@ -49,6 +62,11 @@ impl Reader {
     pub fn close(&mut self) -> Result<(), Fault> {
         let was = std::mem::replace(&mut self.part, Part::Nothing);
         if was == Part::BodyUntilClose { Ok(()) } else { Err(Fault::Closed) }
+    }
+
+    /// What is wrong when the next part does not fit into the largest buffer.
+    pub fn overflow(&self) -> Fault {
+        if matches!(self.part, Part::Head | Part::Trailer) { Fault::HeadersTooLarge } else { Fault::NotHttp }
     }
 
     /// Returns how many bytes it took. It must be given the rest again, with more after them.
@@ -91,12 +109,19 @@ impl Reader {
     fn head(&mut self, bytes: &[u8]) -> Result<Option<(usize, Part)>, Fault> {
         let (mut headers, mut head) =
             ([MaybeUninit::uninit(); MAX_HEADERS], httparse::Response::new(&mut []));
-        let parsed = httparse::ParserConfig::default().parse_response_with_uninit_headers(
-            &mut head,
-            bytes,
-            &mut headers,
-        );
-        let Complete(length) = parsed.map_err(|_| Fault::NotHttp)? else { return Ok(None) };
+        // What browsers and curl accept from old or careless servers is accepted here too.
+        let parsed = httparse::ParserConfig::default()
+            .allow_obsolete_multiline_headers_in_responses(true)
+            .allow_spaces_after_header_name_in_responses(true)
+            .allow_multiple_spaces_in_response_status_delimiters(true)
+            .ignore_invalid_headers_in_responses(true)
+            .parse_response_with_uninit_headers(&mut head, bytes, &mut headers);
+        let length = match parsed {
+            Ok(Complete(length)) => length,
+            Ok(Partial) => return Ok(None),
+            Err(httparse::Error::TooManyHeaders) => return Err(Fault::HeadersTooLarge),
+            Err(_) => return Err(Fault::NotHttp),
+        };
         let values = |name: &'static str| {
             head.headers
                 .iter()
@@ -105,15 +130,16 @@ impl Reader {
         };
         let says = |name, word| values(name).any(|value| lists(value, word));
         self.status = head.code.unwrap_or_default();
-        let next = match (self.status, values("content-length").next()) {
-            (100 | 102..200, _) => Part::Head,
-            (101 | 204 | 304, _) => Part::Nothing,
+        let next = match self.status {
+            ..100 => return Err(Fault::NotHttp),
+            100 | 102..200 => Part::Head,
+            101 | 204 | 304 => Part::Nothing,
             _ if self.is_for_head => Part::Nothing,
             _ if says("transfer-encoding", "chunked") => Part::ChunkSize,
-            (_, None) => Part::BodyUntilClose,
-            (_, Some(digits)) => match str::from_utf8(digits).ok().and_then(|digits| digits.parse().ok()) {
+            _ => match content_length(values("content-length"))? {
+                None => Part::BodyUntilClose,
                 Some(0) => Part::Nothing,
-                size => Part::Body(size.ok_or(Fault::NotHttp)?),
+                Some(size) => Part::Body(size),
             },
         };
         let stays_open = if head.version == Some(0) {
@@ -163,6 +189,11 @@ mod tests {
             ("HTTP/1.1 200 OK|content-length: 5||cut", false, Err(Fault::Closed)),
             ("HTTP/1.1 200 OK|content-length: -1||", false, Err(Fault::NotHttp)),
             ("HTTP/1.1 200 OK|transfer-encoding: chunked||1|ab|0||", false, Err(Fault::NotHttp)),
+            ("HTTP/1.1 200 OK|Warning: a| b|\tc|content-length:| 2||ok", false, Ok((200, 2, false))),
+            ("HTTP/1.1  200  OK|no colon|Content-Length : 2||ok", false, Ok((200, 2, false))),
+            ("HTTP/1.1 200 OK|content-length: 2, 2|content-length: 2||ok", false, Ok((200, 2, false))),
+            ("HTTP/1.1 200 OK|content-length: 1|content-length: 2||ok", false, Err(Fault::NotHttp)),
+            ("HTTP/1.1 000 X|content-length: 0||", false, Err(Fault::NotHttp)),
             ("SSH-2.0-OpenSSH|", false, Err(Fault::NotHttp)),
         ] {
             (1..=100).for_each(|piece| {

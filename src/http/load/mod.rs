@@ -240,7 +240,7 @@ impl Load {
                 rate: pace.rate,
                 ..total
             },
-            None => Requests { late: total.answered(), flight: Nanos::ZERO, ..total },
+            None => Requests { late: total.answered(), flight: Nanos::ZERO, rate: pace.rate, ..total },
         }
     }
 
@@ -251,7 +251,7 @@ impl Load {
     }
 
     /// Sends no more, and waits until the requests in flight have ended or `give_up` holds. The wait
-    /// is not part of the results' length.
+    /// is not part of the results' length. A request that has not ended counts with the time that it has waited.
     pub fn finish(&self, give_up: impl Fn() -> bool) {
         let results = self.gather();
         *lock(&self.shared.taken) = None;
@@ -260,6 +260,9 @@ impl Load {
         drop(results);
         while self.has_connected() && self.shared.working.load(Ordering::Acquire) > 0 && !give_up() {
             thread::sleep(std::time::Duration::from_millis(1));
+        }
+        for book in &self.shared.books {
+            lock(book).close(now());
         }
     }
 

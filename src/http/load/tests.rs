@@ -6,6 +6,7 @@ use std::num::NonZeroU32;
 use std::time::{Duration, Instant};
 
 use super::*;
+use crate::http::connection::{Fault, Sender, Template, connect};
 use crate::http::{LoadOptions, Span};
 
 const OK: &str = "HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\nok";
@@ -112,6 +113,71 @@ fn a_close_is_an_error_only_in_the_middle_of_a_request() {
     answer(&mut last, OK);
     let total = until(&load, |total| total.answered() == 3);
     assert_eq!(total.errors, [("connection closed".into(), 1), ("not HTTP".into(), 1)].into());
+}
+
+#[test]
+fn an_endless_answer_times_out() {
+    for (start_of_answer, piece) in [
+        ("HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n", "1\r\nx\r\n"),
+        ("HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n0\r\n", "a: b\r\n"),
+        ("", "HTTP/1.1 100 Continue\r\n\r\n"),
+    ] {
+        let (load, listener) =
+            start(LoadOptions { timeout: Some(Span(Duration::from_millis(200))), ..options() }, &["/"]);
+        let mut stream = accept(&listener);
+        answer(&mut stream, start_of_answer);
+        let (pieces, start) = (piece.repeat(1 << 20), Instant::now());
+        while stream.get_mut().write_all(pieces.as_bytes()).is_ok() {
+            assert!(start.elapsed() < Duration::from_secs(60), "{piece:?}");
+        }
+        let total = until(&load, |total| total.error_count() > 0);
+        assert_eq!((Vec::from_iter(total.errors.keys().map(|kind| &**kind)), total.answered()), (vec!["timeout"], 0));
+    }
+}
+
+#[test]
+fn after_a_reply_that_was_not_asked_for_each_connection_carries_one_request() {
+    let (load, listener) = start(options(), &["/"]);
+    let mut used = Vec::new();
+    for reply in [OK.repeat(2), OK.into(), OK.into()] {
+        let mut stream = accept(&listener);
+        answer(&mut stream, &reply);
+        used.push(stream);
+    }
+    let total = until(&load, |total| total.answered() == 3);
+    assert_eq!(total.errors, [(Requests::UNASKED.into(), 1)].into());
+    assert!(total.strain().is_some());
+    for mut stream in used {
+        assert_eq!(stream.read(&mut [0]).unwrap(), 0);
+    }
+}
+
+#[test]
+fn a_reply_between_requests_is_no_answer_to_the_next() {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let plan = options().plan(&[format!("http://{}/", listener.local_addr().unwrap())]).unwrap().unwrap();
+    for (surplus, fault) in [(OK, Fault::Unasked), ("HTTP/1.1 408 Idle\r\n\r\n", Fault::Declined)] {
+        let mut sender = runtime.block_on(connect(&plan, &plan.endpoints[0])).unwrap().sender;
+        let mut stream = accept(&listener);
+        stream.get_mut().write_all(surplus.as_bytes()).unwrap();
+        let Sender::Http1(client) = &mut sender else { panic!("the plan is for HTTP/1.1") };
+        runtime.block_on(client.spent());
+        let template = Template::new(&plan, &plan.endpoints[0], "/".parse().unwrap(), "".into()).unwrap();
+        assert_eq!(runtime.block_on(sender.exchange(&template, |_| ())).unwrap_err(), fault);
+    }
+}
+
+#[test]
+fn a_request_that_is_not_waited_for_stays_in_the_tail() {
+    let (load, listener) = start(options(), &["/"]);
+    let _silent = accept(&listener);
+    until(&load, |total| total.sent > 0);
+    thread::sleep(Duration::from_millis(50));
+    load.finish(|| true);
+    let total = load.total();
+    assert!(total.latency.percentile(50.0) >= Some(Nanos::millis(50)));
+    assert_eq!((total.completed(), total.leftovers().contains("1 unanswered")), (0, true));
 }
 
 #[test]

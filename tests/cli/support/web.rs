@@ -34,13 +34,16 @@ impl Mock {
     }
 }
 
-/// One worker, with HTTP/1.1 and HTTP/2 in the clear on a port each, and both over TLS on a third.
+/// One worker, with HTTP/1.1 and HTTP/2 in the clear on a port each, and both over TLS on a third. The lab's
+/// `http1.sock`, `http2.sock` and `secure.sock` are the same as Unix sockets.
 pub struct Nginx {
     _process: Process,
     pub http1: String,
     pub http2: String,
     /// Its certificate is signed by the lab's `authority.pem`.
     pub secure: String,
+    /// TLS for `shop.test`, which refuses a handshake that asks for any other name.
+    pub by_name: String,
 }
 
 impl Nginx {
@@ -53,23 +56,27 @@ impl Nginx {
         lab.shell(&format!(
             "{request} -subj /CN=authority -keyout authority.key -out authority.pem
              {request} -subj /CN=server -keyout server.key -out server.pem -CA authority.pem -CAkey authority.key \
-                -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE"
+                -addext subjectAltName=IP:127.0.0.1,DNS:shop.test -addext basicConstraints=CA:FALSE"
         ));
-        let [http1, http2, secure] = [(); 3].map(|()| free_port());
+        let [http1, http2, secure, by_name] = [(); 4].map(|()| free_port());
         let command = nginx_with(
             lab,
             "worker_processes 1; worker_rlimit_nofile 11000; events { worker_connections 10900; multi_accept on; }",
             &format!(
                 "{settings} server {{ listen 127.0.0.1:{http1} backlog=4096; listen 127.0.0.1:{http2} http2;
-                    listen 127.0.0.1:{secure} ssl http2; ssl_certificate server.pem; ssl_certificate_key server.key;
-                    location / {{ return 200 hello; }} }}"
+                    listen 127.0.0.1:{secure} ssl http2; listen unix:http1.sock backlog=4;
+                    listen unix:http2.sock http2; listen unix:secure.sock ssl; location / {{ return 200 hello; }} }}
+                 ssl_certificate server.pem; ssl_certificate_key server.key;
+                 server {{ listen 127.0.0.1:{by_name} ssl http2 default_server; ssl_reject_handshake on; }}
+                 server {{ listen 127.0.0.1:{by_name} ssl http2; server_name shop.test; return 200 hello; }}"
             ),
         )?;
         Some(Self {
-            _process: listening(lab.spawn(lab.line(&command)), secure),
+            _process: listening(lab.spawn(lab.line(&command)), by_name),
             http1: format!("http://127.0.0.1:{http1}/"),
             http2: format!("http://127.0.0.1:{http2}/"),
             secure: format!("https://127.0.0.1:{secure}/"),
+            by_name: format!("https://127.0.0.1:{by_name}/"),
         })
     }
 }

@@ -26,6 +26,8 @@ const READ_LOST: u64 = 1 << 4;
 
 const IS_FREQUENCY: u64 = 1 << 10;
 const ALL_HAVE_IDS: u64 = 1 << 18;
+/// The branch records are the calls that have not returned, as `--call-graph lbr` asks for.
+const BRANCH_CALL_STACK: u64 = 1 << 11;
 const BRANCH_INDEX: u64 = 1 << 17;
 const BRANCH_COUNTERS: u64 = 1 << 19;
 
@@ -57,9 +59,18 @@ pub struct Sample<'a> {
     pub counters: Vec<(u64, u64)>,
     /// Innermost first, with marks for whose addresses follow.
     pub chain: Fields<'a>,
+    /// If they are a call stack: where each call came from, where it went, and flags. The innermost is first.
+    pub branches: Fields<'a>,
     /// Those of the mask, if the thread has 64 bits.
     pub registers: Fields<'a>,
     pub stack: &'a [u8],
+}
+
+impl Sample<'_> {
+    /// The address of each call instruction in the branch records.
+    pub fn callers_in_branches(&self) -> impl Iterator<Item = u64> {
+        self.branches.words().step_by(3)
+    }
 }
 
 impl Event {
@@ -158,7 +169,12 @@ impl Event {
         if has(BRANCHES) {
             let (count, extra) =
                 (body.u64()?, |part: u64| if self.branch_format & part != 0 { 8 } else { 0 });
-            body.bytes(count.checked_mul(24 + extra(BRANCH_COUNTERS))?.checked_add(extra(BRANCH_INDEX))?)?;
+            body.bytes(extra(BRANCH_INDEX))?;
+            let branches = body.bytes(count.checked_mul(24)?)?;
+            body.bytes(count * extra(BRANCH_COUNTERS))?;
+            if self.branch_format & BRANCH_CALL_STACK != 0 {
+                sample.branches = Fields(branches);
+            }
         }
         if has(USER_REGISTERS)
             && let abi @ 1.. = body.u64()?

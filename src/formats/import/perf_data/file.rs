@@ -4,15 +4,21 @@
 
 use std::io::{self, ErrorKind, Write};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use rustc_hash::FxHashMap;
 
 use super::event::Event;
-use crate::formats::import::{CUT, MAX_BYTES};
+use crate::formats::import::CUT;
+use crate::formats::import::limits::{MAX_BYTES, MAX_EVENTS};
 use crate::model::{Fields, Text};
 
 pub const DAMAGED: &str = "the perf.data is damaged; copy or record it again";
 const PIPE_HEADER_BYTES: u64 = 16;
+/// Compressed records are held in memory. They may unpack to this much, or to so many times their own size.
+const UNPACKED_BYTES: usize = 500 << 20;
+const UNPACKED_RATIO: usize = 100;
+/// One for each event and thread or CPU, and one for each mapped file.
+const MAX_IDS: usize = 4_000_000;
 
 /// Records of perf's own, as opposed to the kernel's.
 const ATTR: u32 = 64;
@@ -70,15 +76,18 @@ pub fn string(fields: &mut Fields) -> Option<Text> {
 }
 
 #[derive(Default)]
-pub struct Unpacked(pub Vec<u8>);
+pub struct Unpacked {
+    pub bytes: Vec<u8>,
+    limit: usize,
+}
 
 impl Write for Unpacked {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        if self.0.len() as u64 > MAX_BYTES {
-            Err(ErrorKind::FileTooLarge.into())
-        } else {
-            self.0.write(bytes)
+        if self.bytes.len() + bytes.len() > self.limit {
+            return Err(ErrorKind::FileTooLarge.into());
         }
+        self.bytes.try_reserve(bytes.len())?;
+        self.bytes.write(bytes)
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -131,10 +140,10 @@ impl<'a> File<'a> {
         let attr_size = header.u64().filter(|&size| size > 16).context(CUT)?;
         let ((attrs, _), (data, mut places)) = section(&mut header).zip(section(&mut header)).context(CUT)?;
         if data.0.is_empty() {
-            bail!("it has no data, as perf record did not end properly; record it again");
+            bail!("its header says that it has no data, as it does until perf record ends properly; record it again");
         }
         self.data = data;
-        for attr in attrs.0.chunks_exact(attr_size as usize).take(1024) {
+        for attr in attrs.0.chunks_exact(attr_size as usize) {
             let (attr, ids) = attr.split_at(attr.len() - 16);
             self.add_event(attr, section(&mut Fields(ids)).context(CUT)?.0)?;
         }
@@ -148,6 +157,9 @@ impl<'a> File<'a> {
     }
 
     fn add_event(&mut self, attr: &[u8], ids: Fields) -> Result<()> {
+        // perf may describe an event once for each CPU's counting unit.
+        ensure!(self.events.len() < 4 * MAX_EVENTS, "it has more than {MAX_EVENTS} events; record fewer");
+        ensure!(self.ids.len() + ids.0.len() / 8 <= MAX_IDS, DAMAGED);
         self.ids.extend(ids.words().map(|id| (id, self.events.len())));
         self.events.push(Event::parse(attr).context(DAMAGED)?);
         Ok(())
@@ -157,7 +169,9 @@ impl<'a> File<'a> {
         const HAS_SIZE: u16 = 1 << 15;
         let id = &body.bytes(28)?[4..];
         let size = if misc & HAS_SIZE != 0 { id[20].min(20) } else { 20 };
-        self.build_ids.insert(body.string(), &id[..size.into()]);
+        if self.build_ids.len() < MAX_IDS {
+            self.build_ids.insert(body.string(), &id[..size.into()]);
+        }
         Some(())
     }
 
@@ -176,9 +190,15 @@ impl<'a> File<'a> {
     /// A pipe has as records what a file has in sections. One record may span two compressed ones.
     fn read_own_records(&mut self) -> Result<()> {
         const NAME: u64 = 2;
-        let (mut data, mut decoder) = (self.data, zstd::stream::write::Decoder::new(Unpacked::default())?);
-        let unpacking = |error: io::Error| {
-            if error.kind() == ErrorKind::FileTooLarge { error.into() } else { anyhow::anyhow!(DAMAGED) }
+        let mut data = self.data;
+        let limit = (data.0.len() * UNPACKED_RATIO).clamp(UNPACKED_BYTES, MAX_BYTES as usize);
+        let mut decoder = zstd::stream::write::Decoder::new(Unpacked { bytes: Vec::new(), limit })?;
+        let unpacking = |error: io::Error| match error.kind() {
+            ErrorKind::FileTooLarge => {
+                anyhow!("its records unpack to more than {} MiB; convert it with perf script", limit >> 20)
+            }
+            ErrorKind::OutOfMemory => error.into(),
+            _ => anyhow!(DAMAGED),
         };
         while !data.0.is_empty() {
             let record @ Record { mut body, .. } = Record::take(&mut data)?;
@@ -188,7 +208,7 @@ impl<'a> File<'a> {
                     self.add_event(body.bytes(size.into()).context(DAMAGED)?, body)?;
                 }
                 BUILD_ID => _ = self.add_build_id(record),
-                FEATURE => _ = self.features.insert(body.u64().context(DAMAGED)?, body),
+                FEATURE => _ = self.features.insert(body.u64().filter(|&bit| bit < 256).context(DAMAGED)?, body),
                 EVENT_UPDATE if body.u64() == Some(NAME) => {
                     let event = body.u64().and_then(|id| self.ids.get(&id));
                     event.into_iter().for_each(|&at| self.events[at].name = Text::from_bytes(body.string()));

@@ -15,6 +15,7 @@ use self::file::{DAMAGED, File, Record};
 use self::symbols::{Identity, Symbols};
 use super::builder::{Import, Sample};
 use super::frames;
+use super::limits::{MAX_BYTES, MAX_DEPTH, MAX_SAMPLES};
 use crate::code::{AddressSpace, Backing, Position, Reach, Region, Stack, Unwinder};
 use crate::model::{
     Fields, FileOffset, FrameId, Location, Marker, Meta, ModuleId, Nanos, Origin, Pid, Registers, SeriesId,
@@ -24,6 +25,9 @@ use crate::target::redact;
 
 const MAGIC: &[u8] = b"PERFILE2";
 const BIG_ENDIAN: &[u8] = b"2ELIFREP";
+
+/// A perf.data is held in memory, so a small gzipped one may not unpack to more.
+const MAX_GUNZIPPED_BYTES: u64 = 512 << 20;
 
 const MMAP: u32 = 1;
 const LOST: u32 = 2;
@@ -138,7 +142,9 @@ impl Replay<'_> {
             },
             None => return self.import.frame(frames::function("[unknown]", None)),
         };
-        self.import.recorder.frame(location).0
+        let (frame, is_new) = self.import.recorder.frame(location);
+        self.import.size.places += usize::from(is_new);
+        frame
     }
 
     /// The user frames of `--call-graph dwarf`, innermost first.
@@ -158,7 +164,7 @@ impl Replay<'_> {
             .unwinder
             .as_mut()?
             .unwind(self.spaces.get(&pid)?, at, stack, |_, location| frames.push(recorder.frame(location).0));
-        frames.truncate(super::builder::MAX_DEPTH / 2);
+        frames.truncate(MAX_DEPTH / 2);
         frames.extend(
             (!matches!(reach, Reach::Whole(_))).then(|| recorder.frame(Location::Marker(Marker::Cut)).0),
         );
@@ -176,9 +182,12 @@ impl Replay<'_> {
         for address in sample.ip.filter(|_| !has_chain).into_iter().chain(sample.chain.words()) {
             if address >= FIRST_MARK {
                 (in_kernel, is_innermost) = (address == KERNEL_MARK, true);
-            } else if in_kernel || unwound.is_none() {
+            } else if in_kernel || unwound.is_none() && (is_innermost || sample.branches.0.is_empty()) {
                 frames.push(self.frame(pid, address, in_kernel, std::mem::take(&mut is_innermost)));
             }
+        }
+        for address in sample.callers_in_branches() {
+            frames.push(self.frame(pid, address, false, true));
         }
         let stack = self.import.stack(frames.into_iter().chain(unwound.into_iter().flatten()).rev())?;
         let name = self
@@ -238,8 +247,13 @@ impl Replay<'_> {
 /// The kernel's records in order of time, each with its event. One without a time stays after the one before it.
 fn in_order<'a>(file: &'a File) -> Result<Vec<(Nanos, Option<usize>, Record<'a>)>> {
     let (mut records, mut time) = (Vec::new(), Nanos::ZERO);
-    for record in Record::all(file.data).chain(Record::all(Fields(&file.unpacked.0))) {
+    for record in Record::all(file.data).chain(Record::all(Fields(&file.unpacked.bytes))) {
         let record = record?;
+        // Only these are read, and a busy machine may have far more context switches than samples.
+        if !matches!(record.kind, MMAP | LOST | COMM | FORK | SAMPLE | MMAP2 | LOST_SAMPLES) {
+            continue;
+        }
+        ensure!(records.len() < MAX_SAMPLES, "it has more than {MAX_SAMPLES} samples and mappings; record less");
         let (is_sample, first) = (record.kind == SAMPLE, &file.events[0]);
         let event = first
             .id(is_sample, record.body)
@@ -252,9 +266,15 @@ fn in_order<'a>(file: &'a File) -> Result<Vec<(Nanos, Option<usize>, Record<'a>)
     Ok(records)
 }
 
-pub fn read(input: &mut dyn Read, written: SystemTime, import: &mut Import) -> Result<()> {
+pub fn read(input: &mut dyn Read, is_gzipped: bool, written: SystemTime, import: &mut Import) -> Result<()> {
     let mut bytes = Vec::new();
-    input.read_to_end(&mut bytes)?;
+    let limit = if is_gzipped { MAX_GUNZIPPED_BYTES } else { MAX_BYTES };
+    input.take(limit).read_to_end(&mut bytes)?;
+    ensure!(
+        input.read(&mut [0])? == 0,
+        "a gzipped perf.data may hold {} MiB at most; unpack it first",
+        MAX_GUNZIPPED_BYTES >> 20
+    );
     ensure!(
         bytes.starts_with(MAGIC),
         "it is the perf.data of a big-endian machine; convert it with perf script"

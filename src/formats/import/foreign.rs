@@ -1,0 +1,93 @@
+//! Knows other tools' files by how they begin, so that each is refused by name and with a way on.
+//!
+//! Many are text whose lines end in numbers, and would otherwise pass for folded stacks.
+
+use std::sync::LazyLock;
+
+use anyhow::{Result, bail};
+use regex_lite::Regex;
+
+/// The signs of a text format are within this many bytes of its start.
+const HEAD_BYTES: usize = 8 << 10;
+const UNPACK: &str = "unpack it first";
+const GIVE_PERF_DATA: &str = "open the perf.data that it was made from";
+const RECORD: &str = "record the program with stalltop record";
+const CPROFILE: (&str, &str) = (
+    "a Python cProfile file, which has no whole stacks",
+    "read it with python -m pstats, or record the program with stalltop record",
+);
+
+/// The first bytes, what the file is, and what to do.
+#[rustfmt::skip]
+const BINARY: [(&[u8], &str, &str); 16] = [
+    (b"FLR\0", "a Java Flight Recorder file (JFR)", "convert it with async-profiler's jfrconv -o collapsed"),
+    (b"JAVA PROFILE 1.0", "a Java HPROF file", RECORD),
+    (b"\x04\x08{", "a Ruby Marshal dump, as StackProf writes", "convert it with stackprof --json"),
+    (b"\xfb\x29\x03", CPROFILE.0, CPROFILE.1),
+    (b"\xfb\xa9\x03", CPROFILE.0, CPROFILE.1),
+    (b"MOJ\x03", "Austin's MOJO format", "convert it with mojo2austin"),
+    (b"gmon\x01", "a gprof file, which has no whole stacks", "read it with gprof, or record the program with stalltop record"),
+    (b"Nettrace", "a .NET nettrace file", "open it with PerfView, or record the program with stalltop record"),
+    (b"SIMPLEPERF\x01", "a simpleperf report", "convert its perf.data with simpleperf's pprof_proto_generator.py"),
+    (b"\0\0\0\0\0\0\0\0\x03\0\0\0\0\0\0\0", "in pprof's legacy binary CPU format", "convert it with pprof -proto"),
+    (b"\0\0\0\0\x03\0\0\0\0\0\0\0", "in pprof's legacy binary CPU format", "convert it with pprof -proto"),
+    (b"\x7fELF", "a program or a core dump, not a profile", "run a program with stalltop record -- PROGRAM"),
+    (b"PK\x03\x04", "a zip archive", UNPACK),
+    (b"\x28\xb5\x2f\xfd", "compressed with zstd", UNPACK),
+    (b"\xfd7zXZ\0", "compressed with xz", UNPACK),
+    (b"BZh91AY&SY", "compressed with bzip2", UNPACK),
+];
+
+/// A pattern in which `^` is the start of any line, what the file is, and what to do. The first match wins.
+#[rustfmt::skip]
+const TEXT: [(&str, &str, &str); 27] = [
+    (r#"\A\s*\{[\s\S]*"callFrame"\s*:"#, "a V8 profile (.cpuprofile or .heapprofile)", "open it in Chrome's DevTools, or record the program with stalltop record"),
+    (r#"\A\s*\{[\s\S]*(speedscope\.app|"shared"\s*:\s*\{\s*"frames")"#, "speedscope's JSON", "have the profiler write folded stacks instead, as py-spy does with -f raw"),
+    (r#"\A\s*[{\[][\s\S]*("traceEvents"\s*:|"ph"\s*:\s*")"#, "a Chrome trace", "open it in Perfetto, or record the program with stalltop record"),
+    (r#"\A\s*\{[\s\S]*"(preprocessedProfileVersion|markerSchema|stackTable)"\s*:"#, "a Firefox Profiler file", "open it in the Firefox Profiler, or record the program with stalltop record"),
+    (r"\A\s*<(\?xml|svg|!DOCTYPE|!doctype|html)\b", "a picture or a web page", "open the profile that it was drawn from"),
+    (r"^(# callgrind format|events: \w[^;\n]*)\r?$", "in the callgrind format, which has no whole stacks", "read it with callgrind_annotate or KCachegrind, or record the program with stalltop record"),
+    (r"^time_unit: \w+\r?$", "the output of Valgrind's massif", "read it with ms_print, or record the program with stalltop record --alloc"),
+    (r"\A\s*heap profile: +\d[^\n]*@ *heap/", "Go's debug=1 text of a profile", "fetch it again without debug=1, which gives pprof"),
+    (r"\A\s*([\w./-]+ profile: total \d+|--- (mutex|contention):)\r?$", "Go's debug=1 text of a profile", "fetch it again without debug=1, which gives pprof"),
+    (r"^goroutine \d+ [^\n]*\[[^\n]*\]:\r?$", "a dump of Go's goroutines, as debug=2 gives", "fetch the profile without debug=2, which gives pprof"),
+    (r"\A\s*(heap profile: +\d|--- (heapz|contentionz|threadz) )", "in pprof's legacy text format", "convert it with pprof -proto"),
+    (r"\Aheap_v2/\d", "a jemalloc heap profile", "convert it with jeprof --collapsed"),
+    (r"^(Showing nodes accounting for |-{11}\+-{20}|PeriodType: )", "a report that pprof printed", "open the profile that it was made from"),
+    (r"^@\w*(\[|: )", "the output of bpftrace", "convert it with FlameGraph's stackcollapse-bpftrace.pl"),
+    (r"^ +- +[^\n]+ \(\d+\)\r?\n +\d+\r?$", "the output of a BCC tool such as profile or offcputime", "run the tool with -f, which gives folded stacks"),
+    (r"^CPU +ID +FUNCTION:NAME|^ +\S+`\S+\r?\n +\d+\r?$", "the output of DTrace", "convert it with FlameGraph's stackcollapse.pl"),
+    (r"^# mode: full\r?$", "Austin's output with three figures for each stack", "run austin without --full"),
+    (r"^# (Samples: [^\n]* of events? '|(Overhead|Children) +\w)", "the output of perf report", GIVE_PERF_DATA),
+    (r"^ *Percent *\|\s*Source code & Disassembly", "the output of perf annotate", GIVE_PERF_DATA),
+    (r"^ *Performance counter stats for ", "the output of perf stat, which has no stacks", RECORD),
+    (r"^# tracer: \w+\r?$", "the output of ftrace", "record the events with perf record -g, and open its perf.data"),
+    (r"^Full thread dump ", "a Java thread dump", "convert it with FlameGraph's stackcollapse-jstack.pl"),
+    (r"^--- (Execution profile ---|\d+ \w+ \([\d.]+%\), \d+ samples?)", "async-profiler's text report", "run async-profiler with -o collapsed"),
+    (r"\A(v8-version,\d|shared-library,)", "the log of node --prof", "read it with node --prof-process, or record the program with stalltop record"),
+    (r"^(Flat profile:|Call graph:|\s+\d+ function calls[^\n]* in [\d.]+ seconds)\r?$", "a report that gprof, sample or cProfile printed", RECORD),
+    (r"^#0 +[^\n]*\n(.*\n)?#1 +\S", "a backtrace from gdb", "convert it with FlameGraph's stackcollapse-gdb.pl"),
+    (r"^# TYPE \w+ (counter|gauge|histogram|summary|untyped)\r?$", "a page of Prometheus metrics, which has no stacks", RECORD),
+];
+
+static PATTERNS: LazyLock<[Regex; TEXT.len()]> = LazyLock::new(|| {
+    TEXT.map(|(pattern, ..)| Regex::new(&format!("(?m){pattern}")).expect("the pattern is a tested constant"))
+});
+
+pub fn refuse_binary(head: &[u8]) -> Result<()> {
+    if head.get(257..).is_some_and(|rest| rest.starts_with(b"ustar\0") || rest.starts_with(b"ustar  \0")) {
+        bail!("it is a tar archive; {UNPACK}");
+    }
+    match BINARY.iter().find(|(start, ..)| head.starts_with(start)) {
+        Some((_, what, remedy)) => bail!("it is {what}; {remedy}"),
+        None => Ok(()),
+    }
+}
+
+pub fn refuse_text(head: &str) -> Result<()> {
+    let head = &head[..head.floor_char_boundary(HEAD_BYTES)];
+    match PATTERNS.iter().zip(TEXT).find(|(pattern, _)| pattern.is_match(head)) {
+        Some((_, (_, what, remedy))) => bail!("it is {what}; {remedy}"),
+        None => Ok(()),
+    }
+}

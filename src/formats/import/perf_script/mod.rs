@@ -1,0 +1,303 @@
+//! The text of `perf script`: a line for each sample, and an indented one for each frame of its call chain.
+
+mod fields;
+#[cfg(test)]
+mod tests;
+
+use std::io::BufRead;
+
+use anyhow::{Result, ensure};
+use rustc_hash::FxHashMap;
+
+use self::fields::{Frame, Header};
+use super::builder::{Import, Sample};
+use super::frames;
+use super::lines::{self, Line};
+use crate::model::{FrameId, Module, Nanos, Origin, Pid, Series, SeriesId, StackId, Text, Tid};
+use crate::target::redact;
+
+const INLINED: &str = " (inlined)";
+/// An address that ends further right than one on a sample's own line had a tab before it once.
+const CHAIN_COLUMN: usize = 18;
+/// Of the text of one call chain, and of the frames that are remembered.
+const MAX_TEXT_BYTES: usize = 64 << 20;
+const BAD_LINE: Line = Line::Bad("it is neither a sample nor one of its frames");
+
+fn content_lines(head: &str) -> impl Iterator<Item = &str> {
+    head.lines().map(str::trim_end).filter(|line| !line.is_empty() && !line.starts_with('#'))
+}
+
+fn is_tabbed_frame(line: &str) -> bool {
+    line.starts_with('\t') && fields::leading_address_end(line).is_some()
+}
+
+pub fn is_one(head: &str) -> bool {
+    let lines = Vec::from_iter(content_lines(head).take(200));
+    let is_sample = |line: &&str| {
+        let header = Header::parse(line);
+        let ends_well = header.time.is_some() || header.frame.is_some() || !header.has_more;
+        header.is_distinct() && header.thread.is_some() && ends_well || line.contains("PERF_RECORD_MMAP")
+    };
+    // With few fields, only the frames tell.
+    let is_frame = |line: &str| {
+        let is_named = |frame: Frame| frame.symbol.contains(|letter: char| letter.is_alphabetic());
+        fields::leading_address_end(line).is_some_and(|end| end + 1 >= CHAIN_COLUMN && line.len() > end)
+            || Header::parse(line).frame.and_then(Frame::parse).is_some_and(is_named)
+    };
+    let frames = lines.iter().filter(|line| is_frame(line)).count();
+    // The comments of `--header` may fill all that is looked at.
+    lines.is_empty() && head.starts_with("# ========") || lines.iter().any(is_sample) || frames * 4 > lines.len()
+}
+
+/// What the first samples say about the fields of all.
+#[derive(Default)]
+struct Layout {
+    /// Each sample begins with a line that [`Header::is_distinct`].
+    has_distinct_headers: bool,
+    has_threads: bool,
+    /// The frames of a call chain begin with a tab, as perf prints them.
+    has_tabs: bool,
+    /// Each time is that since the sample before, as `--deltatime` prints it.
+    has_delta_times: bool,
+}
+
+impl Layout {
+    fn of(head: &str) -> Self {
+        let whole_lines = head.rsplit_once('\n').map_or(head, |split| split.0);
+        let is_header = |line: &&str| {
+            let is_frame = is_tabbed_frame(line) || fields::leading_address_end(line) >= Some(CHAIN_COLUMN);
+            let is_other = fields::is_source_code(line) || fields::is_trailer(line) || line.contains("PERF_RECORD_");
+            !is_frame && !is_other
+        };
+        let headers = Vec::from_iter(content_lines(whole_lines).filter(is_header).map(Header::parse));
+        let times = Vec::from_iter(headers.iter().filter_map(|header| header.time));
+        // `--reltime` begins at zero too, but then only rises.
+        let falls = times.windows(2).filter(|pair| pair[1] < pair[0]).count() * 20 > times.len();
+        let stays = times.len() > 3 && times[1] > Nanos::ZERO && times[1] == times[times.len() - 1];
+        Self {
+            has_distinct_headers: headers.iter().any(Header::is_distinct),
+            has_threads: headers.iter().any(|header| header.thread.is_some()),
+            has_tabs: false,
+            has_delta_times: times.first() == Some(&Nanos::ZERO) && (falls || stays),
+        }
+    }
+}
+
+/// Finds the frame for a line of a call chain.
+#[derive(Default)]
+struct FrameCache {
+    known: FxHashMap<Box<str>, FrameId>,
+    /// An inlined function is in the file of its caller, so these are by that too.
+    inlined: FxHashMap<(String, Text), FrameId>,
+    bytes: usize,
+}
+
+impl FrameCache {
+    fn find(&mut self, text: &str, caller: Option<FrameId>, import: &mut Import) -> FrameId {
+        let Some(caller) = caller.filter(|_| text.ends_with(INLINED)) else {
+            if let Some(&frame) = self.known.get(text) {
+                return frame;
+            }
+            let frame = self.add(text, None, import);
+            self.known.insert(text.into(), frame);
+            return frame;
+        };
+        let recording = import.recorder.recording();
+        let host = &recording.functions[recording.frames[caller].functions[0]];
+        let key = (text.to_owned(), host.module.clone());
+        if let Some(&frame) = self.inlined.get(&key) {
+            return frame;
+        }
+        let module = Module { name: host.module.clone(), origin: host.origin, ..frames::module("") };
+        let frame = self.add(text, Some(module), import);
+        self.inlined.insert(key, frame);
+        frame
+    }
+
+    fn add(&mut self, text: &str, host: Option<Module>, import: &mut Import) -> FrameId {
+        // Each address has its own text, so there is no end to them.
+        self.bytes += text.len() + size_of::<((String, Text), FrameId)>();
+        if self.bytes > MAX_TEXT_BYTES {
+            *self = Self::default();
+        }
+        let Frame { address, symbol, file } = Frame::parse(text).unwrap_or_default();
+        let path = file.filter(|&file| file != "inlined").unwrap_or_default();
+        let mut module = host.unwrap_or_else(|| frames::module(path));
+        if address >> 48 == 0xffff && module.origin != Origin::Kernel {
+            module = frames::module("[kernel.kallsyms]");
+        }
+        import.frame(frames::function(symbol, Some(&module)))
+    }
+}
+
+#[derive(Default)]
+struct Reader {
+    layout: Layout,
+    /// The sample whose frames are being read, with no stack yet.
+    open: Option<Sample>,
+    /// The frame on that sample's own line, which counts only if no call chain follows.
+    own_frame: String,
+    /// Its call chain from the innermost frame, a line for each.
+    chain: String,
+    /// The indented lines that follow belong to a record that is no sample.
+    is_in_record: bool,
+    cache: FrameCache,
+    last_event: Option<(String, SeriesId)>,
+    last_time: Nanos,
+    has_frames: bool,
+}
+
+impl Reader {
+    fn close(&mut self, import: &mut Import) -> Result<()> {
+        let Some(sample) = self.open.take() else { return Ok(()) };
+        let texts = if self.chain.is_empty() { &self.own_frame } else { &self.chain };
+        let mut frames = Vec::new();
+        for text in texts.lines().rev() {
+            import.check_depth(frames.len() + 1)?;
+            frames.push(self.cache.find(text, frames.last().copied(), import));
+        }
+        self.has_frames |= !frames.is_empty();
+        self.own_frame.clear();
+        self.chain.clear();
+        let stack = import.stack(frames)?;
+        import.add(Sample { stack, ..sample })
+    }
+
+    fn begin(&mut self, header: &Header, import: &mut Import) -> Result<Line> {
+        self.close(import)?;
+        self.is_in_record = false;
+        self.layout.has_distinct_headers |= header.is_distinct();
+        let event = header.event.unwrap_or(Series::SAMPLES);
+        let series = match &self.last_event {
+            Some((name, series)) if name == event => *series,
+            _ => self.last_event.insert((event.into(), import.event(event, header.period.is_some())?)).1,
+        };
+        let task = match (header.thread, header.name) {
+            (None, "") => import.all_threads(),
+            (None, name) => import.task(Pid(0), Tid(0), name.into()),
+            (Some((pid, tid)), "") => import.task(pid, tid, format!(":{tid}").into()),
+            (Some((pid, tid)), name) => import.task(pid, tid, name.into()),
+        };
+        let (time, weight) = (self.time_of(header), header.period.unwrap_or(1) as f64);
+        self.open = Some(Sample { time, series, task, stack: StackId(0), count: 1, weight });
+        self.own_frame.push_str(header.frame.unwrap_or_default());
+        Ok(Line::Good)
+    }
+
+    fn time_of(&mut self, header: &Header) -> Option<Nanos> {
+        let base = if self.layout.has_delta_times { self.last_time } else { Nanos::ZERO };
+        self.last_time = base + header.time?;
+        Some(self.last_time)
+    }
+
+    fn add_frame(&mut self, text: &str, import: &mut Import) -> Result<Line> {
+        if self.open.is_none() {
+            if self.layout.has_distinct_headers || self.layout.has_threads {
+                return Ok(BAD_LINE);
+            }
+            self.begin(&Header::default(), import)?;
+        }
+        ensure!(
+            self.chain.len() < MAX_TEXT_BYTES,
+            "a stack takes more than {} MiB; record with a limit on depth",
+            MAX_TEXT_BYTES >> 20
+        );
+        self.chain.push_str(text);
+        self.chain.push('\n');
+        Ok(Line::Good)
+    }
+
+    /// What the `--show-…-events` options add, and the lines of `-F +metric`.
+    fn skip_record(&mut self, line: &str, header: &Header, import: &mut Import) -> Result<Line> {
+        self.close(import)?;
+        self.is_in_record = true;
+        self.time_of(header);
+        if let Some((_, count)) = line.split_once("PERF_RECORD_LOST lost ") {
+            import.lost = import.lost.saturating_add(count.trim().parse().unwrap_or(0));
+        }
+        Ok(Line::Idle)
+    }
+
+    /// A frame whose tab has become spaces.
+    fn is_spaced_frame(&self, line: &str, header: &Header) -> bool {
+        let Some(end) = fields::leading_address_end(line).filter(|_| !self.layout.has_tabs) else { return false };
+        // A thread's name may look like an address, as `dd` does.
+        let is_sample = header.time.is_some() || header.is_distinct() && header.frame.is_some();
+        end >= CHAIN_COLUMN || self.layout.has_distinct_headers && !is_sample && self.open.is_some()
+    }
+
+    fn line(&mut self, line: &str, import: &mut Import) -> Result<Line> {
+        let text = line.trim_ascii_start();
+        let is_indented = text.len() < line.len();
+        if text.is_empty() {
+            // Where samples have no line of their own, only this keeps them apart.
+            if !self.layout.has_distinct_headers && !self.chain.is_empty() {
+                self.close(import)?;
+            }
+            return Ok(Line::Idle);
+        }
+        if is_tabbed_frame(line) {
+            self.layout.has_tabs = true;
+            return self.add_frame(text, import);
+        }
+        if fields::is_source_code(line) || is_indented && fields::is_trailer(text) {
+            return Ok(Line::Idle);
+        }
+        let header = Header::parse(line);
+        if header.time.is_none() && fields::is_source_line(line) && header.frame.is_none() {
+            // With source lines, perf marks an inlined frame there instead.
+            if line.ends_with(INLINED) && self.chain.pop().is_some() {
+                self.chain.extend([INLINED, "\n"]);
+            }
+            return Ok(Line::Idle);
+        }
+        if text.starts_with('#') && (header.time.is_none() || header.thread.is_none() || text.starts_with("# ")) {
+            return Ok(describe(text, import));
+        }
+        if self.is_spaced_frame(line, &header) {
+            return self.add_frame(text, import);
+        }
+        if line.contains("PERF_RECORD_") && header.frame.is_none() || header.event == Some("metric") {
+            return self.skip_record(line, &header, import);
+        }
+        let is_bare_header = !self.layout.has_distinct_headers
+            && header.thread.is_some() == self.layout.has_threads
+            && (header.frame.is_some() || !header.has_more || header.thread.is_none() && self.layout.has_tabs);
+        if header.is_distinct() || is_bare_header {
+            return self.begin(&header, import);
+        }
+        // The further fields of a sample, such as its branches with their instructions, are all indented.
+        let is_further_field = self.open.is_some() && (!line.starts_with('\t') || text.contains(':'));
+        Ok(if is_indented && (self.is_in_record || is_further_field) { Line::Idle } else { BAD_LINE })
+    }
+}
+
+/// Takes what it can from a line of `--header`.
+fn describe(comment: &str, import: &mut Import) -> Line {
+    let (meta, (key, value)) = (import.recorder.meta_mut(), comment.split_once(" : ").unwrap_or_default());
+    match key.trim_start_matches(['#', ' ']) {
+        "hostname" => meta.machine.host = value.into(),
+        "os release" => meta.machine.kernel = value.into(),
+        "arch" => meta.machine.arch = value.into(),
+        "cpudesc" => meta.machine.cpu = value.into(),
+        "nrcpus online" => meta.machine.cpus = value.parse().unwrap_or(0),
+        "cmdline" => {
+            meta.command = redact::command(&Vec::from_iter(value.split(' ').map(String::from)))
+                .into_iter()
+                .map(Text::from)
+                .collect()
+        }
+        _ => {}
+    }
+    Line::Idle
+}
+
+pub fn read(head: &str, input: &mut dyn BufRead, import: &mut Import) -> Result<()> {
+    let mut reader = Reader { layout: Layout::of(head), ..Reader::default() };
+    lines::each(input, import, |line, import| reader.line(&String::from_utf8_lossy(line), import))?;
+    reader.close(import)?;
+    if !reader.has_frames {
+        import.notice("no sample has a frame; run perf script with -F +ip,+sym,+dso, after perf record -g");
+    }
+    Ok(())
+}
