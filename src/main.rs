@@ -16,5 +16,9 @@ mod tui;
 
 fn main() -> std::process::ExitCode {
     sys::users::use_built_in_lookups();
-    if source::trace::serve_as_janitor() { std::process::ExitCode::SUCCESS } else { cli::main() }
+    if target::serve_as_supervisor() || source::trace::serve_as_janitor() || source::serve_as_ptrace_helper()
+    {
+        return std::process::ExitCode::SUCCESS;
+    }
+    cli::main()
 }

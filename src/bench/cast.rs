@@ -99,7 +99,8 @@ impl<'a> Cast<'a> {
     /// Otherwise the load would go to somebody else's server.
     pub fn check_ports(&self) -> Result<()> {
         let has_server = self.variant.processes.iter().any(|process| process.role == Role::Server);
-        if let Some(path) = self.unix_socket()?.filter(|path| has_server && UnixStream::connect(path).is_ok()) {
+        if let Some(path) = self.unix_socket()?.filter(|path| has_server && UnixStream::connect(path).is_ok())
+        {
             bail!("cannot start the server: {} is in use; stop what listens there", path.display());
         }
         for (process, port) in self.variant.processes.iter().zip(&self.ports) {
@@ -152,11 +153,11 @@ impl<'a> Cast<'a> {
             program if program == "stalltop" => std::env::current_exe()?.into(),
             program => program.into(),
         };
-        let variables = process.variables.iter().map(|(name, value)| Ok((name.clone(), fill(value)?)));
+        let variables = process.variables.iter().map(|(name, value)| Ok((name.into(), fill(value)?.into())));
         Ok(Launch {
             program,
             arguments: words.map(Into::into).collect(),
-            variables: variables.collect::<Result<_>>()?,
+            environment: variables.collect::<Result<_>>()?,
             folder: Some(process.folder.clone()),
             as_root: self.scenario.as_root,
             ..Launch::default()
@@ -180,7 +181,8 @@ impl<'a> Cast<'a> {
         let url = process.ready_url.as_ref().map(|url| self.fill(url, Some(&process.name), Duration::ZERO));
         // A ready_url on the load's host goes through the load's socket.
         let host = |url: &String| url.split('/').nth(2).map(String::from);
-        let is_loaded = self.variant.load.urls.iter().any(|url| host(url) == process.ready_url.as_ref().and_then(host));
+        let is_loaded =
+            self.variant.load.urls.iter().any(|url| host(url) == process.ready_url.as_ref().and_then(host));
         let options = LoadOptions {
             unix_socket: self.unix_socket()?.filter(|_| is_loaded),
             connections: 1.try_into().ok(),

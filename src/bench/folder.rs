@@ -1,9 +1,9 @@
 //! The output folder. Nothing in it is ever replaced, and only its owner can read it.
 
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, File};
 use std::io::{self, BufWriter, ErrorKind, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, lchown};
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::path::Path;
 use std::time::SystemTime;
 
 use anyhow::{Result, anyhow, bail};
@@ -15,100 +15,104 @@ use super::scenario::{Port, Process, Variant};
 use super::{Bench, cpus};
 use crate::analysis::Scope;
 use crate::formats::export::{hgrm, tables};
-use crate::formats::{Export, json, shown, snapshot};
+use crate::formats::{Export, Folder, json, shown, snapshot};
 use crate::http::Span;
 use crate::model::{Machine, Reading};
-use crate::sys::{self, users::Identity};
+use crate::sys;
 use crate::target::redact;
 
 fn failure(path: &Path, error: &io::Error) -> anyhow::Error {
     anyhow!("cannot write {}: {}; choose another folder with -o", shown(path), sys::describe(error))
 }
 
-/// Under sudo, to the user who ran it. Some file systems have no owners.
-pub fn hand_over(path: &Path) {
-    Identity::behind_sudo()
-        .into_iter()
-        .for_each(|user| _ = lchown(path, Some(user.uid.as_raw()), Some(user.gid.as_raw())));
+/// The temporary folder that `{scratch}` stands for. Dropping it removes the folder.
+pub struct Scratch {
+    folder: Folder,
+    /// It stays ours, so that nobody can put a link in the place of `folder`.
+    _parent: tempfile::TempDir,
 }
 
-fn make(path: &Path) -> io::Result<()> {
-    match DirBuilder::new().mode(0o700).create(path) {
-        Err(error)
-            if error.kind() == ErrorKind::NotFound
-                && path.parent().is_some_and(|parent| parent != Path::new("")) =>
-        {
-            path.parent().map_or(Ok(()), make).and_then(|()| DirBuilder::new().mode(0o700).create(path))
-        }
-        other => other,
+impl Scratch {
+    pub fn new() -> io::Result<Self> {
+        let parent = tempfile::tempdir()?;
+        File::options()
+            .read(true)
+            .custom_flags(libc::O_NOFOLLOW)
+            .open(&parent)?
+            .set_permissions(fs::Permissions::from_mode(0o711))?;
+        Ok(Self { folder: Folder::create(&parent.path().join("scratch"))?, _parent: parent })
     }
-    .map(|()| hand_over(path))
+
+    pub fn path(&self) -> &Path {
+        &self.folder.path
+    }
 }
 
-/// With the folders above it.
-pub fn create_folder(path: PathBuf) -> Result<PathBuf> {
-    make(&path).map_err(|error| failure(&path, &error)).map(|()| path)
+pub fn create_folder(parent: &Folder, name: &str) -> Result<Folder> {
+    parent.create_folder(name).map_err(|error| failure(&parent.path.join(name), &error))
 }
 
-pub fn create_file(path: &Path) -> Result<File> {
-    let file = File::options().append(true).create_new(true).mode(0o600).open(path);
-    file.inspect(|_| hand_over(path)).map_err(|error| failure(path, &error))
+pub fn create_file(folder: &Folder, name: &str) -> Result<File> {
+    folder.create_file(name).map_err(|error| failure(&folder.path.join(name), &error))
 }
 
-pub fn write(path: &Path, content: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
-    let mut out = BufWriter::new(create_file(path)?);
+pub fn write(
+    folder: &Folder,
+    name: &str,
+    content: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+) -> Result<()> {
+    let mut out = BufWriter::new(create_file(folder, name)?);
     content(&mut out).and_then(|()| out.flush()).map_err(|error| {
-        let _ = fs::remove_file(path);
-        failure(path, &error)
+        let _ = fs::remove_file(folder.pinned().join(name));
+        failure(&folder.path.join(name), &error)
     })
 }
 
 /// The one that was `given`, or `NAME-TIME.bench`.
-pub fn open(given: Option<&Path>, name: &str) -> Result<PathBuf> {
+pub fn open(given: Option<&Path>, name: &str) -> Result<Folder> {
     if let Some(path) = given {
-        return match fs::read_dir(path).map(|mut entries| entries.next()) {
-            Ok(None) => Ok(path.into()),
-            Ok(Some(_)) => {
-                bail!("cannot use {}: it is not empty; choose another folder with -o", shown(path))
-            }
-            Err(_) => create_folder(path.into()),
+        let folder = match Folder::open(path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Folder::create(path),
+            found => found,
         };
+        let folder = folder.map_err(|error| failure(path, &error))?;
+        if !folder.is_empty().map_err(|error| failure(path, &error))? {
+            bail!("cannot use {}: it is not empty; choose another folder with -o", shown(path));
+        }
+        return Ok(folder);
     }
     let name: String =
         name.chars().take(64).map(|c| if c.is_alphanumeric() || c == '-' { c } else { '_' }).collect();
     let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string().replace(['-', ':'], "");
-    let mut path = PathBuf::from(format!("{name}-{time}.bench"));
-    for number in 2.. {
-        match make(&path) {
-            Err(error) if error.kind() == ErrorKind::AlreadyExists => {
-                path = format!("{name}-{time}-{number}.bench").into()
-            }
-            Err(error) => return Err(failure(&path, &error)),
-            Ok(()) => break,
+    let (mut path, mut number) = (format!("{name}-{time}.bench"), 1);
+    loop {
+        match Folder::create(path.as_ref()) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => number += 1,
+            created => return created.map_err(|error| failure(path.as_ref(), &error)),
         }
+        path = format!("{name}-{time}-{number}.bench");
     }
-    Ok(path)
 }
 
-pub fn write_run(folder: &Path, outcome: &Outcome, figures: &[Reading]) -> Result<()> {
+pub fn write_run(folder: &Folder, outcome: &Outcome, figures: &[Reading]) -> Result<()> {
     let metrics: Value = figures.iter().map(|figure| (&*figure.name, figure.value)).collect();
     let summary = json!({"duration_s": outcome.length.as_secs_f64(), "metrics": metrics, "load": outcome.requests.as_ref().map(json::requests)});
-    write(&folder.join("run.json"), |out| json::print(&summary, out))?;
+    write(folder, "run.json", |out| json::print(&summary, out))?;
     if let Some(requests) = &outcome.requests {
-        write(&folder.join("latency.hgrm"), |out| hgrm::write(&requests.latency, out))?;
+        write(folder, "latency.hgrm", |out| hgrm::write(&requests.latency, out))?;
         if requests.rate.is_some() {
-            write(&folder.join("service-time.hgrm"), |out| hgrm::write(&requests.service, out))?;
+            write(folder, "service-time.hgrm", |out| hgrm::write(&requests.service, out))?;
         }
     }
     let Some(recording) = &outcome.recording else { return Ok(()) };
     let scope = Scope::whole(recording);
     let owner = |pid| outcome.owner(pid).map(|owner| owner.0.clone());
-    write(&folder.join("snapshot.stall"), |out| snapshot::write(recording, out))?;
-    write(&folder.join("threads.csv"), |out| tables::threads(&scope, &owner, out))?;
-    write(&folder.join("counters.txt"), |out| tables::counters(&scope, &owner, out))?;
-    write(&folder.join("timeline.jsonl"), |out| tables::timeline(&scope, &owner, out))?;
+    write(folder, "snapshot.stall", |out| snapshot::write(recording, out))?;
+    write(folder, "threads.csv", |out| tables::threads(&scope, &owner, out))?;
+    write(folder, "counters.txt", |out| tables::counters(&scope, &owner, out))?;
+    write(folder, "timeline.jsonl", |out| tables::timeline(&scope, &owner, out))?;
     if let Ok(flame) = Export::Svg.of(&scope, None) {
-        write(&folder.join("flame.svg"), flame)?;
+        write(folder, "flame.svg", flame)?;
     }
     Ok(())
 }
@@ -137,13 +141,13 @@ pub fn machine(machine: &Machine) -> Value {
     described
 }
 
-/// The scenario with its flags and defaults applied, and its secrets redacted.
+/// The scenario with its flags and defaults applied, and its values masked.
 pub fn configuration(bench: &Bench, runs: u32, profile_runs: u32) -> Result<Value> {
     let (scenario, time) = (bench.scenario, |span: Option<Span>| span.map(|span| span.to_string()));
     let process = |variant: &Variant, process: &Process| {
         json!({
-            "name": process.name, "role": process.role.name(), "command": process.command.shown(),
-            "env": process.variables.iter().map(|(name, value)| (name, redact::variable(name, value))).collect::<Value>(),
+            "name": process.name, "role": process.role.name(), "command": process.shown_command(),
+            "env": process.variables.iter().map(|(name, value)| (name, redact::value(name, value, &process.folder))).collect::<Value>(),
             "dir": std::path::absolute(&process.folder).ok().map(|folder| folder.display().to_string()),
             "port": process.port.map(|port| if let Port::Fixed(port) = port { json!(port) } else { json!("auto") }),
             "ready": process.ready.as_ref().map(ToString::to_string),
@@ -154,7 +158,8 @@ pub fn configuration(bench: &Bench, runs: u32, profile_runs: u32) -> Result<Valu
     let variant = |variant: &Variant| {
         let load = Cast::new(scenario, variant, bench.scratch.path())?.plan()?.map(|plan| {
             let mut load: Value = plan.settings().into_iter().collect();
-            load["load"] = json!(redact::text(&variant.load.urls.join(" ")));
+            load["load"] =
+                json!(variant.load.urls.iter().map(|url| redact::text(url)).collect::<Vec<_>>().join(" "));
             load["cpus"] = json!(cpus::list(&bench.cpus_of(variant, None)));
             load
         });
@@ -164,9 +169,9 @@ pub fn configuration(bench: &Bench, runs: u32, profile_runs: u32) -> Result<Valu
     let metrics = scenario.metrics.iter().map(|metric| json!({"name": *metric.name, "regex": metric.regex.as_str(), "better": metric.better.name()}));
     let is_job_alone = scenario.is_job_alone();
     Ok(json!({
-        "name": scenario.name, "stalltop": env!("CARGO_PKG_VERSION"), "arguments": bench.arguments,
+        "name": scenario.name, "stalltop": env!("CARGO_PKG_VERSION"), "arguments": bench.invocation.arguments,
         "started": humantime::format_rfc3339_seconds(SystemTime::now()).to_string(),
-        "setup": scenario.setup.as_ref().map(|setup| setup.command.shown()),
+        "setup": scenario.setup.as_ref().map(Process::shown_command),
         "runs": runs,
         "warmup": time(scenario.warmup.or((!is_job_alone).then(|| Span(scenario.warmup())))),
         "duration": time(scenario.duration.or((!is_job_alone).then(|| Span(scenario.duration())))),

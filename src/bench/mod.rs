@@ -7,18 +7,16 @@ mod cast;
 mod cpus;
 mod figures;
 mod folder;
-pub mod keeper;
 mod progress;
 mod report;
 mod run;
 mod scenario;
 mod stage;
-
 mod verdict;
 
 use std::cell::RefCell;
 use std::hash::{BuildHasher, RandomState};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
@@ -27,7 +25,7 @@ use anyhow::{Context, Result};
 use self::cast::Cast;
 pub use self::cpus::Cpus;
 use self::cpus::Layout;
-use self::keeper::Keeper;
+use self::folder::Scratch;
 pub use self::progress::Progress;
 use self::report::{Record, Report};
 use self::run::{Kind, Outcome};
@@ -35,10 +33,10 @@ pub use self::scenario::{Overrides, Profile, Scenario};
 use self::scenario::{Process, Variant};
 use self::stage::Stage;
 pub use self::verdict::Gate;
-use crate::formats::json;
+use crate::formats::{Folder, json};
 use crate::model::{Ability, Text};
 use crate::source;
-use crate::target::{Jit, redact};
+use crate::target::{AddedOptions, Jit, Runtime};
 
 const SERVER_RUNS: u32 = 5;
 /// A command gets as many runs as fit in this time, within these bounds. That is settled before
@@ -62,52 +60,55 @@ impl std::fmt::Display for Failure {
 
 impl std::error::Error for Failure {}
 
+/// How `bench` was called.
+pub struct Invocation {
+    /// The folder for the results.
+    pub output: Option<PathBuf>,
+    /// Our own arguments, masked.
+    pub arguments: Vec<String>,
+    /// The same call under sudo, to suggest where root would help.
+    pub sudo: Text,
+}
+
 /// What all runs share.
 struct Bench<'a> {
     scenario: &'a Scenario,
     gate: &'a Gate,
     interrupted: &'a AtomicBool,
-    folder: PathBuf,
-    scratch: tempfile::TempDir,
-    keeper: Keeper,
+    folder: Folder,
+    scratch: Scratch,
     progress: RefCell<Progress>,
     /// The CPUs that we were started with, and how each variant divides them.
     allowed: Vec<u32>,
     layouts: Vec<Layout>,
-    /// Our own, with secrets redacted.
-    arguments: Vec<String>,
-    sudo: Text,
+    invocation: Invocation,
 }
 
 /// Fails if nothing could be started. Otherwise returns what the finished runs say, and how it ended.
 pub fn run(
     scenario: &Scenario,
     gate: &Gate,
-    output: Option<&Path>,
+    invocation: Invocation,
     interrupted: &AtomicBool,
 ) -> Result<(Report, Result<()>)> {
     let machine = source::machine();
     let allowed = cpus::allowed(&machine.topology);
     let layouts: Vec<_> =
         scenario.variants.iter().map(|variant| Layout::of(variant, &allowed)).collect::<Result<_>>()?;
-    let scratch = tempfile::tempdir().context("cannot make a temporary folder; set TMPDIR")?;
-    folder::hand_over(scratch.path());
+    let scratch = Scratch::new().context("cannot make a temporary folder; set TMPDIR")?;
     scenario.variants.iter().try_for_each(|variant| Cast::new(scenario, variant, scratch.path())?.check())?;
-    let arguments = redact::own_arguments();
     let bench = Bench {
         scenario,
         gate,
         interrupted,
-        keeper: Keeper::start()?,
-        folder: folder::open(output, &scenario.name)?,
+        folder: folder::open(invocation.output.as_deref(), &scenario.name)?,
         scratch,
         progress: RefCell::default(),
         allowed: allowed.iter().map(|cpu| cpu.number).collect(),
         layouts,
-        sudo: format!("sudo stalltop {}", shlex::try_join(arguments.iter().map(String::as_str))?).into(),
-        arguments,
+        invocation,
     };
-    folder::write(&bench.folder.join("machine.json"), |out| json::print(&folder::machine(&machine), out))?;
+    folder::write(&bench.folder, "machine.json", |out| json::print(&folder::machine(&machine), out))?;
     let mut warnings = Vec::new();
     for warning in bench.layouts.iter().flat_map(|layout| &layout.warnings) {
         if !warnings.contains(warning) {
@@ -115,17 +116,12 @@ pub fn run(
             warnings.push(warning.clone());
         }
     }
-    let record = |variant: &Variant| {
-        let measured = variant.processes.iter().filter(|process| process.role.is_measured());
-        let command = measured.map(|process| process.command.shown()).collect::<Vec<_>>().join("; ");
-        Record { name: variant.name.clone(), command, ..Record::default() }
-    };
-    let mut records: Vec<_> = scenario.variants.iter().map(record).collect();
+    let mut records = Record::of_variants(&scenario.variants);
     let end = bench.play(&mut records);
-    let mut report = Report::new(scenario, records, gate, bench.folder.clone());
+    let mut report = Report::new(scenario, records, gate, bench.folder.path.clone());
     (report.warnings, report.error) = (warnings, end.as_ref().err().map(|error| format!("{error:#}")));
-    let saved = folder::write(&bench.folder.join("results.json"), |out| json::print(&report.json(), out))
-        .and_then(|()| folder::write(&bench.folder.join("results.txt"), |out| report.write(out)));
+    let saved = folder::write(&bench.folder, "results.json", |out| json::print(&report.json(), out))
+        .and_then(|()| folder::write(&bench.folder, "results.txt", |out| report.write(out)));
     Ok((report, end.and(saved)))
 }
 
@@ -166,8 +162,8 @@ impl Bench<'_> {
     fn set_up(&self) -> Result<()> {
         let Some(setup) = &self.scenario.setup else { return Ok(()) };
         let cast = Cast::new(self.scenario, &self.scenario.variants[0], self.scratch.path())?;
-        let mut stage = Stage::new(self, &cast, self.folder.clone(), "before any run".into(), Jit::Off);
-        self.say(&format!("setting up: {}", setup.command.shown()));
+        let mut stage = Stage::new(self, &cast, &self.folder, "before any run".into(), Jit::Off);
+        self.say(&format!("setting up: {}", setup.shown_command()));
         stage.start(setup, self.scenario.duration(), "")?;
         while stage.has_played() == Some(false) {
             stage.pause(Duration::MAX, "")?;
@@ -176,18 +172,18 @@ impl Bench<'_> {
     }
 
     /// Runs each job that has nothing else to warm it up, and returns the mean length of a run.
-    fn warm_up_jobs(&self) -> Result<Option<Duration>> {
+    fn warm_up_jobs(&self, folders: &[Folder]) -> Result<Option<Duration>> {
         let (mut total, mut count, wanted) = (Duration::ZERO, 0, self.scenario.warmup);
-        for variant in self.scenario.variants.iter().filter(|_| self.scenario.is_job_alone()) {
-            let (mut spent, folder) = (Duration::ZERO, self.folder.join(&variant.name).join("warmup"));
+        let variants = self.scenario.variants.iter().zip(folders);
+        for (variant, parent) in variants.filter(|_| self.scenario.is_job_alone()) {
+            let mut spent = Duration::ZERO;
             while wanted.map_or(spent.is_zero(), |wanted| spent < wanted.0) {
                 self.progress.borrow_mut().show(&format!("{}: warming up", variant.name));
-                let label = format!("{}, warm-up", variant.name);
-                spent +=
-                    run::run(self, variant, Kind::Timed, &folder::create_folder(folder.clone())?, &label)?
-                        .length;
+                let (label, folder) =
+                    (format!("{}, warm-up", variant.name), folder::create_folder(parent, "warmup")?);
+                spent += run::run(self, variant, Kind::Timed, &folder, &label)?.length;
                 // Its log is of use only if it failed.
-                std::fs::remove_dir_all(&folder)?;
+                std::fs::remove_dir_all(parent.pinned().join("warmup"))?;
                 count += 1;
             }
             total += spent;
@@ -196,7 +192,11 @@ impl Bench<'_> {
     }
 
     fn play(&self, records: &mut [Record]) -> Result<()> {
-        let length = self.set_up().and_then(|()| self.warm_up_jobs());
+        let variants = self.scenario.variants.iter();
+        let folders: Vec<Folder> = variants
+            .map(|variant| folder::create_folder(&self.folder, &variant.name))
+            .collect::<Result<_>>()?;
+        let length = self.set_up().and_then(|()| self.warm_up_jobs(&folders));
         let fitting = |(time, least, most): (Duration, u32, u32)| {
             let length = length.as_ref().ok().copied().flatten();
             length.map_or(least, |length| (time.div_duration_f64(length) as u32).clamp(least, most))
@@ -205,7 +205,7 @@ impl Bench<'_> {
         let runs = self.scenario.runs.map_or(usual, Into::into);
         let profile_runs = self.scenario.profile.runs.unwrap_or(fitting(JOB_PROFILES).min(runs));
         let configuration = folder::configuration(self, runs, profile_runs)?;
-        folder::write(&self.folder.join("configuration.json"), |out| json::print(&configuration, out))?;
+        folder::write(&self.folder, "configuration.json", |out| json::print(&configuration, out))?;
         length?;
         for (kind, word, count) in [(Kind::Timed, "run", runs), (Kind::Profiled, "profile", profile_runs)] {
             for (round, order) in rounds(records.len(), count) {
@@ -213,7 +213,7 @@ impl Bench<'_> {
                 for at in order {
                     let variant = &self.scenario.variants[at];
                     let name = format!("{word}-{round:0digits$}", digits = count.to_string().len());
-                    let folder = folder::create_folder(self.folder.join(&variant.name).join(name))?;
+                    let folder = folder::create_folder(&folders[at], &name)?;
                     let outcome = run::run(
                         self,
                         variant,
@@ -234,7 +234,7 @@ impl Bench<'_> {
     }
 
     /// Saves a run, adds it to its variant's record, and returns a few words on it.
-    fn keep(&self, outcome: &Outcome, kind: Kind, folder: &Path, record: &mut Record) -> Result<String> {
+    fn keep(&self, outcome: &Outcome, kind: Kind, folder: &Folder, record: &mut Record) -> Result<String> {
         let figures = figures::of(outcome, &self.scenario.metrics);
         folder::write_run(folder, outcome, if kind == Kind::Timed { &figures } else { &[] })?;
         outcome.limit().into_iter().for_each(|warning| record.warn(warning));
@@ -242,6 +242,17 @@ impl Bench<'_> {
             let (before, access) =
                 (record.shares.samples, outcome.recording.as_ref().map(|recording| &recording.meta.access));
             record.shares.add(outcome);
+            let settings = outcome.recording.as_ref().map(|recording| &recording.meta.settings);
+            if let Some(options) = settings.and_then(|settings| settings.get(&AddedOptions::SETTING.into())) {
+                record.warn(format!(
+                    "Options were added to the profiled runs, to name the runtime's code: {options}"
+                ));
+            }
+            // A lack of names is not seen in the verdict, which only names fewer functions.
+            let notices = outcome.recording.iter().flat_map(|recording| &recording.meta.notices);
+            for advice in notices.filter(|notice| Runtime::is_advice(notice)) {
+                record.warn(format!("{advice}."));
+            }
             if let Some(gap) = access.and_then(|access| access.gap(Ability::Stacks)) {
                 record.warn(format!("The profile has no stacks: {}.", gap.advice()));
             }

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::blame::{Shares, Suspect};
 use super::figures;
-use super::scenario::Scenario;
+use super::scenario::{Process, Scenario, Variant};
 use super::verdict::{Gate, Verdict};
 use crate::analysis::stats::{CONFIDENCE, Spread};
 use crate::model::{Format, Reading, Text};
@@ -16,7 +16,7 @@ use crate::model::{Format, Reading, Text};
 #[derive(Default)]
 pub struct Record {
     pub name: String,
-    /// Of what is measured, with secrets redacted.
+    /// Of what is measured, with its values masked.
     pub command: String,
     /// The figures of each timed run.
     pub runs: Vec<Vec<Reading>>,
@@ -30,6 +30,36 @@ fn value(run: &[Reading], metric: &str) -> Option<f64> {
 }
 
 impl Record {
+    /// An empty record for each variant. Different commands that masking makes alike are numbered.
+    pub fn of_variants(variants: &[Variant]) -> Vec<Self> {
+        let measured = |variant: &Variant| -> Vec<Process> {
+            variant.processes.iter().filter(|process| process.role.is_measured()).cloned().collect()
+        };
+        // Each variant's commands as they are shown, and as they are run.
+        let commands: Vec<(String, Vec<Vec<String>>)> = variants
+            .iter()
+            .map(measured)
+            .map(|processes| {
+                let shown: Vec<String> = processes.iter().map(Process::shown_command).collect();
+                (shown.join("; "), processes.iter().map(|process| process.command.words()).collect())
+            })
+            .collect();
+        let record = |(variant, (shown, real)): (&Variant, &(String, Vec<Vec<String>>))| {
+            let mut alike = Vec::new();
+            for (_, other) in commands.iter().filter(|(other, _)| other == shown) {
+                if !alike.contains(&other) {
+                    alike.push(other);
+                }
+            }
+            let command = match alike.iter().position(|other| *other == real) {
+                Some(at) if alike.len() > 1 => format!("{shown} # masked values {}", at + 1),
+                _ => shown.clone(),
+            };
+            Self { name: variant.name.clone(), command, ..Self::default() }
+        };
+        variants.iter().zip(&commands).map(record).collect()
+    }
+
     fn values(&self, metric: &str) -> Vec<f64> {
         self.runs.iter().filter_map(|run| value(run, metric)).collect()
     }

@@ -1,6 +1,5 @@
 //! One run: start, wait, warm up, measure, stop.
 
-use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
@@ -12,9 +11,10 @@ use super::scenario::{Process, Role, Variant};
 use super::stage::Stage;
 use super::{Bench, Progress, cpus};
 use crate::engine::{Command, Session, Settings, Setup, Target};
+use crate::formats::Folder;
 use crate::http::{Load, Phase};
 use crate::model::{Nanos, Pid, Reading, Recording, Requests, Text};
-use crate::target::{Jit, redact};
+use crate::target::Jit;
 
 /// How long the load waits for a server that is said to be ready.
 const LOAD_PATIENCE: Duration = Duration::from_secs(10);
@@ -55,11 +55,11 @@ struct Run<'a> {
     members: Vec<(Pid, &'a Process)>,
 }
 
-pub fn run(bench: &Bench, variant: &Variant, kind: Kind, folder: &Path, label: &str) -> Result<Outcome> {
+pub fn run(bench: &Bench, variant: &Variant, kind: Kind, folder: &Folder, label: &str) -> Result<Outcome> {
     let cast = Cast::new(bench.scenario, variant, bench.scratch.path())?;
     cpus::pin(None, &bench.cpus_of(variant, None))?;
     let jit = if kind == Kind::Profiled { bench.scenario.profile.jit } else { Jit::Off };
-    let stage = Stage::new(bench, &cast, folder.into(), label.into(), jit);
+    let stage = Stage::new(bench, &cast, folder, label.into(), jit);
     let mut run = Run { bench, kind, session: None, load: None, stage, members: Vec::new() };
     run.stage.raise()?;
     run.start_load()?;
@@ -140,8 +140,8 @@ impl<'a> Run<'a> {
     /// Starts recording everything that runs, and a `job` that is about to.
     fn record(&mut self, job: Option<Pid>) -> Result<()> {
         let (profile, variant) = (&self.bench.scenario.profile, self.stage.cast.variant);
-        let running = self.stage.actors.iter().filter(|actor| actor.ended.is_none());
-        let pids = running.map(|actor| actor.launched.pid()).chain(job).collect();
+        let running = self.stage.actors.iter().filter(|actor| !actor.has_ended);
+        let pids = running.flat_map(|actor| actor.launched.roots()).chain(job).collect();
         self.members = self.stage.members();
         self.members.extend(job.zip(self.processes(Role::Job).next()));
         let settings = Settings {
@@ -159,11 +159,11 @@ impl<'a> Run<'a> {
             name: Some(format!("{} {}", self.bench.scenario.name, variant.name).into()),
             label: variant.name.as_str().into(),
             note: Default::default(),
-            sudo: self.bench.sudo.clone(),
+            sudo: self.bench.invocation.sudo.clone(),
             notices: Vec::new(),
         };
-        let session =
-            Session::start(Setup::new(Target::Attach(pids), settings)?.under(self.load.clone()), || ())?;
+        let setup = Setup::new(Target::Attach(pids), settings)?.showing(&self.stage.added);
+        let session = Session::start(setup.under(self.load.clone()), || ())?;
         if self.kind == Kind::Profiled && session.status().offers_ptrace {
             session.send(Command::UsePtrace);
         }
@@ -209,7 +209,7 @@ impl<'a> Run<'a> {
         let length = start.elapsed();
         let mut generators = self.stage.actors.iter().filter(|actor| actor.process.role == Role::Generator);
         if let Some(late) =
-            generators.find(|actor| actor.ended.is_none() && !is_profiled && !scenario.has(Role::Job))
+            generators.find(|actor| !actor.has_ended && !is_profiled && !scenario.has(Role::Job))
         {
             return Err(late.failure(
                 self.stage.label(),
@@ -225,7 +225,8 @@ impl<'a> Run<'a> {
         self.load.iter().for_each(|load| load.finish(|| self.bench.interrupted.load(Ordering::Relaxed)));
         let requests = self.load.take().map(|load| load.total());
         let job = self.stage.actors.iter().find(|actor| actor.process.role == Role::Job);
-        let wall_time = job.and_then(|job| Some(job.ended? - job.started));
+        let wall_time =
+            job.filter(|job| job.has_ended).and_then(|job| Some(job.launched.command_end()?.wall_time));
         let mut recording =
             self.session.take().map(|mut session| session.finish()).transpose()?.map(|finished| finished.0);
         self.members.extend(self.stage.members());
@@ -236,7 +237,8 @@ impl<'a> Run<'a> {
         if let Some(recording) = recording.as_mut().map(Arc::make_mut) {
             let measured =
                 self.stage.cast.variant.processes.iter().find(|process| process.role.is_measured());
-            let words = measured.map(|process| redact::command(&process.command.words())).unwrap_or_default();
+            let words =
+                measured.map(|process| process.command.shown_words(&process.folder)).unwrap_or_default();
             Arc::make_mut(&mut recording.meta).command = words.into_iter().map(Text::from).collect();
             recording
                 .intervals

@@ -1,7 +1,7 @@
 //! The processes of one run: starting them, noticing their end, and stopping them.
 
 use std::fs::File;
-use std::io::{Read, Seek, SeekFrom};
+use std::io::{self, Read, Seek, SeekFrom};
 use std::path::PathBuf;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
@@ -11,11 +11,11 @@ use anyhow::{Result, anyhow, bail};
 use super::cast::{Cast, is_listening};
 use super::scenario::{Process, Role};
 use super::{Bench, Failure, cpus, folder};
-use crate::formats::shown;
+use crate::formats::{Folder, shown};
 use crate::http::{Load, Phase, Span};
 use crate::model::{Nanos, Pid, Reading, Text};
 use crate::sys;
-use crate::target::{Jit, Launched, Output, Prepared};
+use crate::target::{AddedOptions, Jit, Launched, Output, Prepared};
 
 const READY_TIMEOUT: Span = Span(Duration::from_secs(60));
 /// Waking more often would disturb what is measured. A process's end wakes us at once.
@@ -23,51 +23,76 @@ const BEAT: Duration = Duration::from_millis(100);
 const LOG_LINES: usize = 15;
 const LOG_BYTES: u64 = 64 << 10;
 
+/// A process's output. It is read back by descriptor, since the process may have put a link in its place.
+struct Log {
+    file: File,
+    /// For messages.
+    path: PathBuf,
+}
+
+impl Log {
+    fn length(&self) -> u64 {
+        self.file.metadata().map_or(0, |about| about.len())
+    }
+
+    fn read_from(&self, start: u64) -> io::Result<&File> {
+        // The process shares this position, but only ever appends.
+        (&self.file).seek(SeekFrom::Start(start)).map(|_| &self.file)
+    }
+}
+
 /// Forked and pinned, and not yet running.
 pub struct Understudy<'a> {
     process: &'a Process,
-    log: PathBuf,
+    log: Log,
     pub prepared: Prepared,
 }
 
 pub struct Actor<'a> {
     pub process: &'a Process,
     pub launched: Launched,
-    log: PathBuf,
+    log: Log,
     /// Where in the log the measurement began.
     mark: u64,
     /// Present if it writes to a terminal.
     output: Option<Output>,
-    pub started: Instant,
-    pub ended: Option<Instant>,
+    started: Instant,
+    pub has_ended: bool,
 }
 
 /// Dropping it stops everything, the last to start first.
 pub struct Stage<'a> {
     bench: &'a Bench<'a>,
     pub cast: &'a Cast<'a>,
-    folder: PathBuf,
+    folder: &'a Folder,
     /// Names the run.
     label: String,
     /// What runtimes are told, so that they name their code.
     jit: Jit,
+    /// What they have been told so far.
+    pub added: AddedOptions,
     pub actors: Vec<Actor<'a>>,
 }
 
 impl Actor<'_> {
+    /// Present once it has ended. A job ends with its command, and a server that became a daemon with that daemon.
+    fn status(&self) -> Option<i32> {
+        let final_status = self.launched.status();
+        let own_status = self.launched.command_end().map(|end| end.status);
+        own_status.filter(|&status| status != 0 || self.process.role.ends()).or(final_status)
+    }
+
     /// `what` happened to it; with the end of its log.
     pub fn failure(&self, label: &str, what: &str) -> anyhow::Error {
-        self.output.iter().filter(|_| self.ended.is_some()).for_each(Output::settle);
-        let tail = File::open(&self.log).and_then(|mut log| {
-            log.seek(SeekFrom::Start(log.metadata()?.len().saturating_sub(LOG_BYTES)))?;
-            Ok(Output::of(log.take(LOG_BYTES), &[]).lines().lines)
-        });
+        self.output.iter().filter(|_| self.has_ended).for_each(Output::settle);
+        let tail = self.log.read_from(self.log.length().saturating_sub(LOG_BYTES));
+        let tail = tail.map(|log| Output::of(log.take(LOG_BYTES), &[]).lines().lines);
         let mut log = Vec::from(tail.unwrap_or_default());
         log.drain(..log.len().saturating_sub(LOG_LINES));
         let rest = if log.is_empty() {
             "it printed nothing".into()
         } else {
-            format!("{} ends with:", shown(&self.log))
+            format!("{} ends with:", shown(&self.log.path))
         };
         Failure { message: format!("{label}: {} {what}; {rest}", self.process.name), log }.into()
     }
@@ -81,12 +106,23 @@ fn ending(status: i32) -> String {
 }
 
 impl<'a> Stage<'a> {
-    pub fn new(bench: &'a Bench<'a>, cast: &'a Cast<'a>, folder: PathBuf, label: String, jit: Jit) -> Self {
-        Self { bench, cast, folder, label, jit, actors: Vec::new() }
+    pub fn new(
+        bench: &'a Bench<'a>,
+        cast: &'a Cast<'a>,
+        folder: &'a Folder,
+        label: String,
+        jit: Jit,
+    ) -> Self {
+        Self { bench, cast, folder, label, jit, added: AddedOptions::default(), actors: Vec::new() }
     }
 
     /// `duration` is how long it is meant to run.
-    pub fn prepare(&self, process: &'a Process, duration: Duration, suffix: &str) -> Result<Understudy<'a>> {
+    pub fn prepare(
+        &mut self,
+        process: &'a Process,
+        duration: Duration,
+        suffix: &str,
+    ) -> Result<Understudy<'a>> {
         if !process.folder.is_dir() {
             bail!(
                 "cannot start {}: there is no folder {}; correct its dir",
@@ -94,16 +130,16 @@ impl<'a> Stage<'a> {
                 shown(&process.folder)
             );
         }
-        let (mut launch, log) =
-            (self.cast.launch(process, duration)?, self.folder.join(format!("{}{suffix}.log", process.name)));
-        launch.log = Some(folder::create_file(&log)?);
+        let (mut launch, name) =
+            (self.cast.launch(process, duration)?, format!("{}{suffix}.log", process.name));
+        let log = Log { file: folder::create_file(self.folder, &name)?, path: self.folder.path.join(name) };
+        launch.log = Some(log.file.try_clone()?);
         // A file is quicker, but on one most programs hold their output back, and lose it when they are stopped.
         launch.capture = process.ready.is_some()
             || (!self.bench.scenario.metrics.is_empty()
                 && (process.role == Role::Server || self.bench.scenario.duration.is_some()));
-        launch.equip(if self.jit == Jit::Auto && process.command.is_script() { Jit::On } else { self.jit });
+        self.added.merge(launch.add_runtime_options(self.jit));
         let prepared = launch.prepare()?;
-        self.bench.keeper.watch(prepared.pid());
         cpus::pin(Some(prepared.pid()), &self.bench.cpus_of(self.cast.variant, Some(process)))?;
         Ok(Understudy { process, log, prepared })
     }
@@ -111,12 +147,13 @@ impl<'a> Stage<'a> {
     pub fn release(&mut self, Understudy { process, log, mut prepared }: Understudy<'a>) -> Result<()> {
         let (output, started) = (prepared.output.take(), Instant::now());
         let launched = prepared.release().map_err(|error| anyhow!("{}: {error}", self.label))?;
-        self.actors.push(Actor { process, launched, log, mark: 0, output, started, ended: None });
+        self.actors.push(Actor { process, launched, log, mark: 0, output, started, has_ended: false });
         Ok(())
     }
 
     pub fn start(&mut self, process: &'a Process, duration: Duration, suffix: &str) -> Result<()> {
-        self.release(self.prepare(process, duration, suffix)?)
+        let prepared = self.prepare(process, duration, suffix)?;
+        self.release(prepared)
     }
 
     /// Starts the servers and backends in order, each once the one before is ready.
@@ -150,7 +187,6 @@ impl<'a> Stage<'a> {
                 self.show(&format!("waiting for {}: {missing}", process.name));
                 self.pause(Duration::from_millis(10), "before it was ready")?;
             }
-            self.bench.keeper.watch_orphans();
         }
         Ok(())
     }
@@ -165,24 +201,17 @@ impl<'a> Stage<'a> {
 
     /// Waits for `most` or until a process ends, and fails if one should not have. `when` is for the error.
     pub fn pause(&mut self, most: Duration, when: &str) -> Result<()> {
-        let running = self.actors.iter().filter(|actor| actor.ended.is_none());
-        match running.map(|actor| actor.launched.end_descriptor()).collect::<Option<Vec<_>>>() {
-            Some(ends) => sys::perf::wait_readable(ends.into_iter(), most.min(BEAT)),
-            None => std::thread::sleep(most.min(Duration::from_millis(1))),
-        }
-        let now = Instant::now();
+        let running = self.actors.iter().filter(|actor| !actor.has_ended);
+        sys::perf::wait_readable(running.map(|actor| actor.launched.end_descriptor()), most.min(BEAT));
         if self.bench.interrupted.load(Ordering::Relaxed) {
             bail!("{}: interrupted", self.label);
         }
-        for actor in self.actors.iter_mut().filter(|actor| actor.ended.is_none()) {
-            let Some(status) = actor.launched.status() else { continue };
-            actor.ended = Some(now);
+        for actor in self.actors.iter_mut().filter(|actor| !actor.has_ended) {
+            let Some(status) = actor.status() else { continue };
+            actor.has_ended = true;
             if !actor.process.role.ends() {
-                let hint = if status == 0 {
-                    " (a server must stay in the foreground; one that runs to its end has role = \"job\")"
-                } else {
-                    ""
-                };
+                let hint =
+                    if status == 0 { " (a process that runs to its end has role = \"job\")" } else { "" };
                 return Err(actor.failure(&self.label, &format!("{} {when}{hint}", ending(status))));
             } else if status != 0 {
                 return Err(actor.failure(&self.label, &ending(status)));
@@ -196,14 +225,14 @@ impl<'a> Stage<'a> {
         self.actors
             .iter()
             .filter(|actor| actor.process.role.ends())
-            .map(|actor| actor.ended.is_some())
+            .map(|actor| actor.has_ended)
             .reduce(|a, b| a && b)
     }
 
     /// Stops the job and the generators of a warm-up, and sets aside what the others have printed.
     pub fn reset(&mut self) {
         self.actors.retain(|actor| !actor.process.role.ends());
-        self.actors.iter_mut().for_each(|actor| actor.mark = actor.log.metadata().map_or(0, |log| log.len()));
+        self.actors.iter_mut().for_each(|actor| actor.mark = actor.log.length());
     }
 
     /// Of the processes that are measured.
@@ -232,8 +261,7 @@ impl<'a> Stage<'a> {
         for actor in self.actors.iter_mut().rev() {
             actor.launched.end();
             actor.output.iter().for_each(Output::settle);
-            let mut log = File::open(&actor.log)?;
-            log.seek(SeekFrom::Start(actor.mark))?;
+            let log = actor.log.read_from(actor.mark)?;
             for reading in Output::of(log, &self.bench.scenario.metrics).take_readings() {
                 readings.extend(readings.iter().all(|known| known.name != reading.name).then_some(reading));
             }
@@ -248,6 +276,5 @@ impl<'a> Stage<'a> {
 impl Drop for Stage<'_> {
     fn drop(&mut self) {
         while self.actors.pop().is_some() {}
-        self.bench.keeper.sweep();
     }
 }

@@ -8,8 +8,8 @@ use anyhow::Result;
 use clap::builder::BoolishValueParser;
 
 use super::options::parse_percent;
-use super::tell;
-use crate::bench::{self, Cpus, Gate, Overrides, Profile, Scenario};
+use super::{arguments, tell};
+use crate::bench::{self, Cpus, Gate, Invocation, Overrides, Profile, Scenario};
 use crate::formats::{json, shown};
 use crate::http::{LoadOptions, Span};
 use crate::source::SamplerChoice;
@@ -117,7 +117,10 @@ pub fn run(args: Args) -> Result<ExitCode> {
     gate.check(&scenario)?;
     let interrupted = super::interruption()?;
     super::attend_signals(|| ())?;
-    let (report, end) = bench::run(&scenario, &gate, args.output.as_deref(), &interrupted)?;
+    let masked = arguments::masked();
+    let invocation =
+        Invocation { output: args.output, sudo: arguments::under_sudo(&masked), arguments: masked };
+    let (report, end) = bench::run(&scenario, &gate, invocation, &interrupted)?;
     if report.has_runs() {
         super::print(|out| if args.json { json::print(&report.json(), out) } else { report.write(out) })?;
     }

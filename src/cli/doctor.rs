@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::options::under_sudo;
+use super::arguments::under_sudo;
 use crate::code::kernel_addresses_are_visible;
 use crate::formats::json;
 use crate::model::{Ability, Access, Gap, Sampler, StallUnit, Text};

@@ -2,7 +2,8 @@
 
 use anyhow::Result;
 
-use super::options::{LoadOptions, SamplingOptions, TargetOptions, set_up, under_sudo};
+use super::arguments::under_sudo;
+use super::options::{LoadOptions, SamplingOptions, TargetOptions, set_up};
 use crate::engine::{Settings, Setup, Target};
 use crate::formats::shown;
 use crate::model::Pid;

@@ -2,6 +2,7 @@
 //!
 //! May import every other module.
 
+mod arguments;
 mod bench;
 mod demo;
 mod diff;
@@ -80,14 +81,16 @@ enum Action {
     /// The server that `demo` launches, on the socket that is its standard input
     #[command(hide = true, name = demo::SERVER_SUBCOMMAND)]
     DemoServer,
-    /// Ends the process groups that `bench` names on standard input, if `bench` is killed
-    #[command(hide = true, name = crate::bench::keeper::SUBCOMMAND)]
-    BenchKeeper,
+}
+
+fn command() -> clap::Command {
+    arguments::with_keep_option(Cli::command())
 }
 
 pub fn main() -> ExitCode {
-    let result = match without_empty_variables(Cli::command())
+    let result = match without_empty_variables(command())
         .try_get_matches()
+        .inspect(arguments::apply_keep_option)
         .and_then(|matches| Cli::from_arg_matches(&matches))
     {
         Ok(cli) => run(cli),
@@ -97,6 +100,7 @@ pub fn main() -> ExitCode {
         }
         Err(error) => Err(anyhow!(one_line(&error))),
     };
+    crate::target::jcmd::remove_maps();
     result.unwrap_or_else(|error| {
         tell(&format!("{error:#}"));
         for line in error.downcast_ref::<crate::bench::Failure>().iter().flat_map(|failure| &failure.log) {
@@ -129,9 +133,8 @@ fn run(cli: Cli) -> Result<ExitCode> {
         Some(Action::Load(args)) => load::run(&args),
         Some(Action::Mock(args)) => mock::run(args),
         Some(Action::Bench(args)) => return bench::run(args),
-        Some(Action::BenchKeeper) => crate::bench::keeper::keep(),
-        Some(Action::Completions { shell }) => print(|out| manual::completions(Cli::command(), shell, out)),
-        Some(Action::Man) => print(|out| manual::page(Cli::command(), out)),
+        Some(Action::Completions { shell }) => print(|out| manual::completions(command(), shell, out)),
+        Some(Action::Man) => print(|out| manual::page(command(), out)),
         Some(Action::Doctor(args)) => doctor::run(&args),
     }
     .map(|()| ExitCode::SUCCESS)
@@ -230,7 +233,7 @@ mod tests {
 
     #[test]
     fn the_manual_names_every_subcommand_option_and_variable() {
-        let (manual, cli) = (include_str!("../../docs/commands.md"), Cli::command());
+        let (manual, cli) = (include_str!("../../docs/commands.md"), command());
         for command in cli.get_subcommands().filter(|command| !command.is_hide_set()).chain([&cli]) {
             assert!(manual.contains(command.get_name()), "{}", command.get_name());
             for argument in command.get_arguments() {

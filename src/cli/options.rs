@@ -2,6 +2,8 @@
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
+use std::io::{self, IsTerminal};
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -10,6 +12,7 @@ use anyhow::{Result, bail};
 use clap::builder::BoolishValueParser;
 use clap::value_parser;
 
+use super::arguments;
 use crate::bench::Progress;
 use crate::engine::{Settings, Setup, Target};
 use crate::http::{self, Load, Plan, Span};
@@ -17,7 +20,7 @@ use crate::model::{Pid, Text, Tracer};
 use crate::source::{EventChoice, SamplerChoice};
 use crate::target::cgroup::Cgroup;
 use crate::target::metrics::Wanted;
-use crate::target::{self, Jit, Launch, redact};
+use crate::target::{self, Jit, Launch, TerminalAccess};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Target")]
@@ -34,7 +37,7 @@ pub struct TargetOptions {
     /// Follow every process in the running container whose id starts with this, across restarts
     #[arg(long, value_name = "ID", group = "target", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     container: Option<String>,
-    /// Launch this command. It is ended, with its process group, when the run ends
+    /// Launch this command. It is ended, with all its descendants, when the run ends
     #[arg(last = true, group = "target")]
     command: Vec<OsString>,
     /// Under sudo, launch the command as root instead of as the user who ran sudo
@@ -127,21 +130,34 @@ impl TargetOptions {
             || !self.command.is_empty()
     }
 
+    pub fn is_launch(&self) -> bool {
+        !self.command.is_empty()
+    }
+
     /// The names that `--metric` gives.
     pub fn metrics(&self) -> Vec<Text> {
         self.metric.iter().flat_map(|wanted| &wanted.0).map(|pattern| pattern.name.clone()).collect()
     }
 
-    /// `capture` keeps a launched command's output off the terminal.
+    /// `capture` keeps a launched command away from the terminal, which the screen needs.
     pub fn resolve(self, capture: bool, settings: &mut Settings) -> Result<Target> {
         let mut words = self.command.into_iter();
         if let Some(program) = words.next() {
             settings.load.iter_mut().for_each(|load| load.await_server = true);
+            let terminal = match (capture, &settings.load) {
+                (true, _) => TerminalAccess::None,
+                (false, None) => TerminalAccess::Shared,
+                (false, Some(_)) => TerminalAccess::OnDemand,
+            };
+            // The screen reads its keys from /dev/tty, so a pipe or a file is all the command's.
+            let has_input = capture && !io::stdin().is_terminal();
             return Ok(Target::Launch(Launch {
                 program,
                 arguments: words.collect(),
                 as_root: self.as_root,
+                terminal,
                 capture,
+                input: has_input.then(|| io::stdin().as_fd().try_clone_to_owned()).transpose()?,
                 metrics: (!self.metric.is_empty())
                     .then(|| self.metric.into_iter().flat_map(|wanted| wanted.0).collect()),
                 ..Launch::default()
@@ -204,7 +220,7 @@ impl SamplingOptions {
         tracers.extend(
             syscalls.then_some(Tracer::Syscalls).into_iter().chain(alloc.then_some(Tracer::Allocations)),
         );
-        let sudo = under_sudo(&redact::own_arguments());
+        let sudo = arguments::under_sudo(&arguments::masked());
         Settings {
             sampler,
             frequency,
@@ -244,15 +260,4 @@ pub fn set_up(target: Target, settings: Settings) -> Result<Setup> {
         !interrupted.as_ref().is_some_and(|flag| flag.load(Ordering::Relaxed))
     })?;
     Ok(setup)
-}
-
-/// The command that runs this program as root with `arguments`.
-pub fn under_sudo(arguments: &[String]) -> Text {
-    // sudo has a PATH of its own, which does not reach ~/.cargo/bin.
-    let program = std::env::current_exe()
-        .ok()
-        .filter(|path| !path.starts_with("/usr/bin") && !path.starts_with("/usr/local/bin"));
-    let program = program.map_or("stalltop".into(), |path| path.display().to_string());
-    let words = ["sudo", &program].into_iter().chain(arguments.iter().map(String::as_str));
-    shlex::try_join(words).unwrap_or_else(|_| "sudo stalltop".into()).into()
 }

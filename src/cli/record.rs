@@ -1,12 +1,13 @@
 //! `stalltop record`: collection with no screen.
 
+use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::atomic::Ordering;
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 
 use super::options::{LoadOptions, SamplingOptions, TargetOptions, set_up};
 use super::tell;
@@ -14,6 +15,7 @@ use crate::analysis::{Scope, Summary};
 use crate::engine::{End, Session, Status};
 use crate::formats::{Destination, report, shown, snapshot};
 use crate::model::{Ability, Nanos, Recording};
+use crate::target::CommandEnd;
 
 /// Signals and new figures wake us. Only a failure of the session does not.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -23,7 +25,7 @@ const CHECKPOINT_PERIOD: Nanos = Nanos::millis(8000);
 #[derive(clap::Args)]
 #[group(skip)]
 pub struct Args {
-    /// The snapshot to write [default: NAME-TIME.stall]
+    /// The snapshot to write, or - for standard output [default: NAME-TIME.stall]
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
     #[command(flatten)]
@@ -35,32 +37,42 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    if args.output.as_ref().is_some_and(|path| path.as_os_str() == "-") {
-        anyhow::bail!("cannot record to standard output, which a launched command shares; give -o a file");
-    }
+    let is_launch = args.target.is_launch();
     let mut settings = args.sampling.settings(args.load.plan()?);
     let metrics = args.target.metrics();
     let target = args.target.resolve(false, &mut settings)?;
-    let file = args
-        .output
-        .map(|path| Destination::check(&path).map(|destination| (destination, path)))
-        .transpose()?;
+    let file = args.output.map(|path| destination(path, is_launch)).transpose()?;
     let mut output = Output { file, saved: Nanos::ZERO, has_failed: false };
 
     let interrupted = super::interruption()?;
+    let had_ctrl_c = Arc::default();
+    signal_hook::flag::register(signal_hook::consts::SIGINT, Arc::clone(&had_ctrl_c))?;
     let (wake, woken) = mpsc::sync_channel(1);
     let wake = move || _ = wake.try_send(());
     super::attend_signals(wake.clone())?;
-    let mut session = Session::start(set_up(target, settings)?, wake)?;
-    let mut narrator = Narrator::default();
+    let setup = set_up(target, settings)?;
+    let supervisor = setup.supervisor();
+    let mut session = Session::start(setup, wake)?;
+    // The signal that ends a recording may end the command too, and that is no end of its own.
+    let own_end = || supervisor.as_ref()?.command_end().filter(|_| !interrupted.load(Ordering::Relaxed));
+    let (mut narrator, mut command_end) = (Narrator::default(), None);
     while !session.is_over() && !interrupted.load(Ordering::Relaxed) {
         if woken.recv_timeout(PATIENCE).is_ok() {
             let status = session.status();
+            command_end = command_end.or_else(own_end);
             narrator.narrate(&status);
+            narrator.mention_descendants(&status, command_end);
             output.checkpoint(&status);
         }
     }
-    let (recording, end) = session.finish()?;
+    if let (Some(supervisor), true) = (&supervisor, had_ctrl_c.load(Ordering::Relaxed)) {
+        supervisor.note_interrupt();
+    }
+    let (mut recording, end) = session.finish()?;
+    command_end = command_end.or_else(own_end);
+    if command_end.is_none() && interrupted.load(Ordering::Relaxed) {
+        Arc::make_mut(&mut Arc::make_mut(&mut recording).meta).exit_status = None;
+    }
     narrator.narrate(&session.status());
 
     let path = output.save(&recording).map_err(|error| {
@@ -75,12 +87,27 @@ pub fn run(args: Args) -> Result<ExitCode> {
     }
     if let Some(requests) = requests {
         if requests.length == Nanos::ZERO && end == End::Duration {
-            anyhow::bail!("the load never began, so the recording has no requests; check --load");
+            bail!("the load never began, so the recording has no requests; check --load");
         }
         tell(&format!("requests {}; errors {}", report::throughput(&requests), requests.error_list()));
         requests.strain().iter().for_each(|strain| tell(&strain.message()));
     }
-    Ok(if let End::Exited(status) = end { ExitCode::from(status as u8) } else { ExitCode::SUCCESS })
+    let status = command_end.map(|end| end.status).or(recording.meta.exit_status);
+    Ok(status.map_or(ExitCode::SUCCESS, |status| ExitCode::from(status as u8)))
+}
+
+/// Where `-o` leads, and what to call that.
+fn destination(path: PathBuf, is_launch: bool) -> Result<(Destination, PathBuf)> {
+    if path.as_os_str() != "-" {
+        return Ok((Destination::check(&path)?, path));
+    }
+    if is_launch {
+        bail!("cannot record to standard output, which a launched command shares; give -o a file");
+    }
+    if io::stdout().is_terminal() {
+        bail!("cannot record to standard output, which is a terminal; redirect it, or give -o a file");
+    }
+    Ok((Destination::standard_output()?, "to standard output".into()))
 }
 
 /// The snapshot that is written, again and again.
@@ -122,10 +149,25 @@ impl Output {
 struct Narrator {
     begun: bool,
     offered: bool,
+    has_mentioned_descendants: bool,
     told: Vec<String>,
 }
 
 impl Narrator {
+    /// Says why the recording goes on after the command's end.
+    fn mention_descendants(&mut self, status: &Status, command_end: Option<CommandEnd>) {
+        let Some(end) = command_end.filter(|end| end.left_descendants && status.end.is_none()) else {
+            return;
+        };
+        if !std::mem::replace(&mut self.has_mentioned_descendants, true) {
+            let name = &status.recording.meta.name;
+            tell(&format!(
+                "{name} has ended with status {}; recording the processes that it left",
+                end.status
+            ));
+        }
+    }
+
     fn narrate(&mut self, status: &Status) {
         let meta = &status.recording.meta;
         if !std::mem::replace(&mut self.begun, true) {

@@ -46,7 +46,7 @@ pub struct Selection {
 }
 
 fn parse_start(text: &str) -> Result<Duration, &'static str> {
-    if ["0", "0s", "0.0"].contains(&text) { Ok(Duration::ZERO) } else { parse_duration(text) }
+    text.parse().map(|span: crate::http::Span| span.0)
 }
 
 /// Times after the start of a recording.

@@ -4,9 +4,10 @@ use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, Once, OnceLock, PoisonError};
 
 use super::cfi::{Cfi, Section};
+use super::debug::Finder;
 use super::demangle::demangle;
 use super::elf::{Defined, Elf, hex};
 use super::go::GoTable;
@@ -14,7 +15,6 @@ use super::stubs;
 use super::symbols::{SymbolTable, Symbols};
 use super::tableless::is_sigreturn;
 use crate::model::{FileOffset, Pid, SourceLine, Text};
-use crate::sys;
 use crate::target::{Opener, process};
 
 /// Where a binary came from, which is where its debug files are looked for.
@@ -26,7 +26,12 @@ pub struct Home {
 pub struct Binary {
     pub(super) elf: Elf,
     pub(super) home: Option<Home>,
-    cfi: OnceLock<Option<Cfi>>,
+    /// The process that was last found in new code of this binary, if there is one. Its rights apply to debug files.
+    user: Mutex<Option<Arc<Opener>>>,
+    eh_frame: OnceLock<Option<Cfi>>,
+    /// It may come late, from a debug file that has been downloaded.
+    debug_frame: OnceLock<Cfi>,
+    debug_frame_search: Once,
     go: OnceLock<Option<GoTable>>,
     symbols: OnceLock<SymbolTable>,
 }
@@ -42,8 +47,8 @@ pub enum Symbol {
 
 impl Binary {
     fn new(elf: Elf, home: Option<Home>) -> Self {
-        let (cfi, go, symbols) = Default::default();
-        Self { elf, home, cfi, go, symbols }
+        let (user, eh_frame, debug_frame, go, symbols) = Default::default();
+        Self { elf, home, user, eh_frame, debug_frame, debug_frame_search: Once::new(), go, symbols }
     }
 
     pub fn load(file: File, home: Option<Home>) -> Option<Self> {
@@ -67,7 +72,7 @@ impl Binary {
     pub fn is_loaded(&self, pid: Pid, bias: u64) -> Option<bool> {
         let note = self.elf.build_id_note.filter(|note| note.address != 0 && note.size <= 4096)?;
         let mut loaded = vec![0; note.size as usize];
-        sys::ptrace::read_memory(pid.0, note.address.wrapping_add(bias), &mut loaded).ok()?;
+        process::read_memory(pid, note.address.wrapping_add(bias), &mut loaded).ok()?;
         Some(self.elf.read(note)? == loaded)
     }
 
@@ -103,6 +108,11 @@ impl Binary {
         self.elf.data.contains(&address)
     }
 
+    /// Whether it is a program that names a dynamic loader or has fixed addresses, and so no library.
+    pub fn is_program(&self) -> bool {
+        self.elf.extent(".interp").is_some() || self.elf.extent(".dynamic").is_none()
+    }
+
     pub fn is_go(&self) -> bool {
         self.go().is_some()
     }
@@ -118,12 +128,12 @@ impl Binary {
     /// The bounds of the function around `address`, which takes no symbols.
     pub fn function_range(&self, address: u64) -> Option<Range<u64>> {
         let go = self.go().and_then(|go| go.function(address)).map(|function| function.range);
-        go.or_else(|| self.cfi()?.function_range(address))
+        go.or_else(|| self.cfi(address)?.function_range(address))
     }
 
     /// Whether a function starts at `address` with nothing but a return address on the stack.
     pub(super) fn is_entry(&self, address: u64) -> bool {
-        self.cfi()
+        self.cfi(address)
             .is_some_and(|cfi| cfi.function_start(address) == Some(address) && cfi.has_no_frame(address))
     }
 
@@ -136,16 +146,28 @@ impl Binary {
         self.elf.code(range.start, range.end.checked_sub(range.start)?)
     }
 
+    /// From now on, the files that this binary names are opened as that process would.
+    pub fn set_user(&self, opener: &Arc<Opener>) {
+        *self.user.lock().unwrap_or_else(PoisonError::into_inner) = Some(opener.clone());
+    }
+
+    pub(super) fn opener(&self) -> Option<Arc<Opener>> {
+        let home = self.home.as_ref()?;
+        let user = self.user.lock().unwrap_or_else(PoisonError::into_inner);
+        Some(user.as_ref().unwrap_or(&home.opener).clone())
+    }
+
     /// A source file that its debug data names, and whether that was changed after the binary.
-    pub fn open_source(&self, path: &Path) -> Option<(File, bool)> {
-        let file = self.home.as_ref().filter(|_| path.is_absolute())?.opener.open(path).ok()?;
+    /// `opener` is that of a process which ran the code.
+    pub fn open_source(&self, opener: &Opener, path: &Path) -> Option<(File, bool)> {
+        let file = opener.open(Some(path).filter(|path| path.is_absolute())?).ok()?;
         let changed = |file: &File| file.metadata().and_then(|about| about.modified()).ok();
         let is_newer = changed(&file) > changed(&self.elf.file);
         Some((file, is_newer))
     }
 
     pub(super) fn symbol_in(&self, symbols: &SymbolTable, address: u64) -> Symbol {
-        let start = self.cfi().and_then(|cfi| cfi.function_start(address));
+        let start = self.cfi(address).and_then(|cfi| cfi.function_start(address));
         match symbols.find(address, start) {
             Some(name) => match name.strip_suffix("@plt") {
                 Some(target) => Symbol::Named(vec![(format!("{}@plt", demangle(target)).into(), None)]),
@@ -159,12 +181,51 @@ impl Binary {
         }
     }
 
-    pub(super) fn cfi(&self) -> Option<&Cfi> {
+    /// The unwind table that covers `address`, of those that have been found.
+    pub(super) fn cfi(&self, address: u64) -> Option<&Cfi> {
         let load = || {
             let extent = self.elf.extent(".eh_frame")?;
-            Some(Cfi::new(Section { address: extent.address, bytes: self.elf.read(extent)?.into() }))
+            Some(Cfi::from_eh_frame(Section {
+                address: extent.address,
+                bytes: self.elf.read(extent)?.into(),
+            }))
         };
-        self.cfi.get_or_init(load).as_ref()
+        let eh_frame = self.eh_frame.get_or_init(load).as_ref();
+        [eh_frame, self.debug_frame.get()]
+            .into_iter()
+            .flatten()
+            .find(|cfi| cfi.function_start(address).is_some())
+    }
+
+    /// The table for code whose rules are known to be in one. It saves a search where there is only one table.
+    pub(super) fn cfi_of_known(&self, address: u64) -> Option<&Cfi> {
+        if self.has_debug_frame() { self.cfi(address) } else { self.eh_frame.get()?.as_ref() }
+    }
+
+    pub(super) fn has_debug_frame(&self) -> bool {
+        self.debug_frame.get().is_some()
+    }
+
+    /// Looks once for a `.debug_frame`, in the binary and then in its debug file.
+    pub(super) fn find_debug_frame(&self, finder: &Finder) {
+        self.debug_frame_search.call_once(|| {
+            self.adopt_debug_frame(&self.elf);
+            if !self.has_debug_frame()
+                && !self.elf.has_dwarf()
+                && let Some((debug_file, _)) = finder.debug_file(self)
+            {
+                self.adopt_debug_frame(&debug_file);
+            }
+        });
+    }
+
+    /// Takes the `.debug_frame` of `elf`, if it has one and this binary has none yet.
+    pub(super) fn adopt_debug_frame(&self, elf: &Elf) {
+        if !self.has_debug_frame()
+            && let Some(bytes) = elf.section(".debug_frame")
+        {
+            self.debug_frame.get_or_init(|| Cfi::from_debug_frame(bytes));
+        }
     }
 
     pub(super) fn go(&self) -> Option<&GoTable> {

@@ -1,4 +1,4 @@
-//! A binary's unwind table.
+//! One of a binary's unwind tables: `.eh_frame` or `.debug_frame`.
 //!
 //! framehop applies the ordinary rules, and caches them. But it falls back to frame pointers
 //! without saying so, cannot read memory in an expression and never stops one that loops. So each
@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use framehop::{ExplicitModuleSectionInfo, MayAllocateDuringUnwind, Module, Unwinder, UnwinderNative};
 use gimli::{
-    BaseAddresses, CfaRule, CieOrFde, EhFrame, EhFrameOffset, EndianSlice, EvaluationResult,
+    BaseAddresses, CfaRule, CieOrFde, DebugFrame, EhFrame, EndianSlice, EvaluationResult, Expression,
     FrameDescriptionEntry, LittleEndian, Register, RegisterRule, UnwindContext, UnwindExpression,
     UnwindSection, UnwindTableRow, Value,
 };
@@ -32,7 +32,7 @@ pub enum Rule {
     Root,
     /// Offsets from the stack or frame pointer.
     Ordinary,
-    /// Anything else: a PLT stub, a realigned stack, hand-written assembly.
+    /// Anything else: a PLT stub, a realigned stack, hand-written assembly, and all of `.debug_frame`.
     Computed,
     /// The kernel built this frame, and the "caller" is the code that a signal interrupted.
     Signal,
@@ -70,21 +70,34 @@ struct Span {
 }
 
 pub struct Cfi {
-    eh_frame: Section,
+    section: Section,
+    is_debug_frame: bool,
     /// Sorted by start.
     spans: Vec<Span>,
     /// Knows this binary alone, at its own addresses, so every process that maps it can share it.
     pub framehop: UnwinderNative<Arc<[u8]>, MayAllocateDuringUnwind>,
 }
 
+const VENDOR: gimli::Vendor =
+    if cfg!(target_arch = "aarch64") { gimli::Vendor::AArch64 } else { gimli::Vendor::Default };
+
 impl Section {
-    fn parse(&self) -> (EhFrame<Bytes<'_>>, BaseAddresses) {
-        let mut section = EhFrame::new(&self.bytes, LittleEndian);
-        section.set_address_size(8);
-        if cfg!(target_arch = "aarch64") {
-            section.set_vendor(gimli::Vendor::AArch64);
-        }
-        (section, BaseAddresses::default().set_eh_frame(self.address))
+    fn as_eh_frame(&self) -> EhFrame<Bytes<'_>> {
+        let mut table = EhFrame::new(&self.bytes, LittleEndian);
+        table.set_address_size(8);
+        table.set_vendor(VENDOR);
+        table
+    }
+
+    fn as_debug_frame(&self) -> DebugFrame<Bytes<'_>> {
+        let mut table = DebugFrame::new(&self.bytes, LittleEndian);
+        table.set_address_size(8);
+        table.set_vendor(VENDOR);
+        table
+    }
+
+    fn bases(&self) -> BaseAddresses {
+        BaseAddresses::default().set_eh_frame(self.address)
     }
 
     fn range(&self) -> std::ops::Range<u64> {
@@ -92,29 +105,58 @@ impl Section {
     }
 }
 
-impl Cfi {
-    pub fn new(eh_frame: Section) -> Self {
-        let (section, bases) = eh_frame.parse();
-        let mut spans = Vec::new();
-        let mut entries = section.entries(&bases);
-        while let Ok(Some(entry)) = entries.next() {
-            if let CieOrFde::Fde(partial) = entry
-                && let Ok(entry) = partial.parse(EhFrame::cie_from_offset)
-                && let Ok(length @ 1..) = u32::try_from(entry.len())
-            {
-                spans.push(Span { start: entry.initial_address(), length, offset: entry.offset() as u32 });
-            }
+/// Sorted by start.
+fn spans<'a, Table: UnwindSection<Bytes<'a>>>(table: &Table, bases: &BaseAddresses) -> Vec<Span> {
+    let mut spans = Vec::new();
+    let mut entries = table.entries(bases);
+    while let Ok(Some(entry)) = entries.next() {
+        // Code that the linker dropped is left at address 0.
+        if let CieOrFde::Fde(partial) = entry
+            && let Ok(entry) = partial.parse(Table::cie_from_offset)
+            && let Ok(length @ 1..) = u32::try_from(entry.len())
+            && entry.initial_address() != 0
+        {
+            spans.push(Span { start: entry.initial_address(), length, offset: entry.offset() as u32 });
         }
-        spans.sort_unstable_by_key(|span| span.start);
+    }
+    spans.sort_unstable_by_key(|span| span.start);
+    spans
+}
+
+/// A function's entry, and its rules at one address.
+type Row<'a> = (FrameDescriptionEntry<Bytes<'a>>, &'a UnwindTableRow<usize>);
+
+fn row<'a, Table: UnwindSection<Bytes<'a>>>(
+    table: &Table,
+    bases: &BaseAddresses,
+    span: &Span,
+    address: u64,
+    context: &'a mut Context,
+) -> Option<Row<'a>> {
+    let entry = table.fde_from_offset(bases, (span.offset as usize).into(), Table::cie_from_offset).ok()?;
+    let row = entry.unwind_info_for_address(table, bases, context, address).ok()?;
+    Some((entry, row))
+}
+
+impl Cfi {
+    pub fn from_eh_frame(section: Section) -> Self {
+        let spans = spans(&section.as_eh_frame(), &section.bases());
         // Given .eh_frame_hdr, framehop could be led to another entry than the one classified here.
         let sections = ExplicitModuleSectionInfo {
-            eh_frame_svma: Some(eh_frame.range()),
-            eh_frame: Some(eh_frame.bytes.clone()),
+            eh_frame_svma: Some(section.range()),
+            eh_frame: Some(section.bytes.clone()),
             ..Default::default()
         };
         let mut framehop = UnwinderNative::new();
         framehop.add_module(Module::new(String::new(), 0..u64::MAX, 0, sections));
-        Self { eh_frame, spans, framehop }
+        Self { section, is_debug_frame: false, spans, framehop }
+    }
+
+    /// framehop is not given this table, since one entry of dropped code makes it give up all the others.
+    pub fn from_debug_frame(bytes: Vec<u8>) -> Self {
+        let section = Section { address: 0, bytes: bytes.into() };
+        let spans = spans(&section.as_debug_frame(), &section.bases());
+        Self { section, is_debug_frame: true, spans, framehop: UnwinderNative::new() }
     }
 
     fn span(&self, address: u64) -> Option<&Span> {
@@ -130,16 +172,12 @@ impl Cfi {
         self.span(address).map(|span| span.start)
     }
 
-    fn row<'a>(
-        &'a self,
-        address: u64,
-        context: &'a mut Context,
-    ) -> Option<(FrameDescriptionEntry<Bytes<'a>>, &'a UnwindTableRow<usize>)> {
-        let (section, bases) = self.eh_frame.parse();
-        let offset = EhFrameOffset(self.span(address)?.offset as usize);
-        let entry = section.fde_from_offset(&bases, offset, EhFrame::cie_from_offset).ok()?;
-        let row = entry.unwind_info_for_address(&section, &bases, context, address).ok()?;
-        Some((entry, row))
+    fn row<'a>(&'a self, address: u64, context: &'a mut Context) -> Option<Row<'a>> {
+        let (span, bases) = (self.span(address)?, self.section.bases());
+        match self.is_debug_frame {
+            true => row(&self.section.as_debug_frame(), &bases, span, address, context),
+            false => row(&self.section.as_eh_frame(), &bases, span, address, context),
+        }
     }
 
     pub fn rule(&self, address: u64, context: &mut Context) -> Rule {
@@ -155,6 +193,7 @@ impl Cfi {
         match returns {
             Some(RegisterRule::Undefined) => Rule::Root,
             _ if entry.is_signal_trampoline() => Rule::Signal,
+            _ if self.is_debug_frame => Rule::Computed,
             _ if plain_base && plain(&returns) && plain(&row.register(Register(Registers::FP))) => {
                 Rule::Ordinary
             }
@@ -178,8 +217,9 @@ impl Cfi {
     ) -> Option<Registers> {
         let (entry, row) = self.row(address, context)?;
         let compute = |expression: &UnwindExpression<usize>, initial: Option<u64>| {
+            let code = self.section.bytes.get(expression.offset..)?.get(..expression.length)?;
             let mut evaluation =
-                expression.get(&self.eh_frame.parse().0).ok()?.evaluation(entry.cie().encoding());
+                Expression(Bytes::new(code, LittleEndian)).evaluation(entry.cie().encoding());
             evaluation.set_max_iterations(MAX_EXPRESSION_STEPS);
             if let Some(initial) = initial {
                 evaluation.set_initial_value(initial);
@@ -236,7 +276,7 @@ mod tests {
         let back = (common.len() as u32 + 4).to_le_bytes();
         let range = [0x1000_u64.to_le_bytes(), 0x100_u64.to_le_bytes()].concat();
         let entry = record(&[&back[..], &range, &[0x0f, expression.len() as u8], expression].concat());
-        Cfi::new(Section { address: 0, bytes: [common, entry].concat().into() })
+        Cfi::from_eh_frame(Section { address: 0, bytes: [common, entry].concat().into() })
     }
 
     fn caller(cfi: &Cfi) -> Option<Registers> {

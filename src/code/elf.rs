@@ -32,6 +32,13 @@ pub struct Extent {
     pub address: u64,
 }
 
+/// A part of the file that is loaded.
+pub struct Segment {
+    pub address: u64,
+    pub offsets: Range<u64>,
+    pub is_code: bool,
+}
+
 struct Section {
     name: Box<[u8]>,
     extent: Extent,
@@ -47,6 +54,7 @@ pub struct Elf {
     /// The addresses of its variables.
     pub data: Range<u64>,
     code: Vec<Extent>,
+    pub segments: Vec<Segment>,
     /// Those that have bytes in the file.
     sections: Vec<Section>,
 }
@@ -61,6 +69,12 @@ pub enum Defined {
 
 pub fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// Whether it is an ELF file for a 32-bit machine.
+pub fn is_32_bit(file: &File) -> bool {
+    let mut start = [0; 5];
+    file.read_exact_at(&mut start, 0).is_ok() && start == *b"\x7fELF\x01"
 }
 
 fn unpack(decoder: impl Read) -> Option<Vec<u8>> {
@@ -122,6 +136,18 @@ impl Elf {
             .map(|segment| segment.p_vaddr(LE)..segment.p_vaddr(LE).saturating_add(segment.p_memsz(LE)))
             .reduce(|low, high| low.start..high.end)
             .unwrap_or_default();
+        let loaded = header
+            .program_headers(LE, data)
+            .ok()?
+            .iter()
+            .filter(|segment| segment.p_type(LE) == elf::PT_LOAD);
+        let segments = loaded
+            .map(|segment| Segment {
+                address: segment.p_vaddr(LE),
+                offsets: segment.p_offset(LE)..segment.p_offset(LE).saturating_add(segment.p_filesz(LE)),
+                is_code: is_code(&segment),
+            })
+            .collect();
         // Sections are optional: without them the addresses are still right.
         let table = header.sections(LE, data).unwrap_or_default();
         let sections = table.iter().filter_map(|section| {
@@ -143,7 +169,7 @@ impl Elf {
                 .then(|| (note.desc().to_vec(), Extent { offset, size, address: section.sh_addr(LE) }))
         });
         let (build_id, build_id_note) = note.unzip();
-        Some(Self { file, build_id, build_id_note, entry, data: variables, code, sections })
+        Some(Self { file, build_id, build_id_note, entry, data: variables, code, segments, sections })
     }
 
     pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
@@ -285,6 +311,14 @@ impl Elf {
                 );
             }
         });
+    }
+
+    /// The pointer at `address`, if the file leaves it to the loader to fill in.
+    pub fn relocated(&self, address: u64) -> Option<u64> {
+        let bytes = self.section(".rela.dyn").or_else(|| self.section(".rela"))?;
+        let relocations = object::pod::slice_from_all_bytes::<elf::Rela64<LE>>(&bytes).ok()?;
+        let found = relocations.iter().find(|relocation| relocation.r_offset.get(LE) == address)?;
+        (found.r_sym(LE, false) == 0).then(|| found.r_addend.get(LE).cast_unsigned())
     }
 
     /// The libraries that it names.

@@ -8,6 +8,8 @@ use crate::model::{SourceLine, Text};
 const MAGIC_1_18: u32 = 0xffff_fff0;
 /// Since this version, a function's record also has its first line.
 const MAGIC_1_20: u32 = 0xffff_fff1;
+/// In the table's header, the offset of the first function's address.
+const TEXT_FIELD: usize = 3 * 8;
 /// In the runtime's description of a module, the offset of the first function's address.
 const MIN_PC_FIELD: usize = 20 * 8;
 
@@ -52,21 +54,46 @@ fn varint(bytes: &mut &[u8]) -> Option<u32> {
     Some(bytes.split_off(..length)?.iter().rev().fold(0, |value, byte| value << 7 | u32::from(byte & 0x7f)))
 }
 
+/// The table's address, and its bytes with whatever follows them in their section.
+fn find_table(elf: &Elf) -> Option<(u64, Vec<u8>)> {
+    let section = |name| Some((elf.extent(name)?.address, elf.section(name)?));
+    if let Some(table) = section(".gopclntab").or_else(|| section(".data.rel.ro.gopclntab")) {
+        return Some(table);
+    }
+    // For a position-independent program or a library, the system's linker merges it with other data.
+    elf.extent(".go.buildinfo")?;
+    let (address, mut bytes) = section(".data.rel.ro")?;
+    let start = (0..bytes.len()).step_by(8).find(|&at| is_header(&bytes[at..]))?;
+    Some((address.checked_add(start as u64)?, bytes.split_off(start)))
+}
+
+/// Whether `bytes` begin with a magic number, two zeros, the sizes of an instruction and of a
+/// pointer, and the offsets of the parts in their order.
+fn is_header(bytes: &[u8]) -> bool {
+    let offsets = || (Part::Names as usize..=Part::Functions as usize).map(|word| u64_at(bytes, word * 8));
+    matches!(u32_at(bytes, 0), Some(MAGIC_1_18 | MAGIC_1_20))
+        && matches!(bytes.get(4..8), Some([0, 0, 1 | 4, 8]))
+        && offsets().all(|offset| offset.is_some_and(|offset| (1..bytes.len() as u64).contains(&offset)))
+        && offsets().is_sorted()
+}
+
 impl GoTable {
     pub fn load(elf: &Elf) -> Option<Self> {
-        let bytes = elf.section(".gopclntab").or_else(|| elf.section(".data.rel.ro.gopclntab"))?;
+        let (address, bytes) = find_table(elf)?;
         let flags = match u32_at(&bytes, 0)? {
             MAGIC_1_18 => 37,
             MAGIC_1_20 => 41,
             _ => return None,
         };
-        // Newer linkers leave the header's copy empty.
-        let starts = [
-            u64_at(&bytes, 24),
-            elf.section(".go.module").and_then(|module| u64_at(&module, MIN_PC_FIELD)),
-            elf.extent(".text").map(|text| text.address),
-        ];
-        let text = starts.into_iter().flatten().find(|&start| start != 0)?;
+        // Some linkers write a pointer only into its relocation.
+        let pointer = |section: u64, bytes: &[u8], offset: usize| {
+            let stored = u64_at(bytes, offset).filter(|&pointer| pointer != 0);
+            stored.or_else(|| elf.relocated(section.wrapping_add(offset as u64)))
+        };
+        // Newer versions of Go leave the header's copy empty.
+        let text = pointer(address, &bytes, TEXT_FIELD)
+            .or_else(|| pointer(elf.extent(".go.module")?.address, &elf.section(".go.module")?, MIN_PC_FIELD))
+            .or_else(|| Some(elf.extent(".text")?.address))?;
         Some(Self { count: (u64_at(&bytes, 8)? as usize).min(bytes.len() / 8), bytes, text, flags })
     }
 

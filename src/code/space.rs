@@ -55,6 +55,17 @@ impl AddressSpace {
         regions.splice(first..last, before.into_iter().chain([new]).chain(after));
     }
 
+    /// The parts of files' code that lie in `range`.
+    pub fn native_code_in(&self, range: &Range<u64>) -> Vec<Region> {
+        let first = self.regions.partition_point(|region| region.range.end <= range.start);
+        let inside = self.regions[first..].iter().take_while(|region| region.range.start < range.end);
+        let clipped = |region: &Region| Region {
+            range: region.range.start.max(range.start)..region.range.end.min(range.end),
+            ..region.clone()
+        };
+        inside.filter(|region| region.binary().is_some()).map(clipped).collect()
+    }
+
     /// The frame with this program counter, which is a return address unless `interrupted`. Which
     /// load of generated code it is in is for others to say.
     pub fn locate(&self, pc: u64, interrupted: bool) -> Option<(&Region, Location)> {

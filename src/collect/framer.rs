@@ -70,6 +70,9 @@ impl Framer<'_> {
         recorder.set_site(frame, site);
         match &region.backing {
             Backing::File { binary: Ok(binary), .. } => {
+                if let Some(opener) = self.owner.opener {
+                    binary.set_user(opener);
+                }
                 // A page may hold several functions, and a jump may have come from another one.
                 let is_same_function = |&culprit: &u64| {
                     location

@@ -1,6 +1,7 @@
 //! Names one process's generated code from its perf map or jitdump, whenever that appears.
 
 use std::fs::File;
+use std::sync::Arc;
 
 use super::loads::{self, Loads};
 use crate::code::jit::{self, JitFile};
@@ -19,7 +20,7 @@ const AMBIGUOUS: u32 = 0;
 pub struct Owner<'a> {
     pub pid: Pid,
     /// For when it has ended.
-    pub opener: Option<&'a Opener>,
+    pub opener: Option<&'a Arc<Opener>>,
     /// A JVM writes its whole map anew each time that it is asked to.
     pub is_java: bool,
 }
@@ -124,7 +125,7 @@ impl Generated {
         let file = Opener::of(owner.pid)
             .ok()
             .as_ref()
-            .or(owner.opener)?
+            .or(owner.opener.map(Arc::as_ref))?
             .open_own(format!("/tmp/perf-{own_id}.map").as_ref())
             .ok()?;
         // Maps are never cleaned up, and ids come round again.

@@ -9,7 +9,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::memory::Memory;
 use super::sites::Sites;
-use crate::model::{Basis, Excerpt, FrameId, Location, Recorder, Recording, SourceLine, Text};
+use crate::model::{Basis, Excerpt, FrameId, Location, Pid, Recorder, Recording, SourceLine, Text};
 
 /// Code is hot with this part of the samples.
 const HOT: f64 = 0.005;
@@ -34,20 +34,41 @@ pub struct Keeper {
     unseen: usize,
 }
 
-/// The samples that have each frame, and the number of samples, in the series with that basis.
-fn heat(recording: &Recording, intervals: Range<usize>, basis: Basis) -> (FxHashMap<FrameId, u64>, u64) {
-    let (mut stacks, mut frames) = (FxHashMap::<_, u64>::default(), FxHashMap::<_, u64>::default());
+/// How much one frame ran, and where.
+#[derive(Default)]
+struct Heat {
+    samples: u64,
+    /// A process that ran it, and whose rights are still known. One that lives is preferred.
+    reader: Option<Pid>,
+}
+
+/// The heat of each frame, and the number of samples, in the series with that basis.
+fn heat(
+    recording: &Recording,
+    memory: &Memory,
+    intervals: Range<usize>,
+    basis: Basis,
+) -> (FxHashMap<FrameId, Heat>, u64) {
+    let mut stacks = FxHashMap::<_, u64>::default();
     let series = || recording.flames().filter(|(_, series)| series.basis == basis);
     let tracks = recording.intervals[intervals]
         .iter()
         .flat_map(|at| series().filter_map(|(series, _)| at.track(series)));
     for entry in tracks.flat_map(|track| track.entries.iter()) {
-        *stacks.entry(entry.stack).or_default() += u64::from(entry.count);
+        let pid = recording.tasks[entry.task].pid;
+        *stacks.entry((entry.stack, pid)).or_default() += u64::from(entry.count);
     }
-    for (stack, count) in
-        stacks.iter().flat_map(|(&stack, count)| recording.callers(stack).map(move |stack| (stack, count)))
-    {
-        *frames.entry(recording.stacks[stack].frame).or_default() += count;
+    let mut frames = FxHashMap::<_, Heat>::default();
+    for (&(stack, pid), count) in &stacks {
+        let lives = memory.processes.contains_key(&pid);
+        let is_known = memory.opener(pid).is_some();
+        for caller in recording.callers(stack) {
+            let heat = frames.entry(recording.stacks[caller].frame).or_default();
+            heat.samples += count;
+            if is_known && (lives || heat.reader.is_none()) {
+                heat.reader = Some(pid);
+            }
+        }
     }
     (frames, stacks.values().sum())
 }
@@ -62,9 +83,10 @@ fn threshold(total: u64, spent: usize, budget: usize) -> u64 {
     .max(MIN_SAMPLES)
 }
 
-fn read_source(memory: &Memory, location: Location, file: &Text) -> Option<(Vec<u8>, bool)> {
+/// The file is read with the rights of `pid`, which ran the code at `location`.
+fn read_source(memory: &Memory, pid: Pid, location: Location, file: &Text) -> Option<(Vec<u8>, bool)> {
     let Location::Native { module, .. } = location else { return None };
-    let (file, is_newer) = memory.binary(module)?.open_source(Path::new(&**file))?;
+    let (file, is_newer) = memory.binary(module)?.open_source(memory.opener(pid)?, Path::new(&**file))?;
     let mut bytes = Vec::new();
     file.take(MAX_SOURCE_BYTES).read_to_end(&mut bytes).ok()?;
     (!bytes.contains(&0)).then_some((bytes, is_newer))
@@ -95,7 +117,7 @@ impl Keeper {
     /// Keeps what is hot in these intervals.
     pub fn keep(&mut self, recorder: &mut Recorder, intervals: Range<usize>, sites: &Sites, memory: &Memory) {
         for basis in [Basis::Samples, Basis::Waits, Basis::Allocations] {
-            let heat = heat(recorder.recording(), intervals.clone(), basis);
+            let heat = heat(recorder.recording(), memory, intervals.clone(), basis);
             self.keep_hot(recorder, heat, sites, memory);
         }
     }
@@ -103,13 +125,13 @@ impl Keeper {
     fn keep_hot(
         &mut self,
         recorder: &mut Recorder,
-        (heat, total): (FxHashMap<FrameId, u64>, u64),
+        (heat, total): (FxHashMap<FrameId, Heat>, u64),
         sites: &Sites,
         memory: &Memory,
     ) {
         let recording = recorder.recording();
         let (mut routines, mut functions) = (FxHashMap::<_, u64>::default(), FxHashMap::<_, u64>::default());
-        for (&frame, &samples) in &heat {
+        for (&frame, &Heat { samples, .. }) in &heat {
             let frame = &recording.frames[frame];
             if let Some(site) = frame.site {
                 *routines.entry(frame.location.at(site.routine)).or_default() += samples;
@@ -129,25 +151,31 @@ impl Keeper {
             .collect();
 
         let least = threshold(total, self.tried.len(), MAX_SOURCE_LINES);
-        let mut files = FxHashMap::<Text, (Location, Vec<u32>)>::default();
-        for frame in heat.keys().map(|&frame| &recording.frames[frame]) {
+        let mut files = FxHashMap::<(Text, Pid), (Location, Vec<u32>)>::default();
+        for (&frame, Heat { reader, .. }) in &heat {
+            let frame = &recording.frames[frame];
             let lines = frame
                 .functions
                 .iter()
                 .zip(frame.lines.iter())
                 .filter(|(function, _)| functions[function] >= least);
+            let Some(pid) = *reader else { continue };
             for line in
                 lines.filter_map(|(_, line)| line.as_ref()).filter(|line| self.tried.insert((*line).clone()))
             {
-                files.entry(line.file.clone()).or_insert((frame.location, Vec::new())).1.push(line.line);
+                files
+                    .entry((line.file.clone(), pid))
+                    .or_insert((frame.location, Vec::new()))
+                    .1
+                    .push(line.line);
             }
         }
 
         if !code.is_empty() {
             recorder.listings_mut().routines.extend(code);
         }
-        for (file, (location, lines)) in files {
-            let Some((source, is_newer)) = read_source(memory, location, &file) else { continue };
+        for ((file, pid), (location, lines)) in files {
+            let Some((source, is_newer)) = read_source(memory, pid, location, &file) else { continue };
             let excerpt = Arc::make_mut(recorder.listings_mut().sources.entry(file).or_default());
             excerpt.is_newer |= is_newer;
             copy_lines(excerpt, &source, &lines);

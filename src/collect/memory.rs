@@ -1,5 +1,6 @@
 //! Each process's address space, and the binaries mapped into them.
 
+use std::collections::VecDeque;
 use std::fs::{File, Metadata};
 use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
@@ -10,7 +11,7 @@ use std::time::{Duration, SystemTime};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::generated::Generated;
-use crate::code::{AddressSpace, Backing, Binary, Home, Region};
+use crate::code::{AddressSpace, Backing, Binary, Home, Region, is_32_bit, moved};
 use crate::model::{FileId, Mapping, Module, ModuleId, Nanos, Origin, Pid, Recorder, Text, Unnamed};
 use crate::sys::clock;
 use crate::target::{Opener, Runtime};
@@ -19,6 +20,8 @@ use crate::target::{Opener, Runtime};
 const MAX_IDLE_BINARIES: usize = 128;
 /// A build server runs new programs for ever. Beyond these, all are one module without names.
 const MAX_MODULES: usize = 20_000;
+/// The source lines of a process that has ended are read later, so its opener is kept among this many.
+const MAX_ENDED_PROCESSES: usize = 32;
 const UNREAD: &str = "programs and libraries have no names: too few descriptors; run: ulimit -n 1048576";
 /// Executable memory that has an inode, but is no file on a disk.
 const SHARED_MEMORY: [&str; 4] = ["/memfd:", "/dev/zero", "/anon_hugepage", "/SYSV"];
@@ -31,6 +34,8 @@ pub struct Process {
     /// How many of its samples there were since that was last looked at, and how many were cut.
     pub samples: (u64, u64),
     pub advised: bool,
+    /// One of its stacks has been recorded.
+    pub has_run: bool,
     /// Inherited, so that the files of a process that has already ended can still be read.
     pub opener: Option<Arc<Opener>>,
     /// The opener is known to be this program's own.
@@ -43,6 +48,7 @@ type Version = (FileId, Option<(i64, i64)>);
 pub struct Memory {
     pub kernel: ModuleId,
     pub processes: FxHashMap<Pid, Process>,
+    ended: VecDeque<(Pid, Arc<Opener>)>,
     modules: FxHashMap<(Version, Text), ModuleId>,
     binaries: FxHashMap<ModuleId, Arc<Binary>>,
     /// Each of those holds a descriptor. This is how many may, and the files that had to go without.
@@ -60,6 +66,10 @@ fn is_younger(file: &Metadata, mapped: Nanos) -> bool {
     changed > mapped && [file.created(), file.modified()].into_iter().flatten().any(|time| time > mapped)
 }
 
+fn is_library(name: &str) -> bool {
+    name.ends_with(".so") || name.contains(".so.")
+}
+
 impl Memory {
     pub fn new(recorder: &mut Recorder, max_files: usize) -> Self {
         let kernel =
@@ -71,6 +81,7 @@ impl Memory {
         Self {
             kernel: recorder.add_module(kernel),
             processes,
+            ended: VecDeque::new(),
             modules: FxHashMap::default(),
             binaries: FxHashMap::default(),
             max_files,
@@ -82,8 +93,9 @@ impl Memory {
         let copy = self.processes.get(&parent).map(|parent| Process {
             space: parent.space.clone(),
             generated: parent.generated.forked(),
-            opener: parent.opener.clone(),
+            opener: parent.opener.as_ref().map(|opener| Arc::new(opener.for_child(child))),
             samples: (0, 0),
+            has_run: false,
             ..*parent
         });
         self.processes.insert(child, copy.unwrap_or_default());
@@ -91,7 +103,28 @@ impl Memory {
 
     pub fn exec(&mut self, pid: Pid) {
         let process = self.processes.entry(pid).or_default();
-        *process = Process { opener: process.opener.take(), ..Process::default() };
+        *process = Process { opener: process.opener.take(), has_run: process.has_run, ..Process::default() };
+    }
+
+    /// Forgets a process whose last thread has ended, and returns it.
+    pub fn exit(&mut self, pid: Pid) -> Option<Process> {
+        let process = self.processes.remove(&pid)?;
+        if let Some(opener) = &process.opener {
+            opener.note_exit();
+            if process.has_run {
+                self.ended.truncate(MAX_ENDED_PROCESSES - 1);
+                self.ended.push_front((pid, opener.clone()));
+            }
+        }
+        Some(process)
+    }
+
+    /// Of a process that lives, or has ended lately.
+    pub fn opener(&self, pid: Pid) -> Option<&Opener> {
+        match self.processes.get(&pid) {
+            Some(process) => process.opener.as_deref(),
+            None => self.ended.iter().find(|ended| ended.0 == pid).map(|ended| &*ended.1),
+        }
     }
 
     /// Replaces all that is mapped, as read from /proc.
@@ -103,14 +136,48 @@ impl Memory {
         mappings.sort_by_key(|mapping| {
             (!mapping.path.starts_with("[vdso]"), std::cmp::Reverse(mapping.range.end - mapping.range.start))
         });
-        mappings.into_iter().for_each(|mapping| self.map(recorder, pid, mapping, None));
+        for mapping in &mappings {
+            self.add(recorder, pid, mapping, None);
+        }
+        if mappings.iter().any(|mapping| moved::may_be_copy(mapping)) {
+            self.restore_moved_code(recorder, pid);
+        }
     }
 
     /// `mapped` is when the mapping was made, if that was seen.
     pub fn map(&mut self, recorder: &mut Recorder, pid: Pid, mapping: &Mapping, mapped: Option<Nanos>) {
+        let space = &self.processes.entry(pid).or_default().space;
+        let covered = moved::may_be_copy(mapping).then(|| space.native_code_in(&mapping.range));
+        self.add(recorder, pid, mapping, mapped);
+        for region in covered.into_iter().flatten() {
+            // A library may have been unloaded to make room, but a program never is.
+            let is_program = region.binary().is_some_and(|binary| binary.is_program());
+            if is_program {
+                self.processes.entry(pid).or_default().space.map(region);
+            } else {
+                self.restore_moved_code(recorder, pid);
+            }
+        }
+    }
+
+    /// Gives code that the process has copied over itself back to the files that it came from.
+    fn restore_moved_code(&mut self, recorder: &mut Recorder, pid: Pid) {
+        let Some(opener) = self.processes.get(&pid).and_then(|process| process.opener.clone()) else {
+            return;
+        };
+        for original in moved::originals(pid, &opener) {
+            self.add(recorder, pid, &original, None);
+        }
+    }
+
+    fn add(&mut self, recorder: &mut Recorder, pid: Pid, mapping: &Mapping, mapped: Option<Nanos>) {
         let path = mapping.path.to_string_lossy();
         let path = path.strip_suffix(" (deleted)").unwrap_or(&path);
         let (name, is_vdso) = (path.rsplit('/').next().unwrap_or_default(), path == "[vdso]");
+        // A 32-bit program has another vDSO than ours.
+        if is_vdso && mapping.range.start <= u32::MAX.into() {
+            return;
+        }
         let file = match mapping.file.inode {
             0 if path.starts_with("[uprobes") => Err(Unnamed::Probed),
             0 => Err(Unnamed::Unreadable),
@@ -122,6 +189,13 @@ impl Memory {
         // A runtime maps its jitdump for no other reason than to say where it is.
         if name.starts_with("jit-") && name.ends_with(".dump") {
             return file.into_iter().for_each(|file| process.generated.follow_dump(file));
+        }
+
+        if !is_library(name) && file.as_ref().is_ok_and(is_32_bit) {
+            let notice = format!(
+                "{name} is a 32-bit program, so it has no stacks or names; only 64-bit programs have"
+            );
+            super::notify(recorder, notice.into());
         }
 
         let about = file.as_ref().ok().and_then(|file| file.metadata().ok());
@@ -151,7 +225,7 @@ impl Memory {
                 _ if is_generated => ("JIT", Origin::Jit),
                 _ if is_surplus => ("other", Origin::Application),
                 name if mapping.file.inode == 0 => (name.trim_matches(['[', ']']), Origin::Library),
-                name if name.ends_with(".so") || name.contains(".so.") => (name, Origin::Library),
+                name if is_library(name) => (name, Origin::Library),
                 name => (name, Origin::Application),
             };
             let build_id = binary.as_ref().ok().and_then(|binary| binary.build_id());

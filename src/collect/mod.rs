@@ -165,8 +165,7 @@ impl Collector {
                     self.traces.exit(recorder, tid, task);
                 }
                 let emptied = self.threads.exit(recorder, tid, time);
-                if let Some((pid, mut process)) =
-                    emptied.and_then(|pid| self.memory.processes.remove_entry(&pid))
+                if let Some((pid, mut process)) = emptied.and_then(|pid| Some((pid, self.memory.exit(pid)?)))
                 {
                     // What it was started with can no longer be read.
                     process.advised = true;

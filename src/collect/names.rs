@@ -20,6 +20,8 @@ type Question = (Location, u64, Option<Arc<Binary>>);
 enum Answer {
     Symbol(Symbol),
     Kernel(Option<KernelFunction>),
+    /// For the user: why a name may be missing.
+    Notice(Text),
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -46,42 +48,50 @@ pub struct Namer {
     replies: Receiver<Reply>,
     /// By where each kernel function that has been seen starts: its end, and the first address seen in it.
     kernel: BTreeMap<u64, (u64, u64)>,
+    pub debug_folders: Vec<PathBuf>,
 }
 
 /// Answers a question or not, and says whether the next stage may know better.
-trait Worker: FnMut(&Question) -> (Option<Answer>, bool) {}
-impl<F: FnMut(&Question) -> (Option<Answer>, bool)> Worker for F {}
+trait Worker: FnMut(&Question) -> (Vec<Answer>, bool) {}
+impl<F: FnMut(&Question) -> (Vec<Answer>, bool)> Worker for F {}
 
 fn kernel_worker() -> impl Worker {
     let symbols = LazyCell::new(KernelSymbols::read);
-    move |&(_, address, _): &Question| (Some(Answer::Kernel(symbols.function(address))), false)
+    move |&(_, address, _): &Question| (vec![Answer::Kernel(symbols.function(address))], false)
 }
 
 fn symbol_worker() -> impl Worker {
     |(_, address, binary): &Question| {
-        (binary.as_ref().map(|binary| Answer::Symbol(binary.symbol(*address))), true)
+        (binary.iter().map(|binary| Answer::Symbol(binary.symbol(*address))).collect(), true)
     }
 }
 
 fn debug_worker(finder: Finder) -> impl Worker {
     let mut loaded = FxHashMap::<*const Binary, (Weak<Binary>, DebugInfo)>::default();
     move |(_, address, binary): &Question| {
-        let Some(binary) = binary else { return (None, false) };
+        let Some(binary) = binary else { return (Vec::new(), false) };
         if !loaded.contains_key(&Arc::as_ptr(binary)) {
             loaded.retain(|_, (binary, _)| binary.strong_count() > 0);
         }
         let (_, info) = loaded
             .entry(Arc::as_ptr(binary))
             .or_insert_with(|| (Arc::downgrade(binary), DebugInfo::load(binary, &finder)));
-        (info.symbol(binary, &finder, *address).map(Answer::Symbol), !info.has_dwarf())
+        let symbol = info.symbol(binary, &finder, *address).map(Answer::Symbol);
+        let failures = finder.servers.iter().flat_map(Debuginfod::take_failures).map(Answer::Notice);
+        (symbol.into_iter().chain(failures).collect(), !info.has_dwarf())
     }
 }
 
 impl Namer {
     pub fn start(debug_folders: Vec<PathBuf>) -> io::Result<Self> {
         let ((reply, replies), folders) = (channel(), debug_folders.clone());
-        let mut namer =
-            Self { unsent: Default::default(), stages: Vec::new(), replies, kernel: BTreeMap::new() };
+        let mut namer = Self {
+            unsent: Default::default(),
+            stages: Vec::new(),
+            replies,
+            kernel: BTreeMap::new(),
+            debug_folders: debug_folders.clone(),
+        };
         namer.add(Stage::Kernel, &reply, kernel_worker)?;
         namer.add(Stage::Symbols, &reply, symbol_worker)?;
         namer.add(Stage::Debug, &reply, || debug_worker(Finder { folders, servers: None }))?;
@@ -105,8 +115,8 @@ impl Namer {
             for mut unsettled in asked {
                 let mut answers = Vec::new();
                 unsettled.retain(|question| {
-                    let (answer, pass_on) = worker(question);
-                    answers.extend(answer.map(|answer| (question.0, answer)));
+                    let (found, pass_on) = worker(question);
+                    answers.extend(found.into_iter().map(|answer| (question.0, answer)));
                     pass_on
                 });
                 if reply.send(Reply { stage, answers, unsettled }).is_err() {
@@ -191,6 +201,7 @@ fn apply(recorder: &mut Recorder, location: Location, answer: Answer) {
     let Location::Native { module, .. } = location else { return };
     let module = &recorder.recording().modules[module];
     let chain = match answer {
+        Answer::Notice(notice) => return super::notify(recorder, notice),
         Answer::Symbol(Symbol::Named(chain)) => {
             chain.into_iter().map(|(name, line)| (function(module, name), line)).collect()
         }

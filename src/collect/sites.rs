@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use crate::code::instructions::{Arch, Routine};
 use crate::code::{Backing, Region};
 use crate::model::{Location, Pid, Site};
-use crate::sys::ptrace::read_memory;
+use crate::target::process::read_memory;
 
 /// A longer function is decoded a page at a time, as is code whose bounds are not known.
 const MAX_FUNCTION_BYTES: u64 = 128 << 10;
@@ -58,7 +58,7 @@ impl Place<'_> {
             return self.region.binary()?.code(extent);
         }
         let mut code = vec![0; (extent.end - extent.start) as usize];
-        let length = read_memory(self.pid.0, extent.start, &mut code).ok()?;
+        let length = read_memory(self.pid, extent.start, &mut code).ok()?;
         code.truncate(length);
         Some(code)
     }

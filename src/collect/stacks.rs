@@ -72,7 +72,7 @@ pub fn owner(
     opener: &Option<std::sync::Arc<crate::target::Opener>>,
     runtime: Option<Runtime>,
 ) -> Owner<'_> {
-    Owner { pid, opener: opener.as_deref(), is_java: runtime == Some(Runtime::Java) }
+    Owner { pid, opener: opener.as_ref(), is_java: runtime == Some(Runtime::Java) }
 }
 
 /// Asks for peeks that cover `from` and reach at least to `end`.
@@ -88,9 +88,9 @@ fn wish(wishes: &Wishes, tid: Tid, from: u64, end: u64, time: Nanos) {
 impl Stacks {
     pub fn new(namer: Namer, wishes: Wishes) -> Self {
         Self {
+            unwinder: Unwinder::with_debug_folders(namer.debug_folders.clone()),
             namer,
             sites: Sites::default(),
-            unwinder: Unwinder::default(),
             wishes,
             deep: FxHashMap::default(),
             depths: Depths::default(),
@@ -129,6 +129,7 @@ impl Stacks {
         else {
             return log_joined(recorder, ticket, None, frames);
         };
+        process.has_run = true;
         let Process { space, generated, opener, runtime, samples, .. } = process;
         let owner = owner(sample.pid, opener, *runtime);
         let mut framer = Framer { namer: &mut self.namer, sites: &mut self.sites, generated, owner, time };
@@ -185,11 +186,13 @@ impl Stacks {
                 let from = last.sp() - overlap.min(PEEK_OVERLAP);
                 // One alone may be a wrong guess in code without a table.
                 if self.deep.contains_key(&sample.tid) {
+                    // The ptrace sampler copies what is wished for itself, so its copy doubles until it is enough.
+                    let doubled = stack.address.saturating_add(2 * stack.bytes.len() as u64);
                     wish(
                         &self.wishes,
                         sample.tid,
                         from & !0xfff,
-                        last.sp().saturating_add(FIRST_PEEK_BYTES) | 0xffff,
+                        last.sp().saturating_add(FIRST_PEEK_BYTES).max(doubled) | 0xffff,
                         time,
                     );
                 }
@@ -217,6 +220,7 @@ impl Stacks {
     ) -> (StackId, Labels) {
         let (mut frames, mut reached) = (Vec::new(), (Reach::Cut, None));
         if let Some((registers, process)) = wait.registers.clone().zip(memory.processes.get_mut(&wait.pid)) {
+            process.has_run = true;
             let Process { space, generated, opener, runtime, .. } = process;
             let owner = owner(wait.pid, opener, *runtime);
             let mut framer =

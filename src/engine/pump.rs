@@ -78,7 +78,7 @@ impl Pump {
     }
 
     fn own_cpu_time(&self) -> Nanos {
-        Nanos::from(clock::process_cpu())
+        Nanos::from(clock::process_cpu() + crate::source::ptrace_helper_cpu())
             - self.traffic.as_ref().map_or(Nanos::ZERO, |traffic| traffic.load.cpu_time())
     }
 
@@ -92,7 +92,7 @@ impl Pump {
                 Err(TrySendError::Disconnected(_)) => return,
             }
             let wake = self.deadline.map_or(due, |deadline| deadline.min(due));
-            let ends = self.launched.as_ref().and_then(Launched::end_descriptor);
+            let ends = self.launched.as_ref().map(Launched::end_descriptor);
             let is_calm =
                 now() >= calm && self.watch.can_wait() && self.tracers.descriptors().next().is_none();
             self.watch.wait(

@@ -11,7 +11,7 @@ use crate::http::{Load, Phase, Plan};
 use crate::model::{Meta, Text};
 use crate::source;
 use crate::target::cgroup::Cgroup;
-use crate::target::{Launched, Output, Prepared, process, redact};
+use crate::target::{AddedOptions, Launched, Output, Prepared, Supervisor, process, redact};
 
 const BEAT: Duration = Duration::from_millis(20);
 /// How long a warm-up waits for a launched server to listen.
@@ -23,6 +23,7 @@ pub struct Setup {
     pub(super) launched: Option<Launched>,
     /// With the program that it is going to run.
     pub(super) held: Option<(Prepared, PathBuf)>,
+    supervisor: Option<Arc<Supervisor>>,
     pub(super) output: Option<Output>,
     pub(super) group: Option<Cgroup>,
     pub(super) meta: Meta,
@@ -32,18 +33,34 @@ pub struct Setup {
 impl Setup {
     pub fn new(target: Target, settings: Settings) -> Result<Self> {
         let mut meta = describe(&target, &settings);
-        let (mut group, mut held) = (None, None);
+        let (mut group, mut held, mut added) = (None, None, AddedOptions::default());
         meta.pids = match target {
             Target::Attach(pids) => pids,
             Target::Group(found) => group.insert(found).members(),
             Target::Launch(mut launch) => {
-                launch.equip(settings.jit);
+                added = launch.add_runtime_options(settings.jit);
                 let program = PathBuf::from(&launch.program);
                 vec![held.insert((launch.prepare()?, program)).0.pid()]
             }
         };
         let output = held.as_mut().and_then(|held| held.0.output.take());
-        Ok(Self { load: None, launched: None, held, output, group, meta, settings })
+        let supervisor = held.as_ref().map(|held| held.0.supervisor());
+        Ok(Self { load: None, launched: None, held, supervisor, output, group, meta, settings }
+            .showing(&added))
+    }
+
+    /// Says in the recording that its target was launched with these options.
+    pub fn showing(mut self, added: &AddedOptions) -> Self {
+        self.meta
+            .settings
+            .extend(added.setting().map(|options| (AddedOptions::SETTING.into(), options.into())));
+        self.meta.notices.extend(added.notice());
+        self
+    }
+
+    /// That of a launched command. The maps that the command writes for us stay for as long as this is held.
+    pub fn supervisor(&self) -> Option<Arc<Supervisor>> {
+        self.supervisor.clone()
     }
 
     /// Records a load that is already running, instead of starting that of the settings.
@@ -76,15 +93,22 @@ impl Setup {
                 Phase::Waiting(_) => start = Instant::now(),
                 Phase::Failed(why) => bail!("{why}"),
             }
-            if let Some(status) = self.launched.as_ref().and_then(Launched::status) {
+            // Read first, since the Ctrl-C that stops the warm-up may end the command too.
+            let status = self.launched.as_ref().and_then(Launched::status);
+            if !go_on(start.elapsed(), self.load.as_deref()) {
+                bail!("stopped during the warm-up, so nothing was recorded");
+            }
+            if let Some(status) = status {
                 self.output.iter().for_each(Output::settle);
                 bail!(
                     "{} ended with status {status} during the warm-up; shorten --warmup, or run it alone to see why",
                     self.meta.name
                 );
-            } else if !go_on(start.elapsed(), self.load.as_deref()) {
-                bail!("stopped during the warm-up, so nothing was recorded");
             }
+        }
+        // The command may have become a daemon by now.
+        if let Some(roots) = self.launched.as_ref().map(Launched::roots).filter(|roots| !roots.is_empty()) {
+            self.meta.pids = roots;
         }
         self.load.iter().for_each(|load| load.start_afresh());
         self.output.iter().for_each(|output| _ = output.take_readings());
@@ -98,17 +122,17 @@ fn describe(target: &Target, settings: &Settings) -> Meta {
         Target::Attach(pids) => {
             let first = pids.first().copied();
             let name = first.and_then(|pid| process::stat(pid).ok()).map(|stat| stat.comm);
-            (name, first.map(process::command_line).unwrap_or_default())
+            (name, first.map(redact::command_of).unwrap_or_default())
         }
         Target::Group(group) => (
             Some(group.name()),
-            group.members().first().map(|&pid| process::command_line(pid)).unwrap_or_default(),
+            group.members().first().map(|&pid| redact::command_of(pid)).unwrap_or_default(),
         ),
         Target::Launch(launch) => {
             let words = std::iter::once(&launch.program).chain(&launch.arguments);
             let name =
                 std::path::Path::new(&launch.program).file_name().map(|name| name.display().to_string());
-            (name, words.map(|word| word.display().to_string()).collect())
+            (name, redact::command(&words.map(|word| word.display().to_string()).collect::<Vec<_>>()))
         }
     };
     let patterns = if let Target::Launch(launch) = target { launch.metrics.as_deref() } else { None };
@@ -122,6 +146,7 @@ fn describe(target: &Target, settings: &Settings) -> Meta {
         ),
         ("event", settings.event.as_ref().map(|event| event.name.to_string())),
         ("metric", metrics.reduce(|all, name| format!("{all}, {name}"))),
+        ("keep-arguments", redact::keeps_arguments().then(|| "true".into())),
         ("max-overhead", Some(settings.max_overhead.to_string())),
         ("frequency", settings.frequency.map(|hertz| hertz.to_string())),
         (
@@ -135,7 +160,7 @@ fn describe(target: &Target, settings: &Settings) -> Meta {
         name: settings.name.clone().or(program.map(Text::from)).unwrap_or_default(),
         label: settings.label.clone(),
         note: settings.note.clone(),
-        command: redact::command(&command).into_iter().map(Text::from).collect(),
+        command: command.into_iter().map(Text::from).collect(),
         started: SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs()),
         version: env!("CARGO_PKG_VERSION").into(),
         machine: source::machine(),

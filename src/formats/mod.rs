@@ -13,7 +13,7 @@ pub mod snapshot;
 
 use std::path::Path;
 
-pub use self::destination::Destination;
+pub use self::destination::{Destination, Entry, Folder};
 pub use self::export::Export;
 pub use self::import::open;
 use crate::model::Text;

@@ -23,7 +23,8 @@ pub struct Endpoint {
 impl Endpoint {
     pub fn resolve(url: &str) -> Result<Self> {
         let mut endpoint = Self::parse(url)?;
-        endpoint.addresses = (endpoint.host(), endpoint.port).to_socket_addrs().into_iter().flatten().collect();
+        endpoint.addresses =
+            (endpoint.host(), endpoint.port).to_socket_addrs().into_iter().flatten().collect();
         if endpoint.addresses.is_empty() {
             bail!("cannot load {}: {} has no address; check the host name", endpoint.shown, endpoint.host());
         }
@@ -37,7 +38,9 @@ impl Endpoint {
             |why: &str| anyhow!("cannot load {shown}: {why}; give a URL such as http://127.0.0.1:8080/");
         if ["unix:", "http+unix:", "https+unix:", "http://unix:/"].iter().any(|start| url.starts_with(start))
         {
-            bail!("cannot load {shown}: a URL cannot name a Unix socket; give --unix-socket PATH http://localhost/");
+            bail!(
+                "cannot load {shown}: a URL cannot name a Unix socket; give --unix-socket PATH http://localhost/"
+            );
         }
         let uri: Uri = url.parse().map_err(|_| refuse("it is not a URL"))?;
         let (Some(scheme @ ("http" | "https")), Some(authority)) = (uri.scheme_str(), uri.authority()) else {
@@ -54,7 +57,14 @@ impl Endpoint {
         };
         let path =
             format!("{}{}", uri.path(), uri.query().map(|query| format!("?{query}")).unwrap_or_default());
-        Ok(Self { addresses: Vec::new(), port, is_secure, authority: authority.clone(), path: path.parse()?, shown })
+        Ok(Self {
+            addresses: Vec::new(),
+            port,
+            is_secure,
+            authority: authority.clone(),
+            path: path.parse()?,
+            shown,
+        })
     }
 
     pub(super) fn host(&self) -> &str {

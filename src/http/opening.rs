@@ -38,7 +38,9 @@ fn explain_socket_error(plan: &Plan, error: &io::Error) -> Refusal {
     let path = path.display();
     Refusal::ForNow(match error.kind() {
         ErrorKind::InvalidInput => {
-            return Refusal::ForGood(format!("the path {path} is too long for a socket; give a relative one"));
+            return Refusal::ForGood(format!(
+                "the path {path} is too long for a socket; give a relative one"
+            ));
         }
         ErrorKind::PermissionDenied => format!("{path}: {cause}; run as a user who may write to the socket"),
         _ => format!("{path}: {cause}; check the path, and that the server is running"),
@@ -67,7 +69,8 @@ fn tls_remedy(error: &rustls::Error, name: &str) -> String {
             "the server does not offer this version of HTTP, so add or leave out --http2".into()
         }
         AlertReceived(Alert::CertificateRequired | Alert::BadCertificate) => {
-            "the server wants a client certificate and stalltop sends none, so use a port that needs none".into()
+            "the server wants a client certificate and stalltop sends none, so use a port that needs none"
+                .into()
         }
         AlertReceived(Alert::ProtocolVersion) | PeerIncompatible(_) => {
             "let the server offer TLS 1.2 or 1.3 with a current cipher".into()

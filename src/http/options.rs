@@ -34,6 +34,8 @@ impl FromStr for Span {
         const LONGEST: Duration = Duration::from_secs(10 * 365 * 86_400);
         let duration = match text.parse::<f64>() {
             Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+            // humantime wants a digit before the point.
+            Err(_) if text.starts_with('.') => humantime::parse_duration(&format!("0{text}")).ok(),
             Err(_) => humantime::parse_duration(text).ok(),
         };
         duration
@@ -315,7 +317,7 @@ mod tests {
         let plan = flags.over(file).plan(&["http://127.0.0.1/".into()]).unwrap().unwrap();
         assert_eq!((plan.pace, &plan.method), (Pace { connections: 2, rate: Some(9.0) }, &Method::POST));
         let saved = format!("{:?}", plan.settings());
-        assert!(saved.contains("authorization: ***; accept: b; content-type: application/json"), "{saved}");
+        assert!(saved.contains("authorization: ***; accept: ***; content-type: ***"), "{saved}");
         assert!(!saved.contains("hunter2"));
     }
 }

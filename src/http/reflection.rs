@@ -58,7 +58,9 @@ fn paths(endpoint: &Endpoint) -> Vec<String> {
     let mut prefixes = vec!["", endpoint.path.path().trim_end_matches('/')];
     prefixes.dedup();
     let under = |prefix| {
-        VERSIONS.map(|version| format!("{prefix}/grpc.reflection.{version}.ServerReflection/ServerReflectionInfo"))
+        VERSIONS.map(|version| {
+            format!("{prefix}/grpc.reflection.{version}.ServerReflection/ServerReflectionInfo")
+        })
     };
     prefixes.into_iter().flat_map(under).collect()
 }

@@ -45,7 +45,9 @@ pub struct ReadToEnd(pub Box<dyn Stream>);
 
 fn discard_if_closed(written: Poll<io::Result<usize>>, length: usize) -> Poll<io::Result<usize>> {
     match written {
-        Poll::Ready(Err(error)) if matches!(error.kind(), ErrorKind::BrokenPipe | ErrorKind::ConnectionReset) => {
+        Poll::Ready(Err(error))
+            if matches!(error.kind(), ErrorKind::BrokenPipe | ErrorKind::ConnectionReset) =>
+        {
             Poll::Ready(Ok(length))
         }
         other => other,
@@ -53,7 +55,11 @@ fn discard_if_closed(written: Poll<io::Result<usize>>, length: usize) -> Poll<io
 }
 
 impl AsyncRead for ReadToEnd {
-    fn poll_read(mut self: Pin<&mut Self>, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        buffer: &mut ReadBuf,
+    ) -> Poll<io::Result<()>> {
         Pin::new(&mut self.0).poll_read(context, buffer)
     }
 }

@@ -198,5 +198,4 @@ impl Worker {
             }
         }
     }
-
 }

@@ -160,7 +160,8 @@ impl Requests {
     pub fn leftovers(&self) -> String {
         let unfinished = self.unfinished();
         if unfinished > self.latency.count() / 1000 {
-            let how = if self.unsent() >= unfinished { "due but never sent" } else { "unanswered at the end" };
+            let how =
+                if self.unsent() >= unfinished { "due but never sent" } else { "unanswered at the end" };
             format!(", {unfinished} {how} (latency counts their wait)")
         } else if self.strain().is_some_and(|strain| strain.is_behind) {
             format!(", {} due but never sent", self.unsent())
@@ -241,7 +242,10 @@ impl Requests {
         failures.retain(|kind, _| !is_status(kind) && **kind != *Self::TIMEOUT);
         if longest.seconds() >= MOST * backlog_seconds && longest.seconds() > PAUSE * typical.seconds() {
             let longest = Format::Time.show(longest.0 as f64);
-            (format!("as the server left a request unanswered for {longest}"), "Look for a pause of the server.")
+            (
+                format!("as the server left a request unanswered for {longest}"),
+                "Look for a pause of the server.",
+            )
         } else if in_use >= MOST {
             (
                 "as all its connections were waiting for the server, so latency grows with the length of the run".into(),
@@ -254,7 +258,10 @@ impl Requests {
             )
         } else {
             (
-                format!("though its connections were waiting for an answer only {:.0}% of the time", in_use * 100.0),
+                format!(
+                    "though its connections were waiting for an answer only {:.0}% of the time",
+                    in_use * 100.0
+                ),
                 "Try a lower --rate, or more connections.",
             )
         }

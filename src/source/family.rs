@@ -6,15 +6,15 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::model::{Pid, Tid};
 use crate::target::cgroup::Cgroup;
-use crate::target::process;
+use crate::target::{process, supervisor_of};
 
 pub struct Family {
     /// Each with when it started, which tells it from a later process with its id.
     members: FxHashMap<Pid, Option<u64>>,
     /// Every process at the last search, so that each is looked at only once.
     examined: FxHashSet<Pid>,
-    /// A launched command's session, which also holds its children once they are orphaned.
-    session: Option<Pid>,
+    /// Those of the commands that we launched. They are no members, but they adopt the members' orphans.
+    supervisors: Vec<Pid>,
     /// Whatever enters it joins.
     group: Option<Cgroup>,
     /// The id that the kernel had last given out at the last search.
@@ -27,11 +27,11 @@ fn birth(pid: Pid) -> Option<u64> {
 }
 
 impl Family {
-    pub fn new(roots: &[Pid], session: Option<Pid>, group: Option<Cgroup>) -> Self {
+    pub fn new(roots: &[Pid], group: Option<Cgroup>) -> Self {
         Self {
             members: roots.iter().map(|&pid| (pid, birth(pid))).collect(),
             examined: FxHashSet::default(),
-            session,
+            supervisors: roots.iter().copied().filter_map(supervisor_of).collect(),
             group,
             newest: None,
         }
@@ -75,16 +75,24 @@ impl Family {
         let mut present: FxHashSet<Pid> = process::all().collect();
         present.remove(&process::own_pid());
         self.members.retain(|&pid, born| born.is_some() && birth(pid) == *born);
-        let mut strangers: Vec<_> = present
-            .difference(&self.examined)
-            .filter_map(|&pid| Some((pid, process::stat(pid).ok()?)))
-            .collect();
+        let (mut strangers, mut gone) = (Vec::new(), FxHashSet::default());
+        for &pid in present.difference(&self.examined) {
+            match process::stat(pid) {
+                Ok(stat) => strangers.push((pid, stat)),
+                Err(_) => _ = gone.insert(pid),
+            }
+        }
         // A child may come before its parent in the list, so go on until a pass adds nobody.
         while let Some(at) = strangers.iter().position(|(_, stat)| {
-            self.members.contains_key(&Pid(stat.ppid)) || self.session == Some(Pid(stat.session))
+            self.members.contains_key(&Pid(stat.ppid)) || self.supervisors.contains(&Pid(stat.ppid))
         }) {
             let (pid, stat) = strangers.swap_remove(at);
             self.members.insert(pid, Some(stat.starttime));
+        }
+        // A process whose parent ended during this search has a new parent by the next one.
+        for (pid, _) in strangers.iter().filter(|(_, stat)| gone.contains(&Pid(stat.ppid))) {
+            present.remove(pid);
+            self.newest = None;
         }
         self.examined = present;
         let mut threads: Vec<_> =

@@ -17,8 +17,17 @@ impl Maps {
     /// What the collector needs to know before it unwinds from `registers`, if that has changed.
     pub fn refresh(&mut self, pid: Pid, registers: Option<&Registers>) -> Option<EventKind> {
         let pc = registers?.get(Registers::PC)?;
+        self.refresh_unless(pid, |known| known.iter().any(|mapping| mapping.range.contains(&pc)))
+    }
+
+    /// The same for a thread whose registers are not known.
+    pub fn refresh_if_old(&mut self, pid: Pid) -> Option<EventKind> {
+        self.refresh_unless(pid, |known| !known.is_empty())
+    }
+
+    fn refresh_unless(&mut self, pid: Pid, is_enough: impl Fn(&[Mapping]) -> bool) -> Option<EventKind> {
         let (read, known) = self.0.entry(pid).or_default();
-        if now() - *read < AGE && known.iter().any(|mapping| mapping.range.contains(&pc)) {
+        if now() - *read < AGE && is_enough(known) {
             return None;
         }
         *read = now();

@@ -30,7 +30,9 @@ pub use access::{SamplerChoice, Survey, sysctl, tracing_gap};
 pub use governor::Governor;
 pub use machine::machine;
 pub use pmu::Choice as EventChoice;
-pub use ptrace::refusal as ptrace_refusal;
+pub use ptrace::{
+    helper_cpu as ptrace_helper_cpu, refusal as ptrace_refusal, serve_as_helper as serve_as_ptrace_helper,
+};
 pub use watch::{Request, Watch};
 
 use crate::model::Nanos;

@@ -1,12 +1,13 @@
-//! Forks a command and holds it just before its exec.
+//! Starts processes: a command that is held just before its exec, its supervisor, and helper programs.
 
 use std::io::{self, PipeWriter, Read, Write};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command};
 use std::thread::JoinHandle;
 
-use rustix::process::{Resource, setrlimit, setsid};
+use rustix::io::{FdFlags, fcntl_setfd};
+use rustix::process::{Resource, setpgid, setrlimit, setsid};
 
 use super::users::Identity;
 
@@ -16,18 +17,56 @@ pub struct Held {
     gate: Option<(PipeWriter, JoinHandle<io::Result<Child>>)>,
 }
 
-/// The child leads a new session: its group can be ended as one, Ctrl-C reaches only us, and it
-/// can read an inherited terminal without being stopped as a background job.
-pub fn hold(mut command: Command, identity: Option<Identity>) -> io::Result<Held> {
+/// The process group that a child starts in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Group {
+    Inherited,
+    New,
+    NewSession,
+}
+
+/// Makes `command` start without a controlling terminal, so that it can neither read from ours nor type into it.
+pub fn without_terminal(command: &mut Command) {
+    // SAFETY: the closure makes one system call, and neither allocates nor takes a lock.
+    unsafe { command.pre_exec(|| Ok(setsid().map(drop)?)) };
+}
+
+/// Starts `command` with `descriptor` open under the same number, and with the descriptor limit that we were given.
+pub fn with_descriptor(mut command: Command, descriptor: OwnedFd) -> io::Result<Child> {
+    let limit = super::limits::original_descriptors();
+    let before_exec = move || {
+        fcntl_setfd(&descriptor, FdFlags::empty())?;
+        Ok(setrlimit(Resource::Nofile, limit)?)
+    };
+    // SAFETY: the closure makes only system calls, and neither allocates nor takes a lock.
+    unsafe { command.pre_exec(before_exec) };
+    command.spawn()
+}
+
+/// Takes over the descriptor that [`with_descriptor`] passed to this process. Call it once, before anything is opened.
+pub fn inherited_descriptor(number: RawFd) -> io::Result<OwnedFd> {
+    if number <= libc::STDERR_FILENO {
+        return Err(io::ErrorKind::InvalidInput.into());
+    }
+    // SAFETY: a number that is not open only makes the call fail.
+    fcntl_setfd(unsafe { BorrowedFd::borrow_raw(number) }, FdFlags::CLOEXEC)?;
+    // SAFETY: the descriptor is open, and nothing else in a process that has just started owns it.
+    Ok(unsafe { OwnedFd::from_raw_fd(number) })
+}
+
+/// Forks `command`, and returns when the child is ready for its exec.
+pub fn hold(mut command: Command, group: Group, identity: Option<Identity>) -> io::Result<Held> {
     let (mut pid_reader, pid_writer) = io::pipe()?;
     let (gate_reader, gate_writer) = io::pipe()?;
     let gate_descriptor = gate_writer.as_raw_fd();
-    let descriptors = super::limits::original_descriptors();
     let before_exec = move || {
         // SAFETY: this is the child's own copy, and nothing in the child uses it again.
         unsafe { libc::close(gate_descriptor) };
-        setsid()?;
-        setrlimit(Resource::Nofile, descriptors)?;
+        match group {
+            Group::Inherited => {}
+            Group::New => setpgid(None, None)?,
+            Group::NewSession => _ = setsid()?,
+        }
         if let Some(identity) = &identity {
             identity.assume_for_good()?;
         }

@@ -1,18 +1,9 @@
 //! Ctrl-Z, at a moment when it harms nobody: a thread that we hold would stay stopped with us.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
-static AWAKE: Mutex<()> = Mutex::new(());
-
-/// No suspension begins until this is dropped.
-pub(super) fn put_off() -> MutexGuard<'static, ()> {
-    AWAKE.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 /// Does what SIGTSTP would without our handler, and returns once we are continued. Unlike SIGSTOP,
 /// that does nothing where there is no shell to continue us.
 pub fn now() {
-    let _awake = put_off();
+    let _released = super::ptrace::release_all();
     // SAFETY: all zeros is a valid sigaction, and is the default action.
     let (default, mut ours): (libc::sigaction, libc::sigaction) = unsafe { std::mem::zeroed() };
     // SAFETY: each pointer is to a live sigaction or null, and the handler is put back as it was found.
@@ -20,5 +11,18 @@ pub fn now() {
         libc::sigaction(libc::SIGTSTP, &default, &mut ours);
         libc::raise(libc::SIGTSTP);
         libc::sigaction(libc::SIGTSTP, &ours, std::ptr::null_mut());
+    }
+}
+
+/// Blocks or unblocks `signal` for the calling thread. With SIGTTOU blocked, a process in the background
+/// can change its terminal without being stopped.
+pub fn set_blocked(signal: i32, is_blocked: bool) {
+    let how = if is_blocked { libc::SIG_BLOCK } else { libc::SIG_UNBLOCK };
+    // SAFETY: all zeros is a valid, empty sigset_t.
+    let mut set: libc::sigset_t = unsafe { std::mem::zeroed() };
+    // SAFETY: each pointer is to a live sigset_t or null.
+    unsafe {
+        libc::sigaddset(&mut set, signal);
+        libc::pthread_sigmask(how, &set, std::ptr::null_mut());
     }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 pub enum Change {
     Exited(i32),
     Killed(i32),
-    /// In a ptrace stop: the signal, with the ptrace event above its low byte.
+    /// Stopped by this signal. In a ptrace stop, the ptrace event is above its low byte.
     Trapped(i32),
 }
 
@@ -31,15 +31,46 @@ pub(super) fn wait(kind: libc::idtype_t, id: i32, options: i32) -> io::Result<Op
     Ok((pid != 0).then_some((pid, change)))
 }
 
-/// The shell-style status of child `pid` if it has ended. The child is not reaped, so its id and
-/// its process group's id cannot pass to another process meanwhile.
-pub fn peek_status(pid: i32) -> io::Result<Option<i32>> {
-    Ok(match wait(libc::P_PID, pid, libc::WEXITED | libc::WNOHANG | libc::WNOWAIT)? {
-        Some((_, Change::Exited(code))) => Some(code),
-        Some((_, Change::Killed(signal))) => Some(128 + signal),
-        // The sampler's stops are reported to every thread of ours, asked for or not.
-        Some((_, Change::Trapped(_))) | None => None,
-    })
+/// The shell-style status of child `pid` if it has ended. The child is not reaped.
+pub fn peek_status(pid: i32) -> Option<i32> {
+    match wait(libc::P_PID, pid, libc::WEXITED | libc::WNOHANG | libc::WNOWAIT).ok()?? {
+        (_, Change::Exited(code)) => Some(code),
+        (_, Change::Killed(signal)) => Some(128 + signal),
+        (_, Change::Trapped(_)) => None,
+    }
+}
+
+/// Any one child that has ended. It is not reaped.
+pub fn peek_ended_child() -> Option<i32> {
+    let options = libc::WEXITED | libc::WNOHANG | libc::WNOWAIT | libc::__WALL;
+    wait(libc::P_ALL, 0, options).ok()?.map(|(pid, _)| pid)
+}
+
+/// Reaps child `pid` if it has ended, and says whether it had.
+pub fn reap(pid: i32) -> bool {
+    matches!(wait(libc::P_PID, pid, libc::WEXITED | libc::WNOHANG | libc::__WALL), Ok(Some(_)))
+}
+
+/// The signal that has stopped child `pid` since this was last asked.
+pub fn take_stop(pid: i32) -> Option<i32> {
+    match wait(libc::P_PID, pid, libc::WSTOPPED | libc::WNOHANG).ok()?? {
+        (_, Change::Trapped(signal)) => Some(signal),
+        _ => None,
+    }
+}
+
+fn cpu_time(usage: &libc::rusage) -> Duration {
+    let time = |time: libc::timeval| Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1000);
+    time(usage.ru_utime) + time(usage.ru_stime)
+}
+
+/// The CPU time of all children that we have reaped, and of those that they had reaped.
+pub fn reaped_cpu_time() -> Duration {
+    // SAFETY: rusage is plain data, for which all zeros is a valid value.
+    let mut usage: libc::rusage = unsafe { std::mem::zeroed() };
+    // SAFETY: `usage` is a live rusage.
+    unsafe { libc::getrusage(libc::RUSAGE_CHILDREN, &mut usage) };
+    cpu_time(&usage)
 }
 
 /// The CPU time of child `pid` and of the children that it waited for, if it has ended. It is not reaped.
@@ -50,8 +81,7 @@ pub fn peek_cpu_time(pid: i32) -> Option<Duration> {
     // SAFETY: the system call, unlike its wrapper, takes a fifth argument; both pointers are live.
     let result =
         unsafe { libc::syscall(libc::SYS_waitid, libc::P_PID, pid, &raw mut info, options, &raw mut usage) };
-    let time = |time: libc::timeval| Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1000);
     let has_ended =
         result == 0 && matches!(info.si_code, libc::CLD_EXITED | libc::CLD_KILLED | libc::CLD_DUMPED);
-    has_ended.then(|| time(usage.ru_utime) + time(usage.ru_stime))
+    has_ended.then(|| cpu_time(&usage))
 }

@@ -30,8 +30,8 @@ pub fn check_attachable(pid: Pid) -> Result<Pid> {
         bail!("cannot attach to {pid}: it is a kernel thread or stalltop itself; pick another process");
     }
     // Our own process may refuse us too, but then its threads are still worth showing.
-    let refused =
-        fs::File::open(format!("/proc/{pid}/maps")).is_err_and(|e| e.kind() == ErrorKind::PermissionDenied);
+    let refused = fs::File::open(process::thread_file(pid, process::living_thread(pid), "maps"))
+        .is_err_and(|e| e.kind() == ErrorKind::PermissionDenied);
     if refused && !users::is_root() && status.euid != rustix::process::geteuid().as_raw() {
         bail!("cannot attach to {pid}: it belongs to user {}; run with sudo", user_name(status.euid));
     }
@@ -115,7 +115,7 @@ impl Scanner {
                         .clone()
                 }),
                 cpu: before.get(&pid).map(|&then| ticks.saturating_sub(then) as f64 / ticks_passed * 100.0),
-                command: redact::command(&process::command_line(pid)).join(" ").into(),
+                command: redact::command_for_list(&process::command_line(pid)).join(" ").into(),
             })
         };
         let mut list: Vec<_> =

@@ -14,11 +14,13 @@ pub mod process;
 pub mod redact;
 mod runtime;
 mod sockets;
+mod supervisor;
 
 pub use attach::{Candidate, Scanner, check_attachable, find_by_name};
 pub use backends::backends;
 pub use launch::{Launch, Launched, Prepared};
 pub use opener::Opener;
 pub use output::{Output, OutputLines};
-pub use runtime::{Jit, Runtime};
+pub use runtime::{AddedOptions, Jit, Runtime};
 pub use sockets::Sockets;
+pub use supervisor::{CommandEnd, Supervisor, TerminalAccess, serve_as_supervisor, supervisor_of};

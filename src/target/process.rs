@@ -13,6 +13,7 @@ use rustix::thread::{Gid, Uid};
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::model::{FileId, FileOffset, Mapping, Nanos, Pid, Tid};
+use crate::sys::ptrace;
 use crate::sys::users::{self, Identity};
 
 fn numbered_entries(folder: &str) -> impl Iterator<Item = i32> + use<> {
@@ -100,46 +101,71 @@ pub fn is_alive(stat: &Stat) -> bool {
     !is_ending(stat) || stat.num_threads > 1
 }
 
+/// A thread through which the process's memory and files can be reached. Its first thread shows none once it has ended.
+pub fn living_thread(pid: Pid) -> Tid {
+    let lives = |&tid: &Tid| thread_stat(pid, tid).is_ok_and(|stat| !is_ending(&stat));
+    let first = pid.main_thread();
+    if lives(&first) { first } else { threads(pid).find(lives).unwrap_or(first) }
+}
+
+/// Copies memory up to the first hole, without stopping the process.
+pub fn read_memory(pid: Pid, address: u64, buffer: &mut [u8]) -> io::Result<usize> {
+    match ptrace::read_memory(pid.0, address, buffer) {
+        Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {
+            ptrace::read_memory(living_thread(pid).0, address, buffer)
+        }
+        result => result,
+    }
+}
+
+/// Only a 32-bit program has its first stack in the lowest 4 GiB. /proc shows zero to a user who may not trace it.
+pub fn is_32_bit(stat: &Stat) -> bool {
+    (1..=u32::MAX.into()).contains(&stat.startstack)
+}
+
 pub fn is_kernel_thread(stat: &Stat) -> bool {
     const PF_KTHREAD: u32 = 0x20_0000;
     stat.flags & PF_KTHREAD != 0
 }
 
 pub fn command_line(pid: Pid) -> Vec<String> {
-    let raw = fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
+    let raw = fs::read(thread_file(pid, living_thread(pid), "cmdline")).unwrap_or_default();
     // A server that rewrites its title pads it with NULs or spaces.
     let text = String::from_utf8_lossy(&raw);
     text.trim_end_matches(['\0', ' ']).split_terminator('\0').map(str::to_owned).collect()
 }
 
-/// The executable mappings of `pid`, in address order.
-pub fn mappings(pid: Pid) -> io::Result<Vec<Mapping>> {
-    let read = |tid| {
-        let maps = fs::read(thread_file(pid, tid, "maps"))?;
-        Ok(maps.split(|&byte| byte == b'\n').filter_map(parse_mapping).collect::<Vec<_>>())
-    };
-    match read(pid.main_thread()) {
-        // A first thread that has ended shows no memory, while the others still do.
-        Ok(none) if none.is_empty() => threads(pid).nth(1).map_or(Ok(none), read),
-        result => result,
-    }
+/// A mapping of any kind.
+pub struct Area {
+    pub mapping: Mapping,
+    pub is_executable: bool,
+    pub is_writable: bool,
 }
 
-fn parse_mapping(line: &[u8]) -> Option<Mapping> {
+/// All the mappings of `pid`, in address order.
+pub fn areas(pid: Pid) -> io::Result<Vec<Area>> {
+    let maps = fs::read(thread_file(pid, living_thread(pid), "maps"))?;
+    Ok(maps.split(|&byte| byte == b'\n').filter_map(parse_area).collect())
+}
+
+/// The executable mappings of `pid`, in address order.
+pub fn mappings(pid: Pid) -> io::Result<Vec<Mapping>> {
+    Ok(areas(pid)?.into_iter().filter(|area| area.is_executable).map(|area| area.mapping).collect())
+}
+
+fn parse_area(line: &[u8]) -> Option<Area> {
     let mut fields = line.splitn(6, |&byte| byte == b' ');
     let mut field = || std::str::from_utf8(fields.next()?).ok();
     let (range, permissions, offset, device, inode) = (field()?, field()?, field()?, field()?, field()?);
-    if !permissions.contains('x') {
-        return None;
-    }
     let hex = |digits| u64::from_str_radix(digits, 16).ok();
     let ((start, end), (major, minor)) = (range.split_once('-')?, device.split_once(':')?);
-    Some(Mapping {
+    let mapping = Mapping {
         range: hex(start)?..hex(end)?,
         offset: FileOffset(hex(offset)?),
         file: FileId { major: hex(major)? as u32, minor: hex(minor)? as u32, inode: inode.parse().ok()? },
         path: OsStr::from_bytes(fields.next().unwrap_or_default().trim_ascii_start()).into(),
-    })
+    };
+    Some(Area { mapping, is_executable: permissions.contains('x'), is_writable: permissions.contains('w') })
 }
 
 #[cfg(test)]
@@ -148,10 +174,11 @@ mod tests {
 
     #[test]
     fn a_mapped_path_may_hold_spaces_and_any_bytes() {
-        let mapping = parse_mapping(b"7f00-7f80 r-xp 00002000 fe:01 42      /a b/\xff.so (deleted)").unwrap();
+        let mapping =
+            parse_area(b"7f00-7f80 r-xp 00002000 fe:01 42      /a b/\xff.so (deleted)").unwrap().mapping;
         assert_eq!((mapping.range, mapping.offset), (0x7f00..0x7f80, FileOffset(0x2000)));
         assert_eq!(mapping.file, FileId { major: 0xfe, minor: 1, inode: 42 });
         assert_eq!(mapping.path.as_os_str().as_bytes(), b"/a b/\xff.so (deleted)");
-        assert_eq!(parse_mapping(b"7f00-7f80 rw-p 00000000 00:00 0 "), None);
+        assert!(!parse_area(b"7f00-7f80 rw-p 00000000 00:00 0 ").unwrap().is_executable);
     }
 }

@@ -1,27 +1,34 @@
 //! Managed runtimes, and what each must be told at its start to give whole, named stacks.
+//!
+//! Most of those options change how a runtime runs its program, so they are added only under `--jit on`.
 
 use std::ffi::{OsStr, OsString};
+use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::{env, fs};
 
-use super::Launch;
-use super::launch::act_as;
-use crate::model::Pid;
+use rustix::fs::{Access, AtFlags, CWD, accessat};
+use serde::{Deserialize, Serialize};
+
+use super::launch::confine;
+use super::{Launch, process};
+use crate::model::{Pid, Text};
 use crate::sys::users::Identity;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Jit {
-    /// When the launched program is java, node, python or ruby
+    /// Only what changes neither speed nor output: a launched JVM is asked for its names
     #[default]
     Auto,
-    /// Also for whatever it starts, and fetch an attached JVM's names without asking
+    /// All that it takes, though that changes the runtime's speed; also ask an attached JVM for its names
     On,
-    /// Never
+    /// Nothing
     Off,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Runtime {
     Java,
     Node,
@@ -29,13 +36,25 @@ pub enum Runtime {
     Ruby,
 }
 
+/// Runtimes write their perf maps here, whatever `TMPDIR` says.
+pub(super) const MAP_FOLDER: &str = "/tmp";
+
+/// It takes a register from compiled code, which slows tight loops by over a tenth.
 const JAVA_FRAMES: &str = "-XX:+PreserveFramePointer";
-/// Names for a JVM that ends before they could be fetched. Java 17 is the first to know it.
-const JAVA_MAP_AT_EXIT: &str = "-XX:+UnlockDiagnosticVMOptions -XX:+DumpPerfMapAtExit";
-const NODE_NAMES: &str = "--perf-basic-prof --interpreted-frames-native-stack";
-/// Without these, which `NODE_OPTIONS` does not take, node leaves a log in the working directory.
-const NODE_NO_LOG: &str = "--logfile=/dev/null --no-logfile-per-isolate";
+/// These do not touch the running program. With the listener up, jcmd need not signal the JVM, and the map at
+/// exit names the code of a JVM that ends before jcmd has asked. Java 17 is the first to have that map.
+const JAVA_NAMES: &str = "-XX:+StartAttachListener -XX:+UnlockDiagnosticVMOptions -XX:+DumpPerfMapAtExit";
+/// Plain `--perf-basic-prof` would also make Node 20 and earlier open a log in the working directory.
+const NODE_NAMES: &str = "--perf-basic-prof-only-functions --interpreted-frames-native-stack";
+/// Node 24 always opens that log, and if it cannot, prints it on standard output. These options send it to a
+/// temporary file that has no name, but `NODE_OPTIONS` does not take them.
+const NODE_NO_LOG: &str = "--logfile=+ --no-logfile-per-isolate";
 const RUBY_NAMES: &str = "--yjit-perf";
+const RUBY_SCRIPT: &str = include_str!("yjit_perf.rb");
+
+pub(super) fn map_path(pid: Pid) -> String {
+    format!("{MAP_FOLDER}/perf-{pid}.map")
+}
 
 impl Runtime {
     /// By the name of a program or library, such as `python3.12` or `libjvm.so`.
@@ -57,32 +76,72 @@ impl Runtime {
         }
     }
 
-    /// Whether `pid` was started with the option that makes it name its code, which it may not have done yet.
-    pub fn will_write_map(self, pid: Pid) -> bool {
+    /// By the programs and libraries that it has mapped.
+    pub(super) fn of_process(pid: Pid) -> Option<Self> {
+        let mappings = process::mappings(pid).ok()?;
+        mappings.iter().find_map(|mapping| Self::of(Path::new(&mapping.path).file_name()?.to_str()?))
+    }
+
+    /// The variable through which it takes options.
+    fn variable(self) -> &'static str {
+        match self {
+            Self::Java => "JAVA_TOOL_OPTIONS",
+            Self::Node => "NODE_OPTIONS",
+            Self::Python => "PYTHONPERFSUPPORT",
+            Self::Ruby => "RUBYOPT",
+        }
+    }
+
+    /// Whether `words`, of a command line or a variable, have the option that makes it write a map.
+    pub(super) fn asks_for_map(self, words: &[String]) -> bool {
         let signs: &[&str] = match self {
-            Self::Java => &[],
-            Self::Node => &["--perf-basic-prof", "--perf-prof"],
-            // An older version ignores its variable, and a newer one writes its map at once.
-            Self::Python => &[],
+            Self::Java => &["+DumpPerfMapAtExit"],
+            Self::Node => &["--perf-basic-prof", "--perf_basic_prof"],
+            Self::Python => &["-X perf", "-Xperf"],
             Self::Ruby => &[RUBY_NAMES],
         };
-        let start = ["cmdline", "environ"]
-            .map(|file| fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default())
-            .concat();
-        signs.iter().any(|sign| String::from_utf8_lossy(&start).contains(sign))
+        let line = words.join(" ");
+        signs.iter().any(|sign| line.contains(sign))
+    }
+
+    /// Whether `pid` was started with the option that makes it name its code, which it may not have done yet.
+    pub fn will_write_map(self, pid: Pid) -> bool {
+        let start = start_options(pid);
+        match self {
+            // An older Python ignores its option, and a newer one writes its map at once.
+            Self::Java | Self::Python => false,
+            Self::Node => self.asks_for_map(&start) || start.iter().any(|text| text.contains("--perf-prof")),
+            Self::Ruby => self.asks_for_map(&start),
+        }
     }
 
     /// What to tell someone whose runtime was started without its options.
     pub fn advice(self) -> String {
-        match self {
-            Self::Java => format!("Java stacks are cut; restart the JVM with {JAVA_FRAMES}"),
-            Self::Node => format!("JavaScript frames have no names; restart node with {NODE_NAMES}"),
-            Self::Python => {
-                "Python functions are not shown; restart Python 3.12 or later with -X perf".into()
-            }
-            Self::Ruby => format!("Ruby methods are not shown; restart Ruby 3.3 or later with {RUBY_NAMES}"),
-        }
+        let (lack, runtime, options) = match self {
+            Self::Java => ("Java stacks are cut", "the JVM", JAVA_FRAMES),
+            Self::Node => (
+                "JavaScript frames have no names",
+                "node",
+                "--perf-basic-prof --interpreted-frames-native-stack",
+            ),
+            Self::Python => ("Python functions are not shown", "Python 3.12 or later", "-X perf"),
+            Self::Ruby => ("Ruby methods are not shown", "Ruby 3.3 or later", RUBY_NAMES),
+        };
+        format!(
+            "{lack}; launch {runtime} under --jit on, or restart it with {options}; either changes its speed"
+        )
     }
+
+    pub fn is_advice(notice: &str) -> bool {
+        [Self::Java, Self::Node, Self::Python, Self::Ruby].iter().any(|runtime| runtime.advice() == notice)
+    }
+}
+
+/// The command line and the environment that `pid` was started with, each as one text.
+pub(super) fn start_options(pid: Pid) -> [String; 2] {
+    ["cmdline", "environ"].map(|file| {
+        String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default()).into_owned()
+    })
 }
 
 fn locate(program: &OsStr) -> Option<PathBuf> {
@@ -105,46 +164,157 @@ fn java_version(program: &OsStr) -> Option<(u32, u32)> {
     version(&fs::read_to_string(home.join("release")).ok()?, "JAVA_VERSION=\"")
 }
 
-/// An older Ruby refuses to start with the option, so it is asked first.
-fn ruby_names_its_code(program: &OsStr, as_root: bool) -> bool {
-    let mut command = Command::new(program);
-    act_as(&mut command, Identity::behind_sudo().filter(|_| !as_root).as_ref());
-    let answer = command.args(["--yjit", "--version"]).stdin(Stdio::null()).output();
-    let answer =
-        answer.map(|output| String::from_utf8_lossy(&output.stdout).into_owned()).unwrap_or_default();
-    answer.contains("+YJIT") && version(&answer, "ruby ") >= Some((3, 3))
+/// Writes [`RUBY_SCRIPT`] where any user can read it, under a path that has no spaces.
+fn write_ruby_script() -> Option<PathBuf> {
+    let mut file = tempfile::Builder::new().prefix("stalltop-").suffix(".rb").tempfile_in(MAP_FOLDER).ok()?;
+    file.write_all(RUBY_SCRIPT.as_bytes()).ok()?;
+    file.as_file().set_permissions(fs::Permissions::from_mode(0o644)).ok()?;
+    Some(file.keep().ok()?.1)
+}
+
+/// What stalltop has added to a command: arguments, and variables as `NAME='OPTIONS'`.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct AddedOptions(Vec<String>);
+
+impl AddedOptions {
+    /// Its name among a snapshot's settings.
+    pub const SETTING: &str = "added-options";
+
+    pub fn merge(&mut self, other: Self) {
+        let new: Vec<String> = other.0.into_iter().filter(|options| !self.0.contains(options)).collect();
+        self.0.extend(new);
+    }
+
+    pub fn setting(&self) -> Option<String> {
+        (!self.0.is_empty()).then(|| self.0.join(" "))
+    }
+
+    pub fn notice(&self) -> Option<Text> {
+        self.setting().map(|options| format!("added to name the runtime's code: {options}").into())
+    }
 }
 
 impl Launch {
-    /// Puts our options before the user's own, so that theirs win.
-    pub fn equip(&mut self, jit: Jit) {
+    /// Adds what `jit` allows. Our options come before the user's own, so that theirs win.
+    pub fn add_runtime_options(&mut self, jit: Jit) -> AddedOptions {
         let name = Path::new(&self.program).file_name().unwrap_or_default().to_string_lossy();
-        let runtime = Runtime::of(&name).filter(|_| jit != Jit::Off);
-        let options = match runtime {
-            Some(Runtime::Java) if java_version(&self.program) >= Some((17, 0)) => {
-                format!("{JAVA_FRAMES} {JAVA_MAP_AT_EXIT}")
+        let own_runtime = Runtime::of(&name);
+        let own_words: Vec<String> = self.arguments.iter().map(|word| word.display().to_string()).collect();
+        let mut added = AddedOptions::default();
+        match jit {
+            Jit::Off => {}
+            Jit::Auto if own_runtime == Some(Runtime::Java) => {
+                let asks = Runtime::Java.asks_for_map(&own_words) || self.user_asks_for_map(Runtime::Java);
+                // A JVM that cannot write its map says so on standard output.
+                if !asks
+                    && java_version(&self.program) >= Some((17, 0))
+                    && self.can_write(MAP_FOLDER.as_ref())
+                {
+                    self.add_arguments(JAVA_NAMES, &mut added);
+                    self.leftovers.command_map = true;
+                }
             }
-            Some(Runtime::Java) => JAVA_FRAMES.into(),
-            Some(Runtime::Node) => format!("{NODE_NAMES} {NODE_NO_LOG}"),
-            Some(Runtime::Ruby) if ruby_names_its_code(&self.program, self.as_root) => RUBY_NAMES.into(),
-            _ => String::new(),
-        };
-        self.arguments.splice(0..0, options.split_whitespace().map(OsString::from));
-        if (jit == Jit::On || runtime == Some(Runtime::Python)) && env::var_os("PYTHONPERFSUPPORT").is_none()
+            Jit::Auto => {}
+            Jit::On => {
+                self.add_variables(own_runtime, &own_words, &mut added);
+                self.leftovers.command_map |= own_runtime.is_some_and(|runtime| {
+                    self.leftovers.runtimes.contains(&runtime) && !runtime.asks_for_map(&own_words)
+                });
+            }
+        }
+        added
+    }
+
+    /// Variables also reach the runtimes that a wrapper such as `mvn` or `npm` starts.
+    fn add_variables(
+        &mut self,
+        own_runtime: Option<Runtime>,
+        own_words: &[String],
+        added: &mut AddedOptions,
+    ) {
+        let can_write_maps = self.can_write(MAP_FOLDER.as_ref());
+        // Which Java a wrapper will choose cannot be known.
+        let java_names = if can_write_maps { JAVA_NAMES } else { "" };
+        let java = format!("-XX:+IgnoreUnrecognizedVMOptions {JAVA_FRAMES} {java_names}");
+        self.add_variable(Runtime::Java, java.trim_end(), added);
+        if !can_write_maps {
+            return;
+        }
+
+        if self.can_write(self.folder.as_deref().unwrap_or(".".as_ref())) {
+            self.add_variable(Runtime::Node, NODE_NAMES, added);
+        } else if own_runtime == Some(Runtime::Node) {
+            self.leftovers.command_map =
+                !Runtime::Node.asks_for_map(own_words) && !self.user_asks_for_map(Runtime::Node);
+            self.add_arguments(&format!("{NODE_NAMES} {NODE_NO_LOG}"), added);
+        }
+        if self.variable(Runtime::Python.variable()).is_none() {
+            self.add_variable(Runtime::Python, "1", added);
+        }
+        let ruby =
+            if own_runtime == Some(Runtime::Ruby) { self.program.as_os_str() } else { "ruby".as_ref() };
+        // A Ruby that was given the option by its user prints its map's path as it would alone.
+        let is_asked = Runtime::Ruby.asks_for_map(own_words) || self.user_asks_for_map(Runtime::Ruby);
+        if !is_asked
+            && self.ruby_names_its_code(ruby)
+            && let Some(script) = write_ruby_script()
         {
-            self.environment.push(("PYTHONPERFSUPPORT", "1".into()));
+            self.add_variable(
+                Runtime::Ruby,
+                &format!("{RUBY_NAMES} --yjit-disable -r{}", script.display()),
+                added,
+            );
+            self.leftovers.script = Some(script.into());
         }
-        if jit == Jit::On {
-            // Which Java a wrapper will choose cannot be known.
-            let java = format!("-XX:+IgnoreUnrecognizedVMOptions {JAVA_FRAMES} {JAVA_MAP_AT_EXIT}");
-            let ruby = ruby_names_its_code("ruby".as_ref(), self.as_root).then_some(("RUBYOPT", RUBY_NAMES));
-            for (variable, ours) in
-                [("JAVA_TOOL_OPTIONS", java.as_str()), ("NODE_OPTIONS", NODE_NAMES)].into_iter().chain(ruby)
-            {
-                let both: Vec<OsString> = [ours.into()].into_iter().chain(env::var_os(variable)).collect();
-                self.environment.push((variable, both.join(" ".as_ref())));
-            }
+    }
+
+    fn add_arguments(&mut self, options: &str, added: &mut AddedOptions) {
+        self.arguments.splice(0..0, options.split_whitespace().map(OsString::from));
+        added.0.push(options.into());
+    }
+
+    fn add_variable(&mut self, runtime: Runtime, options: &str, added: &mut AddedOptions) {
+        if !self.user_asks_for_map(runtime) {
+            self.leftovers.runtimes.push(runtime);
         }
+        let name = runtime.variable();
+        let both: Vec<OsString> = std::iter::once(options.into()).chain(self.variable(name)).collect();
+        self.environment.push((name.into(), both.join(" ".as_ref())));
+        added.0.push(format!("{name}='{options}'"));
+    }
+
+    /// The value that the command would get.
+    fn variable(&self, name: &str) -> Option<OsString> {
+        let given = self.environment.iter().rfind(|(given, _)| given == name);
+        given.map(|(_, value)| value.clone()).or_else(|| env::var_os(name))
+    }
+
+    fn user_asks_for_map(&self, runtime: Runtime) -> bool {
+        let further: &[&str] =
+            if runtime == Runtime::Java { &["JDK_JAVA_OPTIONS", "_JAVA_OPTIONS"] } else { &[] };
+        let names = std::iter::once(runtime.variable()).chain(further.iter().copied());
+        let values: Vec<String> =
+            names.filter_map(|name| self.variable(name)).map(|value| value.display().to_string()).collect();
+        runtime.asks_for_map(&values)
+    }
+
+    fn identity(&self) -> Option<Identity> {
+        Identity::behind_sudo().filter(|_| !self.as_root)
+    }
+
+    /// Whether the command's user can make files in `folder`.
+    fn can_write(&self, folder: &Path) -> bool {
+        let check = || Ok(accessat(CWD, folder, Access::WRITE_OK, AtFlags::EACCESS)?);
+        self.identity().map_or_else(check, |identity| identity.run(check)).is_ok()
+    }
+
+    /// An older Ruby refuses to start with the option, so it is asked first.
+    fn ruby_names_its_code(&self, program: &OsStr) -> bool {
+        let mut command = Command::new(program);
+        confine(&mut command, self.identity().as_ref());
+        let Ok(output) = command.args(["--yjit", "--version"]).output() else { return false };
+        let answer = String::from_utf8_lossy(&output.stdout);
+        answer.contains("+YJIT") && version(&answer, "ruby ") >= Some((3, 3))
     }
 }
 
@@ -161,6 +331,15 @@ mod tests {
         }
         for file in ["javac", "node_exporter", "python3-config", "libjava.so", "ruby-lsp", ""] {
             assert_eq!(Runtime::of(file), None, "{file}");
+        }
+    }
+
+    #[test]
+    fn by_default_node_python_ruby_and_wrappers_get_nothing() {
+        for program in ["node", "python3", "ruby", "sh"] {
+            let mut launch = Launch { program: program.into(), ..Launch::default() };
+            assert_eq!(launch.add_runtime_options(Jit::Auto), AddedOptions::default(), "{program}");
+            assert!(launch.arguments.is_empty() && launch.environment.is_empty(), "{program}");
         }
     }
 }

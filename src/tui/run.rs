@@ -62,6 +62,8 @@ pub fn pick(screen: &mut Screen) -> Result<Option<Pid>> {
 
 /// Shows a recording as it is made. Returns the snapshots that were saved.
 pub fn watch(screen: Screen, setup: Setup) -> Result<Vec<PathBuf>> {
+    // The maps of a launched runtime are read after it has ended, and must stay until then.
+    let _supervisor = setup.supervisor();
     let session = Session::start(setup, screen.waker())?;
     show(screen, State::new(session.status(), None), Some(&session))
 }

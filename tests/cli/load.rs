@@ -123,7 +123,10 @@ fn a_pause_at_the_end_is_in_the_tail_with_every_request_that_fell_due() {
     assert_eq!(report["requests"], server.join().unwrap());
     assert!(number(&report, "/latency/count") >= 200.0, "{report}");
     // The 150 requests after the 50th have waited from 1.5 s down to nothing.
-    assert!(number(&report, "/latency/p90_us") > 1.25e6 && number(&report, "/latency/p50_us") > 0.45e6, "{report}");
+    assert!(
+        number(&report, "/latency/p90_us") > 1.25e6 && number(&report, "/latency/p50_us") > 0.45e6,
+        "{report}"
+    );
 }
 
 #[test]

@@ -1,5 +1,7 @@
 //! A command line, and whether it takes a shell to run it.
 
+use std::path::Path;
+
 use crate::target::redact;
 
 /// No program has these names.
@@ -7,6 +9,9 @@ const SHELL_WORDS: [&str; 17] = [
     ".", ":", "!", "{", "case", "cd", "eval", "exec", "exit", "export", "for", "if", "set", "trap", "ulimit",
     "until", "while",
 ];
+
+/// A shell takes these as they are.
+const PLAIN: &str = "-_./:=,+@%{}";
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Command {
@@ -32,10 +37,10 @@ fn has_shell_syntax(line: &str) -> bool {
     })
 }
 
-fn join(words: &[String]) -> String {
-    let is_plain = |word: &str| {
-        !word.is_empty() && word.chars().all(|c| c.is_alphanumeric() || "-_./:=,+@%{}".contains(c))
-    };
+/// Quotes each word that has anything but letters, digits and `plain`.
+fn join(words: &[String], plain: &str) -> String {
+    let is_plain =
+        |word: &str| !word.is_empty() && word.chars().all(|c| c.is_alphanumeric() || plain.contains(c));
     let quote = |word: &String| {
         if is_plain(word) { word.clone() } else { format!("'{}'", word.replace('\'', r"'\''")) }
     };
@@ -68,13 +73,15 @@ impl Command {
     pub fn with(self, arguments: &[String]) -> Self {
         match self {
             Self::Words(words) => Self::Words([&words, arguments].concat()),
-            Self::Script(script) => Self::Script(format!("{script} {}", join(arguments)).trim_end().into()),
+            Self::Script(script) => {
+                Self::Script(format!("{script} {}", join(arguments, PLAIN)).trim_end().into())
+            }
         }
     }
 
     pub fn through_shell(self) -> Self {
         match self {
-            Self::Words(words) => Self::Script(join(&words)),
+            Self::Words(words) => Self::Script(join(&words, PLAIN)),
             script => script,
         }
     }
@@ -95,11 +102,19 @@ impl Command {
         }
     }
 
-    /// With secrets redacted.
-    pub fn shown(&self) -> String {
+    /// As one line, with its values masked. It runs in `folder`.
+    pub fn shown(&self, folder: &Path) -> String {
         match self {
-            Self::Words(words) => join(&redact::command(words)),
-            Self::Script(script) => redact::text(script),
+            Self::Words(words) => join(&redact::command_in(words, folder), &[PLAIN, redact::MASK].concat()),
+            Self::Script(script) => redact::script(script, folder),
+        }
+    }
+
+    /// The program and its arguments, with their values masked. It runs in `folder`.
+    pub fn shown_words(&self, folder: &Path) -> Vec<String> {
+        match self {
+            Self::Words(words) => redact::command_in(words, folder),
+            Self::Script(script) => Self::Script(redact::script(script, folder)).words(),
         }
     }
 }

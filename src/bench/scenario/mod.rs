@@ -92,6 +92,11 @@ impl Process {
             cores: None,
         }
     }
+
+    /// With its values masked.
+    pub fn shown_command(&self) -> String {
+        self.command.shown(&self.folder)
+    }
 }
 
 /// There is none without a URL.
@@ -210,10 +215,11 @@ impl Scenario {
 
     /// Under load, each command is a server. Otherwise it runs to its end.
     pub fn of_commands(lines: &[String], overrides: Overrides) -> Result<Self> {
-        let parse = |line: &String| {
-            Command::of_line(line).map_err(|why| anyhow!("cannot run --cmd {line:?}: {why}; correct it"))
+        let parse = |(at, line): (usize, &String)| {
+            Command::of_line(line)
+                .map_err(|why| anyhow!("cannot run --cmd number {}: {why}; correct it", at + 1))
         };
-        let commands: Vec<_> = lines.iter().map(parse).collect::<Result<_>>()?;
+        let commands: Vec<_> = lines.iter().enumerate().map(parse).collect::<Result<_>>()?;
         // If one pays for a shell, all do.
         let needs_shell = commands.iter().any(Command::is_script);
         let (name, role) =
@@ -378,8 +384,8 @@ mod tests {
             );
             format!(
                 "{}; {} {:?} {:?}",
-                db.command.shown(),
-                shop.command.shown(),
+                db.shown_command(),
+                shop.shown_command(),
                 shop.variables,
                 options.rate
             )

@@ -36,7 +36,7 @@ fn link(elf: &Elf, section: &str) -> Option<(PathBuf, Vec<u8>)> {
 
 fn open(binary: &Binary, (side, path): (Side, PathBuf)) -> Option<(Elf, PathBuf)> {
     let file = match side {
-        Side::Target => binary.home.as_ref()?.opener.open(&path),
+        Side::Target => binary.opener()?.open(&path),
         Side::Ours => Opener::own().ok()?.open(&path),
     };
     Some((Elf::load(file.ok()?)?, path))
@@ -70,7 +70,7 @@ impl Finder {
     }
 
     /// The file with the symbols and DWARF that were stripped from `binary`, and its path.
-    pub(super) fn debug_file(&self, binary: &Binary) -> Option<(Elf, PathBuf)> {
+    pub(in crate::code) fn debug_file(&self, binary: &Binary) -> Option<(Elf, PathBuf)> {
         let (link, mut places) = (link(&binary.elf, ".gnu_debuglink"), Vec::new());
         if let Some((name, _)) = &link {
             places = self.by_name(name);

@@ -62,7 +62,10 @@ impl DebugInfo {
         let separate = (!binary.elf.has_dwarf()).then(|| finder.debug_file(binary)).flatten();
         let mut symbols = Symbols::default();
         match &separate {
-            Some((elf, _)) => elf.add_symbols(&mut symbols),
+            Some((elf, _)) => {
+                elf.add_symbols(&mut symbols);
+                binary.adopt_debug_frame(elf);
+            }
             None => mini_debug_info(&binary.elf).iter().for_each(|elf| elf.add_symbols(&mut symbols)),
         }
         let (elf, path) = match &separate {

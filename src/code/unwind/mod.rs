@@ -5,6 +5,7 @@ mod blocked;
 mod rules;
 
 use std::cell::Cell;
+use std::path::PathBuf;
 
 use framehop::{CacheNative, FrameAddress, MayAllocateDuringUnwind, Unwinder as _};
 
@@ -78,6 +79,13 @@ trait Read: Fn(u64) -> Option<u64> {}
 impl<F: Fn(u64) -> Option<u64>> Read for F {}
 
 impl Unwinder {
+    /// It also looks for debug files in these folders, where a binary's own unwind table is not enough.
+    pub fn with_debug_folders(folders: Vec<PathBuf>) -> Self {
+        let mut unwinder = Self::default();
+        unwinder.rules.finder.folders = folders;
+        unwinder
+    }
+
     /// Calls `visit` with each frame's region and address, innermost first.
     pub fn unwind<'a>(
         &mut self,
@@ -104,7 +112,8 @@ impl Unwinder {
             visit(region, location);
             missed.set(None);
             let rule = self.rules.of(region, location, at.interrupted);
-            let caller = match (rule, region.binary().and_then(|binary| binary.cfi()), location) {
+            let cfi = region.binary().and_then(|binary| binary.cfi_of_known(location.address()?));
+            let caller = match (rule, cfi, location) {
                 (Rule::Root, ..) => return Reach::Whole(at.sp()),
                 (Rule::Known(layout), ..) => apply(layout, &at.registers, &read),
                 (Rule::Sigreturn, ..) => arch::leave_signal(&at.registers, &read),

@@ -4,7 +4,7 @@ use rustc_hash::FxHashMap;
 
 use super::arch;
 use crate::code::cfi::{Context, Layout, Place, Rule};
-use crate::code::{AddressSpace, Binary, Region, tableless};
+use crate::code::{AddressSpace, Binary, Finder, Region, tableless};
 use crate::model::{Location, Registers};
 
 const MAX_CACHED: usize = 100_000;
@@ -17,8 +17,10 @@ const GLANCE_BYTES: u64 = 9;
 
 #[derive(Default)]
 pub struct Rules {
-    /// At calls, and where a thread was interrupted.
-    rules: [FxHashMap<Location, Rule>; 2],
+    /// At calls, and where a thread was interrupted. Each holds until its binary gains a `.debug_frame`.
+    rules: [FxHashMap<(Location, bool), Rule>; 2],
+    /// For debug files, which may hold that table.
+    pub finder: Finder,
     /// Whether a call ends with the byte at each of these places.
     calls: FxHashMap<Location, bool>,
     context: Context,
@@ -28,9 +30,16 @@ fn before(binary: &Binary, pc: u64) -> Vec<u8> {
     binary.elf.code(pc.wrapping_sub(GLANCE_BYTES), GLANCE_BYTES).unwrap_or_default()
 }
 
-fn classify(binary: &Binary, address: u64, interrupted: bool, context: &mut Context) -> Rule {
+fn classify(
+    binary: &Binary,
+    address: u64,
+    interrupted: bool,
+    finder: &Finder,
+    context: &mut Context,
+) -> Rule {
     let pc = address.wrapping_add(u64::from(!interrupted));
-    let by_table = binary.cfi().map_or(Rule::Missing, |cfi| cfi.rule(address, context));
+    let mut look_up = || binary.cfi(address).map_or(Rule::Missing, |cfi| cfi.rule(address, context));
+    let mut by_table = look_up();
     // aarch64's table describes a signal frame as an ordinary one.
     if (by_table == Rule::Missing || cfg!(target_arch = "aarch64"))
         && binary.elf.code(pc, GLANCE_BYTES).is_some_and(|code| tableless::is_sigreturn(&code))
@@ -51,8 +60,16 @@ fn classify(binary: &Binary, address: u64, interrupted: bool, context: &mut Cont
             None => Rule::FramePointer,
         };
     }
+    if by_table == Rule::Missing {
+        binary.find_debug_frame(finder);
+        by_table = look_up();
+    }
     let entry = binary.elf.entry;
     match by_table {
+        // A compiler describes an entry point that is written in C as if it had a caller.
+        Rule::Computed if binary.function_range(address).is_some_and(|range| range.start == entry) => {
+            Rule::Root
+        }
         Rule::Missing if entry != 0 && address.wrapping_sub(entry) < ENTRY_CODE_BYTES => Rule::Root,
         Rule::Missing if !cfg!(target_arch = "x86_64") => Rule::Missing,
         Rule::Missing if tableless::starts_thread(&before(binary, pc)) => Rule::Root,
@@ -71,7 +88,8 @@ impl Rules {
         if rules.len() > if interrupted { MAX_INTERRUPTED } else { MAX_CACHED } {
             rules.clear();
         }
-        *rules.entry(location).or_insert_with(|| classify(binary, address, interrupted, &mut self.context))
+        let classify = || classify(binary, address, interrupted, &self.finder, &mut self.context);
+        *rules.entry((location, binary.has_debug_frame())).or_insert_with(classify)
     }
 
     /// False only if it cannot be one. Generated code is not read, so any address in it may be.

@@ -78,7 +78,10 @@ impl Import {
     }
 
     pub fn series(&mut self, name: &str, unit: Unit) -> Result<SeriesId> {
-        ensure!(name.len() <= MAX_EVENT_NAME, "an event's name is over {MAX_EVENT_NAME} bytes long; check that it is a profile");
+        ensure!(
+            name.len() <= MAX_EVENT_NAME,
+            "an event's name is over {MAX_EVENT_NAME} bytes long; check that it is a profile"
+        );
         let series = self.recorder.series(Series::new(name, unit, Basis::Samples));
         ensure!(series.index() < MAX_EVENTS, "it has more than {MAX_EVENTS} events; record fewer");
         Ok(series)

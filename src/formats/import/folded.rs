@@ -6,8 +6,8 @@ use anyhow::Result;
 use rustc_hash::FxHashMap;
 
 use super::builder::{Import, Sample};
-use super::{HEAD_BYTES, frames};
 use super::lines::{self, Line};
+use super::{HEAD_BYTES, frames};
 use crate::model::{FrameId, Series, StackId, Unit};
 
 /// What comes before the last word, and that word as a count.
@@ -25,13 +25,15 @@ fn is_idle(line: &[u8]) -> bool {
 
 /// The lines of `head` that are neither blank nor comments, but for a last one that may be cut.
 fn content_lines(head: &str) -> Vec<&str> {
-    let whole = if head.len() < HEAD_BYTES as usize { head } else { head.rsplit_once('\n').unwrap_or_default().0 };
+    let whole =
+        if head.len() < HEAD_BYTES as usize { head } else { head.rsplit_once('\n').unwrap_or_default().0 };
     whole.lines().map(str::trim_end).filter(|line| !is_idle(line.trim_start().as_bytes())).collect()
 }
 
 /// A name may end in a number, but not every name in a file does.
 fn has_two_counts(lines: &[&str]) -> bool {
-    let has_two = |line: &&str| split_count(line.trim().as_bytes()).and_then(|(rest, _)| split_count(rest)).is_some();
+    let has_two =
+        |line: &&str| split_count(line.trim().as_bytes()).and_then(|(rest, _)| split_count(rest)).is_some();
     lines.len() > 1 && lines.iter().all(has_two)
 }
 

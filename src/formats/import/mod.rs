@@ -53,7 +53,10 @@ fn explain(error: &io::Error) -> String {
         ErrorKind::InvalidInput | ErrorKind::InvalidData => {
             format!("the file is damaged ({error}); copy or record it again")
         }
-        ErrorKind::NotFound | ErrorKind::NotADirectory | ErrorKind::IsADirectory | ErrorKind::InvalidFilename => {
+        ErrorKind::NotFound
+        | ErrorKind::NotADirectory
+        | ErrorKind::IsADirectory
+        | ErrorKind::InvalidFilename => {
             format!("{}; check the path", sys::describe(error))
         }
         ErrorKind::PermissionDenied => format!("{}; check who owns it", sys::describe(error)),
@@ -82,7 +85,9 @@ fn read_text(input: Input, import: &mut Import) -> Result<()> {
     let has_returns_alone = !head.contains('\n') && head.trim_end().contains('\r');
     match head.trim_start().strip_prefix('{') {
         Some(rest) if rest.trim_start().starts_with('"') => stackprof::read(&mut input, import),
-        _ if has_returns_alone => bail!("its lines end in a carriage return alone; convert it with tr '\\r' '\\n'"),
+        _ if has_returns_alone => {
+            bail!("its lines end in a carriage return alone; convert it with tr '\\r' '\\n'")
+        }
         _ if perf_script::is_one(&head) => perf_script::read(&head, &mut input, import),
         _ if folded::is_one(&head) => folded::read(&head, &mut input, import),
         _ => bail!(UNKNOWN),

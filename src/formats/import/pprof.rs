@@ -15,15 +15,16 @@ use super::frames;
 use super::limits::{MAX_EVENTS, MAX_FUNCTIONS, MAX_PLACES, MAX_SAMPLES};
 use crate::formats::profile_proto as proto;
 use crate::model::{
-    Fields, FrameId, Function, Location, ModuleId, Nanos, Pid, Series, SeriesId, SourceLine, TaskId, Text, Tid,
-    Unit,
+    Fields, FrameId, Function, Location, ModuleId, Nanos, Pid, Series, SeriesId, SourceLine, TaskId, Text,
+    Tid, Unit,
 };
 
 const MAX_BYTES: u64 = 128 << 20;
 /// Of one sample or location. The deepest stack takes a sixth of it.
 const MAX_RECORD_BYTES: usize = 1 << 20;
 const MAX_MAPPINGS: usize = 100_000;
-const DAMAGED: &str = "it begins like a pprof profile, but is cut short, damaged or something else; copy or record it again";
+const DAMAGED: &str =
+    "it begins like a pprof profile, but is cut short, damaged or something else; copy or record it again";
 
 /// The numbers of the fields of a profile.
 const KIND: u32 = 1;
@@ -98,7 +99,9 @@ impl<'a> Reader<'a> {
         while !rest.is_empty() {
             let (number, value) = take_field(&mut rest).context(DAMAGED)?;
             if let Some((left, limit, what)) = room.get_mut((number - KIND) as usize) {
-                let Some(fewer) = left.checked_sub(1) else { bail!("it has more than {limit} {what}; record less") };
+                let Some(fewer) = left.checked_sub(1) else {
+                    bail!("it has more than {limit} {what}; record less")
+                };
                 *left = fewer;
             }
             match (number, value) {

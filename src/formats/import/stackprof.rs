@@ -109,7 +109,9 @@ fn explain(error: serde_json::Error) -> anyhow::Error {
 pub fn read(input: &mut dyn Read, import: &mut Import) -> Result<()> {
     let mut input = BufReader::new(input.take(MAX_BYTES));
     let profile: Profile = match serde_json::from_reader(&mut input) {
-        Err(_) if input.get_ref().limit() == 0 => bail!("JSON may hold {} MiB at most; record less", MAX_BYTES >> 20),
+        Err(_) if input.get_ref().limit() == 0 => {
+            bail!("JSON may hold {} MiB at most; record less", MAX_BYTES >> 20)
+        }
         result => result.map_err(explain)?,
     };
     let (mode, mut described) = profile.mode.zip(profile.frames).context(UNKNOWN)?;
@@ -138,10 +140,13 @@ pub fn read(input: &mut dyn Read, import: &mut Import) -> Result<()> {
         (address, frame)
     }));
 
-    let mut times = profile.raw_timestamp_deltas.iter().flat_map(|deltas| &deltas.0).scan(Nanos::ZERO, |time, &micros| {
-        *time += Nanos(u64::try_from(micros).unwrap_or(0).saturating_mul(1000));
-        Some(*time)
-    });
+    let mut times = profile.raw_timestamp_deltas.iter().flat_map(|deltas| &deltas.0).scan(
+        Nanos::ZERO,
+        |time, &micros| {
+            *time += Nanos(u64::try_from(micros).unwrap_or(0).saturating_mul(1000));
+            Some(*time)
+        },
+    );
     let mut raw = profile.raw.as_ref().map_or(&[][..], |raw| &raw.0);
     while let Some(&depth) = raw.split_off_first() {
         import.check_depth(depth.min(raw.len() as u64) as usize)?;

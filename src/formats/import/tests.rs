@@ -188,15 +188,31 @@ fn what_is_unknown_cut_or_too_large_is_refused() {
 #[test]
 fn another_tools_file_is_refused_by_name_with_a_way_on() {
     for (file, name, remedy) in [
-        ("# callgrind format\nversion: 1\nevents: Ir\nfn=(1) main\n16 20\n+1 3\n", "callgrind", "callgrind_annotate"),
-        ("version: 1\ncreator: xdebug 3\nevents: Time_(10ns) Memory_(bytes)\n3 10 0\n", "callgrind", "KCachegrind"),
+        (
+            "# callgrind format\nversion: 1\nevents: Ir\nfn=(1) main\n16 20\n+1 3\n",
+            "callgrind",
+            "callgrind_annotate",
+        ),
+        (
+            "version: 1\ncreator: xdebug 3\nevents: Time_(10ns) Memory_(bytes)\n3 10 0\n",
+            "callgrind",
+            "KCachegrind",
+        ),
         ("desc: (none)\ncmd: ./a\ntime_unit: i\n", "massif", "ms_print"),
-        ("goroutine profile: total 4\n3 @ 0x43a 0x44b\n#\t0x43a\tmain.f+0x1\t/a.go:3\n", "debug=1", "without"),
+        (
+            "goroutine profile: total 4\n3 @ 0x43a 0x44b\n#\t0x43a\tmain.f+0x1\t/a.go:3\n",
+            "debug=1",
+            "without",
+        ),
         ("heap profile: 1: 8 [2: 16] @ heap/1048576\n1: 8 [2: 16] @ 0x43a\n", "debug=1", "without"),
         ("--- mutex:\ncycles/second=1000\n", "debug=1", "without"),
         ("goroutine 1 [running]:\nmain.main()\n", "debug=2", "without"),
         ("heap profile:    1:  8 [ 2: 16] @ heapprofile\n", "legacy text", "pprof -proto"),
-        ("Attaching 1 probe...\n\n@[\n    f+12\n    main+30\n]: 25\n", "bpftrace", "stackcollapse-bpftrace.pl"),
+        (
+            "Attaching 1 probe...\n\n@[\n    f+12\n    main+30\n]: 25\n",
+            "bpftrace",
+            "stackcollapse-bpftrace.pl",
+        ),
         ("@calls[nginx]: 12\n@calls[sh]: 3\n", "bpftrace", "stackcollapse-bpftrace.pl"),
         ("    f\n    main\n    -                two (41)\n        75\n", "BCC", "-f"),
         ("\n        two`f+0xc\n        two`main+0x1e\n         25\n", "DTrace", "stackcollapse.pl"),
@@ -260,9 +276,13 @@ fn a_small_file_that_stands_for_too_much_is_refused() {
     let function = field(5, &[0x08, 1, 0x10, 1]);
     // A location with 8000 inlined functions, and stacks that have it below many different roots.
     let location = |id: u16, lines: usize| {
-        field(4, &[&[0x08, id as u8 | 0x80, (id >> 7) as u8][..], &field(4, &[0x08, 1]).repeat(lines)].concat())
+        field(
+            4,
+            &[&[0x08, id as u8 | 0x80, (id >> 7) as u8][..], &field(4, &[0x08, 1]).repeat(lines)].concat(),
+        )
     };
-    let sample = |id: u16| field(2, &[field(1, &[1, id as u8 | 0x80, (id >> 7) as u8]), field(2, &[1])].concat());
+    let sample =
+        |id: u16| field(2, &[field(1, &[1, id as u8 | 0x80, (id >> 7) as u8]), field(2, &[1])].concat());
     let roots = Vec::from_iter((2..1000).flat_map(|id| [location(id, 1), sample(id)].concat()));
     let profile = |records: &[u8]| gzip(&[&kind, records, &function, &strings].concat());
     for (file, why) in [
@@ -272,7 +292,10 @@ fn a_small_file_that_stands_for_too_much_is_refused() {
         (profile(&kind.repeat(300)), "more than 256 events"),
         (b"a;b 18446744073709551615\na;c 18446744073709551615\n".to_vec(), "more than 64 bits"),
         (format!("a;b 1\n{}", "b\n".repeat(20_000)).into(), UNKNOWN),
-        ([gzip(b"a;b 1\n"), gzip(format!("#{}\n", "a".repeat(1 << 20)).as_bytes()).repeat(5000)].concat(), "hold no sample"),
+        (
+            [gzip(b"a;b 1\n"), gzip(format!("#{}\n", "a".repeat(1 << 20)).as_bytes()).repeat(5000)].concat(),
+            "hold no sample",
+        ),
     ] {
         assert!(refusal(&file).contains(why), "{why}: {}", refusal(&file));
     }
@@ -297,7 +320,8 @@ fn perf_data_joins_the_kinds_of_core_and_takes_callers_from_branch_records() {
     let map = |start, path: &[u8]| record(1, &[&words(&[7 << 32 | 7, start, 0x1000, 0]), path].concat());
     let user = -512_i64 as u64;
     // Without frame pointers, the second address of the call chain is nonsense.
-    let sample = |id| record(9, &words(&[0x1010, 7 << 32 | 7, id, 3, user, 0x1010, 0x9999, 1, 0x2020, 0x1000, 0]));
+    let sample =
+        |id| record(9, &words(&[0x1010, 7 << 32 | 7, id, 3, user, 0x1010, 0x9999, 1, 0x2020, 0x1000, 0]));
     let file = [
         [&b"PERFILE2"[..], &words(&[16])].concat(),
         attr(11),
@@ -311,7 +335,10 @@ fn perf_data_joins_the_kinds_of_core_and_takes_callers_from_branch_records() {
         sample(12),
     ]
     .concat();
-    assert_eq!(Vec::from_iter(import(&file).unwrap().series.iter().map(|series| &*series.name)), ["cycles:P"]);
+    assert_eq!(
+        Vec::from_iter(import(&file).unwrap().series.iter().map(|series| &*series.name)),
+        ["cycles:P"]
+    );
     assert_eq!(folded(&file), ":7;[caller];[callee] 3000\n");
 }
 

@@ -1,8 +1,7 @@
 //! The snapshots at hand: saving one, listing them, and changing a label.
 
-use std::fs::{self, File};
-use std::io::{self, BufReader, Read};
-use std::os::unix::fs::{MetadataExt, fchown};
+use std::fs;
+use std::io::{BufReader, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -14,7 +13,7 @@ use super::{
     ABOUT, Error, MAGIC, REQUIRED, UNREADABLE, VERSION, read_header, read_section, unpack, write,
     write_section,
 };
-use crate::formats::{Destination, shown};
+use crate::formats::{Destination, Entry, shown};
 use crate::model::{Meta, Recording};
 
 const EXTENSION: &str = "stall";
@@ -44,8 +43,8 @@ pub struct Card {
 impl Card {
     fn of(path: PathBuf) -> Self {
         let read = || {
-            let about: About =
-                serde_json::from_slice(&description(&mut File::open(&path)?)?).map_err(|_| UNREADABLE)?;
+            let mut file = Entry::find(&path)?.open_regular()?;
+            let about: About = serde_json::from_slice(&description(&mut file)?).map_err(|_| UNREADABLE)?;
             Ok(about.restore().meta)
         };
         Self { meta: read().map_err(|error: Error| error.to_string()), path }
@@ -71,28 +70,22 @@ pub fn at_hand(saved: &[PathBuf], shown: Option<&Path>) -> Vec<Card> {
 /// Gives a snapshot another label and note. All else stays as it is, also what this version does not know.
 pub fn annotate(path: &Path, label: &str, note: &str) -> Result<()> {
     let read = || {
-        let (mut input, mut rest) = (BufReader::new(File::open(path)?), Vec::new());
+        let entry = Entry::find(path)?;
+        let (mut input, mut rest) = (BufReader::new(entry.open_regular()?), Vec::new());
         let about: Value = serde_json::from_slice(&description(&mut input)?)
             .ok()
             .filter(Value::is_object)
             .ok_or(UNREADABLE)?;
         input.read_to_end(&mut rest)?;
-        Ok((about, rest, input.get_ref().metadata()?))
+        Ok((entry, about, rest))
     };
-    let (mut about, rest, before) =
+    let (entry, mut about, rest) =
         read().map_err(|error: Error| anyhow!("cannot read {}: {error}", shown(path)))?;
     (about["label"], about["note"]) = (label.into(), note.into());
-    Destination::check(path)?.write(&|out| {
+    // It keeps its place in the list, and whoever could read it still can.
+    Destination::rewrite(path, &entry, &|out| {
         out.write_all(&[&MAGIC[..], &VERSION.to_le_bytes()].concat())?;
         write_section(out, ABOUT, REQUIRED, about.to_string().as_bytes())?;
         out.write_all(&rest)
-    })?;
-    // It keeps its place in the list, and whoever could read it still can.
-    let restore = |file: File| -> io::Result<()> {
-        file.set_modified(before.modified()?)?;
-        file.set_permissions(before.permissions())?;
-        fchown(&file, Some(before.uid()), Some(before.gid()))
-    };
-    let _ = File::open(path).and_then(restore);
-    Ok(())
+    })
 }

@@ -131,7 +131,8 @@ impl Client {
             Err(error) if self.is_unix => error.kind() == ErrorKind::ConnectionReset,
             // TCP answers a request that comes after the close with a reset, and then a write fails.
             Ok(0) => {
-                let probe = Pin::new(&mut self.stream).poll_write(&mut Context::from_waker(Waker::noop()), &[]);
+                let probe =
+                    Pin::new(&mut self.stream).poll_write(&mut Context::from_waker(Waker::noop()), &[]);
                 matches!(probe, Poll::Ready(Err(error)) if error.kind() == ErrorKind::BrokenPipe)
             }
             _ => false,

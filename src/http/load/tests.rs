@@ -131,7 +131,10 @@ fn an_endless_answer_times_out() {
             assert!(start.elapsed() < Duration::from_secs(60), "{piece:?}");
         }
         let total = until(&load, |total| total.error_count() > 0);
-        assert_eq!((Vec::from_iter(total.errors.keys().map(|kind| &**kind)), total.answered()), (vec!["timeout"], 0));
+        assert_eq!(
+            (Vec::from_iter(total.errors.keys().map(|kind| &**kind)), total.answered()),
+            (vec!["timeout"], 0)
+        );
     }
 }
 

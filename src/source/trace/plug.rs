@@ -29,7 +29,7 @@ pub struct Plug {
 impl Plug {
     pub(super) fn new(rings: Vec<(usize, OwnedFd)>, copies_stacks: bool) -> Self {
         let most_events = sys::limits::raise_descriptors() / 8;
-        Self { rings, copies_stacks, family: Family::new(&[], None, None), events: Vec::new(), most_events }
+        Self { rings, copies_stacks, family: Family::new(&[], None), events: Vec::new(), most_events }
     }
 
     /// Traces `pids` and all that they start: from now or, with `on_exec`, from their next exec.

@@ -54,6 +54,8 @@ impl Call {
             .map(|word| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok())
             .collect::<Option<_>>()?;
         let (pc, sp) = (arguments.pop()?, arguments.pop()?);
+        // A 32-bit program numbers its calls differently.
+        let name = name.filter(|_| pc.max(sp) > u32::MAX.into());
         Some(Self { name, arguments, sp, pc })
     }
 }

@@ -67,11 +67,7 @@ impl Watch {
         let extras =
             Extras { chosen, wakeups, cycles_per_second: counters.as_ref().map(|set| set.cycles_per_second) };
         let poller = Poller::new(counters, access.gap(Ability::QueueTime).is_none(), descriptors.totals);
-        let family = Family::new(
-            &request.roots,
-            request.roots.first().copied().filter(|_| request.launched),
-            request.group.clone(),
-        );
+        let family = Family::new(&request.roots, request.group.clone());
         let confines = ConfinesReader::new(request.group.as_ref(), request.roots.first().copied());
         let mut watch = Self {
             governor: Governor::new(request.max_overhead, SWITCH_COST, Nanos::ZERO, now()),
@@ -230,10 +226,9 @@ impl Watch {
     pub fn start_ptrace(&mut self, out: &mut Vec<Event>) -> Result<()> {
         let frequency =
             self.clamp_frequency(PTRACE_FREQUENCY, MAX_PTRACE_FREQUENCY, "the ptrace sampler's limit", out);
-        let launched = self.request.roots.first().copied().filter(|_| self.request.launched);
         let sampler = PtraceSampler::start(
             frequency,
-            launched,
+            None,
             self.access.gap(Ability::QueueTime).is_none(),
             self.request.wishes.clone(),
         )?;

@@ -140,7 +140,9 @@ impl<'a> File<'a> {
         let attr_size = header.u64().filter(|&size| size > 16).context(CUT)?;
         let ((attrs, _), (data, mut places)) = section(&mut header).zip(section(&mut header)).context(CUT)?;
         if data.0.is_empty() {
-            bail!("its header says that it has no data, as it does until perf record ends properly; record it again");
+            bail!(
+                "its header says that it has no data, as it does until perf record ends properly; record it again"
+            );
         }
         self.data = data;
         for attr in attrs.0.chunks_exact(attr_size as usize) {
@@ -208,7 +210,9 @@ impl<'a> File<'a> {
                     self.add_event(body.bytes(size.into()).context(DAMAGED)?, body)?;
                 }
                 BUILD_ID => _ = self.add_build_id(record),
-                FEATURE => _ = self.features.insert(body.u64().filter(|&bit| bit < 256).context(DAMAGED)?, body),
+                FEATURE => {
+                    _ = self.features.insert(body.u64().filter(|&bit| bit < 256).context(DAMAGED)?, body)
+                }
                 EVENT_UPDATE if body.u64() == Some(NAME) => {
                     let event = body.u64().and_then(|id| self.ids.get(&id));
                     event.into_iter().for_each(|&at| self.events[at].name = Text::from_bytes(body.string()));

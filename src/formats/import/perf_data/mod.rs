@@ -253,7 +253,10 @@ fn in_order<'a>(file: &'a File) -> Result<Vec<(Nanos, Option<usize>, Record<'a>)
         if !matches!(record.kind, MMAP | LOST | COMM | FORK | SAMPLE | MMAP2 | LOST_SAMPLES) {
             continue;
         }
-        ensure!(records.len() < MAX_SAMPLES, "it has more than {MAX_SAMPLES} samples and mappings; record less");
+        ensure!(
+            records.len() < MAX_SAMPLES,
+            "it has more than {MAX_SAMPLES} samples and mappings; record less"
+        );
         let (is_sample, first) = (record.kind == SAMPLE, &file.events[0]);
         let event = first
             .id(is_sample, record.body)

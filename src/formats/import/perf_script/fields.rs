@@ -73,7 +73,9 @@ fn thread(word: &str) -> Option<(Pid, Tid)> {
 }
 
 fn is_cpu(word: &str) -> bool {
-    word.strip_prefix('[').and_then(|word| word.strip_suffix(']')).is_some_and(|cpu| cpu.parse::<i32>().is_ok())
+    word.strip_prefix('[')
+        .and_then(|word| word.strip_suffix(']'))
+        .is_some_and(|cpu| cpu.parse::<i32>().is_ok())
 }
 
 fn is_misc(word: &str) -> bool {
@@ -87,7 +89,9 @@ fn is_date(word: &str) -> bool {
 /// A field that may follow the symbol and its file: the size of a page, or a branch record.
 fn is_suffix(word: &str) -> bool {
     let is_page_size = word == "N/A" || word.strip_suffix(['K', 'M', 'G']).is_some_and(is_number);
-    is_page_size || ["/P/", "/M/", "/-/", "/PN/", "/MN/"].iter().any(|flag| word.contains(flag)) && !word.ends_with(')')
+    is_page_size
+        || ["/P/", "/M/", "/-/", "/PN/", "/MN/"].iter().any(|flag| word.contains(flag))
+            && !word.ends_with(')')
 }
 
 /// Whether a line of its own holds fields that follow a sample's frames.
@@ -100,7 +104,8 @@ pub fn is_trailer(text: &str) -> bool {
 pub fn is_source_line(line: &str) -> bool {
     let Some(place) = line.strip_prefix("  ").filter(|place| !place.starts_with(' ')) else { return false };
     let place = place.trim_end_matches(" (inlined)");
-    place.ends_with(']') && !place.contains(' ') || place.rsplit_once(':').is_some_and(|split| is_number(split.1))
+    place.ends_with(']') && !place.contains(' ')
+        || place.rsplit_once(':').is_some_and(|split| is_number(split.1))
 }
 
 /// What `-F +srccode` puts under a sample: `|12       x += 1;`.

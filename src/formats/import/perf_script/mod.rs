@@ -46,7 +46,9 @@ pub fn is_one(head: &str) -> bool {
     };
     let frames = lines.iter().filter(|line| is_frame(line)).count();
     // The comments of `--header` may fill all that is looked at.
-    lines.is_empty() && head.starts_with("# ========") || lines.iter().any(is_sample) || frames * 4 > lines.len()
+    lines.is_empty() && head.starts_with("# ========")
+        || lines.iter().any(is_sample)
+        || frames * 4 > lines.len()
 }
 
 /// What the first samples say about the fields of all.
@@ -66,7 +68,8 @@ impl Layout {
         let whole_lines = head.rsplit_once('\n').map_or(head, |split| split.0);
         let is_header = |line: &&str| {
             let is_frame = is_tabbed_frame(line) || fields::leading_address_end(line) >= Some(CHAIN_COLUMN);
-            let is_other = fields::is_source_code(line) || fields::is_trailer(line) || line.contains("PERF_RECORD_");
+            let is_other =
+                fields::is_source_code(line) || fields::is_trailer(line) || line.contains("PERF_RECORD_");
             !is_frame && !is_other
         };
         let headers = Vec::from_iter(content_lines(whole_lines).filter(is_header).map(Header::parse));
@@ -220,7 +223,9 @@ impl Reader {
 
     /// A frame whose tab has become spaces.
     fn is_spaced_frame(&self, line: &str, header: &Header) -> bool {
-        let Some(end) = fields::leading_address_end(line).filter(|_| !self.layout.has_tabs) else { return false };
+        let Some(end) = fields::leading_address_end(line).filter(|_| !self.layout.has_tabs) else {
+            return false;
+        };
         // A thread's name may look like an address, as `dd` does.
         let is_sample = header.time.is_some() || header.is_distinct() && header.frame.is_some();
         end >= CHAIN_COLUMN || self.layout.has_distinct_headers && !is_sample && self.open.is_some()
@@ -251,7 +256,9 @@ impl Reader {
             }
             return Ok(Line::Idle);
         }
-        if text.starts_with('#') && (header.time.is_none() || header.thread.is_none() || text.starts_with("# ")) {
+        if text.starts_with('#')
+            && (header.time.is_none() || header.thread.is_none() || text.starts_with("# "))
+        {
             return Ok(describe(text, import));
         }
         if self.is_spaced_frame(line, &header) {
@@ -262,7 +269,9 @@ impl Reader {
         }
         let is_bare_header = !self.layout.has_distinct_headers
             && header.thread.is_some() == self.layout.has_threads
-            && (header.frame.is_some() || !header.has_more || header.thread.is_none() && self.layout.has_tabs);
+            && (header.frame.is_some()
+                || !header.has_more
+                || header.thread.is_none() && self.layout.has_tabs);
         if header.is_distinct() || is_bare_header {
             return self.begin(&header, import);
         }

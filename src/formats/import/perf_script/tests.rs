@@ -4,8 +4,8 @@ use crate::formats::import::tests::{folded, import};
 use crate::model::Nanos;
 
 const FIELDS: [&str; 15] = [
-    "comm", "tid", "cpu", "misc", "tod", "time", "period", "event", "addr", "symoff", "dso", "srcline", "iregs",
-    "insn", "srccode",
+    "comm", "tid", "cpu", "misc", "tod", "time", "period", "event", "addr", "symoff", "dso", "srcline",
+    "iregs", "insn", "srccode",
 ];
 
 /// What `perf script -F` prints for three samples in `heavy` and one in `light`, all called by `main`.
@@ -46,7 +46,8 @@ fn every_choice_of_fields_gives_the_same_stacks() {
     let mut failures = Vec::new();
     // A stride that is odd visits every pattern of the low bits, and keeps the test short.
     for choice in (0..1_u32 << FIELDS.len()).step_by(37) {
-        let fields = Vec::from_iter((0..).zip(FIELDS).filter(|(bit, _)| choice >> bit & 1 == 1).map(|it| it.1));
+        let fields =
+            Vec::from_iter((0..).zip(FIELDS).filter(|(bit, _)| choice >> bit & 1 == 1).map(|it| it.1));
         let has = |field| fields.contains(&field);
         for (name, has_chains) in [("two", true), ("dd", false), ("GC Thread 1", true), ("a: b 2", false)] {
             // Without an id after it, a name that ends in a number cannot be told from a name and an id.
@@ -58,16 +59,23 @@ fn every_choice_of_fields_gives_the_same_stacks() {
                 (false, true) => ":812;".into(),
                 (false, false) => String::new(),
             };
-            let (caller, each) = (if has_chains { "main;" } else { "" }, if has("period") { 2000 } else { 1 });
+            let (caller, each) =
+                (if has_chains { "main;" } else { "" }, if has("period") { 2000 } else { 1 });
             let expected = format!("{thread}{caller}heavy {}\n{thread}{caller}light {each}\n", 3 * each);
             let text = script(&fields, name, has_chains);
-            let found = import(text.as_bytes()).map(|recording| (folded(&text), recording.meta.notices.len()));
+            let found =
+                import(text.as_bytes()).map(|recording| (folded(&text), recording.meta.notices.len()));
             if found.as_ref().ok() != Some(&(expected, 0)) {
                 failures.push(format!("{fields:?}: {found:?}\n{text}"));
             }
         }
     }
-    assert!(failures.is_empty(), "{} fail, such as {}", failures.len(), failures[..failures.len().min(4)].join("\n"));
+    assert!(
+        failures.is_empty(),
+        "{} fail, such as {}",
+        failures.len(),
+        failures[..failures.len().min(4)].join("\n")
+    );
 }
 
 #[test]
@@ -94,7 +102,8 @@ fn brackets_in_a_symbol_are_not_its_file() {
 #[test]
 fn times_since_the_last_sample_add_up() {
     let duration = |times: [u32; 5]| {
-        let text = times.map(|millis| format!("two 7 0.{millis:03}000: cycles:\n\t 4010 f (/two)\n\n")).concat();
+        let text =
+            times.map(|millis| format!("two 7 0.{millis:03}000: cycles:\n\t 4010 f (/two)\n\n")).concat();
         import(text.as_bytes()).unwrap().duration()
     };
     assert_eq!(duration([0, 20, 10, 40, 30]), Nanos::millis(100));
@@ -105,15 +114,25 @@ fn times_since_the_last_sample_add_up() {
 #[test]
 fn an_event_on_two_kinds_of_core_is_one() {
     let events = |names: &[&str]| {
-        let text = String::from_iter(names.iter().map(|name| format!("two 7 1.000001: 5 {name}:\n\t 4010 f (/two)\n\n")));
+        let text = String::from_iter(
+            names.iter().map(|name| format!("two 7 1.000001: 5 {name}:\n\t 4010 f (/two)\n\n")),
+        );
         let recording = import(text.as_bytes()).unwrap();
-        (Vec::from_iter(recording.series.iter().map(|series| series.name.to_string())).join(" "), folded(text))
+        (
+            Vec::from_iter(recording.series.iter().map(|series| series.name.to_string())).join(" "),
+            folded(text),
+        )
     };
     let both = |name: &str| (name.to_owned(), "two;f 10\n".to_owned());
     assert_eq!(events(&["cpu_atom/cycles/P", "cpu_core/cycles/P"]), both("cycles:P"));
-    assert_eq!(events(&["cpu_core/cycles:ppp/", "page-faults", "cpu_atom/cycles:pp/"]), both("cycles:ppp page-faults"));
+    assert_eq!(
+        events(&["cpu_core/cycles:ppp/", "page-faults", "cpu_atom/cycles:pp/"]),
+        both("cycles:ppp page-faults")
+    );
     assert_eq!(events(&["armv8_cortex_a55/cycles/", "armv8_cortex_a76/cycles/"]), both("cycles"));
-    for apart in [["cpu_core/cycles/u", "cpu_atom/cycles/k"], ["cpu_core/event=0x3c/", "cpu_atom/event=0x3c/"]] {
+    for apart in
+        [["cpu_core/cycles/u", "cpu_atom/cycles/k"], ["cpu_core/event=0x3c/", "cpu_atom/event=0x3c/"]]
+    {
         assert_eq!(events(&apart).0, apart.join(" "));
     }
 }

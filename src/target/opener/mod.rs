@@ -1,7 +1,10 @@
 //! The one way to open a file that the target names.
 //!
 //! The target is not trusted, and stalltop may be root. So a path is resolved inside the target's
-//! root with the permissions of the target's user, and gives only a regular file of bounded size.
+//! root with the credentials that the target has at that moment, and gives only a regular file of
+//! bounded size.
+
+mod credentials;
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -10,13 +13,14 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
 
 use rustix::fs::{self, FileType, Mode, OFlags};
 use rustix::io::Errno;
 
+use self::credentials::{Credentials, Rights};
 use super::process;
 use crate::model::{Mapping, Pid};
-use crate::sys::users::Identity;
 
 const MAX_FILE_BYTES: i64 = 16 << 30;
 const MAX_LINKS: usize = 40;
@@ -25,17 +29,15 @@ const HANDLE: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
 
 /// A process's view of the file system. It stays usable after the process has ended.
 pub struct Opener {
-    root: OwnedFd,
+    root: Arc<OwnedFd>,
     /// Whose permissions apply, when they are not our own.
-    identity: Option<Identity>,
-    user: u32,
+    credentials: Option<Credentials>,
 }
 
 impl Opener {
     pub fn of(pid: Pid) -> io::Result<Self> {
-        let status = process::status(pid)?;
-        let opener = Self::within(Path::new(&format!("/proc/{pid}/root")), process::identity(&status))?;
-        Ok(Self { user: status.fuid, ..opener })
+        let root = format!("/proc/{}/root", process::living_thread(pid));
+        Self::within(Path::new(&root), Some(Credentials::of(pid)?))
     }
 
     /// Our own view, for the folders that the user chose.
@@ -43,19 +45,40 @@ impl Opener {
         Self::within(Path::new("/"), None)
     }
 
-    fn within(root: &Path, identity: Option<Identity>) -> io::Result<Self> {
-        Ok(Self { root: fs::open(root, HANDLE | OFlags::DIRECTORY, Mode::empty())?, identity, user: 0 })
+    fn within(root: &Path, credentials: Option<Credentials>) -> io::Result<Self> {
+        Ok(Self { root: fs::open(root, HANDLE | OFlags::DIRECTORY, Mode::empty())?.into(), credentials })
+    }
+
+    /// The same root, with the credentials of a child that this process has forked.
+    pub fn for_child(&self, child: Pid) -> Self {
+        let credentials = self.credentials.as_ref().map(|own| Credentials::assumed(child, own.last_seen()));
+        Self { root: self.root.clone(), credentials }
+    }
+
+    /// Takes a last look at a process that is ending, while /proc may still show it.
+    pub fn note_exit(&self) {
+        self.rights();
+    }
+
+    fn rights(&self) -> Option<Rights> {
+        self.credentials.as_ref().map(Credentials::now)
     }
 
     pub fn open(&self, path: &Path) -> io::Result<File> {
+        self.open_with(self.rights().as_ref(), path)
+    }
+
+    fn open_with(&self, rights: Option<&Rights>, path: &Path) -> io::Result<File> {
         let open = || read_regular(&self.resolve(path)?);
-        self.identity.as_ref().map_or_else(open, |identity| identity.run(open))
+        rights.map_or_else(open, |rights| rights.run(open))
     }
 
     /// A file in a folder that anyone can write to, unless another user put it there.
     pub fn open_own(&self, path: &Path) -> io::Result<File> {
-        let file = self.open(path)?;
-        if [self.user, 0].contains(&file.metadata()?.uid()) {
+        let rights = self.rights();
+        let file = self.open_with(rights.as_ref(), path)?;
+        let user = rights.map_or(0, |rights| rights.identity.uid.as_raw());
+        if [user, 0].contains(&file.metadata()?.uid()) {
             Ok(file)
         } else {
             Err(ErrorKind::PermissionDenied.into())
@@ -63,19 +86,25 @@ impl Opener {
     }
 
     /// The very file behind `mapping`, never another that has since taken its path.
+    ///
+    /// That file is in the target's memory already, so it is the target's to read whatever its rights are by now.
     pub fn open_mapped(&self, pid: Pid, mapping: &Mapping) -> io::Result<File> {
-        // What the kernel links to is in the target's memory already, so it is the target's to read.
+        let thread = process::living_thread(pid);
         let linked =
-            |link: String| read_regular(&fs::open(format!("/proc/{pid}/{link}"), HANDLE, Mode::empty())?);
+            |link: String| read_regular(&fs::open(format!("/proc/{thread}/{link}"), HANDLE, Mode::empty())?);
         // Devices are not compared: overlayfs and btrfs report another one in a mapping than in stat.
         let same = |file: File| match file.metadata()?.ino() == mapping.file.inode {
             true => Ok(file),
             false => Err(io::Error::new(ErrorKind::StaleNetworkFileHandle, "the file was replaced")),
         };
+        let by_path = || {
+            let rights = self.credentials.as_ref().map(Credentials::latest);
+            self.open_with(rights.as_ref(), &mapping.path)
+        };
         linked(format!("map_files/{:x}-{:x}", mapping.range.start, mapping.range.end))
             .and_then(same)
             .or_else(|_| linked("exe".into()).and_then(same))
-            .or_else(|_| self.open(&mapping.path).and_then(same))
+            .or_else(|_| by_path().and_then(same))
     }
 
     /// Walks `path` a step at a time, so that neither `..` nor a link leads out of the root.
@@ -89,7 +118,7 @@ impl Opener {
                 Some(Component::RootDir) => behind.clear(),
                 Some(Component::ParentDir) => drop(behind.pop()),
                 Some(Component::Normal(name)) => {
-                    let folder = behind.last().unwrap_or(&self.root).as_fd();
+                    let folder = behind.last().unwrap_or(&*self.root).as_fd();
                     let handle = fs::openat(folder, name, HANDLE | OFlags::NOFOLLOW, Mode::empty())?;
                     if FileType::from_raw_mode(fs::fstat(&handle)?.st_mode) != FileType::Symlink {
                         behind.push(handle);
@@ -128,19 +157,17 @@ mod tests {
     use std::io::Write;
     use std::os::unix::fs::{PermissionsExt, symlink};
 
-    use rustix::thread::{Gid, Uid};
-
     use super::*;
     use crate::sys::users;
 
     /// A folder with a file `secret`, and beside it a root that has a file of the same name.
-    fn jail(identity: Option<Identity>) -> (tempfile::TempDir, PathBuf, Opener) {
+    fn jail(credentials: Option<Credentials>) -> (tempfile::TempDir, PathBuf, Opener) {
         let outer = tempfile::tempdir().unwrap();
         let root = outer.path().join("root");
         create_dir(&root).unwrap();
         write(outer.path().join("secret"), "outer").unwrap();
         write(root.join("secret"), "inner").unwrap();
-        let opener = Opener::within(&root, identity).unwrap();
+        let opener = Opener::within(&root, credentials).unwrap();
         (outer, root, opener)
     }
 
@@ -176,12 +203,15 @@ mod tests {
         if !users::is_root() {
             return drop(writeln!(io::stderr(), "skipped: acting as another user needs root"));
         }
-        let nobody = Identity { uid: Uid::from_raw(65534), gid: Gid::from_raw(65534), groups: Vec::new() };
-        let (_outer, root, opener) = jail(Some(nobody));
-        set_permissions(&root, Permissions::from_mode(0o755)).unwrap();
-        set_permissions(root.join("secret"), Permissions::from_mode(0o644)).unwrap();
-        assert_eq!(read(&opener, "secret").unwrap(), "inner");
-        set_permissions(root.join("secret"), Permissions::from_mode(0o640)).unwrap();
-        assert_eq!(read(&opener, "secret").unwrap_err().kind(), ErrorKind::PermissionDenied);
+        // No process has this id. The second was root when it was last seen, which proves nothing about its end.
+        for user in [1234, 0] {
+            let (_outer, root, opener) =
+                jail(Some(Credentials::assumed(Pid(i32::MAX), Rights::of_user(user))));
+            set_permissions(&root, Permissions::from_mode(0o755)).unwrap();
+            set_permissions(root.join("secret"), Permissions::from_mode(0o644)).unwrap();
+            assert_eq!(read(&opener, "secret").unwrap(), "inner");
+            set_permissions(root.join("secret"), Permissions::from_mode(0o640)).unwrap();
+            assert_eq!(read(&opener, "secret").unwrap_err().kind(), ErrorKind::PermissionDenied);
+        }
     }
 }

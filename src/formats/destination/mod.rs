@@ -1,0 +1,233 @@
+//! Writes a file whole or not at all.
+
+mod folder;
+
+use std::fs::{File, Metadata, Permissions};
+use std::io::{self, BufWriter, Write};
+use std::os::fd::AsFd;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use anyhow::{Result, anyhow};
+use tempfile::NamedTempFile;
+
+pub use self::folder::{Entry, Folder};
+use super::shown;
+use crate::sys;
+
+/// A path that was writable when this was made.
+pub struct Destination {
+    path: PathBuf,
+    sink: Sink,
+}
+
+enum Sink {
+    /// A name in a folder, which each write gives to a new file.
+    File(Entry),
+    /// A device or a pipe, which is written to and must never be replaced.
+    Stream(File),
+}
+
+fn failure(path: &Path, error: &io::Error) -> anyhow::Error {
+    let remedy = if error.kind() == io::ErrorKind::StorageFull { "free some space, or " } else { "" };
+    anyhow!("cannot write {}: {}; {remedy}choose another path with -o", shown(path), sys::describe(error))
+}
+
+/// Readable by its owner alone, who under sudo is the user who ran it.
+fn draft_in(folder: &Folder) -> io::Result<NamedTempFile> {
+    let create = |path: &Path| File::options().write(true).create_new(true).mode(0o600).open(path);
+    let draft = tempfile::Builder::new().prefix(".stalltop-").make_in(folder.pinned(), create)?;
+    folder::hand_over(draft.as_file());
+    Ok(draft)
+}
+
+type Content<'a> = &'a dyn Fn(&mut dyn Write) -> io::Result<()>;
+
+fn fill(file: &File, content: Content) -> io::Result<()> {
+    let mut out = BufWriter::new(file);
+    content(&mut out)?;
+    out.flush()
+}
+
+fn finished_draft(folder: &Folder, content: Content) -> io::Result<NamedTempFile> {
+    let draft = draft_in(folder)?;
+    fill(draft.as_file(), content)?;
+    draft.as_file().sync_all()?;
+    Ok(draft)
+}
+
+/// Gives the name of `entry` to a new file, which takes the owner, mode and time of `like` if that is given.
+fn replace(entry: &Entry, content: Content, like: Option<&Metadata>) -> io::Result<()> {
+    let draft = finished_draft(&entry.folder, content)?;
+    if let Some(like) = like {
+        // Each is kept where that is allowed: only root can give a file away.
+        let _ = like.modified().and_then(|time| draft.as_file().set_modified(time));
+        let _ = draft.as_file().set_permissions(Permissions::from_mode(like.mode() & 0o777));
+        let _ = fchown(draft.as_file(), Some(like.uid()), Some(like.gid()));
+    }
+    Ok(draft.persist(entry.folder.pinned().join(&entry.name)).map(drop)?)
+}
+
+impl Destination {
+    pub fn check(path: &Path) -> Result<Self> {
+        let check = || {
+            let entry = Entry::find(path)?;
+            if let Some(found) = entry.existing.as_ref().map(File::metadata).transpose()? {
+                // Renaming would replace even a file that its owner has protected, so a file is tried too.
+                let opened = entry.open(File::options().write(true))?;
+                if !found.is_file() || found.nlink() == 0 {
+                    return Ok(Sink::Stream(opened));
+                }
+            }
+            if path.as_os_str().as_encoded_bytes().ends_with(b"/") {
+                return Err(io::ErrorKind::IsADirectory.into());
+            }
+            draft_in(&entry.folder)?;
+            Ok(Sink::File(Entry { existing: None, ..entry }))
+        };
+        Ok(Self { path: path.into(), sink: check().map_err(|error| failure(path, &error))? })
+    }
+
+    pub fn standard_output() -> io::Result<Self> {
+        let stream = io::stdout().as_fd().try_clone_to_owned()?.into();
+        Ok(Self { path: "standard output".into(), sink: Sink::Stream(stream) })
+    }
+
+    pub fn is_stream(&self) -> bool {
+        matches!(self.sink, Sink::Stream(_))
+    }
+
+    /// An earlier file stays as it is unless the new one is complete.
+    pub fn write(&self, content: Content) -> Result<()> {
+        let written = match &self.sink {
+            Sink::Stream(stream) => fill(stream, content),
+            // A launched build may remove the folder and make it anew.
+            Sink::File(entry) if entry.folder.is_removed() => {
+                Entry::find(&self.path).and_then(|entry| replace(&entry, content, None))
+            }
+            Sink::File(entry) => replace(entry, content, None),
+        };
+        written.map_err(|error| failure(&self.path, &error))
+    }
+
+    /// Replaces the file that `entry` has found at `path`, and keeps its owner, mode and time.
+    pub fn rewrite(path: &Path, entry: &Entry, content: Content) -> Result<()> {
+        let rewrite = || {
+            let before = entry.open(File::options().write(true))?.metadata()?;
+            replace(entry, content, Some(&before))
+        };
+        rewrite().map_err(|error| failure(path, &error))
+    }
+
+    /// Writes `NAME-TIME.EXTENSION` in the working directory or, if that fails, somewhere that works.
+    pub fn write_anywhere(name: &str, extension: &str, content: Content) -> Result<PathBuf> {
+        // A process name may hold anything, `../` included.
+        let safe = |c: char| if c.is_ascii_alphanumeric() || "_-.".contains(c) { c } else { '_' };
+        let name: String = name.chars().take(40).map(safe).collect();
+        let name =
+            Some(name.trim_start_matches(['.', '-'])).filter(|name| !name.is_empty()).unwrap_or("stalltop");
+        let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string().replace(['-', ':'], "");
+        let folders = [Some(PathBuf::new()), std::env::home_dir(), Some(std::env::temp_dir())];
+        Self::write_new(
+            &Vec::from_iter(folders.into_iter().flatten()),
+            &format!("{name}-{time}"),
+            extension,
+            content,
+        )
+    }
+
+    /// Writes `STEM.EXTENSION` into the first of `folders` that takes it, with a number added to
+    /// the stem if that name is taken.
+    fn write_new(folders: &[PathBuf], stem: &str, extension: &str, content: Content) -> Result<PathBuf> {
+        let write = |folder: &PathBuf| {
+            let folder = Folder::open(folder)?;
+            let mut draft = finished_draft(&folder, content)?;
+            for number in 1.. {
+                let suffix = if number == 1 { String::new() } else { format!("-{number}") };
+                let name = format!("{stem}{suffix}.{extension}");
+                match draft.persist_noclobber(folder.pinned().join(&name)) {
+                    Ok(_) => return Ok(folder.path.join(name)),
+                    Err(taken) if taken.error.kind() == io::ErrorKind::AlreadyExists => draft = taken.file,
+                    Err(failed) => return Err(failed.error),
+                }
+            }
+            Err(io::ErrorKind::AlreadyExists.into())
+        };
+        let mut first_error = None;
+        for folder in folders {
+            match write(folder) {
+                Ok(path) => return Ok(path),
+                Err(error) => first_error = first_error.or(Some(sys::describe(&error))),
+            }
+        }
+        Err(anyhow!(
+            "cannot save {stem}.{extension}: {}; free some space or set TMPDIR",
+            first_error.unwrap_or_default()
+        ))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+    use std::os::unix::fs::symlink;
+
+    use super::*;
+
+    #[test]
+    fn a_failed_write_keeps_the_earlier_file_and_leaves_nothing_else() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("run.stall");
+        let destination = Destination::check(&path).unwrap();
+        destination.write(&|out| out.write_all(b"first")).unwrap();
+        let error = destination
+            .write(&|out| out.write_all(b"second").and(Err(io::ErrorKind::StorageFull.into())))
+            .unwrap_err();
+        assert!(error.to_string().starts_with("cannot write"));
+        assert_eq!(fs::read(&path).unwrap(), b"first");
+        assert_eq!(fs::metadata(&path).unwrap().permissions().mode() & 0o777, 0o600);
+        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
+    }
+
+    #[test]
+    fn a_link_that_appears_later_is_replaced_and_a_folder_that_is_made_anew_is_found() {
+        let top = tempfile::tempdir().unwrap();
+        let [folder, path, victim] = ["out", "out/run.stall", "victim"].map(|name| top.path().join(name));
+        fs::create_dir(&folder).unwrap();
+        fs::write(&victim, "precious").unwrap();
+        let destination = Destination::check(&path).unwrap();
+        symlink(&victim, &path).unwrap();
+        destination.write(&|out| out.write_all(b"first")).unwrap();
+        assert_eq!([&path, &victim].map(|path| fs::read_to_string(path).unwrap()), ["first", "precious"]);
+
+        fs::remove_dir_all(&folder).unwrap();
+        fs::create_dir(&folder).unwrap();
+        destination.write(&|out| out.write_all(b"second")).unwrap();
+        assert_eq!(fs::read(&path).unwrap(), b"second");
+    }
+
+    #[test]
+    fn a_rewrite_changes_only_the_file_that_was_found() {
+        let top = tempfile::tempdir().unwrap();
+        let [path, victim] = ["run.stall", "victim"].map(|name| top.path().join(name));
+        for (file, mode) in [(&path, 0o644), (&victim, 0o600)] {
+            fs::write(file, "old").unwrap();
+            fs::set_permissions(file, Permissions::from_mode(mode)).unwrap();
+        }
+        let entry = Entry::find(&path).unwrap();
+        fs::remove_file(&path).unwrap();
+        symlink(&victim, &path).unwrap();
+        Destination::rewrite(&path, &entry, &|out| out.write_all(b"new")).unwrap();
+        let state = |file| (fs::read(file).unwrap(), fs::symlink_metadata(file).unwrap().mode() & 0o777);
+        assert_eq!([&path, &victim].map(state), [(b"new".into(), 0o644), (b"old".into(), 0o600)]);
+    }
+
+    #[test]
+    fn a_new_file_replaces_nothing_and_finds_a_folder_that_works() {
+        let folder = tempfile::tempdir().unwrap();
+        let folders = [folder.path().join("missing"), folder.path().to_owned()];
+        let save = || Destination::write_new(&folders, "run", "stall", &|out| out.write_all(b"x")).unwrap();
+        assert_eq!([save(), save()], ["run.stall", "run-2.stall"].map(|name| folder.path().join(name)));
+    }
+}

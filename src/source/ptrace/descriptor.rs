@@ -1,0 +1,83 @@
+//! What a target's descriptor refers to. That decides whether a call on it may be short by nature.
+
+use std::fs;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+
+use rustix::fs::{getxattr, major, minor};
+
+use crate::target::process;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Kind {
+    /// A regular file or a disk. Only a fatal signal interrupts their reads and writes.
+    File,
+    /// A device that always has more, such as /dev/zero or /dev/urandom.
+    Endless,
+    Pipe,
+    Socket,
+    /// A terminal, another device, an eventfd and so on.
+    Other,
+}
+
+pub struct Descriptor {
+    tid: i32,
+    pub number: i32,
+    inode: u64,
+    pub kind: Kind,
+}
+
+impl Descriptor {
+    /// `argument` is that of a system call, of which the kernel takes the lower half.
+    pub fn of(tid: i32, argument: u64) -> Option<Self> {
+        let number = argument as i32;
+        let about = fs::metadata(format!("/proc/{tid}/fd/{number}")).ok()?;
+        // zero, full, random and urandom; and hwrng.
+        let is_endless = matches!((major(about.rdev()), minor(about.rdev())), (1, 5 | 7 | 8 | 9) | (10, 183));
+        let kind = match about.file_type() {
+            kind if kind.is_file() || kind.is_block_device() => Kind::File,
+            kind if kind.is_char_device() && is_endless => Kind::Endless,
+            kind if kind.is_fifo() => Kind::Pipe,
+            kind if kind.is_socket() => Kind::Socket,
+            _ => Kind::Other,
+        };
+        Some(Self { tid, number, inode: about.ino(), kind })
+    }
+
+    pub fn is_blocking(&self) -> bool {
+        let flags = || {
+            let info = process::read(&format!("/proc/{}/fdinfo/{}", self.tid, self.number)).ok()?;
+            let info = String::from_utf8_lossy(&info);
+            i32::from_str_radix(info.lines().find_map(|line| line.strip_prefix("flags:"))?.trim(), 8).ok()
+        };
+        flags().is_some_and(|flags| flags & libc::O_NONBLOCK == 0)
+    }
+
+    /// The kernel's name for a socket's protocol, such as `TCPv6`.
+    fn protocol(&self) -> String {
+        let mut name = [0_u8; 32];
+        let path = format!("/proc/{}/fd/{}", self.tid, self.number);
+        let length = getxattr(path, "system.sockprotoname", &mut name[..]).unwrap_or(0);
+        String::from_utf8_lossy(&name[..length]).trim_end_matches('\0').into()
+    }
+
+    pub fn is_unix_socket(&self) -> bool {
+        self.protocol().starts_with("UNIX")
+    }
+
+    /// Whether it is a socket of bytes, and not one of messages.
+    pub fn is_stream(&self) -> bool {
+        match &*self.protocol() {
+            "TCP" | "TCPv6" | "MPTCP" | "MPTCPv6" | "UNIX-STREAM" => true,
+            // Before Linux 5.15, this is the name of Unix sockets of all types.
+            "UNIX" => {
+                let table = fs::read(format!("/proc/{}/net/unix", self.tid)).unwrap_or_default();
+                let inode = self.inode.to_string();
+                String::from_utf8_lossy(&table).lines().any(|line| {
+                    let fields: Vec<_> = line.split_whitespace().collect();
+                    matches!(fields[..], [_, _, _, _, "0001", _, id, ..] if id == inode)
+                })
+            }
+            _ => false,
+        }
+    }
+}

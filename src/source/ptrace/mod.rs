@@ -1,0 +1,249 @@
+//! The sampler for machines that refuse perf events: it pauses one running thread at a time.
+//!
+//! A sample weighs the CPU time that its thread used since its previous sample, so a thread that
+//! is caught rarely is still as wide as it should be. The pauses themselves are made by a `pool` of
+//! `tracer`s, which also `repair` any system call that a pause has interrupted.
+
+mod descriptor;
+mod messages;
+mod pool;
+mod repair;
+mod signals;
+mod thread;
+mod tracer;
+mod transfer;
+
+use std::fs::File;
+use std::io;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+
+use self::messages::{Request, Snapshot};
+use self::pool::{Pool, Tracer};
+pub use self::pool::{helper_cpu, serve_as_helper};
+use self::thread::Thread;
+use super::maps::Maps;
+use super::schedstat::Schedstat;
+use super::{now, sysctl};
+use crate::model::{Event, EventKind, Nanos, Pid, Sample, Tid, Weight, Wishes};
+use crate::sys::{self, clock, ptrace, users};
+use crate::target::process;
+
+const MAX_QUEUED_EVENTS: usize = 1024;
+const MAX_OPEN_FILES: usize = 64;
+/// No more threads than this are waited for at once.
+const MAX_PAUSES: usize = 128;
+/// A thread stops only once it gets a CPU and leaves the kernel. After this long, the round goes on without it.
+const REPLY_TIMEOUT: Duration = Duration::from_millis(10);
+/// After a round, sleep at least this many times the CPU time that it took.
+const REST: u32 = 20;
+
+/// Why `pid` cannot be traced, if it cannot. Finding out does not disturb it.
+pub fn refusal(pid: Pid) -> Option<String> {
+    if !ptrace::is_callable() {
+        return Some("a seccomp filter refuses ptrace".into());
+    }
+    let tracer = process::status(pid).map_or(0, |status| status.tracerpid);
+    secrecy(pid).or_else(|| (tracer != 0).then(|| format!("process {pid} is already traced by {tracer}")))
+}
+
+/// Why the memory of `pid` cannot be read, if it cannot. That takes the same permission as tracing it.
+pub fn secrecy(pid: Pid) -> Option<String> {
+    if File::open(format!("/proc/{}/mem", process::living_thread(pid)))
+        .is_err_and(|error| error.kind() == io::ErrorKind::PermissionDenied)
+    {
+        return Some(match sysctl("yama/ptrace_scope") {
+            Some(scope @ 1..) if !users::is_root() || scope == 3 => format!("Yama's ptrace_scope is {scope}"),
+            _ => format!("process {pid} may not be traced by this user"),
+        });
+    }
+    None
+}
+
+#[derive(Default)]
+struct Mailbox {
+    threads: Option<Vec<(Pid, Tid, u64)>>,
+    events: Vec<Event>,
+    lost: u64,
+}
+
+/// Samples on a thread of its own, which ends after this is dropped.
+pub struct PtraceSampler(Arc<Mutex<Mailbox>>);
+
+fn lock(mailbox: &Mutex<Mailbox>) -> MutexGuard<'_, Mailbox> {
+    mailbox.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl PtraceSampler {
+    pub fn start(
+        frequency: u32,
+        launched: Option<Pid>,
+        has_schedstat: bool,
+        wishes: Wishes,
+    ) -> io::Result<Self> {
+        let mailbox = Arc::default();
+        let rounds = Rounds {
+            has_schedstat,
+            threads: FxHashMap::default(),
+            pauses: FxHashMap::default(),
+            pool: Pool::start(launched.is_some())?,
+            failure: None,
+            maps: Maps::default(),
+            wishes,
+        };
+        let shared = Arc::downgrade(&mailbox);
+        let period = Duration::from_secs(1) / frequency;
+        std::thread::Builder::new().name("ptrace".into()).spawn(move || rounds.run(&shared, period))?;
+        Ok(Self(mailbox))
+    }
+
+    /// Each with the time that it was born.
+    pub fn follow(&self, threads: impl Iterator<Item = (Pid, Tid, u64)>) {
+        lock(&self.0).threads = Some(threads.collect());
+    }
+
+    pub fn drain(&self, time: Nanos, out: &mut Vec<Event>) {
+        let mut mailbox = lock(&self.0);
+        out.append(&mut mailbox.events);
+        out.extend(
+            (mailbox.lost > 0).then(|| EventKind::LostSamples(std::mem::take(&mut mailbox.lost)).at(time)),
+        );
+    }
+}
+
+/// A thread that a tracer has not let go yet.
+struct Pause {
+    tracer: Tracer,
+    /// Present while the thread completes a call. Its stack stays the same meanwhile.
+    snapshot: Option<Snapshot>,
+}
+
+struct Rounds {
+    has_schedstat: bool,
+    threads: FxHashMap<Tid, Thread>,
+    /// These are dropped before the pool, which waits for its tracers to end.
+    pauses: FxHashMap<Tid, Pause>,
+    pool: Pool,
+    /// Why there was no tracer for a thread, until that has been reported.
+    failure: Option<io::Error>,
+    maps: Maps,
+    wishes: Wishes,
+}
+
+impl Rounds {
+    fn run(mut self, shared: &Weak<Mutex<Mailbox>>, period: Duration) {
+        for round in 0.. {
+            let (started, cpu) = (now(), self.cpu_time());
+            let Some(threads) = shared.upgrade().map(|mailbox| lock(&mailbox).threads.take()) else { return };
+            if let Some(threads) = threads {
+                self.follow(&threads);
+            }
+            for tid in self.threads.keys().copied().collect::<Vec<_>>() {
+                let Some(sample) = self.sample(tid, round) else { continue };
+                let maps = match &sample.registers {
+                    Some(registers) => self.maps.refresh(sample.pid, Some(registers)),
+                    None => self.maps.refresh_if_old(sample.pid),
+                };
+                let Some(mailbox) = shared.upgrade() else { return };
+                let mut mailbox = lock(&mailbox);
+                mailbox.events.extend(maps.map(|maps| maps.at(now())));
+                match mailbox.events.len() < MAX_QUEUED_EVENTS {
+                    true => mailbox.events.push(EventKind::Sample(sample.into()).at(now())),
+                    false => mailbox.lost += 1,
+                }
+            }
+            if let Some((error, mailbox)) = self.failure.take().zip(shared.upgrade()) {
+                let notice = format!(
+                    "some samples are missing: no tracer could be started ({})",
+                    sys::describe(&error)
+                );
+                lock(&mailbox).events.push(EventKind::Notice(notice.into()).at(now()));
+            }
+            let until_next = super::beat(period).saturating_sub((now() - started).into());
+            std::thread::sleep(until_next.max((self.cpu_time() - cpu) * REST));
+        }
+    }
+
+    fn cpu_time(&self) -> Duration {
+        clock::thread_cpu() + Duration::from(self.pool.cost)
+    }
+
+    fn follow(&mut self, threads: &[(Pid, Tid, u64)]) {
+        let mut before = std::mem::take(&mut self.threads);
+        let keeps_files = threads.len() <= MAX_OPEN_FILES.min(super::descriptors().events);
+        for &(pid, tid, born) in threads {
+            let thread = before.remove(&tid).filter(|thread| thread.born == born).unwrap_or_else(|| {
+                self.pauses.remove(&tid);
+                Thread::new(pid, tid, born, self.has_schedstat.then(|| Schedstat::new(pid, tid, keeps_files)))
+            });
+            self.threads.insert(tid, thread);
+        }
+        self.pauses.retain(|tid, _| self.threads.contains_key(tid));
+        self.wishes.lock().stacks.retain(|tid, _| self.threads.contains_key(tid));
+        self.maps.retain(|pid| threads.iter().any(|thread| thread.0 == pid));
+    }
+
+    fn sample(&mut self, tid: Tid, round: u64) -> Option<Sample> {
+        let thread = self.threads.get_mut(&tid)?;
+        let pid = thread.pid;
+        if let Some(pause) = self.pauses.remove(&tid) {
+            thread.look(round);
+            return self.collect(tid, pause, Duration::ZERO);
+        }
+        let stat = thread.look_for_pause(round).filter(|_| self.pauses.len() < MAX_PAUSES)?;
+        // Its stacks could not be unwound, nor its calls repaired, so it is never paused.
+        if process::is_32_bit(&stat) {
+            return Some(sample(pid, tid, thread.weigh(false)?, None));
+        }
+        let wanted_end = self.wishes.lock().stacks.get(&tid).map_or(0, |(range, _)| range.end);
+        match self.pool.ask(Request { pid, tid, main_stack: stat.startstack, wanted_end }) {
+            Ok(tracer) => self.collect(tid, Pause { tracer, snapshot: None }, REPLY_TIMEOUT),
+            Err(error) => {
+                self.failure = Some(error);
+                None
+            }
+        }
+    }
+
+    /// Takes the tracer's next reply, if it comes within `timeout`, and makes a sample of where the thread is known to be.
+    fn collect(&mut self, tid: Tid, mut pause: Pause, timeout: Duration) -> Option<Sample> {
+        let thread = self.threads.get_mut(&tid)?;
+        let reply = self.pool.reply(&pause.tracer, timeout).ok()?;
+        let is_over = reply.as_ref().is_some_and(|reply| !reply.is_held);
+        if let Some(snapshot) = reply.and_then(|reply| reply.snapshot) {
+            thread.was_paused(snapshot.is_restarted);
+            pause.snapshot = Some(snapshot);
+        }
+        let weight = pause.snapshot.as_ref().and_then(|snapshot| thread.weigh(snapshot.in_system_call));
+        let snapshot = if is_over {
+            self.pool.give_back(pause.tracer);
+            pause.snapshot
+        } else {
+            let copy = weight.and_then(|_| pause.snapshot.clone());
+            self.pauses.insert(tid, pause);
+            copy
+        };
+        Some(sample(thread.pid, tid, weight?, snapshot))
+    }
+}
+
+fn sample(pid: Pid, tid: Tid, weight: Nanos, snapshot: Option<Snapshot>) -> Sample {
+    let mut sample = Sample {
+        pid,
+        tid,
+        weight: Weight::Time(weight),
+        registers: None,
+        stack: Vec::new(),
+        callers: Vec::new(),
+        kernel: Vec::new(),
+        in_kernel: false,
+    };
+    if let Some(snapshot) = snapshot {
+        sample.registers = Some((0..).zip(snapshot.registers).collect());
+        sample.stack = snapshot.stack;
+        sample.in_kernel = snapshot.in_system_call;
+    }
+    sample
+}

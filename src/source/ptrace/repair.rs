@@ -1,0 +1,233 @@
+//! Undoes what a stop did to a system call.
+//!
+//! The kernel takes a tracer's stop for a signal. It restarts most calls by itself. Of the others, some
+//! fail with EINTR, and are restarted here. Some return what they have done so far: the thread is then
+//! made to do the rest, and gets the total. A real signal ends either kind as it always would.
+
+use std::io;
+
+use super::signals::Signals;
+use super::transfer::{Call, Transfer, moves_data};
+use crate::sys::ptrace::{Registers, Stop, Tracee};
+
+const EINTR: i64 = -libc::EINTR as i64;
+const EPIPE: i64 = -libc::EPIPE as i64;
+const EFBIG: i64 = -libc::EFBIG as i64;
+/// The results with which an interrupted call asks the kernel to restart it.
+const RESTARTS: std::ops::RangeInclusive<i64> = -516..=-512;
+/// This one restarts the call unless a signal handler runs, in which case it becomes EINTR.
+const ERESTARTNOHAND: i64 = -514;
+/// A socket reports each of these only once.
+const CONNECTION_ERRORS: [i32; 6] = [
+    libc::ECONNRESET,
+    libc::ECONNABORTED,
+    libc::ECONNREFUSED,
+    libc::ETIMEDOUT,
+    libc::EHOSTUNREACH,
+    libc::ENETUNREACH,
+];
+/// For so many calls, a thread is followed to give it such an error.
+const MAX_CALLS_TO_FOLLOW: usize = 32;
+/// `recvmmsg` leaves its interruption in the socket as an error, which the next call gets.
+const MAX_STALE_INTERRUPTIONS: usize = 1;
+/// How far below the stack pointer the kernel may have put a signal frame.
+const SIGNAL_FRAME_PAGES: u64 = 4;
+
+/// A stopped thread.
+pub struct Paused {
+    pub tracee: Tracee,
+    /// As the stop found them.
+    pub registers: Registers,
+    pub in_system_call: bool,
+    /// The stop interrupted a call, which starts over.
+    pub is_restarted: bool,
+    /// A call that [`Self::finish`] has to complete.
+    transfer: Option<Transfer>,
+}
+
+impl Paused {
+    pub fn begin(pid: i32, tid: i32) -> io::Result<Self> {
+        let mut tracee = Tracee::seize(pid, tid)?;
+        let before = if cfg!(target_arch = "aarch64") { Signals::of(tid).ok() } else { None };
+        tracee.interrupt();
+        tracee.wait()?;
+        let registers = tracee.registers()?;
+        let is_restarted = tracee.is_restarting_call(&registers);
+        let is_leaving = !is_restarted && tracee.is_leaving_call(&registers);
+        let mut paused = Self {
+            tracee,
+            registers,
+            in_system_call: is_leaving || is_restarted,
+            is_restarted,
+            transfer: None,
+        };
+        let may_be_cut = registers.result() == EINTR || registers.result() > 0;
+        if is_leaving && may_be_cut && paused.is_our_stop()? && !paused.has_left_handler(before)? {
+            paused.examine_call()?;
+        }
+        if paused.transfer.is_none() {
+            paused.tracee.spare()?;
+        }
+        Ok(paused)
+    }
+
+    /// Whether [`Self::finish`] keeps the thread traced, for as long as its call takes.
+    pub fn has_work_left(&self) -> bool {
+        self.transfer.is_some()
+    }
+
+    /// Whether the thread would run on undisturbed from here if it were not traced.
+    fn is_our_stop(&self) -> io::Result<bool> {
+        Ok(match self.tracee.stop() {
+            Stop::Pause => true,
+            Stop::Signal(signal) => Signals::of(self.tracee.tid())?.ignores(signal),
+            Stop::Job | Stop::Call | Stop::Exit => false,
+        })
+    }
+
+    /// On aarch64, the return from a signal handler looks like the end of the call that the signal interrupted.
+    /// It is told by the signals that were blocked just `before` the stop, or by the frame that it left behind.
+    fn has_left_handler(&self, before: Option<Signals>) -> io::Result<bool> {
+        let Some(before) = before.filter(|before| before.caught != 0) else { return Ok(false) };
+        let unblocked = before.blocked & before.caught & !self.tracee.signal_mask()?;
+        // A call such as `epoll_pwait` may still have a mask of its own in place.
+        if unblocked != 0 && unblocked & !Signals::of(self.tracee.tid())?.blocked != 0 {
+            return Ok(true);
+        }
+        let saved: Vec<u8> = self.registers.numbered().into_iter().flat_map(u64::to_ne_bytes).collect();
+        // The lowest pages may not exist.
+        for pages in (0..=SIGNAL_FRAME_PAGES).rev() {
+            let start = (self.registers.sp() & !0xfff).saturating_sub(pages << 12);
+            let mut below = vec![0; (self.registers.sp() - start) as usize];
+            if self.tracee.read(start, &mut below).is_ok() {
+                return Ok(memchr::memmem::find(&below, &saved).is_some());
+            }
+        }
+        Ok(false)
+    }
+
+    fn examine_call(&mut self) -> io::Result<()> {
+        let arguments = self.tracee.past_arguments(&self.registers)?;
+        let mut call =
+            Call { number: self.registers.call_number(), arguments, result: self.registers.result() };
+        // `close` has released its descriptor even when it fails.
+        if call.result == EINTR && call.number != libc::SYS_close || call.is_short_peek(&self.tracee) {
+            self.is_restarted = true;
+            call.result = self.restart(call)?;
+        }
+        let transfer = Transfer::of(&self.tracee, call, self.registers.sp());
+        self.transfer = transfer.filter(|transfer| transfer.next_part(&self.tracee).is_some());
+        Ok(())
+    }
+
+    /// Has the kernel restart the call once the thread goes on. Returns the result that the thread is left with.
+    fn restart(&mut self, call: Call) -> io::Result<i64> {
+        let mut result = ERESTARTNOHAND;
+        // Here the kernel has decided against a restart before it reports a stop. It decides anew at
+        // the end of a second call, which is interrupted at once.
+        if cfg!(target_arch = "aarch64") {
+            result = call.result;
+            if self.enter(call.arguments)? {
+                self.tracee.interrupt();
+                result = self.leave()?;
+                if result == EINTR || (Call { result, ..call }).is_short_peek(&self.tracee) {
+                    result = ERESTARTNOHAND;
+                }
+            }
+        }
+        self.tracee.set_registers(self.registers.with_result(result))?;
+        Ok(result)
+    }
+
+    /// Takes the thread to the entry of its call again. That fails if a real signal or stop comes first.
+    fn enter(&mut self, arguments: [u64; 6]) -> io::Result<bool> {
+        self.tracee.set_registers(self.registers.rewound(arguments))?;
+        while self.tracee.step()? != Stop::Call {
+            if !self.is_our_stop()? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// Waits for the result of the call that the thread has entered.
+    fn leave(&mut self) -> io::Result<i64> {
+        match self.tracee.step()? {
+            Stop::Call => Ok(self.tracee.registers()?.result()),
+            // Nothing else comes before the end of a call, unless the thread is killed.
+            _ => Err(io::Error::from_raw_os_error(libc::ESRCH)),
+        }
+    }
+
+    /// Completes the call that the stop cut short, if there is one, and lets the thread go.
+    pub fn finish(mut self) -> io::Result<()> {
+        let Some(mut transfer) = self.transfer.take() else { return Ok(()) };
+        let error = self.complete(&mut transfer);
+        self.tracee.set_registers(self.registers.with_result(transfer.call.result))?;
+        // Alone, the call would have returned its count and left the error, and its signal, to the next one.
+        match (error?, transfer.socket) {
+            (Some(EFBIG), _) => self.discard(libc::SIGXFSZ),
+            (Some(EPIPE), Some(_)) => self.discard(libc::SIGPIPE),
+            (Some(error), Some(socket)) if CONNECTION_ERRORS.contains(&(-error as i32)) => {
+                self.hand_on(socket, error)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Makes calls until the transfer is complete, or ends as it would have alone. Returns the error that ended it.
+    fn complete(&mut self, transfer: &mut Transfer) -> io::Result<Option<i64>> {
+        let mut stale_interruptions = 0;
+        while let Some(part) = transfer.next_part(&self.tracee) {
+            if !self.enter(part.arguments)? {
+                break;
+            }
+            let result = self.leave()?;
+            if result > 0 && transfer.advance(&self.tracee, &part, result).is_none() {
+                break;
+            }
+            if result >= part.size as i64 || RESTARTS.contains(&result) {
+                continue;
+            }
+            if result <= 0 && result != EINTR {
+                return Ok((result < 0).then_some(result));
+            }
+            // Without a signal, it has met its timeout, an error or the end. With one, the next turn finds out which it is.
+            if !Signals::of(self.tracee.tid())?.is_any_due() {
+                stale_interruptions += 1;
+                if result != EINTR || stale_interruptions > MAX_STALE_INTERRUPTIONS {
+                    break;
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    /// Takes back a signal that the call which has just ended has raised.
+    fn discard(&mut self, signal: i32) -> io::Result<()> {
+        if Signals::of(self.tracee.tid())?.is_due(signal) && self.tracee.step()? == Stop::Signal(signal) {
+            self.tracee.discard_signal();
+        }
+        Ok(())
+    }
+
+    /// Gives `error` to the thread's next call on `socket`, which would otherwise see an orderly end of the connection.
+    fn hand_on(&mut self, socket: i32, error: i64) -> io::Result<()> {
+        for _ in 0..MAX_CALLS_TO_FOLLOW {
+            if self.tracee.step()? != Stop::Call {
+                break;
+            }
+            let entry = self.tracee.registers()?;
+            let result = self.leave()?;
+            let is_on_socket = entry.arguments()[0] as i32 == socket;
+            if is_on_socket && moves_data(entry.call_number()) && matches!(result, 0 | EPIPE) {
+                self.tracee.set_registers(self.tracee.registers()?.with_result(error))?;
+                return if result == EPIPE { self.discard(libc::SIGPIPE) } else { Ok(()) };
+            }
+            if is_on_socket && entry.call_number() == libc::SYS_close {
+                break;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,53 @@
+//! What a thread does with each signal, and which ones wait for it.
+
+use std::io;
+
+use crate::target::process;
+
+const IGNORED_BY_DEFAULT: u64 =
+    bit(libc::SIGCHLD) | bit(libc::SIGURG) | bit(libc::SIGWINCH) | bit(libc::SIGCONT);
+
+const fn bit(signal: i32) -> u64 {
+    1 << (signal - 1)
+}
+
+/// Sets of signals, one bit for each.
+pub struct Signals {
+    pending: u64,
+    pub blocked: u64,
+    ignored: u64,
+    pub caught: u64,
+}
+
+impl Signals {
+    pub fn of(tid: i32) -> io::Result<Self> {
+        let status = process::read(&format!("/proc/{tid}/status"))?;
+        let status = String::from_utf8_lossy(&status);
+        let set = |name: &str| {
+            let digits = status.lines().find_map(|line| line.strip_prefix(name));
+            digits
+                .and_then(|digits| u64::from_str_radix(digits.trim(), 16).ok())
+                .ok_or(io::ErrorKind::InvalidData)
+        };
+        let caught = set("SigCgt:")?;
+        Ok(Self {
+            pending: set("SigPnd:")? | set("ShdPnd:")?,
+            blocked: set("SigBlk:")?,
+            ignored: set("SigIgn:")? | IGNORED_BY_DEFAULT & !caught,
+            caught,
+        })
+    }
+
+    /// The kernel drops such a signal at once, unless the thread is traced. Then it interrupts calls like any other.
+    pub fn ignores(&self, signal: i32) -> bool {
+        self.ignored & bit(signal) != 0
+    }
+
+    pub fn is_due(&self, signal: i32) -> bool {
+        self.pending & !self.blocked & bit(signal) != 0
+    }
+
+    pub fn is_any_due(&self) -> bool {
+        self.pending & !self.blocked != 0
+    }
+}

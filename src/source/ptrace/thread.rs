@@ -1,0 +1,123 @@
+//! One thread of the target: when it is worth pausing, and how much CPU time a sample of it stands for.
+
+use procfs::process::Stat;
+
+use crate::model::{Nanos, Pid, Tid};
+use crate::source::poller::tick_times;
+use crate::source::schedstat::Schedstat;
+use crate::target::process;
+
+const MAX_UNCLAIMED: Nanos = Nanos::millis(200);
+/// A thread that stays idle is looked at ever less often, down to one round in this many.
+const MAX_IDLE_STRIDE: u64 = 20;
+/// After so many samples in a row have made a call start over, the thread is left alone until it has run in user mode.
+const MAX_RESTARTS: u32 = 2;
+/// It is being killed by a signal. A stop would cut its core dump short.
+const PF_SIGNALED: u32 = 0x400;
+
+pub struct Thread {
+    pub pid: Pid,
+    tid: Tid,
+    /// In clock ticks. It tells the thread from a later one with its id.
+    pub born: u64,
+    schedstat: Option<Schedstat>,
+    /// Its CPU time at the last look, and at its last sample.
+    seen: Nanos,
+    sampled: Nanos,
+    idle_rounds: u64,
+    /// Its system time at the last look, and how much of that no sample in the kernel has taken.
+    system: Option<Nanos>,
+    unclaimed: Nanos,
+    /// The turns that it had had on a CPU when it was last found asleep.
+    asleep_after: Option<u64>,
+    /// Its user time at the last look, and the samples in a row that have made a call start over since that changed.
+    user_ticks: u64,
+    restarts: u32,
+}
+
+impl Thread {
+    pub fn new(pid: Pid, tid: Tid, born: u64, schedstat: Option<Schedstat>) -> Self {
+        let mut thread = Self {
+            pid,
+            tid,
+            born,
+            schedstat,
+            seen: Nanos::ZERO,
+            sampled: Nanos::ZERO,
+            idle_rounds: 0,
+            system: None,
+            unclaimed: Nanos::ZERO,
+            asleep_after: None,
+            user_ticks: 0,
+            restarts: 0,
+        };
+        thread.sampled = thread.progress().map_or(Nanos::ZERO, |(cpu, _)| cpu);
+        thread
+    }
+
+    /// Its CPU time and, if the kernel counts them, its turns on a CPU.
+    fn progress(&self) -> Option<(Nanos, Option<u64>)> {
+        match &self.schedstat {
+            Some(schedstat) => schedstat.read().map(|[cpu, _, turns]| (Nanos(cpu), Some(turns))),
+            None => {
+                let stat = process::thread_stat(self.pid, self.tid).ok()?;
+                Some((Nanos(tick_times(&stat).iter().sum()), None))
+            }
+        }
+    }
+
+    /// Its state and its turns, if it has run since its last sample.
+    pub fn look(&mut self, round: u64) -> Option<(Stat, Option<u64>)> {
+        self.idle_rounds += 1;
+        if !round.is_multiple_of((self.idle_rounds / 16).clamp(1, MAX_IDLE_STRIDE)) {
+            return None;
+        }
+        let (cpu, turns) = self.progress().filter(|&(cpu, _)| cpu > self.sampled)?;
+        if std::mem::replace(&mut self.seen, cpu) != cpu {
+            self.idle_rounds = 0;
+        }
+        let stat =
+            process::thread_stat(self.pid, self.tid).ok().filter(|stat| stat.starttime == self.born)?;
+        let system = Nanos(tick_times(&stat)[1]);
+        let gained = system - self.system.replace(system).unwrap_or(system);
+        self.unclaimed = (self.unclaimed + gained).min(MAX_UNCLAIMED);
+        if std::mem::replace(&mut self.user_ticks, stat.utime) != stat.utime {
+            self.restarts = 0;
+        }
+        Some((stat, turns))
+    }
+
+    /// Its state, if it is running and should be paused now.
+    ///
+    /// A pause makes a wait start over, and its timeout with it. That costs nothing when the wait has just
+    /// begun, so the threads to leave alone are those that have been in one for long.
+    pub fn look_for_pause(&mut self, round: u64) -> Option<Stat> {
+        let (stat, turns) = self.look(round)?;
+        if stat.state != 'R' {
+            self.asleep_after = turns;
+            return None;
+        }
+        let has_only_woken = turns.is_some() && turns == self.asleep_after;
+        let is_ending = process::is_ending(&stat) || stat.flags & PF_SIGNALED != 0;
+        (!has_only_woken && !is_ending && self.restarts < MAX_RESTARTS).then_some(stat)
+    }
+
+    pub fn was_paused(&mut self, is_restarted: bool) {
+        self.restarts = if is_restarted { self.restarts + 1 } else { 0 };
+    }
+
+    /// The CPU time that a sample taken just now stands for, if any.
+    ///
+    /// A thread that waits for a CPU was mostly preempted in a system call, and so is found there far
+    /// too often. Such a sample takes no more than the system time; the rest goes to the next one.
+    pub fn weigh(&mut self, in_kernel: bool) -> Option<Nanos> {
+        // A stop brings its CPU time up to date, which is otherwise a clock tick behind.
+        let mut weight = self.progress()?.0 - self.sampled;
+        if in_kernel {
+            weight = weight.min(self.unclaimed);
+            self.unclaimed = self.unclaimed - weight;
+        }
+        self.sampled += weight;
+        (weight > Nanos::ZERO).then_some(weight)
+    }
+}

@@ -1,0 +1,71 @@
+//! A tracer: a thread that pauses the threads which the sampler names, one at a time, and copies their stacks.
+
+use std::io;
+use std::os::unix::net::UnixStream;
+use std::thread;
+
+use super::messages::{Reply, Request, Snapshot};
+use super::repair::Paused;
+use crate::model::Nanos;
+use crate::sys::{clock, ptrace};
+
+/// So much is copied of a stack whose end is not known, such as a coroutine's.
+const STACK_BYTES: u64 = 128 << 10;
+const MAX_STACK_BYTES: u64 = 8 << 20;
+/// Start-up code may keep its frame a little above the stack pointer that it began with.
+const STACK_MARGIN: u64 = 256;
+
+/// Answers requests until the sampler is gone. A call that is being completed then is still seen to its end.
+pub fn serve(socket: &UnixStream) -> io::Result<()> {
+    let mut spent = clock::thread_cpu();
+    let mut reply = |snapshot, is_held| {
+        let before = std::mem::replace(&mut spent, clock::thread_cpu());
+        Reply { snapshot, is_held, cost: Nanos::from(spent - before) }
+    };
+    // Only the end of this thread hands a process that died in a stop back to its parent.
+    while !ptrace::has_tracee() {
+        let request = Request::receive(socket)?;
+        let Ok(paused) = Paused::begin(request.pid.0, request.tid.0) else {
+            reply(None, false).send(socket)?;
+            continue;
+        };
+        let snapshot = Some(snapshot(&paused, request));
+        if paused.has_work_left() {
+            let first = reply(snapshot, true);
+            thread::scope(|scope| {
+                // The target must not wait for a sampler that is slow to read, or stopped.
+                let _ = thread::Builder::new().spawn_scoped(scope, || first.send(socket));
+                // This fails only if the target is killed.
+                let _ = paused.finish();
+            });
+            reply(None, false).send(socket)?;
+        } else {
+            drop(paused);
+            reply(snapshot, false).send(socket)?;
+        }
+    }
+    Ok(())
+}
+
+fn snapshot(paused: &Paused, request: Request) -> Snapshot {
+    let Paused { tracee, registers, in_system_call, is_restarted, .. } = paused;
+    // The C library puts its record of a thread at the top of that thread's stack.
+    let top = match request.tid == request.pid.main_thread() {
+        true => Some(request.main_stack),
+        false => tracee.thread_pointer(registers),
+    };
+    let depth = |end: u64| end.checked_sub(registers.sp()).filter(|&bytes| bytes <= MAX_STACK_BYTES);
+    let bytes = match top.and_then(depth) {
+        Some(bytes) => bytes + STACK_MARGIN,
+        None => depth(request.wanted_end).unwrap_or(0).max(STACK_BYTES),
+    };
+    let mut stack = vec![0; bytes as usize];
+    let length = tracee.read(registers.sp(), &mut stack).unwrap_or(0);
+    stack.truncate(length);
+    Snapshot {
+        registers: registers.numbered(),
+        stack,
+        in_system_call: *in_system_call,
+        is_restarted: *is_restarted,
+    }
+}

@@ -1,0 +1,165 @@
+//! Stops a thread, reads and changes its registers, and steps it from one system call to the next.
+
+mod holds;
+mod registers;
+
+use std::io;
+use std::ptr::null_mut;
+
+use libc::{c_int, c_void};
+
+use self::holds::Hold;
+pub(super) use self::holds::release_all;
+pub use self::registers::Registers;
+use super::check;
+use super::wait::{Change, wait};
+
+/// A thread that ends while it is traced stops once more, so that it can be let go first.
+const OPTIONS: c_int = libc::PTRACE_O_TRACESYSGOOD | libc::PTRACE_O_TRACEEXIT;
+/// Any tracee of the calling thread, and none of another thread's.
+const OWN_TRACEES: c_int = libc::WEXITED | libc::WSTOPPED | libc::__WALL | libc::__WNOTHREAD;
+const SYSTEM_CALL_TRAP: c_int = libc::SIGTRAP | 0x80;
+
+/// A request whose arguments are plain numbers.
+fn request(request: libc::c_uint, tid: i32, data: c_int) -> io::Result<()> {
+    let data = data as usize as *mut c_void;
+    // SAFETY: no request that comes here treats `data` as a pointer.
+    check(unsafe { libc::ptrace(request as _, tid, null_mut::<c_void>(), data) }).map(drop)
+}
+
+/// Whether the system call exists and passes any seccomp filter.
+pub fn is_callable() -> bool {
+    // We are not our own tracee, so a kernel that sees the request finds no such process.
+    request(libc::PTRACE_CONT as _, std::process::id() as i32, 0)
+        .is_err_and(|error| error.raw_os_error() == Some(libc::ESRCH))
+}
+
+/// Copies another process's memory up to the first hole, without stopping it. That takes the same
+/// permission as tracing it.
+pub fn read_memory(tid: i32, address: u64, buffer: &mut [u8]) -> io::Result<usize> {
+    let local = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
+    let remote = libc::iovec { iov_base: address as *mut c_void, iov_len: buffer.len() };
+    // SAFETY: `local` describes `buffer`; `remote` is checked by the kernel in the other process.
+    check(unsafe { libc::process_vm_readv(tid, &local, 1, &remote, 1, 0) }).map(|length| length as usize)
+}
+
+/// Whether the calling thread still traces something, such as a process that was killed while it was stopped.
+pub fn has_tracee() -> bool {
+    wait(libc::P_ALL, 0, OWN_TRACEES | libc::WNOHANG | libc::WNOWAIT).is_ok()
+}
+
+/// Why a traced thread has stopped.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Stop {
+    /// We asked for it.
+    Pause,
+    /// This signal is about to be delivered.
+    Signal(i32),
+    /// Its process is stopped, as by SIGSTOP.
+    Job,
+    /// It is entering or leaving a system call.
+    Call,
+    Exit,
+}
+
+/// A thread that the calling thread traces. Dropping this lets it go on, untraced, with any signal
+/// that it was about to get.
+pub struct Tracee {
+    pid: i32,
+    tid: i32,
+    stop: Stop,
+    _hold: Hold,
+}
+
+impl Tracee {
+    /// Starts to trace a thread, which runs on. Until [`Self::spare`], the kernel kills its process
+    /// if the calling thread dies. The calling thread must have no children of its own.
+    pub fn seize(pid: i32, tid: i32) -> io::Result<Self> {
+        let _hold = Hold::begin();
+        request(libc::PTRACE_SEIZE as _, tid, OPTIONS | libc::PTRACE_O_EXITKILL)?;
+        Ok(Self { pid, tid, stop: Stop::Pause, _hold })
+    }
+
+    /// From now on the thread outlives its tracer.
+    pub fn spare(&self) -> io::Result<()> {
+        request(libc::PTRACE_SETOPTIONS as _, self.tid, OPTIONS)
+    }
+
+    pub fn tid(&self) -> i32 {
+        self.tid
+    }
+
+    pub fn stop(&self) -> Stop {
+        self.stop
+    }
+
+    /// Asks for a stop. To a system call that is under way, that looks like a signal.
+    pub fn interrupt(&self) {
+        // This fails only for a thread that is dying, which the next wait reports.
+        let _ = request(libc::PTRACE_INTERRUPT as _, self.tid, 0);
+    }
+
+    /// Waits for the next stop, and fails if the thread has ended instead.
+    pub fn wait(&mut self) -> io::Result<Stop> {
+        // Any id will do, since an exec changes a thread's. The stop is not reaped, because its
+        // signal would then be lost if we died before passing it on.
+        match wait(libc::P_ALL, 0, OWN_TRACEES | libc::WNOWAIT)? {
+            Some((tid, Change::Trapped(status))) => {
+                self.tid = tid;
+                self.stop = match (status >> 8, status & 0xff) {
+                    (0, SYSTEM_CALL_TRAP) => Stop::Call,
+                    (0, signal) => Stop::Signal(signal),
+                    (libc::PTRACE_EVENT_EXIT, _) => Stop::Exit,
+                    (_, libc::SIGTRAP) => Stop::Pause,
+                    _ => Stop::Job,
+                };
+                Ok(self.stop)
+            }
+            // A process's exit status is left for its parent, which may be another thread of ours.
+            Some((tid, _)) if tid != self.pid => {
+                wait(libc::P_PID, tid, OWN_TRACEES)?;
+                Err(io::Error::from_raw_os_error(libc::ESRCH))
+            }
+            _ => Err(io::Error::from_raw_os_error(libc::ESRCH)),
+        }
+    }
+
+    /// Runs the thread to its next stop, at the latest at the next edge of a system call. A signal
+    /// that it had stopped for is discarded.
+    pub fn step(&mut self) -> io::Result<Stop> {
+        request(libc::PTRACE_SYSCALL as _, self.tid, 0)?;
+        self.wait()
+    }
+
+    /// The signal that the thread has stopped for will not be delivered.
+    pub fn discard_signal(&mut self) {
+        self.stop = Stop::Pause;
+    }
+
+    /// Copies memory until `buffer` is full or a page cannot be read, and returns the length.
+    pub fn read(&self, address: u64, buffer: &mut [u8]) -> io::Result<usize> {
+        read_memory(self.tid, address, buffer)
+    }
+
+    /// Unlike `process_vm_writev`, this makes a stack grow where it has to.
+    pub fn write_words(&self, address: u64, words: &[u64]) -> io::Result<()> {
+        for (address, &word) in (address..).step_by(8).zip(words) {
+            let (address, word) = (address as *mut c_void, word as *mut c_void);
+            // SAFETY: the address is one in the other process, and the word is only a value.
+            check(unsafe { libc::ptrace(libc::PTRACE_POKEDATA as _, self.tid, address, word) })?;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Tracee {
+    fn drop(&mut self) {
+        loop {
+            let signal = if let Stop::Signal(signal) = self.stop { signal } else { 0 };
+            // A thread that was killed meanwhile cannot be detached until it has stopped again.
+            if request(libc::PTRACE_DETACH as _, self.tid, signal).is_ok() || self.wait().is_err() {
+                return;
+            }
+        }
+    }
+}

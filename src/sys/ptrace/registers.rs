@@ -1,0 +1,204 @@
+//! A stopped thread's registers, and the place of a system call in them on each architecture.
+
+use std::io;
+
+use libc::{c_int, user_regs_struct};
+
+use super::{Tracee, check};
+
+#[derive(Clone, Copy)]
+pub struct Registers(user_regs_struct);
+
+/// Integers only, so that any bytes are a valid value.
+trait Plain {}
+impl Plain for user_regs_struct {}
+impl Plain for u64 {}
+impl Plain for c_int {}
+
+impl Tracee {
+    fn transfer<T: Plain>(&self, request: libc::c_uint, set: c_int, value: &mut T) -> io::Result<()> {
+        let mut buffer = libc::iovec { iov_base: std::ptr::from_mut(value).cast(), iov_len: size_of::<T>() };
+        // SAFETY: the kernel reads or writes at most `iov_len` bytes of `value`, which is plain data.
+        check(unsafe { libc::ptrace(request as _, self.tid, set as usize, &raw mut buffer) })?;
+        if buffer.iov_len != size_of::<T>() {
+            return Err(io::Error::new(io::ErrorKind::Unsupported, "not a 64-bit process"));
+        }
+        Ok(())
+    }
+
+    pub fn registers(&self) -> io::Result<Registers> {
+        // SAFETY: the struct is integers only, for which all zeros is a valid value.
+        let mut registers: user_regs_struct = unsafe { std::mem::zeroed() };
+        self.transfer(libc::PTRACE_GETREGSET as _, libc::NT_PRSTATUS, &mut registers)?;
+        Ok(Registers(registers))
+    }
+
+    pub fn set_registers(&self, mut registers: Registers) -> io::Result<()> {
+        self.transfer(libc::PTRACE_SETREGSET as _, libc::NT_PRSTATUS, &mut registers.0)
+    }
+
+    /// The signals that the thread blocks, outside of any call that has a mask of its own.
+    pub fn signal_mask(&self) -> io::Result<u64> {
+        const PTRACE_GETSIGMASK: libc::c_uint = 0x420a;
+        let mut mask = 0_u64;
+        // SAFETY: the kernel writes as many bytes as it is told that `mask` has.
+        check(unsafe { libc::ptrace(PTRACE_GETSIGMASK as _, self.tid, size_of_val(&mask), &raw mut mask) })?;
+        Ok(mask)
+    }
+
+    fn has_call_instruction_at(&self, address: u64) -> bool {
+        let mut code = [0; CALL_INSTRUCTION.len()];
+        self.read(address, &mut code).is_ok() && code == CALL_INSTRUCTION
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+const CALL_INSTRUCTION: [u8; 2] = [0x0f, 0x05];
+
+#[cfg(target_arch = "x86_64")]
+impl Registers {
+    /// In the order of their DWARF numbers, the program counter last.
+    pub fn numbered(&self) -> Vec<u64> {
+        let r = &self.0;
+        vec![
+            r.rax, r.rdx, r.rcx, r.rbx, r.rsi, r.rdi, r.rbp, r.rsp, r.r8, r.r9, r.r10, r.r11, r.r12, r.r13,
+            r.r14, r.r15, r.rip,
+        ]
+    }
+
+    pub fn sp(&self) -> u64 {
+        self.0.rsp
+    }
+
+    pub fn call_number(&self) -> i64 {
+        self.0.orig_rax as i64
+    }
+
+    /// As they are at the entry of a call.
+    pub fn arguments(&self) -> [u64; 6] {
+        let r = &self.0;
+        [r.rdi, r.rsi, r.rdx, r.r10, r.r8, r.r9]
+    }
+
+    pub fn result(&self) -> i64 {
+        self.0.rax as i64
+    }
+
+    pub fn with_result(mut self, result: i64) -> Self {
+        self.0.rax = result as u64;
+        self
+    }
+
+    /// Of a thread that has just made a call: the registers with which it makes that call again.
+    pub fn rewound(mut self, arguments: [u64; 6]) -> Self {
+        let r = &mut self.0;
+        [r.rdi, r.rsi, r.rdx, r.r10, r.r8, r.r9] = arguments;
+        r.rax = r.orig_rax;
+        r.rip -= CALL_INSTRUCTION.len() as u64;
+        self
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+impl Tracee {
+    /// Whether the thread is on its way out of a system call.
+    pub fn is_leaving_call(&self, registers: &Registers) -> bool {
+        // The instruction is another one for `int 0x80`, and when a signal handler is about to start.
+        registers.call_number() >= 0 && self.has_call_instruction_at(registers.0.rip.wrapping_sub(2))
+    }
+
+    /// Whether the kernel will make the thread's interrupted call again by itself.
+    pub fn is_restarting_call(&self, registers: &Registers) -> bool {
+        registers.call_number() >= 0 && (-516..=-512).contains(&registers.result())
+    }
+
+    /// The arguments of the call that the thread is leaving.
+    pub fn past_arguments(&self, registers: &Registers) -> io::Result<[u64; 6]> {
+        Ok(registers.arguments())
+    }
+
+    /// The address of the C library's record of the thread, which begins with a pointer to itself.
+    pub fn thread_pointer(&self, registers: &Registers) -> Option<u64> {
+        let mut first = [0; 8];
+        self.read(registers.0.fs_base, &mut first).ok()?;
+        Some(registers.0.fs_base).filter(|&address| address == u64::from_ne_bytes(first))
+    }
+}
+
+#[cfg(target_arch = "aarch64")]
+const CALL_INSTRUCTION: [u8; 4] = 0xd400_0001_u32.to_le_bytes();
+
+#[cfg(target_arch = "aarch64")]
+impl Registers {
+    /// In the order of their DWARF numbers, the program counter last.
+    pub fn numbered(&self) -> Vec<u64> {
+        self.0.regs.into_iter().chain([self.0.sp, self.0.pc]).collect()
+    }
+
+    pub fn sp(&self) -> u64 {
+        self.0.sp
+    }
+
+    pub fn call_number(&self) -> i64 {
+        i64::from(self.0.regs[8] as i32)
+    }
+
+    /// As they are at the entry of a call.
+    pub fn arguments(&self) -> [u64; 6] {
+        std::array::from_fn(|number| self.0.regs[number])
+    }
+
+    pub fn result(&self) -> i64 {
+        self.0.regs[0] as i64
+    }
+
+    pub fn with_result(mut self, result: i64) -> Self {
+        self.0.regs[0] = result as u64;
+        self
+    }
+
+    /// Of a thread that has just made a call: the registers with which it makes that call again.
+    pub fn rewound(mut self, arguments: [u64; 6]) -> Self {
+        self.0.regs[..6].copy_from_slice(&arguments);
+        self.0.pc -= CALL_INSTRUCTION.len() as u64;
+        self
+    }
+}
+
+#[cfg(target_arch = "aarch64")]
+impl Tracee {
+    /// Whether the thread is on its way out of a system call. The kernel has forgotten that by now,
+    /// so this is also true at the end of a signal handler that had interrupted one.
+    pub fn is_leaving_call(&self, registers: &Registers) -> bool {
+        self.has_call_instruction_at(registers.0.pc.wrapping_sub(4))
+    }
+
+    /// Whether the kernel will make the thread's interrupted call again by itself.
+    pub fn is_restarting_call(&self, registers: &Registers) -> bool {
+        self.has_call_instruction_at(registers.0.pc)
+    }
+
+    /// The arguments of the call that the thread is leaving. The result has replaced the first one.
+    /// The kernel keeps a copy, which /proc shows only for a thread that has a call's number.
+    pub fn past_arguments(&self, registers: &Registers) -> io::Result<[u64; 6]> {
+        const NT_ARM_SYSTEM_CALL: c_int = 0x404;
+        const NO_CALL: c_int = -1;
+        let set_number =
+            |mut number: c_int| self.transfer(libc::PTRACE_SETREGSET as _, NT_ARM_SYSTEM_CALL, &mut number);
+        set_number(registers.call_number() as c_int)?;
+        let line = std::fs::read_to_string(format!("/proc/{}/syscall", self.tid));
+        set_number(NO_CALL)?;
+        let parse = |word: &str| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok();
+        let mut arguments = registers.arguments();
+        arguments[0] = line?.split(' ').nth(1).and_then(parse).ok_or(io::ErrorKind::InvalidData)?;
+        Ok(arguments)
+    }
+
+    /// The address of the C library's record of the thread.
+    pub fn thread_pointer(&self, _registers: &Registers) -> Option<u64> {
+        const NT_ARM_TLS: c_int = 0x401;
+        let mut address = 0_u64;
+        self.transfer(libc::PTRACE_GETREGSET as _, NT_ARM_TLS, &mut address).ok()?;
+        Some(address)
+    }
+}

@@ -1,0 +1,89 @@
+//! Masks a line for a shell, one command at a time.
+//!
+//! This is no full parser of the shell's language. Whatever it takes for a command is kept only if that is
+//! a program which exists, so a wrong guess masks more and never less.
+
+use std::env;
+
+use super::{IsFile, MASK, mask_command, mask_value, words};
+
+/// Words of the shell's own after which a command follows.
+const PREFIXES: [&str; 11] = ["!", "{", "do", "elif", "else", "exec", "if", "then", "time", "until", "while"];
+/// Commands of the shell's own, which no file stands for.
+const BUILT_IN: [&str; 13] =
+    [".", ":", "}", "cd", "done", "exit", "export", "fi", "for", "set", "trap", "ulimit", "wait"];
+
+/// The commands of `line`, each with the operator that ends it. Quotes and substitutions stay in one piece.
+fn commands(line: &str) -> Vec<(&str, &str)> {
+    let is_operator = |c: char| "|&;<>()\n".contains(c);
+    let (mut found, mut start) = (Vec::new(), 0);
+    let (mut quote, mut depth, mut is_escaped, mut previous) = (None, 0, false, ' ');
+    for (at, c) in line.char_indices() {
+        match (quote, c) {
+            _ if at < start || std::mem::take(&mut is_escaped) => {}
+            (Some(open), _) if open == c => quote = None,
+            (Some('\''), _) => {}
+            (_, '\\') => is_escaped = true,
+            (Some(_), _) => {}
+            (None, '\'' | '"' | '`') => quote = Some(c),
+            (None, '(') if depth > 0 || previous == '$' => depth += 1,
+            (None, ')') if depth > 0 => depth -= 1,
+            (None, _) if depth == 0 && is_operator(c) => {
+                let end = line[at..].find(|c| !is_operator(c)).map_or(line.len(), |length| at + length);
+                found.push((&line[start..at], &line[at..end]));
+                start = end;
+            }
+            (None, _) => {}
+        }
+        previous = c;
+    }
+    found.push((&line[start..], ""));
+    found
+}
+
+fn is_program(name: &str, is_file: IsFile) -> bool {
+    let is_on_path = || {
+        env::split_paths(&env::var_os("PATH").unwrap_or_default()).any(|folder| folder.join(name).is_file())
+    };
+    // One that is called by its path may not have been built yet.
+    let is_path = name.starts_with("./") && name[2..].split('/').all(words::is_plain_word);
+    BUILT_IN.contains(&name) || name == "stalltop" || is_path || is_file(name) || is_on_path()
+}
+
+fn masked_command(command: &str, is_file: IsFile) -> Vec<String> {
+    let Some(all) = shlex::split(command) else { return vec![MASK.into()] };
+    let mut masked = Vec::new();
+    for (at, word) in all.iter().enumerate() {
+        if PREFIXES.contains(&word.as_str()) {
+            masked.push(word.clone());
+        } else if let Some((name, value)) = words::assignment(word) {
+            masked.push(format!("{name}={}", mask_value(value, words::suggests_secret(name), is_file)));
+        } else if is_program(word, is_file) {
+            masked.extend(mask_command(&all[at..], is_file));
+            break;
+        } else {
+            masked.push(MASK.into());
+            break;
+        }
+    }
+    masked
+}
+
+pub fn masked(line: &str, is_file: IsFile) -> String {
+    let (mut text, mut previous) = (String::new(), "");
+    for (command, operator) in commands(line) {
+        if previous.contains("<<") {
+            return text + MASK;
+        }
+        let shown = match command.trim() {
+            // `2>&1` and `> FILE` name no program.
+            target if previous.contains(['<', '>']) => mask_value(target, false, is_file),
+            command => masked_command(command, is_file).join(" "),
+        };
+        let space = |has_space: bool| if has_space { " " } else { "" };
+        let after = space(command.ends_with(' ') && !shown.is_empty());
+        text += &format!("{}{shown}{after}{operator}", space(command.starts_with(' ')));
+        previous = operator;
+    }
+    text
+}

@@ -1,0 +1,115 @@
+//! The kinds of word that masking keeps.
+
+use std::sync::LazyLock;
+
+use regex_lite::Regex;
+
+const MAX_WORD_BYTES: usize = 40;
+
+pub fn regex(pattern: &str) -> Regex {
+    Regex::new(pattern).expect("the pattern is a tested constant")
+}
+
+/// Such as `serve`, `run-tests`, `com.shop.Main` or `v2`: a few parts, each of small letters after an optional
+/// capital, or a version. Keys and good passwords have digits and capitals in other places.
+pub fn is_plain_word(word: &str) -> bool {
+    static PART: LazyLock<Regex> = LazyLock::new(|| regex(r"^(?:[A-Z]?[a-z]{1,15}|[a-z]{1,2}[0-9]{1,2})$"));
+    let parts: Vec<&str> = word.split(['-', '_', '.']).collect();
+    word.len() <= MAX_WORD_BYTES && parts.len() <= 4 && parts.iter().all(|part| PART.is_match(part))
+}
+
+/// Such as `8080`, `-1.5`, `10s` or `512m`. A scenario's placeholder for a number is one too.
+pub fn is_plain_number(word: &str) -> bool {
+    static NUMBER: LazyLock<Regex> = LazyLock::new(|| {
+        regex(concat!(
+            r"^(?:-?(?:[0-9]{1,12}(?:\.[0-9]{1,9})?|\.[0-9]{1,9})(?:[num]?s|[hd%]|[kKmMgGT](?:i?[bB])?)?",
+            r"|\{(?:[\w.+=-]+\.)?(?:port|duration)\})$"
+        ))
+    });
+    NUMBER.is_match(word)
+}
+
+/// Whether a number after the option or variable `name` may be a secret.
+pub fn suggests_secret(name: &str) -> bool {
+    static ANYWHERE: LazyLock<Regex> = LazyLock::new(|| {
+        regex("(?i)pass|pwd|secret|token|key|auth|cred|cookie|session|signature|salt|otp|pincode|licen[cs]e")
+    });
+    // These also occur inside harmless words, so each counts only as a whole part of a name.
+    const PARTS: [&str; 13] =
+        ["pw", "pin", "sig", "sid", "jwt", "pat", "psk", "code", "mfa", "2fa", "cvv", "card", "ssn"];
+    static PART: LazyLock<Regex> = LazyLock::new(|| regex("[A-Z]?[a-z0-9]+|[A-Z0-9]+"));
+    let is_listed = |part: &str| PARTS.contains(&part.to_ascii_lowercase().as_str());
+    ANYWHERE.is_match(name) || PART.find_iter(name).any(|part| is_listed(part.as_str()))
+}
+
+/// An option of one letter to which well-known programs attach a password or a user, as in `-phunter`.
+pub fn is_password_letter(option: &str) -> bool {
+    ["-p", "-P", "-a", "-A", "-w", "-u", "-b", "-k"].contains(&option)
+}
+
+/// Whether `word` begins with the option of one letter that gives a password to a program among `before`.
+pub fn takes_password(before: &[String], word: &str) -> bool {
+    let letter = |program: &str| match program.rsplit('/').next()? {
+        "redis-cli" | "redis-benchmark" | "valkey-cli" | "valkey-benchmark" => Some("-a"),
+        "mysql" | "mysqldump" | "mysqladmin" | "mysqlslap" | "mariadb" | "sshpass" | "login" => Some("-p"),
+        "mongo" | "mongosh" | "mongodump" | "mongorestore" => Some("-p"),
+        "sqlcmd" | "mosquitto_pub" | "mosquitto_sub" | "zip" | "unzip" => Some("-P"),
+        "ldapsearch" => Some("-w"),
+        _ => None,
+    };
+    // A wrapper such as `sudo` or `perf record` may come first, but not hundreds of words of it.
+    before.iter().take(32).filter_map(|program| letter(program)).any(|letter| word.starts_with(letter))
+}
+
+/// The start of `word` that names an option, with its `=`. What follows is its value.
+pub fn option_name(word: &str) -> Option<&str> {
+    static NAMED: LazyLock<Regex> = LazyLock::new(|| {
+        regex(concat!(
+            r"^(?:--?$|--[a-z][A-Za-z0-9._-]{0,63}(?:=|$)",
+            // Java's properties, its options and its sizes.
+            r"|-D[A-Za-z][A-Za-z0-9._-]{0,127}=|-XX:[+-]?[A-Z][A-Za-z0-9]{0,63}(?:=|$)|-X(?:m[xsn]|ss))"
+        ))
+    });
+    /// Common options with one dash that begin with a password letter.
+    const KNOWN: [&str; 20] = [
+        "-pass",
+        "-passin",
+        "-passout",
+        "-password",
+        "-path",
+        "-port",
+        "-print",
+        "-procs",
+        "-addr",
+        "-address",
+        "-all",
+        "-auth",
+        "-workers",
+        "-url",
+        "-user",
+        "-bench",
+        "-benchtime",
+        "-bind",
+        "-key",
+        "-keystore",
+    ];
+    if let Some(found) = NAMED.find(word) {
+        return Some(found.as_str());
+    }
+    // With one dash, `-verbose` is a name, while `-phunter` and `-j8` are a letter and its value.
+    let letter = word.get(..2).filter(|letter| letter.as_bytes()[1].is_ascii_alphabetic())?;
+    let (name, with_sign) = word.find('=').map_or((word, word), |at| (&word[..at], &word[..=at]));
+    let is_cluster = name.len() <= 3 && name[1..].chars().all(|c| c.is_ascii_alphabetic());
+    let is_word = is_plain_word(&name[1..]) && !name[1..].starts_with(char::is_uppercase);
+    let is_name =
+        KNOWN.contains(&name) || name == letter || ((is_cluster || is_word) && !is_password_letter(letter));
+    Some(if is_name { with_sign } else { letter })
+}
+
+/// `NAME=VALUE`, unless it may be Base64 with its padding.
+pub fn assignment(word: &str) -> Option<(&str, &str)> {
+    static VARIABLE: LazyLock<Regex> = LazyLock::new(|| regex("^[A-Z_][A-Z0-9_]{0,63}$"));
+    let (name, value) = word.split_once('=')?;
+    let is_padding = value.chars().all(|c| c == '=');
+    (!is_padding && (VARIABLE.is_match(name) || is_plain_word(name))).then_some((name, value))
+}

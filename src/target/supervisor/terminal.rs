@@ -1,0 +1,129 @@
+//! How a launched command shares stalltop's terminal.
+
+use std::fs::File;
+use std::io::{self, IsTerminal};
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal, getpgrp, kill_process_group, test_kill_process_group};
+use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetpgrp, tcsetattr, tcsetpgrp};
+use serde::{Deserialize, Serialize};
+
+use crate::sys::spawn::Group;
+use crate::sys::suspend;
+
+/// How often a command that waits for the terminal is given another look while stalltop is in the background.
+const RETRY: Duration = Duration::from_millis(250);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum TerminalAccess {
+    /// The command has a session of its own, and no terminal.
+    #[default]
+    None,
+    /// The command is part of stalltop's job, so it has the terminal, Ctrl-C and Ctrl-Z as it would alone.
+    Shared,
+    /// The command gets the terminal when it first needs it. Until then Ctrl-C reaches only stalltop,
+    /// which can therefore stop a load before its server ends.
+    OnDemand,
+}
+
+fn controlling_terminal() -> Option<File> {
+    File::open("/dev/tty").ok()
+}
+
+impl TerminalAccess {
+    /// Without a terminal there is nothing to share.
+    pub fn if_possible(self) -> Self {
+        if controlling_terminal().is_some() { self } else { Self::None }
+    }
+
+    pub(super) fn group(self) -> Group {
+        match self {
+            Self::None => Group::NewSession,
+            Self::Shared => Group::Inherited,
+            Self::OnDemand => Group::New,
+        }
+    }
+}
+
+/// The supervisor's job control for [`TerminalAccess::OnDemand`].
+pub struct Handover {
+    terminal: File,
+    /// The process groups of stalltop and of the command.
+    stalltop: Pid,
+    command: Pid,
+    /// While the command is stopped, when to try to continue it.
+    due: Option<Instant>,
+}
+
+impl Handover {
+    /// Call it while the supervisor is still in stalltop's process group.
+    pub fn new(command: i32) -> Option<Self> {
+        suspend::set_blocked(libc::SIGTTOU, true);
+        Some(Self {
+            terminal: controlling_terminal()?,
+            stalltop: getpgrp(),
+            command: Pid::from_raw(command)?,
+            due: None,
+        })
+    }
+
+    /// Acts on the signal that has just `stopped` the command, if one has, and returns when to be called again.
+    pub fn update(&mut self, stopped: Option<i32>) -> Option<Instant> {
+        let foreground = tcgetpgrp(&self.terminal).ok();
+        match stopped {
+            Some(libc::SIGTTIN | libc::SIGTTOU) => self.due = Some(Instant::now()),
+            // The shell knows only of stalltop, and takes the terminal back when that stops.
+            Some(libc::SIGTSTP | libc::SIGSTOP) if foreground == Some(self.command) => {
+                let _ = tcsetpgrp(&self.terminal, self.stalltop);
+                let _ = kill_process_group(self.stalltop, Signal::TSTP);
+                self.due = Some(Instant::now() + RETRY);
+            }
+            _ => {}
+        }
+        if self.due? <= Instant::now() {
+            self.due = Some(Instant::now() + RETRY);
+            if foreground == Some(self.stalltop) && tcsetpgrp(&self.terminal, self.command).is_ok() {
+                let _ = kill_process_group(self.command, Signal::CONT);
+                self.due = None;
+            }
+        }
+        self.due
+    }
+
+    /// Returns the terminal to stalltop if the command has it.
+    pub fn take_back(&mut self) {
+        self.due = None;
+        if tcgetpgrp(&self.terminal) == Ok(self.command) {
+            let _ = tcsetpgrp(&self.terminal, self.stalltop);
+        }
+    }
+}
+
+/// The terminal as it was before the launch. A shell puts it back only after a job that died of a signal,
+/// and stalltop does not die of the one that ends its command.
+pub struct SavedTerminal {
+    terminal: File,
+    modes: Termios,
+}
+
+impl SavedTerminal {
+    /// `None` in the background, and in a pipeline, where the modes may be those of a pager.
+    pub fn take() -> Option<Self> {
+        let terminal = controlling_terminal()?;
+        if tcgetpgrp(&terminal) != Ok(getpgrp()) || !io::stdout().is_terminal() {
+            return None;
+        }
+        Some(Self { modes: tcgetattr(&terminal).ok()?, terminal })
+    }
+
+    /// It does nothing if another job has the terminal by now.
+    pub fn restore(&self) {
+        let Ok(foreground) = tcgetpgrp(&self.terminal) else { return };
+        if foreground == getpgrp() || test_kill_process_group(foreground) == Err(rustix::io::Errno::SRCH) {
+            suspend::set_blocked(libc::SIGTTOU, true);
+            let _ = tcsetpgrp(&self.terminal, getpgrp());
+            let _ = tcsetattr(&self.terminal, OptionalActions::Now, &self.modes);
+            suspend::set_blocked(libc::SIGTTOU, false);
+        }
+    }
+}
