@@ -197,12 +197,16 @@ impl Recorder {
         for (_, series, entry) in self.log.iter().filter(|logged| is_sample(logged)) {
             *kept.entry((entry.task, *series)).or_default() += entry.weight;
         }
+        let mut left = lost.clone();
         for (_, series, entry) in self.log.iter_mut().filter(|logged| is_sample(logged)) {
             let key = (entry.task, *series);
-            if let Some(&lost) = lost.get(&key) {
-                entry.weight += (entry.weight as f64 * lost as f64 / kept[&key] as f64).round() as u64;
-                entry.labels = entry.labels.with(Labels::SCALED);
-            }
+            let (Some(lost), Some(kept)) = (left.get_mut(&key), kept.get_mut(&key)) else { continue };
+            // Each sample takes its part of what is left, so that rounding loses nothing.
+            let part = (u128::from(entry.weight) * u128::from(*lost) / u128::from(*kept).max(1)) as u64;
+            *lost -= part;
+            *kept -= entry.weight;
+            entry.weight += part;
+            entry.labels = entry.labels.with(Labels::SCALED);
         }
         for (&(task, series), &weight) in lost.iter().filter(|(key, _)| !kept.contains_key(key)) {
             let stack = self.marker_stack(Marker::Unsampled);

@@ -166,6 +166,11 @@ impl PerfSampler {
         self.streams.iter_mut().for_each(|stream| stream.configure(capture, slowness));
     }
 
+    /// A CPU that came online after the start has no ring and no events.
+    pub fn covers_cpu(&self, cpu: u32) -> bool {
+        self.rings.iter().any(|ring| ring.cpu == cpu as usize)
+    }
+
     /// How many descriptors it takes to sample a thread, and how many are left.
     pub fn descriptor_needs(&self) -> (usize, usize) {
         let cpus = self.rings.iter().filter(|ring| !ring.switches).count();

@@ -49,8 +49,11 @@ impl Watch {
 
     /// Reports the time of threads without events, from what was just polled after `known`, and gives them some.
     pub(super) fn account_for_crowd(&mut self, time: Nanos, known: usize, out: &mut Vec<Event>) {
+        let is_new_cpu = |cpu: u32| matches!(&self.stacks, Stacks::Perf(perf) if !perf.covers_cpu(cpu));
         let unsampled = Vec::from_iter(out[known..].iter().filter_map(|event| match event.kind {
-            EventKind::Used { tid, ref usage, .. } if self.roster.ran(tid, Nanos(usage.cpu())) => {
+            EventKind::Used { tid, ref usage, cpu }
+                if self.roster.ran(tid, Nanos(usage.cpu())) || cpu.is_some_and(is_new_cpu) =>
+            {
                 Some(EventKind::Unsampled { tid }.at(time))
             }
             EventKind::Exit { tid } => {

@@ -214,8 +214,10 @@ fn spikes(state: &State, canvas: &mut Canvas, area: Rect) {
     if spikes.is_empty() {
         return canvas.explain(inside, &["No moment stands out."]);
     }
+    let mut columns = SPIKES;
+    columns[1] = columns[1].shown_if(state.data.recording().meta.started > 0);
     let table =
-        Table { cursor: cursor(state), ..Table::new(List::Spikes, &SPIKES, spikes.len(), &state.drawn) };
+        Table { cursor: cursor(state), ..Table::new(List::Spikes, &columns, spikes.len(), &state.drawn) };
     table.draw(canvas, inside, |canvas, row, column, width| {
         let explained = &spikes[row];
         let [peak, usual] = explained.shown();
