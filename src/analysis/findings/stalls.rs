@@ -10,8 +10,17 @@ use crate::model::{Cause, Figure, Format, Stat};
 const STAKE: f64 = 10.0;
 /// Percent of a core that a pool runs or is ready to.
 const LOOKS_BUSY: f64 = 50.0;
+/// The estimate covers user mode only. A pool that runs there for less of its CPU time has its work in the kernel.
+const IN_USER_MODE: f64 = 50.0;
+/// From this percentage of a pool's CPU time on, its time in user mode stands for all of it.
+const NEARLY_ALL: f64 = 90.0;
 /// Counters that show less than this overrule the estimate.
 const COUNTED: f64 = 25.0;
+
+/// In percent of the pool's CPU time.
+fn user_share(pool: &Row) -> f64 {
+    100.0 - share(pool.rates.system.value().unwrap_or(0.0), pool.rates.cpu.value().unwrap_or(0.0))
+}
 
 /// The pool that loses the most time to `cause`, if that is at least `least` percent of its own; and the stake.
 fn worst<'a>(case: &'a Case, cause: Cause, least: f64) -> Option<(&'a Row, f64)> {
@@ -19,6 +28,7 @@ fn worst<'a>(case: &'a Case, cause: Cause, least: f64) -> Option<(&'a Row, f64)>
         let is_overruled = matches!(row.rates.stalled, Figure::Measured(counted) if counted < COUNTED && cause != Cause::Spin);
         row.rates.estimate.percent().value().is_some()
             && row.rates.estimate.percent_of(cause) >= least
+            && (cause != Cause::Memory || user_share(row) >= IN_USER_MODE)
             && !is_overruled
     };
     let lost = |row: &Row| row.rates.estimate.time_of(cause);
@@ -38,7 +48,9 @@ fn stalled(case: &Case, cause: Cause, least: f64, on: &str, advice: &str) -> Opt
     let (name, estimate) = (name(case, row), percent(row.rates.estimate.percent_of(cause)));
     let demand = row.rates.cpu.value().unwrap_or(0.0) + row.rates.queued.value().unwrap_or(0.0);
     let evidence = match row.rates.stalled {
-        _ if demand < LOOKS_BUSY => format!("{name} waits {on} for ~{estimate} of its time in user mode"),
+        _ if demand < LOOKS_BUSY || user_share(row) < NEARLY_ALL => {
+            format!("{name} waits {on} for ~{estimate} of its time in user mode")
+        }
         Figure::Measured(counted) if cause != Cause::Spin => {
             format!(
                 "{name} looks busy but {} of its {} are stalled: it waits {on}",

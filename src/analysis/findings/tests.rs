@@ -219,6 +219,21 @@ fn a_target_that_hardly_uses_the_cpu_has_no_finding_about_it() {
 }
 
 #[test]
+fn stalls_in_user_mode_are_not_passed_off_as_all_of_the_time() {
+    let memory = |kernel: u32| {
+        let all = found(|run, [thread, _]| {
+            let block = [(Role::After(Cause::Memory), 150), (Role::Ordinary, 1)];
+            run.spend_in_block(thread, "main;lookup", &block).spend(thread, "main;kernel`vfs_read", kernel);
+            let usage = &mut run.recorder.activity(thread).usage;
+            (usage[Stat::User], usage[Stat::System]) = (151_000_000, u64::from(kernel) * 1_000_000);
+        });
+        let finding = all.into_iter().find(|finding| finding.id == "memory-bound");
+        finding.map(|finding| finding.evidence.contains("of its time in user mode"))
+    };
+    assert_eq!([memory(120), memory(300)], [Some(true), None]);
+}
+
+#[test]
 fn one_small_reply_for_each_request_is_no_finding_and_many_are() {
     // The requests are known from the load, from the reads of a thread that polls, or from its stacks.
     for evidence in 0..3 {
