@@ -193,7 +193,7 @@ impl Memory {
 
         if !is_library(name) && file.as_ref().is_ok_and(is_32_bit) {
             let notice = format!(
-                "{name} is a 32-bit program, so it has no stacks or names; only 64-bit programs have"
+                "{name} is a 32-bit program, whose stacks stalltop cannot read; its CPU time is under [cut]"
             );
             super::notify(recorder, notice.into());
         }

@@ -58,7 +58,7 @@ impl Unnamed {
             }
             Self::Marker(Marker::Kernel) => "kernel frames cannot be sampled at this level of access",
             Self::Marker(Marker::Unsampled) => {
-                "among so many threads, one that had been idle ran before it was sampled"
+                "the kernel counted this CPU time, but no sample covers it"
             }
             Self::Marker(Marker::Other) => "rare stacks of a long recording were folded together",
             Self::Marker(Marker::Wait(reason)) => reason.meaning(),
@@ -115,7 +115,7 @@ pub enum Marker {
     Kernel,
     /// Rare stacks, folded together to bound a long recording.
     Other,
-    /// CPU time of a thread that had no events.
+    /// CPU time that the kernel counted and that no sample covers, whatever the cause.
     Unsampled,
     /// Ends a stack that is off the CPU.
     Wait(Reason),

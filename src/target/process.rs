@@ -123,6 +123,12 @@ pub fn is_32_bit(stat: &Stat) -> bool {
     (1..=u32::MAX.into()).contains(&stat.startstack)
 }
 
+/// Whether it is a thread that io_uring has added to a process, and that never leaves the kernel.
+pub fn is_io_worker(stat: &Stat) -> bool {
+    const PF_IO_WORKER: u32 = 0x10;
+    stat.flags & PF_IO_WORKER != 0
+}
+
 pub fn is_kernel_thread(stat: &Stat) -> bool {
     const PF_KTHREAD: u32 = 0x20_0000;
     stat.flags & PF_KTHREAD != 0

@@ -29,12 +29,10 @@ fn ptrace_finds_a_known_split_within_5_points() {
 
 #[test]
 fn ptrace_never_interrupts_a_busy_epoll_server() {
-    if needs(cfg!(target_arch = "x86_64"), "x86-64, where an interrupted call can be restarted") {
-        let lab = Lab::new(Level::User);
-        lab.build("epoll", &[]);
-        let profile = lab.record("--sampler ptrace -F 1000 -- ./epoll");
-        assert!(profile.seconds(&["main", "epoll_wait"]) > 0.0, "{profile}");
-    }
+    let lab = Lab::new(Level::User);
+    lab.build("epoll", &[]);
+    let profile = lab.record("--sampler ptrace -F 1000 -- ./epoll");
+    assert!(profile.seconds(&["main", "epoll_wait"]) > 0.0, "{profile}");
 }
 
 /// Each of its threads takes one second of CPU time.

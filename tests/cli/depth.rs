@@ -60,6 +60,47 @@ fn ptrace_copies_as_much_as_a_deep_stack_needs() {
 }
 
 #[test]
+fn a_large_frame_above_a_changing_recursion_is_whole_under_ptrace_and_stitched_under_perf() {
+    for bytes in [70_000, 400_000, 3_000_000] {
+        let lab = Lab::new(Level::Locked);
+        lab.build("wide", &[]);
+        let profile = lab.record(&format!("-- ./wide {bytes}"));
+        let whole = profile.seconds(&["start_thread;wide_frame;recurse", "leaf"]);
+        assert!(whole > 0.0 && whole == profile.seconds(&["leaf"]), "{bytes}: {profile}");
+    }
+    let Some(lab) = Lab::with_perf(Level::User) else { return };
+    lab.build("wide", &[]);
+    let profile = lab.record("-- ./wide 400000");
+    assert!(profile.seconds(&["start_thread;[stitched];wide_frame;recurse", "leaf"]) > 0.0, "{profile}");
+}
+
+#[test]
+fn code_with_only_a_debug_frame_is_whole() {
+    let split = "objcopy --only-keep-debug tree tree.dbg; strip tree; objcopy --add-gnu-debuglink=tree.dbg tree";
+    for afterwards in ["true", "objcopy --compress-debug-sections=zlib tree", split] {
+        let lab = Lab::new(Level::Own);
+        lab.build("tree", &["-g -fno-asynchronous-unwind-tables -fno-unwind-tables"]);
+        lab.shell(&format!("readelf -S tree | grep -q debug_frame; {afterwards}"));
+        let profile = lab.record("-- ./tree 4");
+        let whole = profile.seconds(&["_start", "main;branch;right_leaf"]);
+        assert!(whole > 0.0 && whole == profile.seconds(&["right_leaf"]), "{afterwards}: {profile}");
+    }
+}
+
+#[test]
+fn a_stripped_position_independent_go_program_is_whole() {
+    let Some(go) = tool("go") else { return };
+    let lab = Lab::new(Level::Own);
+    lab.shell(&format!(
+        "CGO_ENABLED=1 CC=cc {} build -buildmode=pie -ldflags='-s -w' -o pie $SOURCES/pie/main.go",
+        go.display()
+    ));
+    let profile = lab.record("-- ./pie");
+    let whole = profile.seconds(&["runtime.goexit;runtime.main;main.main;main.work"]);
+    assert!(whole > profile.seconds(&[]) / 2.0 && profile.seconds(&["[cut]", "main.work"]) == 0.0, "{profile}");
+}
+
+#[test]
 fn a_stack_that_grows_after_the_copy_was_made_smaller_is_whole_again() {
     let Some(lab) = lab() else { return };
     lab.build("tree", &[]);

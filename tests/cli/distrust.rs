@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 
 use rustix::process::Signal;
 
-use crate::support::{Lab, Level, is_root, needs, text};
+use crate::support::{Lab, Level, Profile, is_root, needs, text};
 
 #[test]
 fn damage_to_all_that_a_program_runs_without_is_survived() {
@@ -83,16 +83,48 @@ fn a_snapshot_is_its_users_alone_and_has_no_stack_or_environment() {
     let mut command = lab.after("", "umask 0", "record -o out.stall -- ./secret");
     command.envs([("KEPT", "environment-swordfish"), ("SUDO_UID", "65534"), ("SUDO_GID", "65534")]);
     assert!(lab.conclude(lab.spawn(command)).seconds(&["main"]) > 0.1);
-    let (about, file) = (lab.path("out.stall").metadata().unwrap(), fs::read(lab.path("out.stall")).unwrap());
+    let about = lab.path("out.stall").metadata().unwrap();
     assert_eq!(
         (about.mode() & 0o777, about.uid()),
         (0o600, if is_root() { 65534 } else { rustix::process::geteuid().as_raw() })
     );
+    let content = unpacked_snapshot(&lab);
+    assert!(content.contains("secret") && !content.contains("swordfish"));
+}
+
+/// All that `out.stall` holds.
+fn unpacked_snapshot(lab: &Lab) -> String {
+    let file = fs::read(lab.path("out.stall")).unwrap();
     let (mut rest, mut content) = (&file[12..], Vec::new());
     while !rest.is_empty() {
         let end = 16 + u64::from_le_bytes(rest[8..16].try_into().unwrap()) as usize;
         content.extend(zstd::decode_all(&rest[16..end]).unwrap());
         rest = &rest[end + 4..];
     }
-    assert!(text(&content).contains("secret") && !text(&content).contains("swordfish"));
+    text(&content)
+}
+
+#[test]
+fn a_file_that_only_root_may_read_is_not_read_for_a_process_that_has_dropped_root() {
+    let Some(lab) = Lab::with_perf(Level::Own) else { return };
+    if !needs(is_root(), "root, for the target to drop it") {
+        return;
+    }
+    lab.build("demoted", &[]);
+    // The library's debug data names the private file as its source.
+    lab.shell(
+        "cp $SOURCES/plugin.c $SOURCES/burn.h .; cc -O2 -g -shared -fPIC plugin.c -o plugin.so
+        seq -f 'swordfish %g' 40 >plugin.c; chmod 600 plugin.c",
+    );
+    let check = |moment: &str, profile: Profile| {
+        assert!(profile.seconds(&["in_plugin"]) > 0.0, "{moment}: {profile}");
+        assert_eq!(unpacked_snapshot(&lab).contains("swordfish"), moment == "never", "{moment}");
+    };
+    for moment in ["never", "fork", "same", "late"] {
+        check(moment, lab.record(&format!("-- ./demoted {moment}")));
+    }
+    // A shell reaps it at once, so /proc never shows the rights that it ended with.
+    check("late", lab.record("-- sh -c './demoted late; true'"));
+    let target = lab.start("demoted fork");
+    check("fork", lab.conclude(lab.attach(&target, "")));
 }

@@ -40,6 +40,7 @@ impl Guest {
             "mkdir -p root/bin root/proc root/sys root/dev root/tmp root/etc; install init root
             cp -L '{parts}/busybox' '{parts}/stalltop' root/bin
             aarch64-linux-gnu-gcc -O2 -g -static -fomit-frame-pointer -pthread -DSTEPS=1000000 $SOURCES/tree.c -o root/bin/tree
+            aarch64-linux-gnu-gcc -O2 -static -pthread $SOURCES/transfers.c -o root/bin/transfers
             cd root; find . | cpio --quiet -o -H newc -R 0:0 >../initrd"
         ));
         let options = format!(
@@ -111,6 +112,26 @@ fn a_user_at_paranoid_3_gets_a_flame_from_ptrace() {
         (&3.into(), &"ptrace".into())
     );
     assert!(profile.number("/samples/whole_pct") >= 95.0 && profile.percent(&WHOLE) > 30.0, "{profile}");
+}
+
+#[test]
+fn a_user_who_may_not_sample_the_kernel_gets_the_cpu_clock() {
+    let script = "echo 2 >/proc/sys/kernel/perf_event_paranoid
+        su user -c 'stalltop record -o a.stall -- tree 4'; profile a.stall";
+    let Some(guest) = Guest::run(2, script) else { return };
+    let profile = guest.profile();
+    assert_eq!(profile.report["access"]["sampler"], "cpu-clock");
+    assert!(profile.number("/samples/whole_pct") >= 98.0 && profile.percent(&WHOLE) > 40.0, "{profile}");
+}
+
+#[test]
+fn no_system_call_returns_short_or_fails_under_ptrace() {
+    let script = "mkdir /dev/pts; mount -t devpts pts /dev/pts; ip link set lo up
+        show calls su user -c 'stalltop record -F 1000 -o a.stall -- transfers 0.1'; profile a.stall";
+    let Some(guest) = Guest::run(0, script) else { return };
+    assert!(guest.shown("calls").contains("all right") && !guest.shown("calls").contains("wrong"), "{}", guest.console);
+    let profile = guest.profile();
+    assert!(profile.report["access"]["sampler"] == "ptrace" && profile.seconds(&["main", "[kernel]"]) > 0.0, "{profile}");
 }
 
 #[test]

@@ -23,6 +23,7 @@ mod limits;
 mod load;
 mod loaded;
 mod names;
+mod pauses;
 mod record;
 mod runtimes;
 mod scenarios;

@@ -5,7 +5,10 @@ use std::net::TcpListener;
 use std::sync::mpsc;
 use std::{fs, thread};
 
-use crate::support::{Lab, Level, Profile, Terminal, tool};
+use crate::access::may_attach_with_ptrace;
+use crate::support::server::free_port;
+use crate::support::web::Nginx;
+use crate::support::{Lab, Level, Profile, Terminal, needs, tool};
 
 const BUILD: &str = "cc -O2 -g $SOURCES/inlined.c -o inlined";
 const SPLIT: &str = "objcopy --only-keep-debug inlined inlined.dbg; strip inlined";
@@ -183,4 +186,72 @@ fn the_screen_does_not_wait_for_debuginfod_and_a_download_is_kept() {
     drop(terminal);
     assert!(lab.spawn(command("record -o out.stall -- ./inlined 0.3")).finish().status.success());
     check_inlined(&lab.profile("out.stall"));
+}
+
+#[test]
+fn debuginfod_is_trusted_by_ssl_cert_file_and_its_failure_is_said() {
+    let (lab, port) = (Lab::new(Level::Own), free_port());
+    lab.shell(&format!(
+        "{BUILD} -Wl,--build-id=0xfeedface; {SPLIT}; install -D -m 644 inlined.dbg buildid/feedface/debuginfo; rm inlined.dbg"
+    ));
+    let Some(_nginx) = Nginx::start(&lab, &format!("server {{ listen 127.0.0.1:{port} ssl; root .; }}")) else {
+        return;
+    };
+    let record = |variables: &[(&str, &str)]| {
+        let mut command = lab.stalltop("record -o out.stall -F 499 -- ./inlined 0.3");
+        command.env("DEBUGINFOD_URLS", format!("https://user:swordfish@127.0.0.1:{port}"));
+        command.envs(variables.iter().copied());
+        lab.conclude(lab.spawn(command))
+    };
+    let notices = record(&[]).report["notices"].to_string();
+    assert!(notices.contains("SSL_CERT_FILE") && !notices.contains("swordfish"), "{notices}");
+    let profile = record(&[("SSL_CERT_FILE", "authority.pem")]);
+    check_inlined(&profile);
+    assert!(!profile.report["notices"].to_string().contains("debuginfod"), "{profile}");
+}
+
+#[test]
+fn a_process_whose_first_thread_has_ended_keeps_its_names_and_stacks() {
+    for (level, options) in [(Level::Own, ""), (Level::Own, "--sampler ptrace"), (Level::User, "")] {
+        let Some(lab) = Lab::with_perf(level).filter(|_| may_attach_with_ptrace(level)) else { continue };
+        lab.build("orphaned", &[]);
+        let profile = lab.observe("orphaned", options, 0.5);
+        let whole = profile.seconds(&["start_thread;work;crunch"]);
+        assert!(whole > profile.seconds(&[]) / 2.0, "{level:?} {options}: {profile}");
+        let waits = lab.output("export --format folded --mode offcpu out.stall");
+        assert!(waits.contains("start_thread;doze;"), "{level:?} {options}: {waits}");
+    }
+}
+
+#[test]
+fn code_that_a_program_moved_onto_anonymous_memory_keeps_its_names() {
+    let check = |how: &str, profile: Profile| {
+        let whole = profile.seconds(&["_start", "main;after_the_move"]);
+        assert!(whole > profile.seconds(&[]) / 2.0 && profile.seconds(&["[JIT]"]) == 0.0, "{how}: {profile}");
+    };
+    let Some(lab) = Lab::with_perf(Level::User) else { return };
+    for flags in ["-pie -fPIE", "-no-pie", "-static", "-Wl,-z,noseparate-code"] {
+        lab.build("moved", &[flags]);
+        check(&format!("{flags}, launched"), lab.record("-- ./moved 0.3"));
+        check(&format!("{flags}, ptrace"), lab.record("--sampler ptrace -- ./moved 0.5"));
+        check(&format!("{flags}, attached"), lab.observe("moved", "", 0.3));
+    }
+}
+
+#[test]
+fn a_32_bit_program_is_said_to_be_one_and_gets_no_false_stack() {
+    if !needs(cfg!(target_arch = "x86_64"), "x86-64") {
+        return;
+    }
+    let lab = Lab::new(Level::Own);
+    lab.shell("cc -m32 -O1 -nostdlib -static -fno-pie $SOURCES/narrow.c -o narrow");
+    if !needs(lab.command(lab.path("narrow"), "").status().is_ok(), "a kernel that runs 32-bit programs") {
+        return;
+    }
+    for sampler in ["auto", "ptrace"] {
+        let profile = lab.record(&format!("--sampler {sampler} -- ./narrow"));
+        let notices = profile.report["notices"].to_string();
+        assert!(notices.contains("narrow is a 32-bit program") && !notices.contains("ended"), "{profile}");
+        assert!(profile.percent(&["narrow;[cut]"]) > 50.0, "{profile}");
+    }
 }

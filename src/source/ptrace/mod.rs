@@ -193,9 +193,10 @@ impl Rounds {
             return self.collect(tid, pause, Duration::ZERO);
         }
         let stat = thread.look_for_pause(round).filter(|_| self.pauses.len() < MAX_PAUSES)?;
-        // Its stacks could not be unwound, nor its calls repaired, so it is never paused.
-        if process::is_32_bit(&stat) {
-            return Some(sample(pid, tid, thread.weigh(false)?, None));
+        // These have no stack that could be unwound, and what a pause did to them could not be repaired.
+        let in_kernel = process::is_io_worker(&stat);
+        if in_kernel || process::is_32_bit(&stat) {
+            return Some(Sample { in_kernel, ..sample(pid, tid, thread.weigh(false)?, None) });
         }
         let wanted_end = self.wishes.lock().stacks.get(&tid).map_or(0, |(range, _)| range.end);
         match self.pool.ask(Request { pid, tid, main_stack: stat.startstack, wanted_end }) {

@@ -176,7 +176,7 @@ impl Call {
 
     fn shape(&self) -> Option<Shape> {
         Some(match self.number {
-            libc::SYS_read | libc::SYS_write | libc::SYS_recvfrom | libc::SYS_sendto => {
+            libc::SYS_read | libc::SYS_write | libc::SYS_recvfrom | libc::SYS_sendto | libc::SYS_getdents64 => {
                 Shape::Bytes { length: 2, advancing: &[1] }
             }
             libc::SYS_pread64 | libc::SYS_pwrite64 => Shape::Bytes { length: 2, advancing: &[1, 3] },

@@ -1,0 +1,135 @@
+//! The ptrace sampler's pauses change nothing that the target can see, even when stalltop is killed.
+
+use std::os::unix::process::ExitStatusExt;
+use std::time::Duration;
+
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::access::may_attach_with_ptrace;
+use crate::support::{Lab, Level, Process, is_running, text, until};
+
+const SAMPLER: &str = "--sampler ptrace -F 1000";
+
+#[test]
+fn no_system_call_of_a_launched_command_returns_short_or_fails() {
+    let lab = Lab::new(Level::Locked);
+    lab.build("transfers", &[]);
+    let output = lab.run(&format!("record -o out.stall {SAMPLER} -- ./transfers 0.1"));
+    assert!(output.status.success() && text(&output.stdout) == "ready\nall right\n", "{output:?}");
+    let profile = lab.profile("out.stall");
+    assert!(profile.seconds(&["main", "[kernel]"]) > 0.0, "{profile}");
+}
+
+#[test]
+fn no_system_call_of_an_attached_process_returns_short_or_fails() {
+    if !may_attach_with_ptrace(Level::Own) {
+        return;
+    }
+    let lab = Lab::new(Level::Own);
+    lab.build("transfers", &[]);
+    let target = lab.start("transfers 0.1");
+    let recorder = lab.attach(&target, SAMPLER);
+    assert_eq!(text(&target.finish().stdout), "ready\nall right\n");
+    let profile = lab.conclude(recorder);
+    assert!(profile.seconds(&["main", "[kernel]"]) > 0.0, "{profile}");
+}
+
+#[test]
+fn dd_copies_every_byte() {
+    let lab = Lab::new(Level::Locked);
+    let profile = lab.record("-- dd if=/dev/urandom of=copy bs=4M count=25 status=none");
+    assert_eq!(lab.path("copy").metadata().unwrap().len(), 100 << 20, "{profile}");
+}
+
+/// The thread that traces `pid`, if one does.
+fn tracer(pid: u32) -> Option<Pid> {
+    Pid::from_raw(procfs::process::Process::new(pid as i32).ok()?.status().ok()?.tracerpid)
+}
+
+/// Waits for a tracer. In `transfers long`, that is nearly always one which is completing a call.
+fn await_tracer(pid: u32) -> Pid {
+    until(|| tracer(pid).ok_or("a tracer".into()))
+}
+
+fn await_release(pid: u32) {
+    until(|| tracer(pid).map_or(Ok(()), |tracer| Err(format!("the end of tracer {tracer}"))));
+}
+
+/// Whether `transfers long` completes the call that it is in and the next one, rather than ending.
+fn goes_on(target: &Process) -> bool {
+    let lines = target.output().lines().count();
+    until(|| match target.output().lines().count() {
+        now if now >= lines + 2 => Ok(true),
+        _ if !is_running(target.id()) => Ok(false),
+        _ => Err("two more calls".into()),
+    })
+}
+
+#[test]
+fn a_call_is_completed_after_kill_9_and_its_thread_is_let_go() {
+    if !may_attach_with_ptrace(Level::Own) {
+        return;
+    }
+    let lab = Lab::new(Level::Own);
+    lab.build("transfers", &[]);
+    let target = lab.start("transfers 600 long");
+    for _ in 0..3 {
+        let recorder = lab.attach(&target, SAMPLER);
+        await_tracer(target.id());
+        recorder.signal(Signal::KILL);
+        recorder.finish();
+        assert!(goes_on(&target), "{}", target.output());
+        await_release(target.id());
+    }
+}
+
+#[test]
+fn kill_9_at_any_moment_leaves_a_stream_whole() {
+    if !may_attach_with_ptrace(Level::Own) {
+        return;
+    }
+    let lab = Lab::new(Level::Own);
+    lab.build("transfers", &[]);
+    let target = lab.start("transfers 600 writev");
+    for round in 0..20 {
+        let recorder = lab.attach(&target, SAMPLER);
+        // This picks the moment, and waits for nothing.
+        std::thread::sleep(Duration::from_micros(round * 7919 % 60_000));
+        recorder.signal(Signal::KILL);
+        recorder.finish();
+        await_release(target.id());
+    }
+    assert!(is_running(target.id()), "{}", target.output());
+    target.works(0.05);
+    assert_eq!(target.output(), "ready\n");
+}
+
+#[test]
+fn a_target_whose_tracer_is_killed_in_a_call_never_sees_the_short_result() {
+    if !may_attach_with_ptrace(Level::Own) {
+        return;
+    }
+    let lab = Lab::new(Level::Own);
+    lab.build("transfers", &[]);
+    let target = lab.start("transfers 600 long");
+    let _recorder = lab.attach(&target, SAMPLER);
+    kill_process(await_tracer(target.id()), Signal::KILL).unwrap();
+    // It goes on only if the call ended just before its tracer did.
+    if !goes_on(&target) {
+        let output = target.finish();
+        assert_eq!(output.status.signal(), Some(libc::SIGKILL), "{output:?}");
+    }
+}
+
+#[test]
+fn a_launched_command_ends_after_kill_9_without_seeing_a_short_result() {
+    let lab = Lab::new(Level::Locked);
+    lab.build("transfers", &[]);
+    let mut recorder = lab.spawn(lab.stalltop(&format!("record -o out.stall {SAMPLER} -- ./transfers 600 long")));
+    let command = recorder.recorded_pid();
+    await_tracer(command);
+    recorder.signal(Signal::KILL);
+    let output = recorder.finish();
+    assert!(!text(&output.stdout).contains("wrong"), "{output:?}");
+    until(|| (!is_running(command)).then_some(()).ok_or("the command's end".into()));
+}
