@@ -57,9 +57,7 @@ impl Unnamed {
                 "the callers above were found apart from the sample, by frame pointers or in memory"
             }
             Self::Marker(Marker::Kernel) => "kernel frames cannot be sampled at this level of access",
-            Self::Marker(Marker::Unsampled) => {
-                "the kernel counted this CPU time, but no sample covers it"
-            }
+            Self::Marker(Marker::Unsampled) => "the kernel counted this CPU time, but no sample covers it",
             Self::Marker(Marker::Other) => "rare stacks of a long recording were folded together",
             Self::Marker(Marker::Wait(reason)) => reason.meaning(),
         }

@@ -76,7 +76,8 @@ fn a_large_frame_above_a_changing_recursion_is_whole_under_ptrace_and_stitched_u
 
 #[test]
 fn code_with_only_a_debug_frame_is_whole() {
-    let split = "objcopy --only-keep-debug tree tree.dbg; strip tree; objcopy --add-gnu-debuglink=tree.dbg tree";
+    let split =
+        "objcopy --only-keep-debug tree tree.dbg; strip tree; objcopy --add-gnu-debuglink=tree.dbg tree";
     for afterwards in ["true", "objcopy --compress-debug-sections=zlib tree", split] {
         let lab = Lab::new(Level::Own);
         lab.build("tree", &["-g -fno-asynchronous-unwind-tables -fno-unwind-tables"]);
@@ -97,7 +98,10 @@ fn a_stripped_position_independent_go_program_is_whole() {
     ));
     let profile = lab.record("-- ./pie");
     let whole = profile.seconds(&["runtime.goexit;runtime.main;main.main;main.work"]);
-    assert!(whole > profile.seconds(&[]) / 2.0 && profile.seconds(&["[cut]", "main.work"]) == 0.0, "{profile}");
+    assert!(
+        whole > profile.seconds(&[]) / 2.0 && profile.seconds(&["[cut]", "main.work"]) == 0.0,
+        "{profile}"
+    );
 }
 
 #[test]

@@ -129,9 +129,16 @@ fn no_system_call_returns_short_or_fails_under_ptrace() {
     let script = "mkdir /dev/pts; mount -t devpts pts /dev/pts; ip link set lo up
         show calls su user -c 'stalltop record -F 1000 -o a.stall -- transfers 0.1'; profile a.stall";
     let Some(guest) = Guest::run(0, script) else { return };
-    assert!(guest.shown("calls").contains("all right") && !guest.shown("calls").contains("wrong"), "{}", guest.console);
+    assert!(
+        guest.shown("calls").contains("all right") && !guest.shown("calls").contains("wrong"),
+        "{}",
+        guest.console
+    );
     let profile = guest.profile();
-    assert!(profile.report["access"]["sampler"] == "ptrace" && profile.seconds(&["main", "[kernel]"]) > 0.0, "{profile}");
+    assert!(
+        profile.report["access"]["sampler"] == "ptrace" && profile.seconds(&["main", "[kernel]"]) > 0.0,
+        "{profile}"
+    );
 }
 
 #[test]

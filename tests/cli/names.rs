@@ -194,7 +194,8 @@ fn debuginfod_is_trusted_by_ssl_cert_file_and_its_failure_is_said() {
     lab.shell(&format!(
         "{BUILD} -Wl,--build-id=0xfeedface; {SPLIT}; install -D -m 644 inlined.dbg buildid/feedface/debuginfo; rm inlined.dbg"
     ));
-    let Some(_nginx) = Nginx::start(&lab, &format!("server {{ listen 127.0.0.1:{port} ssl; root .; }}")) else {
+    let Some(_nginx) = Nginx::start(&lab, &format!("server {{ listen 127.0.0.1:{port} ssl; root .; }}"))
+    else {
         return;
     };
     let record = |variables: &[(&str, &str)]| {

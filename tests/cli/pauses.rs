@@ -41,6 +41,19 @@ fn dd_copies_every_byte() {
     assert_eq!(lab.path("copy").metadata().unwrap().len(), 100 << 20, "{profile}");
 }
 
+#[test]
+fn a_childs_end_during_a_pause_interrupts_no_other_thread() {
+    let lab = Lab::new(Level::Locked);
+    lab.build("bystander", &[]);
+    let exposed = lab.record(&format!("{SAMPLER} -- ./bystander epoll"));
+    assert!(
+        exposed.report["notices"].to_string().contains("child processes was not always paused"),
+        "{exposed}"
+    );
+    let safe = lab.record(&format!("{SAMPLER} -- ./bystander poll"));
+    assert!(safe.seconds(&["main;work"]) > safe.seconds(&["[cut]"]), "{safe}");
+}
+
 /// The thread that traces `pid`, if one does.
 fn tracer(pid: u32) -> Option<Pid> {
     Pid::from_raw(procfs::process::Process::new(pid as i32).ok()?.status().ok()?.tracerpid)
@@ -125,7 +138,8 @@ fn a_target_whose_tracer_is_killed_in_a_call_never_sees_the_short_result() {
 fn a_launched_command_ends_after_kill_9_without_seeing_a_short_result() {
     let lab = Lab::new(Level::Locked);
     lab.build("transfers", &[]);
-    let mut recorder = lab.spawn(lab.stalltop(&format!("record -o out.stall {SAMPLER} -- ./transfers 600 long")));
+    let mut recorder =
+        lab.spawn(lab.stalltop(&format!("record -o out.stall {SAMPLER} -- ./transfers 600 long")));
     let command = recorder.recorded_pid();
     await_tracer(command);
     recorder.signal(Signal::KILL);

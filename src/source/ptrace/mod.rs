@@ -4,6 +4,7 @@
 //! is caught rarely is still as wide as it should be. The pauses themselves are made by a `pool` of
 //! `tracer`s, which also `repair` any system call that a pause has interrupted.
 
+mod bystanders;
 mod descriptor;
 mod messages;
 mod pool;
@@ -27,7 +28,7 @@ use self::thread::Thread;
 use super::maps::Maps;
 use super::schedstat::Schedstat;
 use super::{now, sysctl};
-use crate::model::{Event, EventKind, Nanos, Pid, Sample, Tid, Weight, Wishes};
+use crate::model::{Event, EventKind, Nanos, Pid, Sample, Text, Tid, Weight, Wishes};
 use crate::sys::{self, clock, ptrace, users};
 use crate::target::process;
 
@@ -39,6 +40,7 @@ const MAX_PAUSES: usize = 128;
 const REPLY_TIMEOUT: Duration = Duration::from_millis(10);
 /// After a round, sleep at least this many times the CPU time that it took.
 const REST: u32 = 20;
+const LEFT_ALONE: &str = "a thread with child processes was not always paused, because a child's end could then have interrupted another thread's system call; that CPU time is under [cut]";
 
 /// Why `pid` cannot be traced, if it cannot. Finding out does not disturb it.
 pub fn refusal(pid: Pid) -> Option<String> {
@@ -89,7 +91,7 @@ impl PtraceSampler {
             threads: FxHashMap::default(),
             pauses: FxHashMap::default(),
             pool: Pool::start(launched.is_some())?,
-            failure: None,
+            notice: None,
             maps: Maps::default(),
             wishes,
         };
@@ -126,8 +128,8 @@ struct Rounds {
     /// These are dropped before the pool, which waits for its tracers to end.
     pauses: FxHashMap<Tid, Pause>,
     pool: Pool,
-    /// Why there was no tracer for a thread, until that has been reported.
-    failure: Option<io::Error>,
+    /// Why a thread has gone without a stack in this round.
+    notice: Option<Text>,
     maps: Maps,
     wishes: Wishes,
 }
@@ -154,12 +156,8 @@ impl Rounds {
                     false => mailbox.lost += 1,
                 }
             }
-            if let Some((error, mailbox)) = self.failure.take().zip(shared.upgrade()) {
-                let notice = format!(
-                    "some samples are missing: no tracer could be started ({})",
-                    sys::describe(&error)
-                );
-                lock(&mailbox).events.push(EventKind::Notice(notice.into()).at(now()));
+            if let Some((notice, mailbox)) = self.notice.take().zip(shared.upgrade()) {
+                lock(&mailbox).events.push(EventKind::Notice(notice).at(now()));
             }
             let until_next = super::beat(period).saturating_sub((now() - started).into());
             std::thread::sleep(until_next.max((self.cpu_time() - cpu) * REST));
@@ -198,11 +196,17 @@ impl Rounds {
         if in_kernel || process::is_32_bit(&stat) {
             return Some(Sample { in_kernel, ..sample(pid, tid, thread.weigh(false)?, None) });
         }
+        if thread.is_parent(&stat) && bystanders::is_any_exposed(pid, tid) {
+            self.notice = Some(LEFT_ALONE.into());
+            return Some(sample(pid, tid, thread.weigh(false)?, None));
+        }
         let wanted_end = self.wishes.lock().stacks.get(&tid).map_or(0, |(range, _)| range.end);
         match self.pool.ask(Request { pid, tid, main_stack: stat.startstack, wanted_end }) {
             Ok(tracer) => self.collect(tid, Pause { tracer, snapshot: None }, REPLY_TIMEOUT),
             Err(error) => {
-                self.failure = Some(error);
+                let cause = sys::describe(&error);
+                self.notice =
+                    Some(format!("some samples are missing: no tracer could be started ({cause})").into());
                 None
             }
         }

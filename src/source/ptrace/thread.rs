@@ -2,7 +2,9 @@
 
 use procfs::process::Stat;
 
+use super::bystanders;
 use crate::model::{Nanos, Pid, Tid};
+use crate::source::now;
 use crate::source::poller::tick_times;
 use crate::source::schedstat::Schedstat;
 use crate::target::process;
@@ -12,6 +14,8 @@ const MAX_UNCLAIMED: Nanos = Nanos::millis(200);
 const MAX_IDLE_STRIDE: u64 = 20;
 /// After so many samples in a row have made a call start over, the thread is left alone until it has run in user mode.
 const MAX_RESTARTS: u32 = 2;
+/// A thread that had a child this recently may well start another during a pause.
+const PARENT_MEMORY: Nanos = Nanos::SECOND;
 /// It is being killed by a signal. A stop would cut its core dump short.
 const PF_SIGNALED: u32 = 0x400;
 
@@ -33,6 +37,8 @@ pub struct Thread {
     /// Its user time at the last look, and the samples in a row that have made a call start over since that changed.
     user_ticks: u64,
     restarts: u32,
+    /// When it was last seen with a child whose end it does not handle.
+    had_child: Option<Nanos>,
 }
 
 impl Thread {
@@ -50,6 +56,7 @@ impl Thread {
             asleep_after: None,
             user_ticks: 0,
             restarts: 0,
+            had_child: None,
         };
         thread.sampled = thread.progress().map_or(Nanos::ZERO, |(cpu, _)| cpu);
         thread
@@ -100,6 +107,14 @@ impl Thread {
         let has_only_woken = turns.is_some() && turns == self.asleep_after;
         let is_ending = process::is_ending(&stat) || stat.flags & PF_SIGNALED != 0;
         (!has_only_woken && !is_ending && self.restarts < MAX_RESTARTS).then_some(stat)
+    }
+
+    /// Whether it has a child whose end it does not handle, or has just had one.
+    pub fn is_parent(&mut self, stat: &Stat) -> bool {
+        if bystanders::has_unheeded_child(self.pid, self.tid, stat) {
+            self.had_child = Some(now());
+        }
+        self.had_child.is_some_and(|seen| now() - seen < PARENT_MEMORY)
     }
 
     pub fn was_paused(&mut self, is_restarted: bool) {

@@ -176,9 +176,11 @@ impl Call {
 
     fn shape(&self) -> Option<Shape> {
         Some(match self.number {
-            libc::SYS_read | libc::SYS_write | libc::SYS_recvfrom | libc::SYS_sendto | libc::SYS_getdents64 => {
-                Shape::Bytes { length: 2, advancing: &[1] }
-            }
+            libc::SYS_read
+            | libc::SYS_write
+            | libc::SYS_recvfrom
+            | libc::SYS_sendto
+            | libc::SYS_getdents64 => Shape::Bytes { length: 2, advancing: &[1] },
             libc::SYS_pread64 | libc::SYS_pwrite64 => Shape::Bytes { length: 2, advancing: &[1, 3] },
             libc::SYS_getrandom => Shape::Bytes { length: 1, advancing: &[0] },
             // The kernel has moved the positions of these itself.

@@ -1,0 +1,63 @@
+//! Finds out whether pausing one thread could interrupt a system call of another.
+//!
+//! The kernel drops a SIGCHLD that has no handler, unless the child's parent is traced. While that thread is
+//! paused, the signal goes to another thread of its process instead. That one is not traced, so a call which
+//! it cuts short there cannot be repaired.
+
+use procfs::process::Stat;
+
+use super::descriptor::{Descriptor, Kind};
+use super::signals::bit;
+use crate::model::{Pid, Tid};
+use crate::target::process;
+
+/// Waits that the kernel resumes, with the time that they have left, after a signal without a handler.
+const RESUMED: &[libc::c_long] = &[
+    libc::SYS_futex,
+    libc::SYS_ppoll,
+    libc::SYS_pselect6,
+    libc::SYS_nanosleep,
+    libc::SYS_clock_nanosleep,
+    libc::SYS_wait4,
+    libc::SYS_waitid,
+    libc::SYS_rt_sigsuspend,
+    libc::SYS_restart_syscall,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_poll,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_select,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_pause,
+];
+
+/// Whether the thread has a child whose end would signal another thread during a pause, and none without one.
+pub fn has_unheeded_child(pid: Pid, tid: Tid, stat: &Stat) -> bool {
+    stat.num_threads > 1
+        && (stat.sigcatch | stat.blocked) & bit(libc::SIGCHLD) == 0
+        && process::read(&process::thread_file(pid, tid, "children"))
+            .is_ok_and(|children| !children.is_empty())
+}
+
+/// Whether a thread other than `paused` is running, or is in a call that a signal could cut short.
+pub fn is_any_exposed(pid: Pid, paused: Tid) -> bool {
+    process::threads(pid).any(|tid| tid != paused && !is_in_resumed_wait(pid, tid) && takes_signal(pid, tid))
+}
+
+fn is_in_resumed_wait(pid: Pid, tid: Tid) -> bool {
+    let line = process::read(&process::thread_file(pid, tid, "syscall")).unwrap_or_default();
+    let line = String::from_utf8_lossy(&line);
+    let mut words = line.split(' ');
+    let Some(number) = words.next().and_then(|word| word.parse().ok()) else { return false };
+    let first_argument = words.next().and_then(|word| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok());
+    // A socket may have a timeout, which turns the signal into EINTR.
+    let reads_patiently = |argument| {
+        Descriptor::of(tid.0, argument)
+            .is_some_and(|input| !matches!(input.kind, Kind::Socket | Kind::Endless))
+    };
+    RESUMED.contains(&number) || number == libc::SYS_read && first_argument.is_some_and(reads_patiently)
+}
+
+fn takes_signal(pid: Pid, tid: Tid) -> bool {
+    process::thread_stat(pid, tid)
+        .is_ok_and(|stat| !process::is_ending(&stat) && stat.blocked & bit(libc::SIGCHLD) == 0)
+}
