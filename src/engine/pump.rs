@@ -178,7 +178,8 @@ impl Pump {
         }
         if let Some(traffic) = &mut self.traffic {
             // The requests that are still in flight are the slowest, and must not be missing from the tail.
-            if end.is_some() && !self.hurried {
+            let is_gone = self.launched.is_none() && self.watch.all_ended();
+            if (end.is_some() || is_gone) && !self.hurried {
                 traffic.load.finish(|| match end {
                     Some(End::Duration) => {
                         matches!(self.commands.try_recv(), Ok(Command::Finish | Command::Stop))

@@ -13,6 +13,8 @@ const SERVER_PATIENCE: Nanos = Nanos::millis(5000);
 const LOOK_PERIOD: Nanos = Nanos::millis(1900);
 /// Requests that are quicker than this wait for nothing worth finding.
 const SLOW: Nanos = Nanos::millis(1);
+/// The kernel times a connection's idleness in ticks, and the look itself takes time.
+const IDLE_MARGIN: Nanos = Nanos::millis(50);
 
 pub struct Traffic {
     pub load: Arc<Load>,
@@ -31,7 +33,10 @@ impl Traffic {
             && requests.is_held_back()
             && requests.service_time().percentile(50.0) > Some(SLOW)
         {
-            (requests.backends, self.next_look) = (backends(&watch.processes()), time + LOOK_PERIOD);
+            // A connection that has carried nothing for longer than any request took is not what they wait for.
+            let longest = requests.service_time().percentile(100.0).unwrap_or_default();
+            requests.backends = backends(&watch.processes(), longest + IDLE_MARGIN);
+            self.next_look = time + LOOK_PERIOD;
         }
         events.push(EventKind::Requests(requests.into()).at(time));
         let notice = match self.load.phase() {

@@ -55,6 +55,18 @@ struct Pending {
     sent: Option<Nanos>,
 }
 
+impl Pending {
+    fn record_wait(self, now: Nanos, requests: &mut Requests) {
+        // A request may leave a little before it is due.
+        if let Some(start) = self.due.into_iter().chain(self.sent).min() {
+            requests.latency.record(now - start);
+        }
+        if let (Some(_), Some(sent)) = (self.due, self.sent) {
+            requests.service.record(now - sent);
+        }
+    }
+}
+
 #[derive(Default)]
 pub struct Book {
     schedule: Option<Schedule>,
@@ -64,7 +76,7 @@ pub struct Book {
     /// Few enough to search, and no text is made for each request.
     statuses: Vec<(Status, u64)>,
     pending: FxHashMap<LaneId, Pending>,
-    is_closed: bool,
+
     pub in_flight: u64,
     /// When that last changed.
     changed: Nanos,
@@ -106,9 +118,6 @@ impl Book {
 
     /// A request that was recalled is not counted a second time.
     pub fn send(&mut self, lane: LaneId, due: Option<Nanos>, now: Nanos) {
-        if self.is_closed {
-            return;
-        }
         self.fly(now, 1);
         if self.pending.insert(lane, Pending { due, sent: Some(now) }).is_none() {
             self.page.sent += 1;
@@ -154,26 +163,18 @@ impl Book {
         }
     }
 
-    /// Abandons every request that has not ended, and ignores what becomes of them.
-    pub fn close(&mut self, now: Nanos) {
-        self.is_closed = true;
-        for pending in std::mem::take(&mut self.pending).into_values() {
-            self.count_wait(pending, now);
+    fn count_wait(&mut self, pending: Pending, now: Nanos) {
+        pending.record_wait(now, &mut self.page);
+        match pending.sent {
+            Some(_) => self.fly(now, -1),
+            None => self.page.sent = self.page.sent.saturating_sub(1),
         }
     }
 
-    fn count_wait(&mut self, Pending { due, sent }: Pending, now: Nanos) {
-        let Some(sent) = sent else {
-            self.page.sent = self.page.sent.saturating_sub(1);
-            if let Some(due) = due {
-                self.page.latency.record(now - due);
-            }
-            return;
-        };
-        self.fly(now, -1);
-        self.page.latency.record(now - due.map_or(sent, |due| due.min(sent)));
-        if due.is_some() {
-            self.page.service.record(now - sent);
+    /// Records how long each request that has not ended has waited so far. They stay in the book.
+    pub fn record_pending(&self, now: Nanos, requests: &mut Requests) {
+        for pending in self.pending.values() {
+            pending.record_wait(now, requests);
         }
     }
 
@@ -257,16 +258,19 @@ mod tests {
     }
 
     #[test]
-    fn requests_that_are_not_waited_for_count_once_with_the_time_that_they_had_waited() {
+    fn requests_that_have_not_ended_show_their_wait_and_can_still_end() {
         let (mut book, recalled) = (Book::default(), LaneId(2));
         book.send(LANE, Some(Nanos(10)), Nanos(20));
         book.send(recalled, Some(Nanos(30)), Nanos(40));
         book.recall(recalled, Nanos(50));
-        book.close(Nanos(100));
+        let mut waiting = Requests::default();
+        book.record_pending(Nanos(100), &mut waiting);
+        assert_eq!(Vec::from_iter(waiting.latency.buckets()), [(Nanos(70), 1), (Nanos(90), 1)]);
+        book.abandon(recalled, Nanos(105));
         book.end(LANE, OK, Nanos(110));
         let total = book.turn_page(Nanos(120));
-        assert_eq!(Vec::from_iter(total.latency.buckets()), [(Nanos(70), 1), (Nanos(90), 1)]);
-        assert_eq!((total.sent, total.completed(), total.error_count(), book.in_flight), (1, 0, 0, 0));
+        assert_eq!(Vec::from_iter(total.latency.buckets()), [(Nanos(75), 1), (Nanos(100), 1)]);
+        assert_eq!((total.sent, total.completed(), total.error_count(), book.in_flight), (1, 1, 0, 0));
     }
 
     #[test]

@@ -38,9 +38,7 @@ impl Endpoint {
             |why: &str| anyhow!("cannot load {shown}: {why}; give a URL such as http://127.0.0.1:8080/");
         if ["unix:", "http+unix:", "https+unix:", "http://unix:/"].iter().any(|start| url.starts_with(start))
         {
-            bail!(
-                "cannot load {shown}: a URL cannot name a Unix socket; give --unix-socket PATH http://localhost/"
-            );
+            bail!("cannot load a Unix socket by URL; give --unix-socket PATH http://localhost/");
         }
         let uri: Uri = url.parse().map_err(|_| refuse("it is not a URL"))?;
         let (Some(scheme @ ("http" | "https")), Some(authority)) = (uri.scheme_str(), uri.authority()) else {

@@ -109,8 +109,8 @@ impl Lane {
     }
 
     /// Once the next request has left, a second reply to the last one cannot be told from its answer, nor
-    /// a close without notice from a crash. So a lane waits after its first answer, and after each later
-    /// one for as long as the server does either.
+    /// a close without notice from a crash. So a lane waits after its first answer and after the first
+    /// that follows a fault, and after each later one for as long as the server does either.
     async fn listen(&mut self, service_time: Nanos) {
         if let Some(Sender::Http1(client)) = &mut self.sender {
             let length = (Duration::from(service_time) / 4).clamp(LISTEN_AT_LEAST, LISTEN_AT_MOST);
@@ -147,6 +147,7 @@ impl Lane {
         lock(&self.worker.book).lose(self.id, fault.kind(), now());
         if !matches!(fault, Fault::Reset | Fault::Refused) {
             self.sender = None;
+            self.is_wary = true;
         }
         // A server that drops every connection is not hammered. `Worker::open` waits for one that turns it away.
         let was_answered = std::mem::take(&mut self.was_answered);

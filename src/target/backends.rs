@@ -6,13 +6,15 @@ use procfs::net::TcpState;
 use procfs::process::{FDTarget, Process};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::model::{Pid, Text};
+use super::sock_diag;
+use crate::model::{Nanos, Pid, Text};
 
 /// Looking at more would hold up the rings.
 const MAX_DESCRIPTORS: usize = 2000;
 
-/// Each process with each address that it is connected to. All are taken to share the first one's network.
-pub fn backends(pids: &[Pid]) -> BTreeSet<(Pid, Text)> {
+/// Each process with each address that it is connected to, but for connections that are known to have sent
+/// nothing within `recently`. All are taken to share the first one's network.
+pub fn backends(pids: &[Pid], recently: Nanos) -> BTreeSet<(Pid, Text)> {
     let processes = || pids.iter().filter_map(|&pid| Some((pid, Process::new(pid.0).ok()?)));
     let descriptors = processes()
         .flat_map(|(pid, process)| process.fd().into_iter().flatten().flatten().map(move |open| (pid, open)));
@@ -36,6 +38,8 @@ pub fn backends(pids: &[Pid]) -> BTreeSet<(Pid, Text)> {
         .filter(|socket| {
             socket.state == TcpState::Established && !listening.contains(&socket.local_address.port())
         })
+        .filter(|socket| owners.contains_key(&socket.inode))
+        .filter(|socket| sock_diag::time_since_send(socket).is_none_or(|idle| idle <= recently))
         .filter_map(|socket| Some((*owners.get(&socket.inode)?, socket.remote_address.to_string().into())))
         .collect()
 }

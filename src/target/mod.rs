@@ -13,6 +13,7 @@ mod output;
 pub mod process;
 pub mod redact;
 mod runtime;
+mod sock_diag;
 mod sockets;
 mod supervisor;
 

@@ -6,7 +6,7 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::bad_input::refuses;
-use crate::support::server::{free_port, nginx_with};
+use crate::support::server::{free_port, listening, nginx_with};
 use crate::support::web::Mock;
 use crate::support::{Lab, Level, Terminal, text, works};
 
@@ -57,7 +57,8 @@ fn requests_that_were_never_sent_count_with_their_wait() {
     let options = "-d 1 -c 1 --rate 1000 --timeout 60";
     let profile = lab.record(&format!("{options} --load {} -p {}", mock.url, mock.process.id()));
     assert_eq!(profile.report["load"]["requests"], mock.stop());
-    assert!(profile.number("/latency/request/count") >= 1000.0, "{}", profile.report);
+    let due = profile.number("/load/duration_s") * 1000.0;
+    assert!(profile.number("/latency/request/count") >= due.floor(), "{}", profile.report);
     assert!(lab.output("report out.stall").contains("due but never sent (latency counts their wait)"));
 }
 
@@ -85,10 +86,11 @@ fn a_scenario_loads_a_unix_socket_and_counts_the_requests_that_were_never_sent()
     );
     fs::write(lab.path("shop.toml"), scenario).unwrap();
     lab.output("bench shop.toml -o results");
-    lab.shell("cp results/default/run-1/summary.json .");
-    let summary: Value = serde_json::from_slice(&fs::read(lab.path("summary.json")).unwrap()).unwrap();
+    lab.shell("cp results/*/run-1/run.json .");
+    let summary: Value = serde_json::from_slice(&fs::read(lab.path("run.json")).unwrap()).unwrap();
     let load = &summary["load"];
-    assert!(load["errors"] == 0 && load["latency"]["count"].as_u64() >= Some(1000), "{load}");
+    let due = (load["duration_s"].as_f64().unwrap() * 1000.0) as u64;
+    assert!(load["errors"] == 0 && load["latency"]["count"].as_u64() >= Some(due), "{load}");
     assert!((1..500).contains(&load["requests"].as_u64().unwrap()), "{load}");
 }
 
@@ -139,6 +141,36 @@ fn a_server_that_waits_for_its_backend_is_told_from_one_that_only_waits() {
     assert!(message.contains(&format!("127.0.0.1:{}", backend.port())), "{message}");
     let report = lab.record(&format!("-d 1 -c 4 --load {} -p {}", backend.url, backend.process.id())).report;
     assert_eq!(finding(&report, "backend-saturated"), None);
+}
+
+#[test]
+fn an_idle_connection_is_not_named_as_a_backend() {
+    let lab = Lab::new(Level::Own);
+    let (database, port) = (Mock::start(&lab, ""), free_port());
+    let stalltop = lab.stalltop("").get_program().display().to_string();
+    let server = format!(
+        "bash -c 'exec 3<>/dev/tcp/127.0.0.1/{}; exec {stalltop} mock --listen {port} --think-time 20ms'",
+        database.port()
+    );
+    let server = listening(lab.spawn(lab.line(&server)), port);
+    let profile =
+        lab.record(&format!("--warmup 1 -d 1 -c 4 --load http://127.0.0.1:{port}/ -p {}", server.id()));
+    assert!(profile.number("/load/requests") > 0.0);
+    assert_eq!(finding(&profile.report, "backend-saturated"), None);
+}
+
+#[test]
+fn a_stall_that_ends_with_the_attached_server_stays_in_the_tail() {
+    let lab = Lab::new(Level::Own);
+    let port = free_port();
+    let stalltop = lab.stalltop("").get_program().display().to_string();
+    let server = format!("timeout 3 {stalltop} mock --listen {port} --think-time 1m");
+    let server = listening(lab.spawn(lab.line(&server)), port);
+    let options = "-c 1 --rate 1000 --timeout 60";
+    let profile = lab.record(&format!("{options} --load http://127.0.0.1:{port}/ -p {}", server.id()));
+    // The one request that was sent ends as an error.
+    let due = profile.number("/load/duration_s") * 1000.0;
+    assert!(due > 0.0 && profile.number("/latency/request/count") >= due * 0.9, "{}", profile.report);
 }
 
 #[test]

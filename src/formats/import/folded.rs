@@ -1,8 +1,10 @@
 //! Folded stacks: `outer;inner COUNT`, or with two counts as `difffolded` writes them.
 
 use std::io::BufRead;
+use std::sync::LazyLock;
 
 use anyhow::Result;
+use regex_lite::Regex;
 use rustc_hash::FxHashMap;
 
 use super::builder::{Import, Sample};
@@ -37,13 +39,21 @@ fn has_two_counts(lines: &[&str]) -> bool {
     lines.len() > 1 && lines.iter().all(has_two)
 }
 
-/// A line of a log has quoted text or a time of day where a stack has the name of a thread or a function.
-fn is_from_log(root: &str) -> bool {
-    let is_clock = |word: &str| {
-        let parts = Vec::from_iter(word.split(':'));
-        parts.len() > 2 && parts[1].len() == 2 && parts[1].bytes().all(|byte| byte.is_ascii_digit())
-    };
-    root.contains("\" ") || root.split_whitespace().any(is_clock)
+/// A line of a log or a table has a date or a time of day where a stack has the name of a thread or a function.
+fn is_dated(root: &str) -> bool {
+    static DATE_OR_CLOCK: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r"^\[?\d{4}-\d\d-\d\d|(^|[ \[]|\d[T:])\d\d:\d\d:\d\d")
+            .expect("the pattern is a tested constant")
+    });
+    // py-spy puts a command line there, which may hold anything.
+    !root.starts_with("process ") && DATE_OR_CLOCK.is_match(root)
+}
+
+/// Sentences and source code have several words before a semicolon, and a space after each.
+fn is_prose(stack: &str) -> bool {
+    let mut parts = stack.split(';');
+    let has_words = parts.next().is_some_and(|root| root.contains(' ') && !root.ends_with([' ', ')']));
+    has_words && parts.all(|part| part.is_empty() || part.starts_with(' '))
 }
 
 /// Whether a stack of one frame is the name of a function or a thread, and not a sentence or a table's row.
@@ -53,12 +63,13 @@ fn is_lone_frame(name: &str) -> bool {
     words[0].contains(|letter: char| letter.is_alphabetic() || letter == '_')
         && !name.ends_with([':', '=', ','])
         && !name.contains('\t')
+        && !name.contains("=\"")
         && !words.contains(&"")
         && (words.len() <= 2 || has_signature)
 }
 
-/// Much text has lines that end in a number. So at least half of the lines must be stacks, and all of them
-/// if no stack has a second frame.
+/// Much text has lines that end in a number. So at least half of the lines must be stacks, and nearly all
+/// of them if no stack has a second frame.
 pub fn is_one(head: &str) -> bool {
     let lines = content_lines(head);
     let counts = if has_two_counts(&lines) { 2 } else { 1 };
@@ -69,13 +80,13 @@ pub fn is_one(head: &str) -> bool {
     let stacks = Vec::from_iter(lines.iter().copied().filter_map(stack_of));
     let roots = Vec::from_iter(stacks.iter().filter_map(|stack| Some(stack.split_once(';')?.0)));
     let is_stack = |stack: &str| match stack.split_once(';') {
-        Some((root, _)) => !is_from_log(root) && stack.contains(char::is_alphabetic),
+        Some((root, _)) => !is_dated(root) && !is_prose(stack) && stack.contains(char::is_alphabetic),
         // py-spy writes a count alone for samples that had no stack.
         None if stack.is_empty() => !roots.is_empty(),
-        None => roots.contains(&stack) || is_lone_frame(stack) && !is_from_log(stack),
+        None => roots.contains(&stack) || is_lone_frame(stack) && !is_dated(stack),
     };
     let good = stacks.iter().filter(|stack| is_stack(stack)).count();
-    if roots.is_empty() { good == lines.len() } else { good * 2 >= lines.len() }
+    if roots.is_empty() { good * 10 >= lines.len() * 9 } else { good * 2 >= lines.len() }
 }
 
 #[derive(Default)]

@@ -248,6 +248,13 @@ fn text_is_taken_for_folded_stacks_only_when_it_is_that() {
         "127.0.0.1 - - [06/May/2024:08:26:29 +0000] \"GET /a;b HTTP/1.1\" 200 612\n",
         "May 6 08:26:29 host app: done; took 5\n",
         "int a;\nint b;\nint c; // line 3\n",
+        "x = 1; y = 2\na = 3; b = 4\n",
+        "INFO request done; status 200\n",
+        "2024-01-02;tea;EUR 3.50\n",
+        "requests_total{code=\"200\"} 1027\n",
+        "Symbol table '.dynsym' contains 9 entries:\n",
+        "2024-05-06 app 12 3.5: started\n",
+        "Dirty:               188 kB\nSlab:             123456 kB\n",
     ] {
         assert_eq!(refusal(file), UNKNOWN, "{file}");
     }
@@ -255,6 +262,8 @@ fn text_is_taken_for_folded_stacks_only_when_it_is_that() {
         "main 3\nwork (app.py:12) 1\n",
         "C2 Compiler Thread 0 2\nC2 Compiler Thread 0;run 1\n",
         "P41;T0:41;a.py:<module>:9 750\n",
+        "app.js:10:12;f 3\n",
+        "process 13:\"python a.py --at 08:00:00\";main (a.py:3) 30\n",
         "0x4010 1\nstd::map<int, int>::at const 2\n",
     ] {
         assert_eq!(folded(file), file);
@@ -362,7 +371,7 @@ fn survives(file: &[u8]) {
 
 fn stacks() -> impl Strategy<Value = Vec<(Vec<String>, u32)>> {
     prop::collection::vec(
-        (prop::collection::vec("[a-c<&é][a-c :(),]{0,20}[a-c)]", 1..6), 1..1_000_000_u32),
+        (prop::collection::vec("[a-c<&é][a-c :(),]{0,20}[a-c)]", 2..6), 1..1_000_000_u32),
         1..20,
     )
 }

@@ -55,8 +55,15 @@ pub struct Load {
     threads: Vec<Thread>,
     abort: watch::Sender<bool>,
     most_connections: u32,
-    /// Those that have not been taken yet, and all of them.
-    results: Mutex<[Requests; 2]>,
+    results: Mutex<Results>,
+}
+
+#[derive(Default)]
+struct Results {
+    untaken: Requests,
+    total: Requests,
+    /// Once the load has ended: how long each request that is still in flight has waited.
+    waiting: Requests,
 }
 
 impl Shared {
@@ -200,29 +207,42 @@ impl Load {
         }
     }
 
-    /// The results since the last call.
+    /// The results since the last call. Call it only once after [`Self::finish`], as it then adds the requests
+    /// that are still in flight.
     pub fn take(&self) -> Requests {
-        std::mem::take(&mut self.gather()[0])
+        let mut results = self.gather();
+        let mut untaken = std::mem::take(&mut results.untaken);
+        untaken.merge(&results.waiting);
+        untaken
     }
 
     /// All results, taken or not.
     pub fn total(&self) -> Requests {
-        self.gather()[1].clone()
+        let results = self.gather();
+        let mut total = results.total.clone();
+        total.merge(&results.waiting);
+        total
     }
 
-    fn gather(&self) -> MutexGuard<'_, [Requests; 2]> {
+    fn gather(&self) -> MutexGuard<'_, Results> {
         let mut results = lock(&self.results);
-        let page = self.turn_pages();
-        results.iter_mut().for_each(|results| results.merge(&page));
+        results.waiting = Requests::default();
+        let page = self.turn_pages(&mut results.waiting);
+        results.untaken.merge(&page);
+        results.total.merge(&page);
         results
     }
 
-    fn turn_pages(&self) -> Requests {
+    fn turn_pages(&self, waiting: &mut Requests) -> Requests {
         let (mut total, mut open, now) = (Requests::default(), 0, now());
+        let has_ended = lock(&self.shared.taken).is_none();
         for book in &self.shared.books {
             let page = {
                 let mut book = lock(book);
                 open += book.open;
+                if has_ended {
+                    book.record_pending(now, waiting);
+                }
                 book.turn_page(now)
             };
             total.merge(&page);
@@ -260,9 +280,6 @@ impl Load {
         drop(results);
         while self.has_connected() && self.shared.working.load(Ordering::Acquire) > 0 && !give_up() {
             thread::sleep(std::time::Duration::from_millis(1));
-        }
-        for book in &self.shared.books {
-            lock(book).close(now());
         }
     }
 

@@ -174,13 +174,17 @@ fn a_reply_between_requests_is_no_answer_to_the_next() {
 #[test]
 fn a_request_that_is_not_waited_for_stays_in_the_tail() {
     let (load, listener) = start(options(), &["/"]);
-    let _silent = accept(&listener);
+    let mut stream = accept(&listener);
     until(&load, |total| total.sent > 0);
     thread::sleep(Duration::from_millis(50));
     load.finish(|| true);
     let total = load.total();
     assert!(total.latency.percentile(50.0) >= Some(Nanos::millis(50)));
     assert_eq!((total.completed(), total.leftovers().contains("1 unanswered")), (0, true));
+    // A benchmark waits for longer than the recording that shares its load.
+    answer(&mut stream, OK);
+    load.finish(|| false);
+    assert_eq!((load.total().answered(), load.total().latency.count()), (1, 1));
 }
 
 #[test]

@@ -163,6 +163,8 @@ pub struct Header<'a> {
     pub name: &'a str,
     pub thread: Option<(Pid, Tid)>,
     pub time: Option<Nanos>,
+    /// The time has six or nine decimals, as perf prints it.
+    pub has_precise_time: bool,
     pub period: Option<u64>,
     pub event: Option<&'a str>,
     /// Without a call chain, the sample's one frame is on this line.
@@ -204,6 +206,8 @@ impl<'a> Header<'a> {
     /// Returns the words that are left.
     fn read_from_time<'w>(&mut self, words: &'w [Word<'a>]) -> &'w [Word<'a>] {
         self.time = time(words[0].text);
+        self.has_precise_time =
+            words[0].text.split_once('.').is_some_and(|(_, rest)| matches!(rest.len() - 1, 6 | 9));
         let mut rest = &words[1..];
         if let [period, later @ ..] = rest
             && let Ok(period) = period.text.parse()
@@ -225,7 +229,15 @@ impl<'a> Header<'a> {
         let is_id = |word: &Word| thread(word.text).is_some() || is_number(word.text) || is_cpu(word.text);
         let after_id = events().find(|&at| words[..at].iter().any(is_id));
         let event = after_id.or_else(|| events().find(|&at| !words[at..].iter().any(is_id)));
-        let mut before = &words[..event.unwrap_or(words.len())];
+        // The address of `-F +addr` and the weight follow, and are padded more widely than a period. So is a
+        // thread's name, which may look like an address, as `dd` does.
+        let is_wide_field = |&at: &usize| {
+            let Word { text, width, .. } = words[at];
+            width >= ADDRESS_WIDTH - 1 && is_address(text) && (at > 0 || is_number(text) || text.len() >= 8)
+        };
+        let wide_field = (0..words.len()).find(is_wide_field);
+        let event = event.filter(|&at| wide_field.is_none_or(|wide| at < wide));
+        let mut before = &words[..event.or(wide_field).unwrap_or(words.len())];
         self.event = event.and_then(|at| words[at].text.strip_suffix(':'));
         if let [earlier @ .., last] = before
             && let Ok(period) = last.text.parse()
@@ -244,11 +256,11 @@ impl<'a> Header<'a> {
         {
             words = earlier;
         }
-        if let [.., id, misc] = words
+        // A name may end in such a letter too, but less often than `-F +misc` is given without the thread's id.
+        if let [earlier @ .., misc] = words
             && is_misc(misc.text)
-            && (is_cpu(id.text) || thread(id.text).is_some())
         {
-            words = &words[..words.len() - 1];
+            words = earlier;
         }
         if let [earlier @ .., cpu] = words
             && is_cpu(cpu.text)

@@ -31,24 +31,39 @@ fn is_tabbed_frame(line: &str) -> bool {
     line.starts_with('\t') && fields::leading_address_end(line).is_some()
 }
 
+/// Whether a line begins a sample. Other text has numbers and colons too, so one without a frame must have
+/// perf's precision or its padding.
+fn is_sample(line: &str, next: Option<&str>) -> bool {
+    let header = Header::parse(line);
+    let has_frames = header.frame.is_some() || next.and_then(fields::leading_address_end).is_some();
+    let is_padded = header.time.is_none() && !header.has_more && line.starts_with("  ");
+    header.is_distinct() && header.thread.is_some() && (has_frames || header.has_precise_time || is_padded)
+}
+
+/// The text of a frame that has a symbol, on a line of its own or on that of its sample.
+fn named_frame(line: &str) -> Option<&str> {
+    let text = match fields::leading_address_end(line) {
+        Some(end) if end >= CHAIN_COLUMN || line.starts_with('\t') => line.trim_start(),
+        _ => Header::parse(line).frame?,
+    };
+    Frame::parse(text)?.symbol.contains(char::is_alphabetic).then_some(text)
+}
+
 pub fn is_one(head: &str) -> bool {
     let lines = Vec::from_iter(content_lines(head).take(200));
-    let is_sample = |line: &&str| {
-        let header = Header::parse(line);
-        let ends_well = header.time.is_some() || header.frame.is_some() || !header.has_more;
-        header.is_distinct() && header.thread.is_some() && ends_well || line.contains("PERF_RECORD_MMAP")
+    if lines.is_empty() {
+        // The comments of `--header` may fill all that is looked at.
+        return head.starts_with("# ========");
+    }
+    let has_sample = (0..lines.len()).any(|at| is_sample(lines[at], lines.get(at + 1).copied()));
+    // With few fields, only the frames tell. A table has padded numbers too, but they are decimal.
+    let frames = Vec::from_iter(lines.iter().filter_map(|line| named_frame(line)));
+    let is_hexadecimal = |frame: &&str| {
+        frame.split(' ').next().is_some_and(|address| address.len() >= 4 && address.parse::<u64>().is_err())
+            || frame.contains("+0x")
+            || frame.contains(" (/")
     };
-    // With few fields, only the frames tell.
-    let is_frame = |line: &str| {
-        let is_named = |frame: Frame| frame.symbol.contains(|letter: char| letter.is_alphabetic());
-        fields::leading_address_end(line).is_some_and(|end| end + 1 >= CHAIN_COLUMN && line.len() > end)
-            || Header::parse(line).frame.and_then(Frame::parse).is_some_and(is_named)
-    };
-    let frames = lines.iter().filter(|line| is_frame(line)).count();
-    // The comments of `--header` may fill all that is looked at.
-    lines.is_empty() && head.starts_with("# ========")
-        || lines.iter().any(is_sample)
-        || frames * 4 > lines.len()
+    has_sample || frames.len() * 5 > lines.len() && frames.iter().any(is_hexadecimal)
 }
 
 /// What the first samples say about the fields of all.
@@ -306,7 +321,7 @@ pub fn read(head: &str, input: &mut dyn BufRead, import: &mut Import) -> Result<
     lines::each(input, import, |line, import| reader.line(&String::from_utf8_lossy(line), import))?;
     reader.close(import)?;
     if !reader.has_frames {
-        import.notice("no sample has a frame; run perf script with -F +ip,+sym,+dso, after perf record -g");
+        import.notice("no sample has a frame; run perf script with -F +ip,+sym,+dso");
     }
     Ok(())
 }

@@ -17,8 +17,8 @@ fn script(fields: &[&str], name: &str, has_chains: bool) -> String {
     };
     let sample = |(at, symbol): (usize, &str)| {
         let frames = match has_chains {
-            true => format!("\n\t{}\n\t{}\n", frame(0x401136, symbol), frame(0x1245, "main")),
-            false => format!(" {}", frame(0x401136, symbol)),
+            true => format!("\n\t{}\n\t{}\n", frame(0x4011a6, symbol), frame(0x1245, "main")),
+            false => format!(" {}", frame(0x4011a6, symbol)),
         };
         [
             field("comm", if has_chains { format!("{name} ") } else { format!("{name:>16} ") }),
