@@ -140,10 +140,8 @@ impl Import {
 
     pub fn count_frames_read(&mut self, count: usize) -> Result<()> {
         self.frames_read += count;
-        ensure!(
-            self.frames_read <= MAX_FRAMES_READ,
-            "its stacks have more than {MAX_FRAMES_READ} frames in all; record less"
-        );
+        let limit = MAX_FRAMES_READ * self.size.allowances();
+        ensure!(self.frames_read <= limit, "its stacks have more than {limit} frames in all; record less");
         Ok(())
     }
 

@@ -85,6 +85,10 @@ pub fn is_one(head: &str) -> bool {
         None if stack.is_empty() => !roots.is_empty(),
         None => roots.contains(&stack) || is_lone_frame(stack) && !is_dated(stack),
     };
+    // A table has its numbers in a column.
+    if roots.is_empty() && lines.iter().filter(|line| line.contains("  ")).count() * 2 > lines.len() {
+        return false;
+    }
     let good = stacks.iter().filter(|stack| is_stack(stack)).count();
     if roots.is_empty() { good * 10 >= lines.len() * 9 } else { good * 2 >= lines.len() }
 }

@@ -74,7 +74,8 @@ pub fn each(
         if length == 0 {
             break;
         }
-        ensure!(number <= MAX_LINES, "it has more than {MAX_LINES} lines; record less");
+        let most_lines = MAX_LINES * import.size.allowances() as u64;
+        ensure!(number <= most_lines, "it has more than {most_lines} lines; record less");
         ensure!(
             length as u64 <= MAX_LINE_BYTES,
             "line {number} is longer than {} MiB; check that it is a profile",

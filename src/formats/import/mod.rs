@@ -12,9 +12,11 @@ mod perf_script;
 mod pprof;
 mod stackprof;
 
+use std::cell::Cell;
 use std::fs::File;
 use std::io::{self, BufReader, Cursor, ErrorKind, Read};
 use std::path::Path;
+use std::rc::Rc;
 use std::time::SystemTime;
 
 use anyhow::{Result, anyhow, bail};
@@ -42,6 +44,17 @@ impl<R: Read> Read for Capped<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let length = self.0.read(buffer)?;
         self.1 = self.1.checked_sub(length as u64).ok_or(ErrorKind::FileTooLarge)?;
+        Ok(length)
+    }
+}
+
+/// Counts the bytes that have come.
+struct Counted<R>(R, Rc<Cell<usize>>);
+
+impl<R: Read> Read for Counted<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let length = self.0.read(buffer)?;
+        self.1.set(self.1.get() + length);
         Ok(length)
     }
 }
@@ -84,7 +97,7 @@ fn read_text(input: Input, import: &mut Import) -> Result<()> {
     foreign::refuse_text(&head)?;
     let has_returns_alone = !head.contains('\n') && head.trim_end().contains('\r');
     match head.trim_start().strip_prefix('{') {
-        Some(rest) if rest.trim_start().starts_with('"') => stackprof::read(&mut input, import),
+        Some(rest) if rest.trim_start().starts_with('"') => stackprof::read(&head, &mut input, import),
         _ if has_returns_alone => {
             bail!("its lines end in a carriage return alone; convert it with tr '\\r' '\\n'")
         }
@@ -96,12 +109,13 @@ fn read_text(input: Input, import: &mut Import) -> Result<()> {
 
 /// `name` is what to call it, and `written` when it was last changed.
 fn read(input: Input, name: &str, written: SystemTime) -> Result<Recording> {
-    let (head, input) = peek(input)?;
+    let mut import = Import::new(name);
+    let (head, input) = peek(Box::new(Counted(input, import.size.stored_bytes.clone())))?;
     let is_gzipped = head.starts_with(GZIP);
     let input: Input = if is_gzipped { Box::new(MultiGzDecoder::new(input)) } else { input };
     let (head, mut input) = peek(Box::new(Capped(input, MAX_BYTES)))?;
     foreign::refuse_binary(&head)?;
-    let mut import = Import::new(name);
+
     match &head[..] {
         [] => bail!("it is empty; make a snapshot with stalltop record"),
         _ if snapshot::is_one(&head) => {

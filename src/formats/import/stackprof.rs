@@ -8,6 +8,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use rustc_hash::FxHashMap;
 use serde::de::{self, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
+use serde_json::error::Category;
 
 use super::builder::{Import, Sample};
 use super::limits::{MAX_FUNCTIONS, MAX_SAMPLES};
@@ -94,25 +95,25 @@ impl<'de, T: Deserialize<'de>, const MOST: usize> Deserialize<'de> for Bounded<T
     }
 }
 
-fn explain(error: serde_json::Error) -> anyhow::Error {
+fn explain(error: serde_json::Error, head: &str) -> anyhow::Error {
     match error.classify() {
-        serde_json::error::Category::Io => io::Error::from(error).into(),
-        serde_json::error::Category::Eof => anyhow!(CUT),
-        serde_json::error::Category::Data if error.to_string().starts_with(TOO_LONG) => anyhow!(TOO_LONG),
-        serde_json::error::Category::Data => anyhow!(UNKNOWN),
-        serde_json::error::Category::Syntax => {
+        Category::Io => io::Error::from(error).into(),
+        Category::Eof => anyhow!(CUT),
+        Category::Data if error.to_string().starts_with(TOO_LONG) => anyhow!(TOO_LONG),
+        Category::Data if !head.contains("\"gc_samples\"") => anyhow!(UNKNOWN),
+        Category::Data | Category::Syntax => {
             anyhow!("its JSON is damaged ({error}); copy or record it again")
         }
     }
 }
 
-pub fn read(input: &mut dyn Read, import: &mut Import) -> Result<()> {
+pub fn read(head: &str, input: &mut dyn Read, import: &mut Import) -> Result<()> {
     let mut input = BufReader::new(input.take(MAX_BYTES));
     let profile: Profile = match serde_json::from_reader(&mut input) {
         Err(_) if input.get_ref().limit() == 0 => {
             bail!("JSON may hold {} MiB at most; record less", MAX_BYTES >> 20)
         }
-        result => result.map_err(explain)?,
+        result => result.map_err(|error| explain(error, head))?,
     };
     let (mode, mut described) = profile.mode.zip(profile.frames).context(UNKNOWN)?;
     ensure!(
@@ -130,9 +131,11 @@ pub fn read(input: &mut dyn Read, import: &mut Import) -> Result<()> {
     import.check_size()?;
     described.sort_by_key(|frame| frame.0);
     let frames = FxHashMap::from_iter(described.into_iter().map(|(address, Frame { name, file, line })| {
-        let function = name.map_or(Function::unnamed(&ruby, None, Unnamed::Imported), |name| {
-            Function::named(&ruby, name.into())
-        });
+        let function = name
+            .filter(|name| !name.is_empty())
+            .map_or(Function::unnamed(&ruby, None, Unnamed::Imported), |name| {
+                Function::named(&ruby, name.into())
+            });
         let line = file.zip(line).map(|(file, line)| SourceLine { file: file.into(), line });
         let place = Location::Native { module, address };
         let frame = import.recorder.frame(place).0;

@@ -167,6 +167,7 @@ fn what_is_unknown_cut_or_too_large_is_refused() {
         ("a 1\rb 2\r".into(), "carriage return alone"),
         (r#"{"mode": "cpu", "frames": {}, "samples": 3}"#.into(), "raw: true"),
         (STACKPROF[..60].into(), "cut short"),
+        (r#"{"gc_samples": 0, "raw": ["1"]}"#.into(), "JSON is damaged (invalid type"),
         (pprof[..pprof.len() - 9].into(), "cut short"),
         (pipe[..pipe.len() - 9].into(), "cut short"),
         (b"STALLTOP\x02\0\0\0".to_vec(), "newer stalltop"),
@@ -254,6 +255,8 @@ fn text_is_taken_for_folded_stacks_only_when_it_is_that() {
         "requests_total{code=\"200\"} 1027\n",
         "Symbol table '.dynsym' contains 9 entries:\n",
         "2024-05-06 app 12 3.5: started\n",
+        "    17: 00000000000011a8    99 FUNC    GLOBAL DEFAULT   15 heavy\n",
+        "bash               12\nsleep              13\n",
         "Dirty:               188 kB\nSlab:             123456 kB\n",
     ] {
         assert_eq!(refusal(file), UNKNOWN, "{file}");
@@ -316,6 +319,17 @@ fn the_shares_of_the_limits_add_up() {
     assert!(size(7_900_000, 0).is_ok() && size(0, 6_900_000).is_ok());
     let said = size(4_000_000, 4_000_000).unwrap_err().to_string();
     assert!(said.contains("4000000 samples and 4000000 distinct beginnings"), "{said}");
+}
+
+#[test]
+fn a_file_that_is_itself_large_may_hold_more() {
+    let opens = |samples, megabytes: usize| {
+        let size = limits::Size { samples, ..limits::Size::default() };
+        size.stored_bytes.set(megabytes * 1_000_000);
+        size.check().is_ok()
+    };
+    assert!(!opens(9_000_000, 100) && opens(9_000_000, 300));
+    assert!(opens(50_000_000, 4000) && !opens(70_000_000, 4000));
 }
 
 #[test]

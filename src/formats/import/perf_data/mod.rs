@@ -245,7 +245,7 @@ impl Replay<'_> {
 }
 
 /// The kernel's records in order of time, each with its event. One without a time stays after the one before it.
-fn in_order<'a>(file: &'a File) -> Result<Vec<(Nanos, Option<usize>, Record<'a>)>> {
+fn in_order<'a>(file: &'a File, limit: usize) -> Result<Vec<(Nanos, Option<usize>, Record<'a>)>> {
     let (mut records, mut time) = (Vec::new(), Nanos::ZERO);
     for record in Record::all(file.data).chain(Record::all(Fields(&file.unpacked.bytes))) {
         let record = record?;
@@ -253,10 +253,7 @@ fn in_order<'a>(file: &'a File) -> Result<Vec<(Nanos, Option<usize>, Record<'a>)
         if !matches!(record.kind, MMAP | LOST | COMM | FORK | SAMPLE | MMAP2 | LOST_SAMPLES) {
             continue;
         }
-        ensure!(
-            records.len() < MAX_SAMPLES,
-            "it has more than {MAX_SAMPLES} samples and mappings; record less"
-        );
+        ensure!(records.len() < limit, "it has more than {limit} samples and mappings; record less");
         let (is_sample, first) = (record.kind == SAMPLE, &file.events[0]);
         let event = first
             .id(is_sample, record.body)
@@ -302,7 +299,7 @@ pub fn read(input: &mut dyn Read, is_gzipped: bool, written: SystemTime, import:
         lost: [0; 2],
     };
     let mut strays = 0;
-    for (_, event, record) in in_order(&file)? {
+    for (_, event, record) in in_order(&file, MAX_SAMPLES * replay.import.size.allowances())? {
         match (record.kind, event) {
             (SAMPLE, Some(event)) => replay.sample(event, record)?,
             (SAMPLE, None) => strays += 1,

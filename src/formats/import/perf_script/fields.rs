@@ -102,10 +102,18 @@ pub fn is_trailer(text: &str) -> bool {
 
 /// What `-F +srcline` puts under a frame: `  a.c:12`, or `  libc.so.6[2724a]` where there is no line.
 pub fn is_source_line(line: &str) -> bool {
-    let Some(place) = line.strip_prefix("  ").filter(|place| !place.starts_with(' ')) else { return false };
-    let place = place.trim_end_matches(" (inlined)");
-    place.ends_with(']') && !place.contains(' ')
-        || place.rsplit_once(':').is_some_and(|split| is_number(split.1))
+    if !line.starts_with("  ") || line.starts_with("   ") {
+        return false;
+    }
+    // Without a call chain, the sample's last fields follow on this line.
+    let words = words(line);
+    let is_place = |word: &Word| {
+        word.text.rsplit_once(':').is_some_and(|split| is_number(split.1))
+            || word.text.ends_with(']') && word.start == 2
+    };
+    let is_later_field =
+        |word: &Word| word.text == "(inlined)" || is_suffix(word.text) || is_address(word.text);
+    words.iter().rfind(|word| !is_later_field(word)).is_some_and(is_place)
 }
 
 /// What `-F +srccode` puts under a sample: `|12       x += 1;`.

@@ -56,14 +56,15 @@ pub fn is_one(head: &str) -> bool {
         return head.starts_with("# ========");
     }
     let has_sample = (0..lines.len()).any(|at| is_sample(lines[at], lines.get(at + 1).copied()));
-    // With few fields, only the frames tell. A table has padded numbers too, but they are decimal.
+    // With few fields, only the frames tell. A table has padded numbers too, but decimal ones or with zeros in front.
     let frames = Vec::from_iter(lines.iter().filter_map(|line| named_frame(line)));
-    let is_hexadecimal = |frame: &&str| {
-        frame.split(' ').next().is_some_and(|address| address.len() >= 4 && address.parse::<u64>().is_err())
-            || frame.contains("+0x")
-            || frame.contains(" (/")
+    let is_perfs = |frame: &&str| {
+        let address = frame.split(' ').next().unwrap_or_default();
+        let is_hexadecimal =
+            address.len() >= 4 && !address.starts_with('0') && address.parse::<u64>().is_err();
+        is_hexadecimal || frame.contains("+0x") || frame.contains(" (/")
     };
-    has_sample || frames.len() * 5 > lines.len() && frames.iter().any(is_hexadecimal)
+    has_sample || frames.len() * 5 > lines.len() && frames.iter().any(is_perfs)
 }
 
 /// What the first samples say about the fields of all.
@@ -83,8 +84,10 @@ impl Layout {
         let whole_lines = head.rsplit_once('\n').map_or(head, |split| split.0);
         let is_header = |line: &&str| {
             let is_frame = is_tabbed_frame(line) || fields::leading_address_end(line) >= Some(CHAIN_COLUMN);
-            let is_other =
-                fields::is_source_code(line) || fields::is_trailer(line) || line.contains("PERF_RECORD_");
+            let is_other = fields::is_source_code(line)
+                || fields::is_source_line(line)
+                || fields::is_trailer(line)
+                || line.contains("PERF_RECORD_");
             !is_frame && !is_other
         };
         let headers = Vec::from_iter(content_lines(whole_lines).filter(is_header).map(Header::parse));
