@@ -48,7 +48,7 @@ impl Size {
             (self.nodes, 7_000_000, "distinct beginnings of stacks"),
             (self.functions, MAX_FUNCTIONS, "functions"),
             (self.places, MAX_PLACES, "places in code"),
-            (self.threads, 500_000, "threads"),
+            (self.threads, 350_000, "threads"),
             (self.name_bytes, 200_000_000, "bytes of names"),
         ];
         let share = |&(count, limit, _): &(usize, usize, &str)| count as f64 * (1.0 / limit as f64);
