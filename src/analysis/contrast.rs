@@ -5,8 +5,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::CallTree;
 use super::blame::{Blame, Culprit, author, own_functions};
-use super::latency::spans;
-use crate::model::{FunctionId, Histogram, Nanos, SeriesId, Span, Tempo, Text};
+use super::latency::{Durations, spans};
+use crate::model::{Figure, FunctionId, Histogram, Nanos, SeriesId, Span, Tempo, Text};
 
 pub struct Contrast {
     series: SeriesId,
@@ -51,11 +51,18 @@ impl Contrast {
     pub fn of(scope: &Scope, function: &str, threshold: Option<Tempo>) -> Option<Self> {
         let (series, span) = (scope.recording.calls_of(function)?, Span::Call(Text::new(function)));
         let durations = spans(scope, span.tracer()).remove(&span);
-        let scale = durations.as_ref().and_then(|all| {
-            Some(all.count.value()? / all.histogram.count().saturating_add(all.missed) as f64)
-        });
+        let scale = durations.as_ref().map_or(1.0, |all| all.scale);
+        let is_exact =
+            durations.as_ref().is_none_or(|all| matches!(all.percentile(50.0), Some(Figure::Measured(_))));
+        let are_bounds = durations.as_ref().is_some_and(Durations::are_upper_bounds);
+        // Calls that are shorter than their probes have a tail of the interrupts that hit those probes.
+        let noise = if are_bounds {
+            Nanos(scope.duty(span.tracer()).price().0.saturating_mul(100))
+        } else {
+            Nanos::ZERO
+        };
         let histogram = durations.map(|durations| durations.histogram).unwrap_or_default();
-        let threshold = threshold.unwrap_or_else(|| tail(&histogram));
+        let threshold = threshold.unwrap_or_else(|| tail(&histogram).max(Tempo::of(noise)));
         let slow = histogram
             .buckets()
             .filter(|bucket| Tempo::of(bucket.0) >= threshold)
@@ -82,11 +89,24 @@ impl Contrast {
                 .copied()
                 .unwrap_or_else(|| author(scope.recording, stack))
         };
-        let mean = |calls: Scope, count: u64| {
-            Blame::by(&calls, fork).scaled(1.0 / (count.max(1) as f64 * scale.unwrap_or(1.0)))
+        let mean = |calls: Scope, count: u64, is_slow: bool| {
+            let mut each = 1.0 / (count.max(1) as f64 * scale);
+            // The samples in short calls are largely of their probes, which the durations are without.
+            if are_bounds && !is_slow {
+                each = 0.0;
+            } else if !is_exact {
+                let buckets = contrast
+                    .histogram
+                    .buckets()
+                    .filter(|bucket| (Tempo::of(bucket.0) >= threshold) == is_slow);
+                let total: f64 = buckets.map(|(duration, count)| duration.0 as f64 * count as f64).sum();
+                each *= (total * scale / calls.total()).min(1.0);
+            }
+            Blame::by(&calls, fork).scaled(each)
         };
-        let usual = mean(contrast.ordinary_calls(scope.clone()), contrast.ordinary);
-        contrast.culprits = mean(contrast.slow_calls(scope.clone()), slow).beyond(&usual, scope.recording);
+        let usual = mean(contrast.ordinary_calls(scope.clone()), contrast.ordinary, false);
+        contrast.culprits =
+            mean(contrast.slow_calls(scope.clone()), slow, true).beyond(&usual, scope.recording);
         Some(contrast)
     }
 

@@ -8,6 +8,8 @@ use super::rates::NOT_IN_FILE;
 use crate::model::{Ability, Basis, Figure, Format, Histogram, Interval, Span, Text, Timing, Tracer};
 
 pub const NO_LOAD: &str = "no load is running; add --load URL";
+/// A duration whose two ends are within this factor counts as measured.
+const EXACT: f64 = 1.05;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Latency {
@@ -19,8 +21,12 @@ pub enum Latency {
 
 /// What is known of one kind.
 pub struct Durations {
-    /// Of those that were seen.
+    /// Of those that were seen. Where probes make them uncertain, these are their upper ends.
     pub histogram: Histogram,
+    /// As in [`Timing`].
+    shortest: Histogram,
+    /// How many each of those that were seen stands for, on average.
+    pub scale: f64,
     /// These are scaled to the whole time, if only a part of it was traced.
     pub count: Figure,
     pub per_second: Figure,
@@ -32,6 +38,43 @@ pub struct Durations {
 }
 
 impl Durations {
+    /// `None` if there are no durations.
+    pub fn percentile(&self, percent: f64) -> Option<Figure> {
+        if self.shortest.count() == 0 {
+            return Some(Figure::Measured(self.histogram.percentile(percent)?.0 as f64));
+        }
+        let rank = self.shortest.rank(percent);
+        let least = self.shortest.nth(rank)?.0 as f64;
+        // The longest of all may have fallen into a pause.
+        let is_open = percent >= 100.0 && self.duty.as_ref().is_some_and(Duty::is_estimated);
+        Some(match self.histogram.nth(rank).filter(|_| !is_open).map(|most| most.0 as f64) {
+            Some(most) if self.may_be_of_probes(percent, most) => Figure::AtMost(most),
+            Some(most) if most <= least * EXACT => Figure::Measured(most),
+            Some(most) => Figure::between(least, most).unwrap_or(Figure::AtMost(most)),
+            None if least > 0.0 => Figure::AtLeast(least),
+            None => Figure::absent("the longest were not traced to their end"),
+        })
+    }
+
+    /// Probes make a short call many times longer, and so it meets many times more interrupts and
+    /// preemptions. A tail that holds less time than the probes took may be made of only those.
+    fn may_be_of_probes(&self, percent: f64, duration: f64) -> bool {
+        let probes = self.duty.as_ref().map_or(0.0, |duty| 2.0 * duty.price().0 as f64);
+        let median = self.histogram.percentile(50.0).unwrap_or_default().0 as f64;
+        let is_in_tail = percent < 100.0 && duration > 2.0 * median;
+        is_in_tail && median < probes && duration * (1.0 - percent / 100.0) < probes
+    }
+
+    /// A percentile as text, with a dash if there are no durations.
+    pub fn show(&self, percent: f64) -> String {
+        self.percentile(percent).map_or("-".into(), |figure| figure.show(Format::Time))
+    }
+
+    /// Most are too short to be told from the cost of their probes.
+    pub fn are_upper_bounds(&self) -> bool {
+        matches!(self.percentile(50.0), Some(Figure::AtMost(_)))
+    }
+
     /// What else there is to say, in a few words each.
     pub fn remarks(&self) -> Vec<String> {
         let counted = |count: u64, what: &str| {
@@ -41,12 +84,21 @@ impl Durations {
         let traced = duty
             .filter(|duty| duty.total.traced < duty.total.wanted)
             .map(|duty| format!("{} traced", Format::Percent.show(duty.traced_percent())));
-        let bytes = (self.bytes.value() > Some(0.0)).then(|| self.bytes.show(Format::Bytes));
+        let has_bytes = matches!(self.bytes, Figure::Measured(bytes) | Figure::Estimated(bytes) | Figure::AtLeast(bytes) if bytes > 0.0);
+        let bytes = has_bytes.then(|| self.bytes.show(Format::Bytes));
         let lost = counted(duty.map_or(0, |duty| duty.total.lost), "records lost");
-        [bytes, traced, counted(self.missed, "with no end seen"), counted(self.nested, "nested"), lost]
-            .into_iter()
-            .flatten()
-            .collect()
+        let bounds = self.are_upper_bounds().then(|| "too short to time exactly".into());
+        [
+            bytes,
+            traced,
+            bounds,
+            counted(self.missed, "with no end seen"),
+            counted(self.nested, "nested"),
+            lost,
+        ]
+        .into_iter()
+        .flatten()
+        .collect()
     }
 }
 
@@ -60,15 +112,34 @@ struct Sum {
 impl Sum {
     fn add(&mut self, timing: &Timing, scale: f64) {
         self.timing.merge(timing);
-        self.count += timing.histogram.count().saturating_add(timing.missed) as f64 * scale;
+        self.count += timing.count() as f64 * scale;
         self.bytes += timing.bytes as f64 * scale;
     }
 
     fn finish(self, duty: &Duty) -> Durations {
-        let Timing { histogram, missed, nested, .. } = self.timing;
-        let (count, bytes) = (duty.figure(self.count.round()), duty.figure(self.bytes.round()));
-        let per_second = duty.figure(self.count / duty.total.wanted.seconds());
-        Durations { histogram, count, per_second, bytes, missed, nested, duty: Some(duty.clone()) }
+        let seen = self.timing.count() as f64;
+        let Timing { histogram, shortest, missed, nested, bytes } = self.timing;
+        let count = duty.figure_of_seen(self.count, seen, seen);
+        let bytes = duty.figure_of_seen(self.bytes, bytes as f64, seen);
+        let seconds = duty.total.wanted.seconds();
+        let per_second = match count {
+            Figure::Measured(count) => Figure::Measured(count / seconds),
+            Figure::Estimated(count) => Figure::Estimated(count / seconds),
+            Figure::AtLeast(count) => Figure::AtLeast(count / seconds),
+            _ => count.clone(),
+        };
+        let scale = if seen > 0.0 { self.count / seen } else { 1.0 };
+        Durations {
+            histogram,
+            shortest,
+            scale,
+            count,
+            per_second,
+            bytes,
+            missed,
+            nested,
+            duty: Some(duty.clone()),
+        }
     }
 }
 
@@ -151,6 +222,8 @@ fn requests(scope: &Scope, kind: &Latency) -> Result<Durations, Text> {
     let per_second = Figure::ratio(count, scope.length().seconds(), 1.0, NO_LOAD);
     Ok(Durations {
         histogram,
+        shortest: Histogram::default(),
+        scale: 1.0,
         count: Figure::Measured(count),
         per_second,
         bytes: Figure::absent("only system calls have bytes"),
@@ -206,4 +279,35 @@ pub fn latencies(scope: &Scope) -> Vec<(Latency, Result<Durations, Text>)> {
     syscalls.sort_by_key(|(_, durations)| std::cmp::Reverse(durations.histogram.count()));
     all.extend(syscalls.into_iter().map(|(span, durations)| (Latency::Of(span), Ok(durations))));
     all
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::{Bracket, Nanos};
+
+    /// The median of calls with these lower and upper ends, and of those that a pause cut after so long.
+    fn median(ended: &[[u64; 2]], cut: &[u64]) -> String {
+        let mut sum = Sum::default();
+        for &[least, most] in ended {
+            sum.timing.record(Bracket { least: Nanos(least), most: Nanos(most) });
+        }
+        for &so_far in cut {
+            sum.timing.shortest.record(Nanos(so_far));
+        }
+        sum.finish(&Duty::of(Tracer::Syscalls, &[])).show(50.0)
+    }
+
+    #[test]
+    fn a_duration_is_a_figure_only_as_far_as_the_cost_of_its_probes_allows() {
+        assert_eq!(median(&[[995_000, 1_000_000]], &[]), "1.00 ms");
+        assert_eq!(median(&[[12_000, 16_000]], &[]), "~13.7 µs");
+        assert_eq!(median(&[[0, 2000]], &[]), "<2.00 µs");
+        assert_eq!(median(&[], &[]), "-");
+    }
+
+    #[test]
+    fn calls_that_outlast_the_bursts_are_not_left_out() {
+        assert_eq!(median(&[[900, 1000]], &[4_000_000, 4_000_000]), "≥4.00 ms");
+    }
 }

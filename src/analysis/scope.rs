@@ -238,9 +238,23 @@ impl<'a> Scope<'a> {
         })
     }
 
+    /// Says so if the weights of a traced series are no estimates of the true ones.
+    pub fn bursts_notice(&self) -> Option<String> {
+        let duty = self.duty(self.about(self.series)?.tracer()?);
+        duty.lower_bound(0.0)?;
+        Some(format!(
+            "{} could be traced only in part, so the weights show proportions and not amounts",
+            self.measure()
+        ))
+    }
+
     /// The recording's warnings, and the scope's own.
     pub fn notices(&self) -> Vec<String> {
-        self.range_notice().into_iter().chain(self.recording.meta.warnings()).collect()
+        self.range_notice()
+            .into_iter()
+            .chain(self.bursts_notice())
+            .chain(self.recording.meta.warnings())
+            .collect()
     }
 
     /// All of the target's threads count.
@@ -261,6 +275,10 @@ impl<'a> Scope<'a> {
             Unit::Count => Format::Count,
             Unit::Bytes => Format::Bytes,
         };
+        let tracer = self.about(self.series).and_then(Series::tracer);
+        if let Some(least) = tracer.and_then(|tracer| self.duty(tracer).lower_bound(weight)) {
+            return format!("≥{}", format.show(least.round()));
+        }
         format!(
             "{}{}",
             if is_estimate { "~" } else { "" },

@@ -54,16 +54,21 @@ fn a_range_takes_the_intervals_that_are_mostly_in_it_and_at_least_one() {
 }
 
 #[test]
-fn counts_are_scaled_over_pauses_and_losses_and_then_marked() {
+fn a_count_is_a_bound_where_nothing_is_known_of_the_pauses() {
     let (mut run, tracer) = (Fixture::new(), Tracer::Calls("handle".into()));
     let main = run.thread(100, 100, "shop");
     let count = |run: &Fixture| {
         spans(&Scope::whole(&run.finish()), tracer.clone()).into_values().next().unwrap().count
     };
     assert_eq!(count(run.call(main, "handle", "handle", 1, 100).tick()), Figure::Measured(100.0));
-    let traced =
-        |millis, lost| Coverage { wanted: Nanos::millis(500), traced: Nanos::millis(millis), kept: 20, lost };
+    let traced = |millis, lost| Coverage {
+        wanted: Nanos::millis(500),
+        traced: Nanos::millis(millis),
+        kept: 20,
+        lost,
+        ..Coverage::default()
+    };
     run.call(main, "handle", "handle", 1, 10).open.coverage.insert(tracer.clone(), traced(100, 20));
     run.tick().open.coverage.insert(tracer.clone(), traced(0, 0));
-    assert_eq!(count(run.tick()), Figure::Estimated(300.0));
+    assert_eq!(count(run.tick()), Figure::AtLeast(110.0));
 }

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
+use super::probe_costs::Stamp;
 use crate::model::{
     Basis, Edge, Entry, Id, Nanos, Recorder, Series, SeriesId, Span, StackId, TaskId, Tempo, Text, Unit,
 };
@@ -15,12 +16,12 @@ const MAX_DEPTH: usize = 100_000;
 struct Caller {
     /// The stack pointers that the calls in progress began with, outermost and so highest first.
     frames: Vec<u64>,
-    /// Of the outermost.
-    began: Nanos,
+    /// Of the outermost, while there is one.
+    began: Option<Stamp>,
     /// What it did in earlier intervals. How slow it is shows only at its end.
     held: Vec<Entry>,
     /// In the open interval.
-    ended: Vec<Range<Nanos>>,
+    ended: Vec<(Range<Nanos>, Tempo)>,
 }
 
 impl Caller {
@@ -30,6 +31,7 @@ impl Caller {
         let was_open = self.frames.drain(kept..).count() > 0;
         if kept == 0 {
             self.held.clear();
+            self.began = None;
         }
         was_open && kept == 0
     }
@@ -56,13 +58,15 @@ impl Calls {
         function: Text,
         edge: Edge,
         frame: u64,
-        time: Nanos,
+        stamp: Stamp,
     ) {
         let caller = self.0.entry(task).or_default().entry(function.clone()).or_default();
         // A new call takes the very place of one that has ended unseen.
         unwind(recorder, task, &function, caller, frame.saturating_add((edge == Edge::Enter).into()));
         match (edge == Edge::Leave, caller.frames.last() == Some(&frame)) {
-            (false, false) if caller.frames.is_empty() => (caller.frames, caller.began) = (vec![frame], time),
+            (false, false) if caller.frames.is_empty() => {
+                (caller.frames, caller.began) = (vec![frame], Some(stamp))
+            }
             (false, false) => {
                 caller.frames.extend((caller.frames.len() < MAX_DEPTH).then_some(frame));
                 recorder.activity(task).timing(Span::Call(function)).nested += 1;
@@ -70,12 +74,15 @@ impl Calls {
             (true, true) if caller.frames.len() > 1 => _ = caller.frames.pop(),
             (true, true) => {
                 caller.frames.clear();
-                caller.ended.push(caller.began..time);
+                let Some(began) = caller.began.take() else { return };
+                let duration = stamp.since(began);
+                let tempo = Tempo::of(duration.most);
+                caller.ended.push((began.time..stamp.time, tempo));
                 for entry in caller.held.drain(..) {
                     let series = series(recorder, &function);
-                    recorder.log(time, series, Entry { tag: Tempo::of(time - caller.began).0, ..entry });
+                    recorder.log(stamp.time, series, Entry { tag: tempo.0, ..entry });
                 }
-                recorder.activity(task).timing(Span::Call(function)).histogram.record(time - caller.began);
+                recorder.activity(task).timing(Span::Call(function)).record(duration);
             }
             // A jump back to its start, or the end of a call that began before the tracing.
             (false, true) | (true, false) => {}
@@ -89,17 +96,23 @@ impl Calls {
         }
     }
 
-    /// Forgets the calls in progress. After a loss, their ends count as missed.
-    pub fn interrupt(&mut self, recorder: &mut Recorder, function: &Text, is_loss: bool) {
-        for (&task, caller) in
-            self.0.iter_mut().filter_map(|(task, callers)| Some((task, callers.get_mut(function)?)))
-        {
-            if is_loss {
-                unwind(recorder, task, function, caller, u64::MAX)
-            } else {
-                _ = caller.unwind(u64::MAX)
+    /// After a loss, the ends of the calls in progress count as missed.
+    pub fn lose(&mut self, recorder: &mut Recorder, function: &Text) {
+        for (&task, callers) in &mut self.0 {
+            if let Some(caller) = callers.get_mut(function) {
+                unwind(recorder, task, function, caller, u64::MAX);
             }
         }
+    }
+
+    /// Forgets the calls in progress, and returns each with its start.
+    pub fn interrupt(&mut self, function: &Text) -> Vec<(Span, Stamp)> {
+        let mut unfinished = Vec::new();
+        for caller in self.0.values_mut().filter_map(|callers| callers.get_mut(function)) {
+            unfinished.extend(caller.began.map(|began| (Span::Call(function.clone()), began)));
+            caller.unwind(u64::MAX);
+        }
+        unfinished
     }
 
     /// Copies what has been logged of CPU time and of `waits` into the calls that it happened in.
@@ -109,15 +122,11 @@ impl Calls {
             let is_placed = [SeriesId::PRIMARY, waits].contains(&series) && entry.count > 0 && time <= end;
             for (function, caller) in self.0.get_mut(&entry.task).filter(|_| is_placed).into_iter().flatten()
             {
-                match caller.ended.get(caller.ended.partition_point(|call| call.end < time)) {
-                    Some(call) if call.start <= time => {
-                        copies.push((
-                            function.clone(),
-                            time,
-                            Entry { tag: Tempo::of(call.end - call.start).0, ..entry },
-                        ));
+                match caller.ended.get(caller.ended.partition_point(|call| call.0.end < time)) {
+                    Some((call, tempo)) if call.start <= time => {
+                        copies.push((function.clone(), time, Entry { tag: tempo.0, ..entry }));
                     }
-                    None if !caller.frames.is_empty() && caller.began <= time => caller.held.push(entry),
+                    None if caller.began.is_some_and(|began| began.time <= time) => caller.held.push(entry),
                     _ => {}
                 }
             }

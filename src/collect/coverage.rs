@@ -18,7 +18,7 @@ impl Coverages {
 
     fn count(&mut self, tracer: &Tracer, (is_on, since): (bool, Nanos), time: Nanos) {
         let traced = if is_on { time - since } else { Nanos::ZERO };
-        self.of(tracer.clone()).merge(&Coverage { wanted: time - since, traced, kept: 0, lost: 0 });
+        self.of(tracer.clone()).merge(&Coverage { wanted: time - since, traced, ..Coverage::default() });
     }
 
     pub fn change(&mut self, tracer: &Tracer, state: &Tracing, time: Nanos) {

@@ -12,6 +12,7 @@ mod loads;
 mod memory;
 mod names;
 mod pace;
+mod probe_costs;
 mod reconcile;
 mod sites;
 mod stacks;
@@ -35,9 +36,9 @@ use self::threads::Threads;
 use self::traces::Traces;
 use self::waits::Waits;
 use crate::model::{
-    Ability, Access, Basis, Counted, Event, EventKind, Id, Interval, Meta, Nanos, Pid, Provenance, Recorder,
-    Recording, Registers, Sample, Sampler, Series, SeriesId, Spike, Stat, Text, Tid, Tracer, Tracing, Unit,
-    Wait, Weight, Wishes,
+    Ability, Access, Basis, Counted, Event, EventKind, Hit, Id, Interval, Meta, Nanos, Pid, Provenance,
+    Recorder, Recording, Registers, Sample, Sampler, Series, SeriesId, Spike, Stat, Text, Tid, Tracer,
+    Tracing, Unit, Wait, Weight, Wishes,
 };
 use crate::target::Runtime;
 
@@ -196,8 +197,10 @@ impl Collector {
                 if tracer == Tracer::Switches && state != Tracing::On {
                     self.threads.forget_switches();
                 }
-                self.traces.change(recorder, tracer, state, time);
+                self.traces.change(recorder, &self.threads, tracer, state, time);
             }
+            EventKind::Prices(prices) => self.traces.costs.prices.extend(prices),
+            EventKind::Unseen { tracer, unseen } => self.traces.coverage.of(tracer).unseen.merge(&unseen),
             EventKind::LostTraces { tracer, count } => self.traces.lose(recorder, tracer, count),
             EventKind::Used { tid, usage, cpu } => {
                 self.threads.used(recorder, &mut self.waits, tid, &usage, cpu, time);
@@ -311,7 +314,7 @@ impl Collector {
         let (nanos, count) = self.divide(sample.weight);
         let mut tally = None;
         if let Weight::Count(Counted::Allocated, _) = sample.weight {
-            self.traces.coverage.of(Tracer::Allocations).kept += 1;
+            self.traces.charge(Tracer::Allocations, sample.tid, Hit::Allocation, at - self.start);
             tally = Some(traces::allocation_series(&mut self.recorder)[1]);
         }
         let is_trap = tally.is_some()

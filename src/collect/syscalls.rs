@@ -3,7 +3,8 @@
 use rustc_hash::FxHashMap;
 use syscalls::Sysno;
 
-use crate::model::{Activity, Nanos, Pid, Span, Text, Tid};
+use super::probe_costs::Stamp;
+use crate::model::{Activity, Pid, Span, Text, Tid};
 use crate::target::Sockets;
 
 const MAX_DESCRIPTORS: usize = 200_000;
@@ -38,7 +39,7 @@ fn describe(number: u32) -> (Text, Effect) {
 #[derive(Clone, Copy)]
 enum Descriptor {
     /// With the time of a read that has had no reply.
-    Accepted(Option<Nanos>),
+    Accepted(Option<Stamp>),
     Other,
 }
 
@@ -46,29 +47,23 @@ enum Descriptor {
 pub struct Syscalls {
     known: FxHashMap<u32, (Text, Effect)>,
     /// The number, the first argument and the time of each call in progress.
-    entered: FxHashMap<Tid, (u32, i32, Nanos)>,
+    entered: FxHashMap<Tid, (u32, i32, Stamp)>,
     descriptors: FxHashMap<(Pid, i32), Descriptor>,
     sockets: Sockets,
 }
 
 impl Syscalls {
-    pub fn enter(&mut self, tid: Tid, number: u32, descriptor: i32, time: Nanos) {
-        self.entered.insert(tid, (number, descriptor, time));
+    pub fn enter(&mut self, number: u32, descriptor: i32, stamp: Stamp) {
+        self.entered.insert(stamp.tid, (number, descriptor, stamp));
     }
 
-    pub fn exit(
-        &mut self,
-        activity: &mut Activity,
-        (pid, tid): (Pid, Tid),
-        number: u32,
-        result: i64,
-        time: Nanos,
-    ) {
-        let entered = self.entered.remove(&tid).filter(|entered| [entered.0, NO_NUMBER].contains(&number));
+    pub fn exit(&mut self, activity: &mut Activity, pid: Pid, number: u32, result: i64, stamp: Stamp) {
+        let entered =
+            self.entered.remove(&stamp.tid).filter(|entered| [entered.0, NO_NUMBER].contains(&number));
         let Some((number, descriptor, began)) = entered else { return };
         let (name, effect) = self.known.entry(number).or_insert_with(|| describe(number));
         let timing = activity.timing(Span::Syscall(name.clone()));
-        timing.histogram.record(time - began);
+        timing.record(stamp.since(began));
         if matches!(effect, Effect::Reads | Effect::Writes) {
             timing.bytes += u64::try_from(result).unwrap_or(0);
         }
@@ -88,14 +83,15 @@ impl Syscalls {
                 if let Descriptor::Accepted(read) =
                     self.descriptors.entry((pid, descriptor)).or_insert_with(look)
                 {
-                    *read = Some(time);
+                    *read = Some(stamp);
                 }
             }
             (Effect::Writes, 1..) => {
+                // A write that another thread began before the read had ended is no reply to it.
                 if let Some(Descriptor::Accepted(read)) = self.descriptors.get_mut(&(pid, descriptor))
-                    && let Some(read) = read.take()
+                    && let Some(read) = read.take_if(|read| read.time < began.time)
                 {
-                    activity.timing(Span::Service).histogram.record(began - read);
+                    activity.timing(Span::Service).record(began.since(read));
                 }
             }
             _ => {}
@@ -108,9 +104,15 @@ impl Syscalls {
     }
 
     /// After a gap, a descriptor may be another, and the next exit may be that of a later call.
-    pub fn interrupt(&mut self) {
-        self.entered.clear();
-        self.descriptors.clear();
+    /// Returns what was in progress, each with its start.
+    pub fn interrupt(&mut self) -> Vec<(Span, Stamp)> {
+        let calls =
+            self.entered.drain().map(|(_, (number, _, began))| (Span::Syscall(describe(number).0), began));
+        let replies = self.descriptors.drain().filter_map(|(_, descriptor)| match descriptor {
+            Descriptor::Accepted(read) => Some((Span::Service, read?)),
+            Descriptor::Other => None,
+        });
+        calls.chain(replies).collect()
     }
 
     pub fn tick(&mut self) {
@@ -118,5 +120,29 @@ impl Syscalls {
         if self.descriptors.len() > MAX_DESCRIPTORS {
             self.descriptors.clear();
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::collect::probe_costs::ProbeCosts;
+    use crate::model::Nanos;
+
+    #[test]
+    fn a_write_that_began_before_a_read_had_ended_is_no_reply_to_it() {
+        let (mut syscalls, mut activity) = (Syscalls::default(), Activity::default());
+        let (pid, reader, writer, socket) = (Pid(1), Tid(1), Tid(2), 5);
+        let at = |tid, time| ProbeCosts::default().at(tid, Nanos(time));
+        let [accept, read, write] = [Sysno::accept4, Sysno::read, Sysno::write].map(|call| call.id() as u32);
+        syscalls.enter(accept, 3, at(reader, 0));
+        syscalls.exit(&mut activity, pid, accept, socket.into(), at(reader, 10));
+        syscalls.enter(read, socket, at(reader, 20));
+        syscalls.enter(write, socket, at(writer, 30));
+        syscalls.exit(&mut activity, pid, read, 1, at(reader, 40));
+        syscalls.exit(&mut activity, pid, write, 1, at(writer, 50));
+        syscalls.enter(write, socket, at(writer, 140));
+        syscalls.exit(&mut activity, pid, write, 1, at(writer, 150));
+        assert_eq!(Vec::from_iter(activity.timings[&Span::Service].histogram.buckets()), [(Nanos(100), 1)]);
     }
 }

@@ -217,7 +217,12 @@ fn a_call_across_intervals_gets_all_its_waits_and_a_loss_counts_as_a_missed_end(
     let (tracer, function) = (Tracer::Calls("f".into()), Text::new("f"));
     let call = |edge| EventKind::Traced {
         tid: TID,
-        trace: Trace::Call { function: function.clone(), edge, frame: 0x9000 },
+        trace: Trace::Call {
+            function: function.clone(),
+            edge,
+            frame: 0x9000,
+            hit: crate::model::Hit::Stepped,
+        },
     };
     let events = vec![
         (0, call(Edge::Enter)),

@@ -2,15 +2,18 @@
 
 use super::calls::{self, Calls};
 use super::coverage::Coverages;
+use super::probe_costs::{ProbeCosts, Stamp};
 use super::syscalls::Syscalls;
+use super::threads::Threads;
 use crate::model::{
-    Basis, Nanos, Pid, Recorder, Series, SeriesId, TaskId, Tid, Trace, Tracer, Tracing, Unit,
+    Basis, Hit, Nanos, Pid, Recorder, Series, SeriesId, Span, TaskId, Tid, Trace, Tracer, Tracing, Unit,
 };
 
 #[derive(Default)]
 pub struct Traces {
     pub coverage: Coverages,
     pub calls: Calls,
+    pub costs: ProbeCosts,
     syscalls: Syscalls,
 }
 
@@ -21,6 +24,14 @@ pub fn allocation_series(recorder: &mut Recorder) -> [SeriesId; 2] {
 }
 
 impl Traces {
+    /// Counts one record, and what it cost its thread.
+    pub fn charge(&mut self, tracer: Tracer, tid: Tid, hit: Hit, time: Nanos) -> Stamp {
+        let coverage = self.coverage.of(tracer);
+        coverage.kept += 1;
+        coverage.cost += self.costs.typical(hit);
+        self.costs.hit(tid, hit, time)
+    }
+
     pub fn trace(
         &mut self,
         recorder: &mut Recorder,
@@ -28,25 +39,39 @@ impl Traces {
         trace: Trace,
         time: Nanos,
     ) {
-        self.coverage.of(trace.tracer()).kept += 1;
+        let stamp = self.charge(trace.tracer(), tid, trace.hit(), time);
         match trace {
-            Trace::SyscallEnter { number, descriptor } => self.syscalls.enter(tid, number, descriptor, time),
+            Trace::SyscallEnter { number, descriptor } => self.syscalls.enter(number, descriptor, stamp),
             Trace::SyscallExit { number, result } => {
-                self.syscalls.exit(recorder.activity(task), (pid, tid), number, result, time)
+                self.syscalls.exit(recorder.activity(task), pid, number, result, stamp)
             }
-            Trace::Call { function, edge, frame } => {
-                self.calls.edge(recorder, task, function, edge, frame, time)
+            Trace::Call { function, edge, frame, .. } => {
+                self.calls.edge(recorder, task, function, edge, frame, stamp)
             }
         }
     }
 
-    pub fn change(&mut self, recorder: &mut Recorder, tracer: Tracer, state: Tracing, time: Nanos) {
+    pub fn change(
+        &mut self,
+        recorder: &mut Recorder,
+        threads: &Threads,
+        tracer: Tracer,
+        state: Tracing,
+        time: Nanos,
+    ) {
         self.coverage.change(&tracer, &state, time);
         match (&state, &tracer) {
             (Tracing::On, Tracer::Allocations) => _ = allocation_series(recorder),
             (Tracing::On, Tracer::Calls(function)) => _ = calls::series(recorder, function),
             (Tracing::On, _) => {}
-            _ => self.interrupt(recorder, &tracer, false),
+            _ => {
+                for (span, start) in self.interrupt(&tracer) {
+                    if let Some((_, task)) = threads.find(start.tid) {
+                        let so_far = self.costs.at(start.tid, time).since(start);
+                        recorder.activity(task).timing(span).shortest.record(so_far.least);
+                    }
+                }
+            }
         }
         if let Tracing::Off(Some(reason)) = state {
             recorder.meta_mut().refusals.insert(tracer, reason);
@@ -56,19 +81,24 @@ impl Traces {
     }
 
     pub fn lose(&mut self, recorder: &mut Recorder, tracer: Tracer, count: u64) {
-        self.interrupt(recorder, &tracer, true);
+        if let Tracer::Calls(function) = &tracer {
+            self.calls.lose(recorder, function);
+        }
+        self.interrupt(&tracer);
         self.coverage.of(tracer).lost += count;
     }
 
-    fn interrupt(&mut self, recorder: &mut Recorder, tracer: &Tracer, is_loss: bool) {
+    /// Forgets what is in progress, and returns each with its start.
+    fn interrupt(&mut self, tracer: &Tracer) -> Vec<(Span, Stamp)> {
         match tracer {
             Tracer::Syscalls => self.syscalls.interrupt(),
-            Tracer::Calls(function) => self.calls.interrupt(recorder, function, is_loss),
-            Tracer::Switches | Tracer::Allocations => {}
+            Tracer::Calls(function) => self.calls.interrupt(function),
+            Tracer::Switches | Tracer::Allocations => Vec::new(),
         }
     }
 
     pub fn exit(&mut self, recorder: &mut Recorder, tid: Tid, task: TaskId) {
+        self.costs.forget(tid);
         self.calls.seen_at(recorder, task, u64::MAX);
         if let Some(span) = self.syscalls.abandon(tid) {
             recorder.activity(task).timing(span).missed += 1;

@@ -1,22 +1,23 @@
-//! The thread that puts one tracer on the target and takes it off. Reading symbols, and opening and
-//! closing events, take too long for the pump.
+//! The thread that finds one tracer's places and hands them to its gate. Reading symbols takes too long
+//! for the pump and for the gate.
 
 use std::io;
 use std::path::PathBuf;
 use std::sync::mpsc::{Receiver, Sender};
 
 use super::prober::Prober;
-use crate::model::{Mapping, Nanos, Pid, Text, Tracer};
-use crate::source::now;
-use crate::source::trace::{Plug, Shape, Tracefs};
+use crate::model::{Mapping, Pid, Text, Tracer};
+use crate::source::trace::{GateHandle, GateOrder, Shape, Tracefs, Tracepoint};
 use crate::target::process;
 
+/// What there is to trace at first.
+pub enum Subject {
+    Running(Vec<Pid>),
+    /// A child that is held before it runs this program.
+    Held(Pid, PathBuf),
+}
+
 pub enum Order {
-    /// Trace these processes and their descendants anew.
-    Open(Vec<Pid>),
-    /// The same for a child that is held before it runs this program.
-    OpenOnExec(Pid, PathBuf),
-    Close,
     Mapped(Pid, Mapping),
     /// The timed function was called from there.
     Caller(Pid, u64),
@@ -24,10 +25,6 @@ pub enum Order {
 
 pub enum Report {
     Tracepoint(u64, Shape),
-    /// Every thread is traced since then.
-    Opened(Nanos),
-    /// The first order has been carried out, with or without anything to trace.
-    Ready,
     /// Why nothing is traced so far. A file that is mapped later may change that.
     Lacking(Text),
     Notice(Text),
@@ -35,27 +32,29 @@ pub enum Report {
 }
 
 pub struct Fitter {
-    /// It is dropped first: a probe that has events cannot be removed.
-    plug: Plug,
-    prober: Option<Prober>,
-    tracepoints: Vec<u64>,
-    /// Absent during a pause.
-    pids: Option<Vec<Pid>>,
-    reports: Sender<Report>,
+    pub gate: GateHandle,
+    pub reports: Sender<Report>,
 }
 
 impl Fitter {
-    /// Returns once `orders` has been closed, and every probe is gone.
+    /// Returns once `orders` has been closed, and every probe's definition is gone.
     pub fn run(
+        self,
         tracer: Tracer,
-        plug: Plug,
+        subject: &Subject,
         debug_folders: Vec<PathBuf>,
         orders: &Receiver<Order>,
-        reports: Sender<Report>,
     ) {
-        let mut fitter = Self { plug, prober: None, tracepoints: Vec::new(), pids: None, reports };
-        if let Err(error) = fitter.serve(tracer, debug_folders, orders) {
-            fitter.report(Report::Failed(error));
+        let mut prober = None;
+        let result = match tracer {
+            Tracer::Syscalls => self.fit_syscalls(subject),
+            _ => Prober::new(tracer, debug_folders)
+                .and_then(|new| self.fit_probes(prober.insert(new), subject, orders)),
+        };
+        if let Err(error) = result {
+            self.report(Report::Failed(error));
+            // Dropping the prober waits until the gate has closed its events.
+            self.gate.order(GateOrder::Stop);
         }
     }
 
@@ -63,85 +62,66 @@ impl Fitter {
         let _ = self.reports.send(report);
     }
 
-    fn add(&mut self, id: u64, shape: Shape) {
-        self.tracepoints.push(id);
-        self.report(Report::Tracepoint(id, shape));
+    fn add(&self, tracepoint: Tracepoint, is_late: bool) {
+        self.report(Report::Tracepoint(tracepoint.id, tracepoint.shape));
+        self.gate.order(GateOrder::Add { tracepoint, is_late });
     }
 
-    fn serve(
-        &mut self,
-        tracer: Tracer,
-        debug_folders: Vec<PathBuf>,
-        orders: &Receiver<Order>,
-    ) -> io::Result<()> {
-        if tracer == Tracer::Syscalls {
-            let tracefs = Tracefs::open()?;
-            let (enter, exit) = ("raw_syscalls/sys_enter", "raw_syscalls/sys_exit");
-            self.add(tracefs.id(enter)?, Shape::SyscallEnter(tracefs.offset(enter, "id")?));
-            self.add(tracefs.id(exit)?, Shape::SyscallExit(tracefs.offset(exit, "id")?));
-        } else {
-            self.prober = Some(Prober::new(tracer, debug_folders)?);
+    fn start(&self, subject: &Subject) {
+        self.gate.order(GateOrder::Start { on_exec: matches!(subject, Subject::Held(..)) });
+    }
+
+    fn fit_syscalls(&self, subject: &Subject) -> io::Result<()> {
+        for tracepoint in Tracefs::open()?.syscalls()? {
+            self.add(tracepoint, false);
         }
-        for (round, first) in orders.iter().enumerate() {
-            let (mut open, mut on_exec) = (self.tracepoints.len(), false);
-            for order in [first].into_iter().chain(orders.try_iter()) {
-                on_exec |= matches!(order, Order::OpenOnExec(..));
-                if self.obey(order, round == 0) {
-                    self.plug.close();
-                    open = 0;
+        self.start(subject);
+        Ok(())
+    }
+
+    fn fit_probes(&self, prober: &mut Prober, subject: &Subject, orders: &Receiver<Order>) -> io::Result<()> {
+        match subject {
+            Subject::Held(pid, program) => prober.examine_command(*pid, program),
+            Subject::Running(pids) => {
+                for &pid in pids {
+                    for mapping in process::mappings(pid).unwrap_or_default() {
+                        prober.examine_mapping(pid, &mapping);
+                    }
                 }
             }
-            if let Some((id, shape)) = self.prober.as_mut().map(Prober::define).transpose()?.flatten() {
-                self.add(id, shape);
-            }
-            if let Some(pids) = self.pids.as_ref().filter(|_| open < self.tracepoints.len()) {
-                self.plug.open(&self.tracepoints[open..], pids, on_exec)?;
-                if open == 0 {
-                    self.report(Report::Opened(now()));
+        }
+        if let Some(tracepoint) = prober.define()? {
+            self.add(tracepoint, false);
+        }
+        self.start(subject);
+        self.review(prober);
+
+        for first in orders {
+            let batch = Vec::from_iter([first].into_iter().chain(orders.try_iter()));
+            for order in &batch {
+                if let Order::Mapped(pid, mapping) = order {
+                    prober.examine_mapping(*pid, mapping);
                 }
             }
-            if round == 0 {
-                self.report(Report::Ready);
+            // A call whose return site has no probe yet is still counted, but one in a new file is not.
+            let is_late = prober.has_found();
+            for order in &batch {
+                if let Order::Caller(pid, address) = order {
+                    prober.examine_caller(*pid, *address);
+                }
             }
-            let (notices, lack) = self.prober.as_mut().map(Prober::review).unwrap_or_default();
-            notices
-                .into_iter()
-                .map(Report::Notice)
-                .chain(lack.map(Report::Lacking))
-                .for_each(|report| self.report(report));
+            if let Some(tracepoint) = prober.define()? {
+                self.add(tracepoint, is_late);
+            }
+            self.review(prober);
         }
         Ok(())
     }
 
-    /// Says whether the events that are open have to be closed.
-    fn obey(&mut self, order: Order, is_first: bool) -> bool {
-        let mut prober = self.prober.iter_mut();
-        self.pids = match order {
-            Order::Open(pids) => {
-                if let Some(prober) = prober.next().filter(|_| is_first) {
-                    for &pid in &pids {
-                        process::mappings(pid)
-                            .iter()
-                            .flatten()
-                            .for_each(|mapping| prober.examine_mapping(pid, mapping));
-                    }
-                }
-                Some(pids)
-            }
-            Order::OpenOnExec(pid, program) => {
-                prober.for_each(|prober| prober.examine_command(pid, &program));
-                Some(vec![pid])
-            }
-            Order::Close => None,
-            Order::Mapped(pid, mapping) => {
-                prober.for_each(|prober| prober.examine_mapping(pid, &mapping));
-                return false;
-            }
-            Order::Caller(pid, address) => {
-                prober.for_each(|prober| _ = prober.examine_caller(pid, address));
-                return false;
-            }
-        };
-        true
+    fn review(&self, prober: &mut Prober) {
+        let (notices, lack) = prober.review();
+        for report in notices.into_iter().map(Report::Notice).chain(lack.map(Report::Lacking)) {
+            self.report(report);
+        }
     }
 }

@@ -10,7 +10,7 @@ use rustc_hash::FxHashSet;
 
 use crate::code::{Binary, Finder, Home, probes};
 use crate::model::{FileOffset, Mapping, Pid, Probe, Text, Tracer};
-use crate::source::trace::{Definitions, Shape};
+use crate::source::trace::{Definitions, Tracepoint};
 use crate::target::{Opener, Runtime, process};
 
 /// Each is an event more on every thread and CPU.
@@ -47,6 +47,8 @@ pub struct Prober {
     programs: Vec<Arc<Binary>>,
     is_inlined: bool,
     objection: Option<String>,
+    /// A mapped file that could not be read, and so may hold what is looked for.
+    unreadable: Option<PathBuf>,
     notices: Vec<Text>,
 }
 
@@ -72,6 +74,7 @@ impl Prober {
             programs: Vec::new(),
             is_inlined: false,
             objection: None,
+            unreadable: None,
             notices: Vec::new(),
         })
     }
@@ -109,11 +112,20 @@ impl Prober {
     }
 
     pub fn examine_mapping(&mut self, pid: Pid, mapping: &Mapping) {
-        if let Some(opener) = self.opener(pid).filter(|_| mapping.file.inode != 0)
-            && let Ok(file) = opener.open_mapped(pid, mapping)
-        {
-            self.examine(opener, file, &mapping.path);
+        if mapping.file.inode == 0 {
+            return;
         }
+        let opened =
+            self.opener(pid).and_then(|opener| Some((opener.open_mapped(pid, mapping).ok()?, opener)));
+        match opened {
+            Some((file, opener)) => _ = self.examine(opener, file, &mapping.path),
+            None => self.unreadable = Some(mapping.path.to_path_buf()),
+        }
+    }
+
+    /// Something has been found that has no probe yet.
+    pub fn has_found(&self) -> bool {
+        !self.found.is_empty()
     }
 
     /// A command that `pid` is about to run, and the libraries that it is likely to get. Any that this
@@ -149,14 +161,21 @@ impl Prober {
     }
 
     /// Makes a tracepoint of what has been found since the last one.
-    pub fn define(&mut self) -> io::Result<Option<(u64, Shape)>> {
+    pub fn define(&mut self) -> io::Result<Option<Tracepoint>> {
         let found = std::mem::take(&mut self.found);
-        if found.is_empty() || self.defined >= MAX_DEFINITIONS {
+        if found.is_empty() {
+            return Ok(None);
+        }
+        if self.defined >= MAX_DEFINITIONS {
+            let task = self.tracer.task();
+            let notice =
+                format!("cannot {task} in all places: it has {MAX_DEFINITIONS} sets of probes already");
+            self.notices.push(notice.into());
             return Ok(None);
         }
         self.defined += 1;
         let probes: Vec<_> = found.iter().map(|(binary, probe)| (binary.file(), *probe)).collect();
-        self.definitions.define(&probes).map(|(id, offset)| Some((id, Shape::Probe(offset))))
+        self.definitions.define(&probes).map(Some)
     }
 
     /// Reads debug data, which may take seconds. Returns what the user should know and, if nothing
@@ -171,7 +190,7 @@ impl Prober {
                 self.is_inlined |= is_inlined;
                 if is_inlined && self.defined > 0 {
                     self.notices.push(
-                        format!("{function} was inlined in some places, and those calls are not timed")
+                        format!("debug data shows a function named like {function} inlined in some places; inlined calls are not timed")
                             .into(),
                     );
                 }
@@ -186,6 +205,12 @@ impl Prober {
                 }
             }
             _ => "the target has no native allocator with symbols",
+        };
+        let reason = match &self.unreadable {
+            Some(path) if self.objection.is_none() && !self.is_inlined => {
+                format!("it is in none of the files that could be read, and {} could not", path.display())
+            }
+            _ => reason.to_owned(),
         };
         (std::mem::take(&mut self.notices), (self.defined == 0).then(|| reason.into()))
     }

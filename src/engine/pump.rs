@@ -96,8 +96,7 @@ impl Pump {
             }
             let wake = self.deadline.map_or(due, |deadline| deadline.min(due));
             let ends = self.launched.as_ref().map(Launched::end_descriptor);
-            let is_calm =
-                now() >= calm && self.watch.can_wait() && self.tracers.descriptors().next().is_none();
+            let is_calm = now() >= calm && self.watch.can_wait() && self.tracers.is_idle();
             self.watch.wait(
                 (wake - now()).min(if is_calm { INTERVAL } else { DRAIN_PERIOD }).into(),
                 ends.into_iter().chain([self.bell.as_raw_fd()]).chain(self.tracers.descriptors()),

@@ -1,46 +1,51 @@
-//! The tracers that the user asked for, as the pump sees them: it reads their records, and pauses
-//! each when it has used its part of the budget.
+//! The tracers that the user asked for, as the pump sees them. Each has a fitter thread that finds its
+//! places and a gate thread that turns it on and off; the pump reads its records.
 
 use std::io;
 use std::os::fd::RawFd;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread::{self, JoinHandle};
 
 use rustc_hash::FxHashSet;
 
 use super::Settings;
-use super::fitter::{Fitter, Order, Report};
+use super::fitter::{Fitter, Order, Report, Subject};
 use crate::model::{Event, EventKind, FileId, Mapping, Nanos, Pid, Text, Tracer, Tracing};
-use crate::source::trace::{Tap, Tracefs};
-use crate::source::{Governor, Watch, now, tracing_gap};
+use crate::source::trace::{Budget, Gate, GateHandle, GateOrder, News, Tap, Tracefs};
+use crate::source::{Watch, now, tracing_gap};
+use crate::sys::bell::Bell;
+use crate::sys::standdown::{self, Hold};
 
 const MAX_TIMED_FUNCTIONS: usize = 8;
-/// The budget of this long may be spent at once, so that a short command is traced whole.
-const HORIZON: Nanos = Nanos::millis(25_000);
 /// How long a launched command has to map the code that is looked for.
-const PATIENCE: Nanos = Nanos::SECOND;
+const MAPPING_TIMEOUT: Nanos = Nanos::SECOND;
 
-/// What one record costs the target. `cargo bench --bench waits` measures these.
-fn cost(tracer: &Tracer) -> Nanos {
-    Nanos(match tracer {
-        Tracer::Calls(_) => 6000,
-        Tracer::Allocations => 5000,
-        Tracer::Syscalls | Tracer::Switches => 800,
-    })
+/// Stops the gate when it is dropped, even while the fitter is busy reading debug data.
+struct GateOwner(GateHandle);
+
+impl Drop for GateOwner {
+    fn drop(&mut self) {
+        self.0.order(GateOrder::Stop);
+    }
 }
 
 struct Running {
     tracer: Tracer,
     tap: Tap,
-    governor: Governor,
-    orders: Sender<Order>,
+    gate: GateOwner,
+    news: Receiver<News>,
+    /// The gate rings it when the rings should be read.
+    bell: Arc<Bell>,
+    /// Absent once the fitter has been told to end.
+    orders: Option<Sender<Order>>,
     reports: Receiver<Report>,
-    fitter: JoinHandle<()>,
-    /// The start of the traced period, if this is one.
-    since: Option<Nanos>,
+    threads: Vec<JoinHandle<()>>,
     /// What the user has yet to be told, unless the code turns up.
     lack: Option<Text>,
+    /// The user has seen it trace, or has been told why it does not.
+    is_explained: bool,
     has_failed: bool,
     /// The files that the fitter has been told of.
     files: FxHashSet<FileId>,
@@ -53,7 +58,9 @@ pub struct Tracers {
     /// For the next drain.
     events: Vec<Event>,
     patient_until: Nanos,
-    budget: f64,
+    budget: Arc<Budget>,
+    /// Ctrl-Z waits for this, until switch records have been paused.
+    switches: Option<Hold>,
     debug_folders: Vec<PathBuf>,
     sudo: Text,
 }
@@ -67,35 +74,131 @@ fn refusal(tracer: &Tracer, error: &io::Error, sudo: &Text) -> Event {
 }
 
 impl Running {
-    fn order(&self, order: Order) {
-        let _ = self.orders.send(order);
+    fn start(
+        tracer: Tracer,
+        subject: Subject,
+        budget: Arc<Budget>,
+        folders: Vec<PathBuf>,
+    ) -> io::Result<Self> {
+        Tracefs::open()?;
+        let (tap, plug) = Tap::new(tracer.clone())?;
+        let bell = Arc::new(Bell::new()?);
+        let (teller, news) = channel();
+        let (gate, gate_thread) = Gate::spawn(tracer.clone(), plug, budget, teller, bell.clone())?;
+        gate.order(GateOrder::Follow(match &subject {
+            Subject::Running(pids) => pids.clone(),
+            Subject::Held(pid, _) => vec![*pid],
+        }));
+
+        let (orders, ordered) = channel();
+        let (reporter, reports) = channel();
+        let fitter = Fitter { gate: gate.clone(), reports: reporter };
+        let fitted = tracer.clone();
+        let fitter_thread = thread::Builder::new()
+            .name("probes".into())
+            .spawn(move || fitter.run(fitted, &subject, folders, &ordered))?;
+        Ok(Self {
+            tracer,
+            tap,
+            gate: GateOwner(gate),
+            news,
+            bell,
+            orders: Some(orders),
+            reports,
+            threads: vec![gate_thread, fitter_thread],
+            lack: None,
+            is_explained: false,
+            has_failed: false,
+            files: FxHashSet::default(),
+        })
     }
 
-    fn hear(&mut self, report: Report, sudo: &Text, out: &mut Vec<Event>) {
-        match report {
-            Report::Tracepoint(id, shape) => self.tap.expect(id, shape),
-            Report::Opened(time) if !self.governor.is_paused => {
-                self.tap.forget(None);
-                (self.since, self.lack) = (Some(time), None);
-                out.push(tracing(&self.tracer, Tracing::On, time));
-            }
-            Report::Opened(_) | Report::Ready => {}
-            Report::Lacking(reason) => self.lack = Some(reason),
-            Report::Notice(notice) => out.push(EventKind::Notice(notice).at(now())),
-            Report::Failed(error) => {
-                self.has_failed = true;
-                out.push(refusal(&self.tracer, &error, sudo));
+    fn order(&self, order: Order) {
+        if let Some(orders) = &self.orders {
+            let _ = orders.send(order);
+        }
+    }
+
+    fn fail(&mut self, error: &io::Error, sudo: &Text, out: &mut Vec<Event>) {
+        self.has_failed = true;
+        self.lack = None;
+        out.push(refusal(&self.tracer, error, sudo));
+    }
+
+    fn hear_fitter(&mut self, sudo: &Text, out: &mut Vec<Event>) {
+        while let Ok(report) = self.reports.try_recv() {
+            match report {
+                Report::Tracepoint(id, shape) => {
+                    self.tap.expect(id, shape);
+                    self.lack = None;
+                }
+                Report::Lacking(reason) => self.lack = Some(reason),
+                Report::Notice(notice) => out.push(EventKind::Notice(notice).at(now())),
+                Report::Failed(error) => self.fail(&error, sudo, out),
             }
         }
     }
 
-    fn end_period(&mut self, time: Nanos, out: &mut Vec<Event>) {
-        out.extend(self.since.take().map(|_| tracing(&self.tracer, Tracing::Paused, time)));
+    fn hear_gate(&mut self, news: News, sudo: &Text, out: &mut Vec<Event>) {
+        match news {
+            News::Ready => {}
+            News::Opened(time) => {
+                self.is_explained = true;
+                self.tap.begin_period(time);
+                out.push(tracing(&self.tracer, Tracing::On, time));
+            }
+            News::Paused(time) => {
+                self.tap.end_period(time);
+                out.push(tracing(&self.tracer, Tracing::Paused, time));
+            }
+            News::Prices(time, prices) => out.push(EventKind::Prices(prices).at(time)),
+            News::Unseen(time, unseen) => {
+                let unseen = self.tap.in_events(unseen);
+                out.push(EventKind::Unseen { tracer: self.tracer.clone(), unseen }.at(time));
+            }
+            News::Partial => {
+                let task = self.tracer.task();
+                let notice = format!(
+                    "cannot {task} on so many threads and CPUs at once, so only the busiest threads are traced"
+                );
+                out.push(EventKind::Notice(notice.into()).at(now()));
+            }
+            News::Failed(error) => self.fail(&error, sudo, out),
+        }
+    }
+
+    fn drain(&mut self, time: Nanos, sudo: &Text, out: &mut Vec<Event>) {
+        self.bell.silence();
+        while let Ok(news) = self.news.try_recv() {
+            self.hear_gate(news, sudo, out);
+        }
+        self.hear_fitter(sudo, out);
+        self.tap.drain(time, out);
+        for (pid, address) in self.tap.new_callers() {
+            self.order(Order::Caller(pid, address));
+        }
     }
 
     fn mapped(&mut self, pid: Pid, mapping: &Mapping) {
         if self.files.insert(mapping.file) {
             self.order(Order::Mapped(pid, mapping.clone()));
+        }
+    }
+
+    /// Waits for the threads, which have been told to end, and says why nothing was traced if that is so.
+    fn finish(mut self, sudo: &Text, out: &mut Vec<Event>) {
+        for thread in self.threads.drain(..) {
+            let _ = thread.join();
+        }
+        self.hear_fitter(sudo, out);
+        while let Ok(news) = self.news.try_recv() {
+            if let News::Failed(error) = news {
+                self.fail(&error, sudo, out);
+            }
+        }
+        if !self.is_explained && !self.has_failed {
+            let reason = self.lack.unwrap_or_else(|| "the run was over before tracing had begun".into());
+            out.push(tracing(&self.tracer, Tracing::Off(Some(reason)), now()));
         }
     }
 }
@@ -108,61 +211,33 @@ impl Tracers {
             covered: roots.iter().copied().collect(),
             events: Vec::new(),
             patient_until: Nanos::ZERO,
-            budget: settings.max_overhead,
+            budget: Budget::new(settings.max_overhead),
+            switches: None,
             debug_folders: settings.debug_folders.clone(),
             sudo: settings.sudo.clone(),
         };
         let Some((&root, program)) = roots.first().zip(program) else {
             // The roots' children may run other programs, and those come with the first events.
-            settings
-                .tracers
-                .iter()
-                .for_each(|tracer| tracers.add(tracer.clone(), Order::Open(roots.to_vec())));
+            for tracer in &settings.tracers {
+                tracers.add(tracer.clone(), Subject::Running(roots.to_vec()));
+            }
             return tracers;
         };
-        settings
-            .tracers
-            .iter()
-            .for_each(|tracer| tracers.add(tracer.clone(), Order::OpenOnExec(root, program.clone())));
+        for tracer in &settings.tracers {
+            tracers.add(tracer.clone(), Subject::Held(root, program.clone()));
+        }
         for running in &mut tracers.running {
-            while let Some(report) =
-                running.reports.recv().ok().filter(|report| !matches!(report, Report::Ready))
-            {
-                running.hear(report, &tracers.sudo, &mut tracers.events);
+            while let Some(news) = running.news.recv().ok().filter(|news| !matches!(news, News::Ready)) {
+                running.hear_gate(news, &tracers.sudo, &mut tracers.events);
             }
         }
-        Self { patient_until: now() + PATIENCE, ..tracers }
+        tracers.patient_until = now() + MAPPING_TIMEOUT;
+        tracers
     }
 
-    fn add(&mut self, tracer: Tracer, first: Order) {
-        let start = || {
-            Tracefs::open()?;
-            let ((tap, plug), (orders, ordered), (reporter, reports)) =
-                (Tap::new(tracer.clone())?, channel(), channel());
-            let (own, folders) = (tracer.clone(), self.debug_folders.clone());
-            let fitter = thread::Builder::new()
-                .name("probes".into())
-                .spawn(move || Fitter::run(own, plug, folders, &ordered, reporter))?;
-            let governor = Governor::new(self.budget, cost(&tracer), HORIZON, now());
-            let (since, lack, has_failed, files) = Default::default();
-            Ok(Running {
-                tracer: tracer.clone(),
-                tap,
-                governor,
-                orders,
-                reports,
-                fitter,
-                since,
-                lack,
-                has_failed,
-                files,
-            })
-        };
-        match start() {
-            Ok(running) => {
-                running.order(first);
-                self.running.push(running);
-            }
+    fn add(&mut self, tracer: Tracer, subject: Subject) {
+        match Running::start(tracer.clone(), subject, self.budget.clone(), self.debug_folders.clone()) {
+            Ok(running) => self.running.push(running),
             Err(error) => self.events.push(refusal(&tracer, &error, &self.sudo)),
         }
     }
@@ -178,60 +253,62 @@ impl Tracers {
             let reason = format!("{timed} functions are being timed already; stop one");
             self.events.push(tracing(&tracer, Tracing::Off(Some(reason.into())), now()));
         } else {
-            self.add(tracer, Order::Open(watch.processes()));
+            self.add(tracer, Subject::Running(watch.processes()));
         }
     }
 
+    /// No tracer has records to be read.
+    pub fn is_idle(&self) -> bool {
+        self.running.is_empty()
+    }
+
+    /// One is readable whenever [`Self::drain`] should be called early.
     pub fn descriptors(&self) -> impl Iterator<Item = RawFd> {
-        self.running.iter().flat_map(|running| running.tap.descriptors())
+        self.running.iter().map(|running| running.bell.descriptor()).chain(standdown::descriptor())
     }
 
     /// Everything up to `time`, of the tracers and of `watch`.
     pub fn drain(&mut self, watch: &mut Watch, time: Nanos, out: &mut Vec<Event>) {
         let mut events = std::mem::take(&mut self.events);
-        let governors = self.running.iter().map(|running| &running.governor).chain([&watch.governor]);
-        let sharers = governors.filter(|governor| governor.is_short()).count();
         for running in &mut self.running {
-            while let Ok(report) = running.reports.try_recv() {
-                running.hear(report, &self.sudo, &mut events);
-            }
-            let records = running.tap.drain(running.since, time, &mut events);
-            running
-                .tap
-                .new_callers()
-                .into_iter()
-                .for_each(|(pid, address)| running.order(Order::Caller(pid, address)));
-            if running.governor.charge(records, sharers, time) {
-                running.end_period(time, &mut events);
-                running.order(if running.governor.is_paused {
-                    Order::Close
-                } else {
-                    Order::Open(watch.processes())
-                });
-            }
+            running.drain(time, &self.sudo, &mut events);
             let lack = running.lack.take_if(|_| time >= self.patient_until);
+            running.is_explained |= lack.is_some();
             events.extend(lack.map(|reason| tracing(&running.tracer, Tracing::Off(Some(reason)), time)));
         }
         self.running.retain(|running| !running.has_failed);
+        // The end of a traced period must not come before that period's last records.
+        self.events = events.extract_if(.., |event| event.time > time).collect();
         watch.drain(time, events, out);
+
+        self.switches = Some(Hold::take());
+        watch.governor.is_held_back = standdown::is_wanted();
+        let sharers = self.budget.share_with_switches(watch.governor.is_short());
         watch.govern(sharers, time, &mut self.events);
+        if watch.governor.is_held_back {
+            self.switches = None;
+        }
     }
 
     /// Follows the target's new files and processes.
     pub fn observe(&mut self, events: &[Event], watch: &Watch) {
+        let mut has_changed = false;
         let mut has_strangers = false;
         for event in events {
             match &event.kind {
-                EventKind::Fork { pid, .. } => _ = self.covered.insert(*pid),
+                EventKind::Fork { pid, .. } => has_changed |= self.covered.insert(*pid),
                 EventKind::Exit { tid } => {
-                    self.covered.remove(&Pid(tid.0));
-                    self.running.iter_mut().for_each(|running| running.tap.forget(Some(*tid)));
+                    has_changed |= self.covered.remove(&Pid(tid.0));
+                    self.running.iter_mut().for_each(|running| running.tap.forget(*tid));
                 }
                 EventKind::Map { pid, mapping } => {
                     self.running.iter_mut().for_each(|running| running.mapped(*pid, mapping))
                 }
                 EventKind::Maps { pid, mappings } => {
-                    has_strangers |= self.covered.insert(*pid) && watch.follows_group();
+                    let is_new = self.covered.insert(*pid);
+                    has_changed |= is_new;
+                    // What enters a cgroup from outside has inherited nothing.
+                    has_strangers |= is_new && watch.follows_group();
                     for running in &mut self.running {
                         mappings.iter().for_each(|mapping| running.mapped(*pid, mapping));
                     }
@@ -239,37 +316,24 @@ impl Tracers {
                 _ => {}
             }
         }
-        // What enters a cgroup from outside has inherited nothing.
-        for running in self.running.iter_mut().filter(|running| has_strangers && !running.governor.is_paused)
-        {
-            running.end_period(now(), &mut self.events);
-            running.order(Order::Open(watch.processes()));
+        for running in self.running.iter().filter(|_| has_changed) {
+            running.gate.0.order(GateOrder::Follow(watch.processes()));
+            if has_strangers {
+                running.gate.0.order(GateOrder::Reopen);
+            }
         }
     }
 
     /// Removes every probe, and says what was never found.
     pub fn finish(&mut self, out: &mut Vec<Event>) {
+        self.switches = None;
         out.append(&mut self.events);
-        let ending: Vec<_> = self
-            .running
-            .drain(..)
-            .map(|running| (running.tracer, running.reports, running.fitter, running.lack))
-            .collect();
-        for (tracer, reports, fitter, mut lack) in ending {
-            let _ = fitter.join();
-            for report in reports.try_iter() {
-                match report {
-                    Report::Lacking(reason) => lack = Some(reason),
-                    Report::Opened(_) => {
-                        lack = Some("the run was over before its code had been found".into())
-                            .filter(|_| lack.is_some())
-                    }
-                    Report::Notice(notice) => out.push(EventKind::Notice(notice).at(now())),
-                    Report::Failed(error) => out.push(refusal(&tracer, &error, &self.sudo)),
-                    Report::Tracepoint(..) | Report::Ready => {}
-                }
-            }
-            out.extend(lack.map(|reason| tracing(&tracer, Tracing::Off(Some(reason)), now())));
+        for running in &mut self.running {
+            running.gate.0.order(GateOrder::Stop);
+            running.orders = None;
+        }
+        for running in self.running.drain(..) {
+            running.finish(&self.sudo, out);
         }
     }
 }

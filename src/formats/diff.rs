@@ -7,7 +7,8 @@ use inferno::flamegraph::color::{Color, PaletteMap};
 use serde_json::{Value, json};
 
 use super::export::{folded, svg};
-use super::json::{histogram, number, round};
+use super::json::waits::percentiles;
+use super::json::{number, round};
 use crate::analysis::metric::Metric;
 use crate::analysis::{Change, Comparison, NodeId, Norm, Pool, Shift};
 use crate::model::Format;
@@ -126,10 +127,7 @@ pub fn text(comparison: &Comparison, sides: &[String; 2], out: &mut dyn Write) -
                 cells(["A P50", "B P50", "A P99", "B P99", "A MAX", "B MAX"].map(String::from))
             )?;
         }
-        let time = |at: usize| {
-            Format::Time
-                .show(both[at % 2].percentile([50.0, 99.0, 100.0][at / 2]).unwrap_or_default().0 as f64)
-        };
+        let time = |at: usize| both[at % 2].show([50.0, 99.0, 100.0][at / 2]);
         writeln!(out, "  {:<24}{}", kind.label(), cells(std::array::from_fn(time)))?;
     }
     let is_marked =
@@ -187,7 +185,7 @@ pub fn json(comparison: &Comparison) -> Value {
         });
         with_shift(json!({"name": *it.name, "in_a": a, "in_b": b}), &it.shift)
     };
-    let latency = comparison.latencies.iter().map(|(kind, [a, b])| json!({"name": kind.label().trim_start_matches('~'), "a": histogram(a), "b": histogram(b)}));
+    let latency = comparison.latencies.iter().map(|(kind, [a, b])| json!({"name": kind.label().trim_start_matches('~'), "a": percentiles(a), "b": percentiles(b)}));
     json!({
         "schema": 1,
         "measure": comparison.measure,

@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::{
-    Access, Confines, FileOffset, Nanos, Pid, Reading, Reason, Registers, Requests, Text, Tid, Tracer, Usage,
+    Access, Confines, FileOffset, Hit, Nanos, Pid, Prices, Reading, Reason, Registers, Requests, Text, Tid,
+    Tracer, Unseen, Usage,
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -72,6 +73,13 @@ pub enum EventKind {
     Tracing {
         tracer: Tracer,
         state: Tracing,
+    },
+    /// What traced events cost from now on.
+    Prices(Prices),
+    /// What a tracer missed in its last pause.
+    Unseen {
+        tracer: Tracer,
+        unseen: Unseen,
     },
     LostTraces {
         tracer: Tracer,
@@ -179,10 +187,19 @@ pub enum Trace {
         function: Text,
         edge: Edge,
         frame: u64,
+        hit: Hit,
     },
 }
 
 impl Trace {
+    pub fn hit(&self) -> Hit {
+        match self {
+            Self::SyscallEnter { .. } => Hit::SyscallEnter,
+            Self::SyscallExit { .. } => Hit::SyscallExit,
+            Self::Call { hit, .. } => *hit,
+        }
+    }
+
     pub fn tracer(&self) -> Tracer {
         match self {
             Self::Call { function, .. } => Tracer::Calls(function.clone()),

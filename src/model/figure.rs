@@ -8,6 +8,9 @@ const MEBIBYTE: f64 = 1_048_576.0;
 pub enum Figure {
     Measured(f64),
     Estimated(f64),
+    /// Only a bound is known.
+    AtLeast(f64),
+    AtMost(f64),
     /// Carries the reason.
     Absent(Text),
 }
@@ -81,10 +84,16 @@ impl Figure {
         }
     }
 
+    /// An estimate that is within 20% of every value from `least` to `most`, if there is one.
+    pub fn between(least: f64, most: f64) -> Option<Self> {
+        (least > 0.0 && most <= 1.5 * least).then(|| Self::Estimated(2.0 * least * most / (least + most)))
+    }
+
+    /// A bound is no value.
     pub fn value(&self) -> Option<f64> {
         match self {
             Self::Measured(value) | Self::Estimated(value) => Some(*value),
-            Self::Absent(_) => None,
+            Self::AtLeast(_) | Self::AtMost(_) | Self::Absent(_) => None,
         }
     }
 
@@ -92,6 +101,8 @@ impl Figure {
         match self {
             Self::Measured(value) => format.show(*value),
             Self::Estimated(value) => format!("~{}", format.show(*value)),
+            Self::AtLeast(value) => format!("≥{}", format.show(*value)),
+            Self::AtMost(value) => format!("<{}", format.show(*value)),
             Self::Absent(_) => "n/a".into(),
         }
     }

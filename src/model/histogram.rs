@@ -65,12 +65,22 @@ impl Histogram {
 
     /// The value that `percent` of all values do not exceed. 100 gives the exact maximum.
     pub fn percentile(&self, percent: f64) -> Option<Nanos> {
-        let mut remaining = ((percent / 100.0 * self.count() as f64).ceil() as u64).max(1);
+        self.nth(self.rank(percent))
+    }
+
+    /// The place of a percentile among the values, counted from 1.
+    pub fn rank(&self, percent: f64) -> u64 {
+        ((percent / 100.0 * self.count() as f64).ceil() as u64).min(self.count()).max(1)
+    }
+
+    /// The value with that rank, if there are so many.
+    pub fn nth(&self, rank: u64) -> Option<Nanos> {
+        let mut remaining = rank;
         let reached = self.buckets().find(|&(_, count)| {
             remaining = remaining.saturating_sub(count);
             remaining == 0
         });
-        reached.or_else(|| self.buckets().last()).map(|bucket| bucket.0)
+        reached.map(|bucket| bucket.0)
     }
 }
 

@@ -83,7 +83,10 @@ impl Interval {
         });
         self.activity.shrink_to_fit();
         let timings = self.activity.iter_mut().flat_map(|row| row.1.timings.values_mut());
-        timings.for_each(|timing| timing.histogram.shrink_to_fit());
+        for timing in timings {
+            timing.histogram.shrink_to_fit();
+            timing.shortest.shrink_to_fit();
+        }
     }
 
     /// Takes in the interval that follows this one.

@@ -42,7 +42,7 @@ pub use frame::{Frame, Function, Location, Marker, Module, Origin, SourceLine, U
 pub use histogram::Histogram;
 pub use interval::{Activity, Interval, Track};
 pub use meta::{Ability, Access, Cpu, Gap, Machine, Meta, Sampler, StallUnit};
-pub use probe::{Factor, Probe, Purpose};
+pub use probe::{Bracket, Factor, Hit, Price, Prices, Probe, Purpose};
 pub use reading::{Better, Reading};
 pub use recorder::Recorder;
 pub use recording::{Basis, Provenance, Recording, Series, StackNode, Task, TaskKey, Unit};
@@ -52,7 +52,7 @@ pub use site::{Cause, Excerpt, Listings, Look, Role, Site};
 pub use spike::{Spike, SpikeSubject};
 pub use table::{Id, Table};
 pub use text::Text;
-pub use timing::{Coverage, Span, Tempo, Timing, Tracer};
+pub use timing::{Coverage, Span, Tempo, Timing, Tracer, Unseen};
 pub use units::{FileOffset, FrameId, FunctionId, ModuleId, Nanos, Pid, SeriesId, StackId, TaskId, Tid};
 pub use usage::{Stat, Usage};
 pub use wait::{Lock, Reason};

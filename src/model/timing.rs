@@ -1,6 +1,6 @@
 //! Durations that are known by tracing their two ends, and how much of the time was traced.
 
-use super::{Histogram, Nanos, Text};
+use super::{Bracket, Histogram, Nanos, Text};
 
 /// Something that costs the target time at every event, and so may run in short periods only.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -52,7 +52,11 @@ impl Span {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Timing {
+    /// The durations. Where probes make them uncertain, these are their upper ends.
     pub histogram: Histogram,
+    /// Their lower ends, and those of the ones that were still going on when tracing paused. It is empty
+    /// where durations are taken as they were measured.
+    pub shortest: Histogram,
     /// Those whose start was seen, but not their end.
     pub missed: u64,
     /// Calls inside a call of the same function.
@@ -62,11 +66,43 @@ pub struct Timing {
 }
 
 impl Timing {
+    pub fn record(&mut self, duration: Bracket) {
+        self.histogram.record(duration.most);
+        self.shortest.record(duration.least);
+    }
+
+    /// How many were seen to begin.
+    pub fn count(&self) -> u64 {
+        self.histogram.count().max(self.shortest.count()).saturating_add(self.missed)
+    }
+
     pub fn merge(&mut self, other: &Self) {
         self.histogram.merge(&other.histogram);
+        self.shortest.merge(&other.shortest);
         self.missed = self.missed.saturating_add(other.missed);
         self.nested = self.nested.saturating_add(other.nested);
         self.bytes = self.bytes.saturating_add(other.bytes);
+    }
+}
+
+/// How many events a tracer missed while it was paused.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Unseen {
+    pub pause: Nanos,
+    pub least: u64,
+    /// It is `u64::MAX` if there is no telling.
+    pub most: u64,
+}
+
+impl Unseen {
+    pub fn unknown(pause: Nanos) -> Self {
+        Self { pause, least: 0, most: u64::MAX }
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        self.pause += other.pause;
+        self.least = self.least.saturating_add(other.least);
+        self.most = self.most.saturating_add(other.most);
     }
 }
 
@@ -79,12 +115,18 @@ pub struct Coverage {
     /// Its records that were read, and those that there was no room for.
     pub kept: u64,
     pub lost: u64,
+    /// About how much of the target's CPU time went to its probes.
+    pub cost: Nanos,
+    /// Of the pauses that were accounted for in this interval, which happens a little after they end.
+    pub unseen: Unseen,
 }
 
 impl Coverage {
     pub fn merge(&mut self, other: &Self) {
         (self.wanted, self.traced) = (self.wanted + other.wanted, self.traced + other.traced);
         (self.kept, self.lost) = (self.kept.saturating_add(other.kept), self.lost.saturating_add(other.lost));
+        self.cost += other.cost;
+        self.unseen.merge(&other.unseen);
     }
 }
 

@@ -1,4 +1,4 @@
-//! Keeps what a tracer costs the target within a budget, by pausing it.
+//! Keeps what switch records and wake-ups cost the target within a budget, by pausing them.
 
 use crate::model::Nanos;
 
@@ -19,6 +19,8 @@ pub struct Governor {
     checked: Nanos,
     pub is_paused: bool,
     pub has_paused: bool,
+    /// While this is set, it pauses whatever its credit.
+    pub is_held_back: bool,
 }
 
 impl Governor {
@@ -36,6 +38,7 @@ impl Governor {
             checked: time,
             is_paused: false,
             has_paused: false,
+            is_held_back: false,
         }
     }
 
@@ -59,6 +62,7 @@ impl Governor {
             (self.credit + earned - paid - records as f64 * self.cost).min(self.budget * self.horizon);
         let is_paused = self.credit < if self.is_paused { rate * SAVING } else { 0.0 };
         self.has_paused |= is_paused;
+        let is_paused = is_paused || self.is_held_back;
         std::mem::replace(&mut self.is_paused, is_paused) != is_paused
     }
 }

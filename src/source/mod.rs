@@ -27,7 +27,7 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 pub use access::{SamplerChoice, Survey, sysctl, tracing_gap};
-pub use governor::Governor;
+use governor::Governor;
 pub use machine::machine;
 pub use pmu::Choice as EventChoice;
 pub use ptrace::{

@@ -5,13 +5,16 @@
 
 #![allow(unsafe_code)]
 
+pub mod bell;
 pub mod clock;
 pub mod limits;
 pub mod memory;
 pub mod perf;
+pub mod probing;
 pub mod ptrace;
 pub mod pty;
 pub mod spawn;
+pub mod standdown;
 pub mod suspend;
 pub mod users;
 pub mod wait;

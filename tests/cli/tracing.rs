@@ -1,8 +1,9 @@
 //! `--time`, `--syscalls` and `--alloc`.
 
 use rustix::process::Signal;
+use serde_json::Value;
 
-use crate::support::{Lab, Level, Profile, Terminal, Workload, is_running, text, tool, until};
+use crate::support::{Lab, Level, Profile, Terminal, Workload, is_running, states, text, tool, until};
 
 fn built() -> Option<Lab> {
     Lab::with_tracing().inspect(|lab| lab.build("calls", &["-g"]))
@@ -21,7 +22,8 @@ fn near(profile: &Profile, pointer: &str, truth: f64, percent: f64) {
 #[test]
 fn a_function_with_two_speeds_shows_both_and_keeps_its_stacks_whole() {
     let Some(lab) = built() else { return };
-    let (profile, printed) = lab.record_with_numbers("--time uneven -- ./calls two-speeds");
+    let (profile, printed) =
+        lab.record_with_numbers("--time uneven --max-overhead 100 -- ./calls two-speeds");
     for (field, seen) in ["p50_us", "p99_us"].into_iter().zip(printed.chunks(2)) {
         let found = profile.number(&format!("/latency/functions/uneven/{field}"));
         assert!(
@@ -36,7 +38,7 @@ fn a_function_with_two_speeds_shows_both_and_keeps_its_stacks_whole() {
 #[test]
 fn the_slow_calls_flame_puts_the_rare_path_first() {
     let Some(lab) = built() else { return };
-    let profile = lab.record("--time handle -- ./calls rare");
+    let profile = lab.record("--time handle --max-overhead 100 -- ./calls rare");
     let slow = &profile.report["latency"]["functions"]["handle"]["slow"];
     assert_eq!(slow["functions"][0]["name"], "reload", "{slow}");
     let flame = lab.selection("--slow handle");
@@ -57,7 +59,7 @@ fn recursion_escapes_tail_calls_and_inlining_are_each_told_apart() {
     let Some(lab) = built() else { return };
     let options = "--time descend --time hand_over --time vanished --time misspelt";
     let profile = until(|| {
-        let profile = lab.record(&format!("-d 1.5 {options} -- ./calls shapes"));
+        let profile = lab.record(&format!("-d 1.5 --max-overhead 100 {options} -- ./calls shapes"));
         let timed = &profile.report["latency"]["functions"]["hand_over"];
         if timed["timed"].as_u64() > Some(20) { Ok(profile) } else { Err(timed.to_string()) }
     });
@@ -75,7 +77,9 @@ fn recursion_escapes_tail_calls_and_inlining_are_each_told_apart() {
 fn a_target_that_forks_and_starts_threads_is_counted_and_unharmed() {
     let Some(lab) = built() else { return };
     assert_eq!(
-        lab.output("record -o out.stall --time descend --alloc --syscalls -- ./calls family"),
+        lab.output(
+            "record -o out.stall --time descend --alloc --syscalls --max-overhead 100 -- ./calls family"
+        ),
         "unharmed\n"
     );
     let profile = lab.profile("out.stall");
@@ -99,7 +103,7 @@ fn exceptions_pass_through_a_timed_function() {
 #[test]
 fn allocations_are_counted_and_weighed_by_stack() {
     let Some(lab) = built() else { return };
-    let profile = lab.record("--alloc -- ./calls allocate");
+    let profile = lab.record("--alloc --max-overhead 100 -- ./calls allocate");
     near(&profile, "/allocations/count", 8000.0, 2.0);
     near(&profile, "/allocations/bytes", 80_400_000.0, 2.0);
     // A folded line's weight is read as millionths.
@@ -146,20 +150,102 @@ fn a_servers_delay_is_its_service_time_and_its_clients_pause_is_not() {
     );
 }
 
+fn probed() -> Option<Lab> {
+    Lab::with_tracing().inspect(|lab| lab.build("probed", &["-g"]))
+}
+
+/// The figure is within a quarter of the truth, or it is a bound that holds.
+#[track_caller]
+fn is_true(object: &Value, key: &str, truth: f64) {
+    let [figure, least, most] =
+        [&object[key], &object["at_least"][key], &object["at_most"][key]].map(Value::as_f64);
+    let holds = match (figure, least, most) {
+        (Some(figure), None, None) => (figure / truth - 1.0).abs() <= 0.25,
+        (None, Some(least), None) => 0.0 < least && least <= truth,
+        (None, None, Some(most)) => truth <= most,
+        _ => false,
+    };
+    assert!(holds, "{key} is truly {truth}: {object}");
+}
+
 #[test]
-fn a_storm_of_calls_is_traced_in_short_periods_and_marked() {
-    let Some(lab) = built() else { return };
-    let (profile, printed) = lab.record_with_numbers("--time descend --max-overhead 0.5 -- ./calls storm");
-    let timed = &profile.report["latency"]["functions"]["descend"];
-    assert!(
-        timed["estimated"] == true && timed["timed"].as_f64() < Some(printed[0] / 4.0),
-        "{timed} of {printed:?}"
-    );
-    assert!(
-        timed["count"].as_u64() > timed["timed"].as_u64()
-            && lab.output("report out.stall").contains("% traced"),
-        "{timed}"
-    );
+fn no_half_second_loses_a_tenth_when_the_rate_of_calls_jumps() {
+    let Some(lab) = probed() else { return };
+    for (kind, option) in [("tiny", "--time tiny"), ("malloc", "--alloc")] {
+        let mut target = lab.start(&format!("probed jump {kind}"));
+        let recorder = lab.attach(&target, option);
+        target.go();
+        let output = text(&target.finish().stdout);
+        lab.conclude(recorder);
+        let numbers = Vec::from_iter(output.split_whitespace().filter_map(|word| word.parse::<f64>().ok()));
+        let [probed_calls, percent] = numbers[..] else { panic!("{output}") };
+        assert!(probed_calls > 100.0 && percent <= 10.0, "{option}: {output}");
+    }
+}
+
+#[test]
+fn a_function_that_is_shorter_than_its_probes_has_bounds_in_every_output() {
+    let Some(lab) = probed() else { return };
+    let (profile, printed) = lab.record_with_numbers("--time tiny -- ./probed count tiny");
+    let timed = &profile.report["latency"]["functions"]["tiny"];
+    is_true(timed, "count", printed[0]);
+    assert!(timed["p50_us"].is_null() && timed["at_most"]["p50_us"].is_number(), "{timed}");
+
+    let row = |output: &str| output.lines().rfind(|line| line.starts_with("  tiny ")).unwrap().to_owned();
+    let reported = row(&lab.output("report out.stall"));
+    assert!(["≥", "<", "% traced"].iter().all(|mark| reported.contains(mark)), "{reported}");
+    assert!(row(&lab.output("diff out.stall out.stall")).contains('<'));
+    Terminal::open(&lab, "view out.stall").press("5").shows(&["tiny: entry until return", "p50 <"]);
+}
+
+#[test]
+fn counts_from_bursts_are_close_or_are_bounds() {
+    let Some(lab) = probed() else { return };
+    for (option, kind, pointer) in [
+        ("--time spin", "spin", "/latency/functions/spin"),
+        ("--alloc", "malloc", "/allocations"),
+        ("--syscalls", "getppid", "/latency/syscalls/getppid"),
+    ] {
+        let (profile, printed) =
+            lab.record_with_numbers(&format!("{option} --max-overhead 0.5 -- ./probed count {kind}"));
+        let traced = profile.report.pointer(pointer).unwrap();
+        is_true(traced, "count", printed[0]);
+        if kind == "malloc" {
+            assert!(lab.output("report out.stall --mode alloc").contains("proportions and not amounts"));
+        }
+        if kind == "spin" {
+            is_true(traced, "p50_us", 200.0);
+        }
+    }
+}
+
+#[test]
+fn the_cost_of_probes_is_in_no_finding_and_a_diff_warns_of_it() {
+    let Some(lab) = probed() else { return };
+    lab.output("record -o plain.stall -d 0.5 -- ./probed count compute");
+    for budget in [2, 15, 100] {
+        let profile =
+            lab.record(&format!("-d 1.5 --alloc --max-overhead {budget} -- ./probed count compute"));
+        let is_of_probes = |finding: &(&str, &str)| ["allocator-heavy", "kernel-heavy"].contains(&finding.0);
+        assert!(!profile.findings().iter().any(is_of_probes), "{budget}: {:?}", profile.findings());
+    }
+    assert!(lab.output("diff plain.stall out.stall").contains("none in A, --alloc in B"));
+    assert!(!lab.output("diff out.stall out.stall").contains("--alloc in B"));
+}
+
+#[test]
+fn probes_are_out_while_stalltop_is_suspended() {
+    let Some(lab) = probed() else { return };
+    let mut target = lab.start("probed watch");
+    let recorder = lab.attach(&target, "--time tiny");
+    target.await_output("in 1");
+    recorder.signal(Signal::TSTP);
+    until(|| {
+        if states(recorder.id()).chars().all(|state| state == 'T') { Ok(()) } else { Err("its stop".into()) }
+    });
+    target.await_output("out 2");
+    recorder.signal(Signal::CONT);
+    target.await_output("in 3");
 }
 
 /// The definitions of the stalltop with that id, through a mount of its own.

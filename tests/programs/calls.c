@@ -170,15 +170,6 @@ static void system_calls(void) {
     pthread_join(start("asker", ask_for_parent), NULL);
 }
 
-/* More calls than any budget allows, at a steady rate. Prints how many. */
-static void storm(void) {
-    long calls = 0;
-    for (double end = wall_seconds() + 4; wall_seconds() < end; calls++) {
-        descend(1, 0);
-    }
-    printf("%ld\n", calls);
-}
-
 /* Answers each of 100 bytes after 5 ms. It has its connection before it says so. */
 static void serve(void) {
     struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
@@ -213,7 +204,7 @@ int main(int count, char **arguments) {
         const char *name;
         void (*run)(void);
     } modes[] = {{"two-speeds", two_speeds}, {"rare", rare},         {"forever", forever},       {"shapes", shapes}, {"family", family},
-                 {"allocate", allocate},     {"storm", storm},       {"syscalls", system_calls}, {"serve", serve}};
+                 {"allocate", allocate},     {"syscalls", system_calls}, {"serve", serve}};
     for (size_t at = 0; at < sizeof modes / sizeof *modes; at++) {
         if (count > 1 && strcmp(arguments[1], modes[at].name) == 0) {
             modes[at].run();

@@ -18,8 +18,8 @@ use self::noise::{BLOCKS, Base, Judge};
 pub use self::union::Change;
 use self::union::Union;
 use super::scope::pool_name;
-use super::{CallTree, Grouping, Latency, NodeId, Rates, Scope, latencies, rows};
-use crate::model::{Format, Histogram, Id, Requests, SeriesId, Text, Unit};
+use super::{CallTree, Durations, Grouping, Latency, NodeId, Rates, Scope, latencies, rows};
+use crate::model::{Format, Id, Requests, SeriesId, Text, Unit};
 
 /// What weights are divided by, so that the rate of sampling and the length of a run drop out.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
@@ -83,7 +83,7 @@ pub struct Comparison {
     pub functions: Vec<Change>,
     pub pools: Vec<Pool>,
     /// Those that both sides have.
-    pub latencies: Vec<(Latency, [Histogram; 2])>,
+    pub latencies: Vec<(Latency, [Durations; 2])>,
     /// The frames whose change is significant.
     marked: FxHashMap<NodeId, Shift>,
     union: Union,
@@ -137,11 +137,10 @@ fn pools(scopes: [&Scope; 2], blocks: [&[Scope]; 2], judge: &Judge) -> Vec<Pool>
     pools
 }
 
-fn shared_latencies(scopes: [&Scope; 2]) -> Vec<(Latency, [Histogram; 2])> {
+fn shared_latencies(scopes: [&Scope; 2]) -> Vec<(Latency, [Durations; 2])> {
     let [a, b] = scopes.map(|scope| {
-        let known =
-            latencies(scope).into_iter().filter_map(|(kind, found)| Some((kind, found.ok()?.histogram)));
-        Vec::from_iter(known.filter(|(_, histogram)| histogram.count() > 0))
+        let known = latencies(scope).into_iter().filter_map(|(kind, found)| Some((kind, found.ok()?)));
+        Vec::from_iter(known.filter(|(_, found)| found.histogram.count() > 0))
     });
     let mut before = BTreeMap::from_iter(a);
     b.into_iter().filter_map(|(kind, after)| Some((kind.clone(), [before.remove(&kind)?, after]))).collect()

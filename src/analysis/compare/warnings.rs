@@ -1,7 +1,9 @@
 //! What makes two recordings unlike each other, other than their code.
 
+use std::collections::BTreeSet;
+
 use crate::analysis::Scope;
-use crate::model::{Ability, Meta, Text};
+use crate::model::{Ability, Meta, Text, Tracer};
 
 /// The settings that make up a load.
 const LOAD: [&str; 8] = ["load", "protocol", "grpc", "method", "body", "connections", "streams", "rate"];
@@ -9,6 +11,18 @@ const LOAD: [&str; 8] = ["load", "protocol", "grpc", "method", "body", "connecti
 /// A port that was picked at random is no difference.
 fn without_ports(urls: &str) -> String {
     urls.split(':').map(|part| part.trim_start_matches(|letter: char| letter.is_ascii_digit())).collect()
+}
+
+/// The options that put probes into the target, which slow it down and show in its flame.
+fn tracing(scope: &Scope) -> String {
+    let tracers = BTreeSet::from_iter(scope.intervals.iter().flat_map(|interval| interval.coverage.keys()));
+    let options = Vec::from_iter(tracers.into_iter().filter_map(|tracer| match tracer {
+        Tracer::Switches => None,
+        Tracer::Syscalls => Some("--syscalls".into()),
+        Tracer::Allocations => Some("--alloc".into()),
+        Tracer::Calls(function) => Some(format!("--time {function}")),
+    }));
+    if options.is_empty() { "none".into() } else { options.join(" ") }
 }
 
 pub fn of(scopes: [&Scope; 2]) -> Vec<String> {
@@ -30,6 +44,7 @@ pub fn of(scopes: [&Scope; 2]) -> Vec<String> {
     );
     differ("the kernels differ", machine(|meta| &meta.machine.kernel));
     differ("the events differ", scopes.map(Scope::measure));
+    differ("tracing, which costs the target time, differs", scopes.map(tracing));
     if !metas.iter().any(|meta| meta.is_imported()) {
         differ("the samplers differ", metas.map(|meta| meta.access.sampler.name().into()));
         let kernel = |meta: &Meta| {
@@ -57,6 +72,9 @@ pub fn of(scopes: [&Scope; 2]) -> Vec<String> {
             "the exit statuses differ",
             metas.map(|meta| meta.exit_status.map(|status| status.to_string()).unwrap_or_default()),
         );
+    }
+    for (name, scope) in ["A", "B"].into_iter().zip(scopes) {
+        warnings.extend(scope.bursts_notice().map(|notice| format!("in {name}, {notice}")));
     }
     let [a, b] = scopes;
     if a.recording.meta.is_same_run(metas[1]) && a.start() < b.end() && b.start() < a.end() {

@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::habits::Habit;
+use super::habits::{Habit, is_probing};
 use crate::analysis::authorship::{is_managed, is_own};
 use crate::analysis::{
     CallTree, Chore, Grouping, Rates, Row, Scope, Summary, busiest_lines, busy_rows, rows, share,
@@ -17,11 +17,16 @@ const BUSY: f64 = 20.0;
 const ENOUGH: u64 = 200_000_000;
 /// A frame with less of the tree is not looked into.
 const NEGLIGIBLE: f64 = 0.0005;
+/// Percent of the CPU time. Where probes take more, what they do to caches and to the samples around them
+/// could make a finding by itself.
+const MAX_PROBING: f64 = 20.0;
 
 /// What time can be spent on.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Topic {
     Anything,
+    /// stalltop's own probes, whose time is in no other topic.
+    Probes,
     Kernel,
     /// The kernel's part of a habit.
     KernelIn(Habit),
@@ -50,10 +55,14 @@ fn walk(tree: &CallTree, lines: &FxHashMap<Function, SourceLine>) -> Spent {
     while let Some((id, mut author, mut habit)) = work.pop() {
         let node = &tree.nodes[id];
         if let Some((id, function)) = node.function.zip(tree.function(id)) {
-            let (found, own) = *known.entry(id).or_insert_with(|| {
+            let (found, own, is_probe) = *known.entry(id).or_insert_with(|| {
                 let line = lines.get(function);
-                (Habit::of(function, line), is_own(function, line))
+                (Habit::of(function, line), is_own(function, line), is_probing(function))
             });
+            if is_probe {
+                *spent.entry((Topic::Probes, None)).or_default() += node.total;
+                continue;
+            }
             habit = found.filter(|found| found.prevails()).or(habit).or(found);
             let is_under_managed = author.is_some_and(|author| is_managed(&tree.functions[author]));
             if own && habit.is_none() && (is_managed(function) || !is_under_managed) {
@@ -91,7 +100,7 @@ fn responsible(spent: &Spent, tree: &CallTree, topic: Topic) -> Option<Function>
 }
 
 impl<'a> Case<'a> {
-    /// `None` for a target that hardly ran.
+    /// `None` for a target that hardly ran, or that spent much of its time in probes.
     pub fn of(
         scope: &'a Scope<'a>,
         tree: &'a CallTree,
@@ -99,6 +108,11 @@ impl<'a> Case<'a> {
     ) -> Option<Self> {
         let (usage, rates) = (scope.usage(), Summary::of(scope).rates);
         let demand = rates.cpu.value()? + rates.queued.value().unwrap_or(0.0);
+        let coverage = scope.intervals.iter().flat_map(|interval| interval.coverage.values());
+        let probing: f64 = coverage.map(|coverage| coverage.cost.0 as f64).sum();
+        if share(probing, scope.clone().only(None).usage().cpu() as f64) > MAX_PROBING {
+            return None;
+        }
         (demand >= ACTIVE && usage.cpu() >= ENOUGH && scope.is_time()).then(|| Self {
             scope,
             tree,
@@ -110,9 +124,13 @@ impl<'a> Case<'a> {
         })
     }
 
-    /// In percent of the sampled CPU time.
+    fn weight(&self, topic: Topic) -> f64 {
+        self.spent.iter().filter(|(key, _)| key.0 == topic).map(|part| part.1).sum()
+    }
+
+    /// In percent of the sampled CPU time, without the probes' part.
     pub fn share(&self, topic: Topic) -> f64 {
-        share(self.spent.iter().filter(|(key, _)| key.0 == topic).map(|part| part.1).sum(), self.tree.total())
+        share(self.weight(topic), self.tree.total() - self.weight(Topic::Probes))
     }
 
     pub fn chore(&self, chore: Chore) -> f64 {
@@ -152,8 +170,10 @@ impl<'a> Case<'a> {
             && functions.any(|function| function.origin == Origin::Kernel && function.unnamed.is_none())
     }
 
-    /// In percent of the CPU time.
+    /// In percent of the CPU time, without the probes' part.
     pub fn system(&self) -> f64 {
-        share(self.rates.system.value().unwrap_or(0.0), self.cpu())
+        let system = share(self.rates.system.value().unwrap_or(0.0), self.cpu());
+        let probes = share(self.weight(Topic::Probes), self.tree.total());
+        share((system - probes).max(0.0), 100.0 - probes)
     }
 }

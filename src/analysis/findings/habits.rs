@@ -1,6 +1,6 @@
 //! Recognises, by their names, the functions that common wastes of time end up in.
 
-use crate::model::{Function, Origin, SourceLine};
+use crate::model::{Function, Origin, SourceLine, Unnamed};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Habit {
@@ -73,6 +73,19 @@ fn matches(pattern: &str, text: &str) -> bool {
         (None, true) => text.starts_with(core),
         (None, false) => text == core,
     }
+}
+
+/// The kernel's functions that only probes and traced system calls go through.
+#[rustfmt::skip]
+const PROBING: [&str; 15] = [
+    "*exc_int3", "*exc_debug*", "*uprobe*", "handle_swbp", "el0_dbg", "el0_brk64", "el0_softstp", "perf_trace_sys_*", "perf_tp_event",
+    "syscall_trace_enter", "syscall_trace_exit", "syscall_exit_work", "trace_syscall_e*", "__traceiter_sys_*", "perf_syscall_e*",
+];
+
+/// Whether this function and its callees run only because the target is being traced.
+pub fn is_probing(function: &Function) -> bool {
+    function.unnamed == Some(Unnamed::Probed)
+        || function.origin == Origin::Kernel && PROBING.iter().any(|pattern| matches(pattern, &function.name))
 }
 
 impl Habit {

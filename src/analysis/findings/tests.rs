@@ -322,3 +322,12 @@ fn a_server_that_calls_another_and_has_time_to_spare_is_held_back_by_it() {
         );
     }
 }
+
+#[test]
+fn time_in_probes_is_not_the_probed_functions() {
+    check("allocator-heavy", Some("run"), |run, [thread, _], ill| {
+        let inner = if ill { "libc`_int_malloc" } else { "kernel`asm_exc_int3;kernel`perf_output_sample" };
+        run.spend(thread, "run", 350).spend(thread, "run;libc`malloc", 70);
+        run.spend(thread, &format!("run;libc`malloc;{inner}"), 60);
+    });
+}

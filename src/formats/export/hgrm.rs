@@ -2,7 +2,16 @@
 
 use std::io::{self, Write};
 
+use crate::analysis::Durations;
 use crate::model::Histogram;
+
+/// Says in a comment if the values are only bounds.
+pub fn write_durations(durations: &Durations, out: &mut dyn Write) -> io::Result<()> {
+    if durations.are_upper_bounds() {
+        writeln!(out, "#[These values are upper bounds: most calls were too short to time exactly]")?;
+    }
+    write(&durations.histogram, out)
+}
 
 pub fn write(histogram: &Histogram, out: &mut dyn Write) -> io::Result<()> {
     writeln!(out, "{:>12} {:>14} {:>10} {:>14}\n", "Value", "Percentile", "TotalCount", "1/(1-Percentile)")?;

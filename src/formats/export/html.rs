@@ -7,10 +7,10 @@ use std::io::{self, Write};
 
 use super::svg;
 use crate::analysis::{
-    CallTree, Costs, Group, Grouping, Hot, Scope, busiest_lines, findings, latencies, rows,
+    CallTree, Costs, Durations, Group, Grouping, Hot, Scope, busiest_lines, findings, latencies, rows,
 };
 use crate::formats::report;
-use crate::model::{Format, Histogram, Nanos};
+use crate::model::{Format, Nanos};
 
 const POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'";
 const ROWS: usize = 50;
@@ -85,7 +85,8 @@ fn threads(scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
     )
 }
 
-fn histogram(histogram: &Histogram) -> String {
+fn histogram(durations: &Durations) -> String {
+    let histogram = &durations.histogram;
     let at = |percent| histogram.percentile(percent).unwrap_or_default();
     let [first, last] = [0.0, 100.0].map(|percent| at(percent).0.max(1).ilog10());
     let mut counts = vec![0.0; ((last + 1 - first) * COLUMNS_A_DECADE) as usize];
@@ -104,7 +105,7 @@ fn histogram(histogram: &Histogram) -> String {
     let axis = (first..=last)
         .map(|decade| format!("<span>{}</span>", Format::Time.show(10_f64.powi(decade as i32))));
     let percentiles = [("p50", 50.0), ("p90", 90.0), ("p99", 99.0), ("max", 100.0)]
-        .map(|(name, percent)| format!("<small>{name}</small> {}", Format::Time.show(at(percent).0 as f64)));
+        .map(|(name, percent)| format!("<small>{name}</small> {}", text(durations.show(percent))));
     format!(
         "<div class=columns>{}</div><div class=axis>{}</div>{}",
         String::from_iter(columns),
@@ -118,7 +119,7 @@ fn histograms(scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
         .into_iter()
         .filter_map(|(kind, found)| Some((kind, found.ok().filter(|it| it.histogram.count() > 0)?)));
     let panes = String::from_iter(known.take(ROWS).map(|(kind, found)| {
-        let (count, chart) = (found.count.show(Format::Count), histogram(&found.histogram));
+        let (count, chart) = (found.count.show(Format::Count), histogram(&found));
         format!(
             "<div><h3>{} <small>{count}, {}</small></h3>{chart}</div>\n",
             text(kind.label()),

@@ -13,8 +13,7 @@ use std::io::{self, Write};
 use anyhow::{Context, Result, bail};
 
 use super::report;
-use crate::analysis::{Latency, Scope, latencies};
-use crate::model::Histogram;
+use crate::analysis::{Durations, Latency, Scope, latencies};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Export {
@@ -41,9 +40,9 @@ pub enum Export {
 pub type Writer<'a> = Box<dyn Fn(&mut dyn Write) -> io::Result<()> + 'a>;
 
 /// The one with that label, or else the first that has anything.
-fn histogram(scope: &Scope, wanted: Option<&str>) -> Result<Histogram> {
-    let known = latencies(scope).into_iter().filter_map(|(kind, found)| Some((kind, found.ok()?.histogram)));
-    let mut known = Vec::from_iter(known.filter(|(_, histogram)| histogram.count() > 0));
+fn histogram(scope: &Scope, wanted: Option<&str>) -> Result<Durations> {
+    let known = latencies(scope).into_iter().filter_map(|(kind, found)| Some((kind, found.ok()?)));
+    let mut known = Vec::from_iter(known.filter(|(_, found)| found.histogram.count() > 0));
     let name = |kind: &Latency| kind.label().trim_start_matches('~').to_owned();
     let names = known.iter().map(|found| name(&found.0)).reduce(|all, name| format!("{all}, {name}"));
     let names = names.context("it has no histogram; record with --load, --time or --syscalls")?;
@@ -79,8 +78,8 @@ impl Export {
                 bail!("it has {}; record a busier target to get a flame", report::sampling(scope))
             }
             Self::Hgrm => {
-                let histogram = histogram(scope, latency)?;
-                return Ok(Box::new(move |out| hgrm::write(&histogram, out)));
+                let found = histogram(scope, latency)?;
+                return Ok(Box::new(move |out| hgrm::write_durations(&found, out)));
             }
             Self::Html => html::write,
             Self::Svg => svg::write,

@@ -106,6 +106,7 @@ pub fn counters(scope: &Scope, owner: Owner, out: &mut dyn Write) -> io::Result<
                 Figure::Measured(value) => writeln!(out, "  {name:20}{value:>16.2}"),
                 Figure::Estimated(value) => writeln!(out, "  {name:20}{:>16}", format!("~{value:.2}")),
                 Figure::Absent(reason) => writeln!(out, "  {name:20}{:>16}  {reason}", "n/a"),
+                bound => writeln!(out, "  {name:20}{:>16}", bound.show(crate::model::Format::Ratio)),
             }?;
         }
     }

@@ -1,7 +1,7 @@
 //! The report for scripts. Percentages are 0 to 100, and what is not known is `null`.
 
 mod spikes;
-mod waits;
+pub(super) mod waits;
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};

@@ -2,22 +2,50 @@
 
 use serde_json::{Value, json};
 
-use super::{histogram, number, round};
+use super::{histogram, round};
 use crate::analysis::{
     self, Blame, Contrast, Culprit, Durations, Latency, Row, Scope, States, share, spans, spinners,
 };
-use crate::model::{Reason, Series, Span, Text, Tracer};
+use crate::model::{Figure, Reason, Series, Span, Text, Tracer};
 
 /// Of each list that could be as long as the program.
 const ROWS: usize = 100;
 
 type Latencies = [(Latency, Result<Durations, Text>)];
 
-fn durations(durations: &Durations) -> Value {
+/// Sets `key` to the figure. Where only a bound is known, it is null, and the bound is under the
+/// same key in `at_least` or `at_most`.
+fn put(object: &mut Value, key: &str, figure: &Figure, convert: fn(f64) -> Value) {
+    object[key] = json!(figure.value().map(convert));
+    match *figure {
+        Figure::AtLeast(bound) => object["at_least"][key] = convert(bound),
+        Figure::AtMost(bound) => object["at_most"][key] = convert(bound),
+        _ => {}
+    }
+}
+
+fn whole(value: f64) -> Value {
+    json!(value.round() as u64)
+}
+
+/// The percentiles, and how many durations they are of.
+pub fn percentiles(durations: &Durations) -> Value {
     let mut object = histogram(&durations.histogram);
+    for (key, percent) in
+        [("p50_us", 50.0), ("p90_us", 90.0), ("p99_us", 99.0), ("p999_us", 99.9), ("max_us", 100.0)]
+    {
+        if let Some(figure) = durations.percentile(percent) {
+            put(&mut object, key, &figure, |nanos| json!(nanos.round() / 1000.0));
+        }
+    }
+    object
+}
+
+fn durations(durations: &Durations) -> Value {
+    let mut object = percentiles(durations);
     if let Some(duty) = &durations.duty {
-        object["count"] = json!(durations.count.value().map(|count| count.round() as u64));
-        object["per_s"] = json!(number(&durations.per_second));
+        put(&mut object, "count", &durations.count, whole);
+        put(&mut object, "per_s", &durations.per_second, |rate| json!(round(rate)));
         object["timed"] = json!(durations.histogram.count());
         object["missed"] = json!(durations.missed);
         object["traced_pct"] = json!(round(duty.traced_percent()));
@@ -28,7 +56,7 @@ fn durations(durations: &Durations) -> Value {
 
 fn syscall(found: &Durations) -> Value {
     let mut object = durations(found);
-    object["bytes"] = json!(found.bytes.value().map(|bytes| bytes.round() as u64));
+    put(&mut object, "bytes", &found.bytes, whole);
     object
 }
 
@@ -119,16 +147,18 @@ pub fn spinning(scope: &Scope) -> Value {
 
 pub fn allocations(scope: &Scope) -> Option<Value> {
     let (all, duty) = (analysis::allocators(scope)?, scope.duty(Tracer::Allocations));
-    let total = |name| {
-        Some(duty.figure(scope.clone().showing(scope.recording.series_named(name)?).total()).value()?.round()
-            as u64)
+    let with_amounts = |mut object: Value, count: f64, bytes: f64| {
+        put(&mut object, "count", &duty.figure(count, count), whole);
+        put(&mut object, "bytes", &duty.figure(bytes, count), whole);
+        object
     };
-    let function = |it: &analysis::Allocator| json!({"name": *it.function.name, "count": it.count.round() as u64, "bytes": it.bytes.round() as u64});
-    Some(json!({
-        "count": total(Series::ALLOCATIONS),
-        "bytes": total(Series::ALLOCATED),
+    let function =
+        |it: &analysis::Allocator| with_amounts(json!({"name": *it.function.name}), it.count, it.bytes);
+    let total = |name| Some(scope.clone().showing(scope.recording.series_named(name)?).total());
+    let object = json!({
         "traced_pct": round(duty.traced_percent()),
         "estimated": duty.is_estimated(),
         "functions": all.iter().take(ROWS).map(function).collect::<Value>(),
-    }))
+    });
+    Some(with_amounts(object, total(Series::ALLOCATIONS)?, total(Series::ALLOCATED)?))
 }

@@ -31,9 +31,7 @@ fn about(nanos: f64) -> String {
 }
 
 fn latency(kind: &Latency, found: &Durations) -> String {
-    let time = |percent| {
-        found.histogram.percentile(percent).map_or("-".into(), |nanos| Format::Time.show(nanos.0 as f64))
-    };
+    let time = |percent| found.show(percent);
     let count =
         match found.count.value().filter(|_| !found.duty.as_ref().is_some_and(|duty| duty.is_estimated())) {
             Some(count) => count.to_string(),
@@ -72,7 +70,7 @@ pub fn write(scope: &Scope, summary: &Summary, out: &mut dyn Write) -> io::Resul
     let duty = scope.duty(Tracer::Allocations);
     let rows = allocators(scope).into_iter().flatten().map(|it| {
         let [bytes, count] = [(it.bytes, Format::Bytes), (it.count.round(), Format::Count)]
-            .map(|(value, format)| duty.figure(value).show(format));
+            .map(|(value, format)| duty.figure(value, it.count).show(format));
         format!("{bytes:>9}{count:>9}  {}", it.function.name)
     });
     table(out, "    BYTES    COUNT  NATIVE ALLOCATIONS IN", 2 * FEW, rows)?;

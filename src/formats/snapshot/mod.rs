@@ -7,6 +7,7 @@ mod shelf;
 mod spikes;
 mod tables;
 mod timeline;
+mod tracing;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -34,6 +35,7 @@ const TABLES: Tag = *b"TABL";
 const TIMELINE: Tag = *b"TIME";
 const CODE: Tag = *b"CODE";
 const SPIKES: Tag = *b"SPIK";
+const TRACING: Tag = *b"TRAC";
 const END: Tag = *b"END.";
 
 #[derive(Debug)]
@@ -107,6 +109,9 @@ pub fn write(recording: &Recording, out: &mut dyn Write) -> io::Result<()> {
     if !recording.spikes.is_empty() {
         write_section(out, SPIKES, 0, &serde_json::to_vec(&spikes::Spikes::of(recording))?)?;
     }
+    if let Some(tracing) = tracing::Tracing::of(recording) {
+        write_section(out, TRACING, 0, &postcard::to_stdvec(&tracing).map_err(io::Error::other)?)?;
+    }
     write_section(out, END, REQUIRED, &[])
 }
 
@@ -134,7 +139,7 @@ fn read_sections(input: &mut dyn Read) -> Result<BTreeMap<Tag, Vec<u8>>, Error> 
     let mut sections = BTreeMap::new();
     while !sections.contains_key(&END) {
         let (tag, flags, body) = read_section(input)?;
-        if [ABOUT, TABLES, TIMELINE, CODE, SPIKES, END].contains(&tag) {
+        if [ABOUT, TABLES, TIMELINE, CODE, SPIKES, TRACING, END].contains(&tag) {
             sections.insert(tag, body);
         } else if flags & REQUIRED != 0 {
             return Err(Error::Newer);
@@ -179,6 +184,10 @@ pub fn read(input: &mut dyn Read) -> Result<Recording, Error> {
         let spikes: spikes::Spikes = serde_json::from_slice(&unpack(SPIKES)?).map_err(|_| UNREADABLE)?;
         spikes.restore(&mut recording).ok_or(Error::Damaged("its spikes contradict its timeline"))?;
     }
+    if sections.contains_key(&TRACING) {
+        let tracing: tracing::Tracing = postcard::from_bytes(&unpack(TRACING)?).map_err(|_| UNREADABLE)?;
+        tracing.restore(&mut recording).ok_or(Error::Damaged("its tracing contradicts its timeline"))?;
+    }
     Ok(recording)
 }
 
@@ -208,6 +217,18 @@ mod tests {
         for recording in [Fixture::server(), Fixture::waiting(), Fixture::paced()] {
             assert_eq!(read(&mut &bytes(&recording)[..]).unwrap(), recording);
         }
+    }
+
+    #[test]
+    fn the_cost_of_tracing_and_its_bounds_come_back() {
+        let mut run = Fixture::new();
+        let main = run.thread(100, 100, "shop");
+        let duration = crate::model::Bracket { least: Nanos(10), most: Nanos(90) };
+        run.recorder.activity(main).timing(Span::Service).record(duration);
+        let coverage = run.open.coverage.entry(Tracer::Syscalls).or_default();
+        (coverage.cost, coverage.unseen) = (Nanos(7), crate::model::Unseen::unknown(Nanos(5)));
+        let recording = run.tick().finish();
+        assert_eq!(read(&mut &bytes(&recording)[..]).unwrap(), recording);
     }
 
     #[test]

@@ -121,10 +121,10 @@ impl StoredSpan {
 
 /// For each bucket, how far its value is above the previous one's, and its count.
 #[derive(Serialize, Deserialize)]
-struct StoredHistogram(Vec<(u64, u64)>);
+pub struct StoredHistogram(Vec<(u64, u64)>);
 
 impl StoredHistogram {
-    fn of(histogram: &Histogram) -> Self {
+    pub fn of(histogram: &Histogram) -> Self {
         let mut previous = 0;
         Self(
             histogram
@@ -134,7 +134,7 @@ impl StoredHistogram {
         )
     }
 
-    fn restore(self) -> Histogram {
+    pub fn restore(self) -> Histogram {
         let (mut histogram, mut value) = (Histogram::default(), Nanos::ZERO);
         for (step, count) in self.0 {
             value += Nanos(step);
@@ -306,13 +306,22 @@ impl Timeline {
                 let mut activity = Activity { usage, ..Activity::default() };
                 for (span, histogram, [missed, nested, bytes]) in timings {
                     *activity.timing(span.restore()) =
-                        Timing { histogram: histogram.restore(), missed, nested, bytes };
+                        Timing { histogram: histogram.restore(), missed, nested, bytes, ..Timing::default() };
                 }
                 placement.into_iter().for_each(|(cpu, time)| activity.place(cpu, Nanos(time)));
                 Some((row_of(&recording.tasks, task)?, activity))
             };
             let coverage = |(tracer, [wanted, traced, kept, lost]): (StoredTracer, [u64; 4])| {
-                (tracer.restore(), Coverage { wanted: Nanos(wanted), traced: Nanos(traced), kept, lost })
+                (
+                    tracer.restore(),
+                    Coverage {
+                        wanted: Nanos(wanted),
+                        traced: Nanos(traced),
+                        kept,
+                        lost,
+                        ..Coverage::default()
+                    },
+                )
             };
             let start = recording.duration();
             let mut interval = Interval {

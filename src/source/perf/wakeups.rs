@@ -14,6 +14,7 @@ use super::record::Traced;
 use super::streams::on_our_clock;
 use crate::model::{EventKind, Switch, Tid};
 use crate::source::pmu::Code;
+use crate::source::trace::teardown;
 use crate::sys;
 
 /// A filter has to fit in a page.
@@ -74,8 +75,9 @@ impl Wakeups {
     /// A tracepoint costs time until its last event is closed, and that takes the kernel too long to wait for.
     pub fn close(&mut self) {
         self.covered.clear();
-        let events = std::mem::take(&mut self.events);
-        let _ = std::thread::Builder::new().name("close".into()).spawn(move || drop(events));
+        if !self.events.is_empty() {
+            teardown::close_in_background(std::mem::take(&mut self.events));
+        }
     }
 
     pub fn parse(&self, kind: u32, bytes: &[u8]) -> Option<EventKind> {

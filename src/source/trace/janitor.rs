@@ -12,6 +12,8 @@ use std::time::{Duration, Instant};
 
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 
+use crate::model::Pid;
+
 /// Its `argv[0]`, by which it knows what it is.
 const NAME: &str = "stalltop-janitor";
 /// A definition is busy until the kernel has closed the last of a dead process's events.
@@ -32,6 +34,11 @@ impl Janitor {
             .stdout(list)
             .stderr(Stdio::null());
         command.spawn().map(Self)
+    }
+
+    /// It sleeps until the end, so probes in its code cost nothing.
+    pub fn pid(&self) -> Pid {
+        Pid(self.0.id().cast_signed())
     }
 
     pub fn entrust(&mut self, name: &str) -> io::Result<()> {

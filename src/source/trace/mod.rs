@@ -1,11 +1,20 @@
 //! Tracepoints and probes, which take root.
+//!
+//! For each tracer, a [`Gate`] opens and closes the events of a [`Plug`](plug::Plug) within a [`Budget`],
+//! and a [`Tap`] reads their records.
 
+mod budget;
+mod calibrate;
+mod gate;
 mod janitor;
 mod plug;
+mod tally;
 mod tap;
+pub(super) mod teardown;
 mod tracefs;
 
+pub use self::budget::Budget;
+pub use self::gate::{Gate, GateHandle, News, Order as GateOrder};
 pub use self::janitor::serve_as_janitor;
-pub use self::plug::Plug;
 pub use self::tap::{Shape, Tap};
-pub use self::tracefs::{Definitions, Tracefs};
+pub use self::tracefs::{Definitions, Tracefs, Tracepoint};

@@ -1,13 +1,13 @@
 //! Reads one tracer's rings, and turns its records into events.
 
 use std::io;
-use std::os::fd::{AsRawFd, RawFd};
+use std::ops::Range;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::plug::Plug;
 use super::tracefs::{ALLOCATION, ENTRY, ENTRY_OR_JUMP, RETURN, RETURNED, WRAPPER};
-use crate::model::{Counted, Edge, Event, EventKind, Nanos, Pid, Tid, Trace, Tracer, Weight};
+use crate::model::{Counted, Edge, Event, EventKind, Hit, Nanos, Pid, Tid, Trace, Tracer, Unseen, Weight};
 use crate::source::machine;
 use crate::source::perf::record::{self, Origin, Traced};
 use crate::source::perf::{map_ring, read_ring};
@@ -25,9 +25,9 @@ pub enum Shape {
     Probe(usize),
 }
 
-/// The fields of a probe's record.
+/// The fields of an allocator probe's record.
 #[derive(Clone, Copy)]
-struct Hit {
+struct AllocatorCall {
     tid: Tid,
     address: u64,
     frame: u64,
@@ -35,7 +35,7 @@ struct Hit {
     bytes: u64,
 }
 
-impl Hit {
+impl AllocatorCall {
     /// Whether `inner` is this very allocation, handed on by a call or a jump.
     fn wraps(self, inner: Self) -> bool {
         let is_jump =
@@ -50,7 +50,7 @@ struct Parser {
     /// By tracepoint.
     shapes: FxHashMap<u64, Shape>,
     /// The last allocation, if its function may hand it on.
-    wrapper: Option<Hit>,
+    wrapper: Option<AllocatorCall>,
     /// Where calls of the timed function return to, and those that nobody has been told of.
     callers: FxHashSet<(Pid, u64)>,
     new_callers: Vec<(Pid, u64)>,
@@ -80,7 +80,8 @@ impl Parser {
                     RETURN | RETURNED => (Edge::Leave, second),
                     _ => return None,
                 };
-                Trace::Call { function: function.clone(), edge, frame }
+                let hit = *Hit::PROBES.get(word(start + 40)? as usize)?;
+                Trace::Call { function: function.clone(), edge, frame, hit }
             }
             (Shape::Probe(_), _) => {
                 // No allocator grants more, and one absurd request must not dwarf all the real ones.
@@ -88,7 +89,7 @@ impl Parser {
                     .checked_mul(word(start + 32)?)
                     .filter(|&bytes| bytes < 1 << 47)
                     .unwrap_or(0);
-                let hit = Hit {
+                let hit = AllocatorCall {
                     tid,
                     address: word(start.checked_sub(8)?)?,
                     frame: second,
@@ -110,9 +111,14 @@ impl Parser {
 pub struct Tap {
     rings: Vec<perf_event::Sampler>,
     parser: Parser,
+    /// The traced periods whose records may still be in the rings. An open one ends at the end of time.
+    periods: Vec<Range<Nanos>>,
     /// A thread that starts while events are opened may both inherit them and get its own. For each
-    /// thread, ring and tracepoint, only the event that was heard first is listened to.
-    voices: FxHashMap<(Tid, usize, u64), u64>,
+    /// thread, ring, tracepoint and period, only the event that was heard first is listened to.
+    voices: FxHashMap<(Tid, usize, u64, Nanos), u64>,
+    /// The records that were read in traced periods, and how many of them gave an event.
+    read: u64,
+    passed: u64,
     scratch: Vec<u8>,
 }
 
@@ -121,15 +127,26 @@ impl Tap {
         let (cpus, copies_stacks) = (machine::online_cpus(), tracer == Tracer::Allocations);
         let bytes =
             ((if copies_stacks { 64 << 20 } else { 8 << 20 }) / cpus.len().next_power_of_two()).max(1 << 20);
-        // Waking early lets the governor end a period before it has cost much.
-        let watermark = if copies_stacks { bytes / 8 } else { 64 << 10 };
+        // The gate wakes after so many bytes of records, which cost the target a millisecond or two.
+        let watermark = match tracer {
+            Tracer::Allocations => bytes / 8,
+            Tracer::Syscalls => 128 << 10,
+            _ => 24 << 10,
+        };
         let rings: Vec<_> =
             cpus.iter().map(|&cpu| map_ring(cpu, bytes, watermark)).collect::<io::Result<_>>()?;
         let copies = cpus.iter().zip(&rings).map(|(&cpu, ring)| Ok((cpu, sys::perf::duplicate(ring)?)));
         let plug = Plug::new(copies.collect::<io::Result<_>>()?, copies_stacks);
-        let (shapes, wrapper, callers, new_callers, voices, scratch) = Default::default();
+        let parser = Parser {
+            tracer,
+            shapes: FxHashMap::default(),
+            wrapper: None,
+            callers: FxHashSet::default(),
+            new_callers: Vec::new(),
+        };
+        let voices = FxHashMap::default();
         Ok((
-            Self { rings, parser: Parser { tracer, shapes, wrapper, callers, new_callers }, voices, scratch },
+            Self { rings, parser, periods: Vec::new(), voices, read: 0, passed: 0, scratch: Vec::new() },
             plug,
         ))
     }
@@ -138,8 +155,22 @@ impl Tap {
         self.parser.shapes.insert(tracepoint, shape);
     }
 
-    pub fn descriptors(&self) -> impl Iterator<Item = RawFd> {
-        self.rings.iter().map(AsRawFd::as_raw_fd)
+    pub fn begin_period(&mut self, time: Nanos) {
+        self.periods.push(time..Nanos(u64::MAX));
+    }
+
+    pub fn end_period(&mut self, time: Nanos) {
+        if let Some(period) = self.periods.last_mut() {
+            period.end = time;
+        }
+    }
+
+    /// Converts a number of records into one of events. An allocation that is handed on gives two records.
+    pub fn in_events(&self, unseen: Unseen) -> Unseen {
+        let share = if self.read > 0 { self.passed as f64 / self.read as f64 } else { 1.0 };
+        let events =
+            |records: u64| if records == u64::MAX { records } else { (records as f64 * share) as u64 };
+        Unseen { least: events(unseen.least), most: events(unseen.most), ..unseen }
     }
 
     /// Places that the timed function has been called from for the first time.
@@ -147,32 +178,33 @@ impl Tap {
         std::mem::take(&mut self.parser.new_callers)
     }
 
-    /// For a thread that has ended, or all of them.
-    pub fn forget(&mut self, thread: Option<Tid>) {
-        self.voices.retain(|voice, _| thread.is_some_and(|tid| tid != voice.0));
+    pub fn forget(&mut self, ended: Tid) {
+        self.voices.retain(|voice, _| voice.0 != ended);
     }
 
-    /// Returns how many records the kernel wrote or lost. Those from before `since` give no events.
-    pub fn drain(&mut self, since: Option<Nanos>, cut_off: Nanos, out: &mut Vec<Event>) -> u64 {
-        let mut records = 0;
+    /// Records from outside the traced periods give no events: only some probes were in place then.
+    pub fn drain(&mut self, cut_off: Nanos, out: &mut Vec<Event>) {
         for (index, ring) in self.rings.iter_mut().enumerate() {
             read_ring(ring, &mut self.scratch, cut_off, |Origin { tid, time, event }, kind, _, bytes| {
-                let lost = record::lost(kind, bytes);
-                records += lost.unwrap_or(1);
                 let mut parse = || {
-                    since.filter(|&since| time >= since)?;
-                    if let Some(count) = lost {
+                    if let Some(count) = record::lost(kind, bytes) {
                         return Some(EventKind::LostTraces { tracer: self.parser.tracer.clone(), count });
                     }
+                    let period = self.periods.iter().find(|period| period.contains(&time))?;
                     let record = Traced::parse(kind, bytes, self.parser.tracer == Tracer::Allocations)?;
                     let tracepoint = u16::from_ne_bytes(*record.raw.first_chunk()?).into();
                     let shape = *self.parser.shapes.get(&tracepoint)?;
-                    let is_heard = *self.voices.entry((tid, index, tracepoint)).or_insert(event) == event;
-                    is_heard.then(|| self.parser.parse(record, shape))?
+                    self.read += 1;
+                    let voice = *self.voices.entry((tid, index, tracepoint, period.start)).or_insert(event);
+                    let parsed = (voice == event).then(|| self.parser.parse(record, shape))??;
+                    self.passed += 1;
+                    Some(parsed)
                 };
                 out.extend(parse().map(|kind| kind.at(time)));
             });
         }
-        records
+        for period in self.periods.extract_if(.., |period| period.end <= cut_off) {
+            self.voices.retain(|voice, _| voice.3 != period.start);
+        }
     }
 }

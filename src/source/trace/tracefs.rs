@@ -1,16 +1,18 @@
 //! The kernel's tracepoints, and the probes that stalltop adds to them.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use rustix::fs::{Mode, OFlags, open, openat};
 use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsmount, fsopen};
 
 use super::janitor::Janitor;
-use crate::model::{Factor, Pid, Probe, Purpose};
+use super::tap::Shape;
+use crate::model::{Bracket, Factor, Hit, Pid, Prices, Probe, Purpose};
 use crate::target::process;
 
 /// Where a probe finds the first three arguments, and the return address.
@@ -27,6 +29,29 @@ pub const RETURN: u64 = 2;
 pub const RETURNED: u64 = 3;
 pub const ALLOCATION: u64 = 4;
 pub const WRAPPER: u64 = 5;
+
+/// One of the kernel's tracepoints, or a set of our probes.
+#[derive(Clone)]
+pub struct Tracepoint {
+    pub id: u64,
+    pub shape: Shape,
+    /// For probes, a process of ours that does not run.
+    pub(super) idler: Option<Pid>,
+    /// The kinds of hit that begin a call, and those that end one.
+    entries: BTreeSet<Hit>,
+    exits: BTreeSet<Hit>,
+}
+
+impl Tracepoint {
+    /// Of its mean record. Where calls have exits, those are taken to be half of the records.
+    pub(super) fn price(&self, prices: &Prices) -> Bracket {
+        let range = |hits: &BTreeSet<Hit>| hits.iter().map(|hit| prices[hit].total()).reduce(Bracket::union);
+        match (range(&self.entries), range(&self.exits)) {
+            (Some(entry), Some(exit)) => (entry + exit).half(),
+            (entry, exit) => entry.or(exit).unwrap_or_default(),
+        }
+    }
+}
 
 pub struct Tracefs(OwnedFd);
 
@@ -59,6 +84,23 @@ impl Tracefs {
         self.read(&format!("events/{event}/id"))?.trim().parse().map_err(io::Error::other)
     }
 
+    /// The entry of every system call, and the exit.
+    pub fn syscalls(&self) -> io::Result<[Tracepoint; 2]> {
+        let tracepoint = |event, shape: fn(usize) -> Shape| -> io::Result<Tracepoint> {
+            Ok(Tracepoint {
+                id: self.id(event)?,
+                shape: shape(self.offset(event, "id")?),
+                idler: None,
+                entries: [Hit::SyscallEnter].into(),
+                exits: [Hit::SyscallExit].into(),
+            })
+        };
+        Ok([
+            tracepoint("raw_syscalls/sys_enter", Shape::SyscallEnter)?,
+            tracepoint("raw_syscalls/sys_exit", Shape::SyscallExit)?,
+        ])
+    }
+
     /// Where a field is in the event's records. Real-time kernels put more before it.
     pub fn offset(&self, event: &str, field: &str) -> io::Result<usize> {
         let format = self.read(&format!("events/{event}/format"))?;
@@ -80,7 +122,8 @@ fn group_prefix() -> String {
     format!("stalltop_{}_", std::fs::metadata("/proc/self/ns/pid").map_or(0, |about| about.ino()))
 }
 
-fn arguments(purpose: Purpose) -> String {
+fn arguments(purpose: Purpose, hit: Hit) -> String {
+    let hit = Hit::PROBES.iter().position(|&known| known == hit).unwrap_or_default();
     let fetch = |factor| if let Factor::Argument(at) = factor { FETCHES[at] } else { "\\1" };
     let (kind, [a, b]) = match purpose {
         Purpose::Entry { is_jumped_to } => {
@@ -91,7 +134,7 @@ fn arguments(purpose: Purpose) -> String {
         Purpose::Allocation { size, wraps } => (if wraps { WRAPPER } else { ALLOCATION }, size),
     };
     format!(
-        "kind=\\{kind}:u64 frame=%sp:u64 returns={}:u64 a={}:u64 b={}:u64",
+        "kind=\\{kind}:u64 frame=%sp:u64 returns={}:u64 a={}:u64 b={}:u64 hit=\\{hit}:u64",
         FETCHES[3],
         fetch(a),
         fetch(b)
@@ -113,22 +156,31 @@ impl Definitions {
         Ok(Self { janitor: Janitor::start(list.try_clone()?)?, tracefs, list })
     }
 
-    /// Makes one event of all these probes, and returns its id and where its arguments begin.
-    pub fn define(&mut self, probes: &[(&File, Probe)]) -> io::Result<(u64, usize)> {
+    /// Makes one event of all these probes.
+    pub fn define(&mut self, probes: &[(&File, Probe)]) -> io::Result<Tracepoint> {
         static NEXT: AtomicU32 = AtomicU32::new(0);
         let name =
             format!("{}{}/probe{}", group_prefix(), process::own_pid(), NEXT.fetch_add(1, Ordering::Relaxed));
         self.janitor.entrust(&name)?;
+        let (mut entries, mut exits) = (BTreeSet::new(), BTreeSet::new());
         for (file, Probe { offset, purpose }) in probes {
+            let mut instruction = [0; 4];
+            file.read_at(&mut instruction, offset.0)?;
+            let hit = Hit::of_instruction(instruction);
+            match purpose {
+                Purpose::Return | Purpose::Returned => exits.insert(hit),
+                Purpose::Entry { .. } | Purpose::Allocation { .. } => entries.insert(hit),
+            };
             // By descriptor, so that it is the very file that was read, wherever its path now leads.
             let line = format!(
                 "p:{name} /proc/self/fd/{}:{:#x} {}\n",
                 file.as_raw_fd(),
                 offset.0,
-                arguments(*purpose)
+                arguments(*purpose, hit)
             );
             self.list.write_all(line.as_bytes())?;
         }
-        Ok((self.tracefs.id(&name)?, self.tracefs.offset(&name, "kind")?))
+        let shape = Shape::Probe(self.tracefs.offset(&name, "kind")?);
+        Ok(Tracepoint { id: self.tracefs.id(&name)?, shape, idler: Some(self.janitor.pid()), entries, exits })
     }
 }

@@ -19,11 +19,11 @@ const COLUMNS: [Column; 8] = [
     Column::text("", 16, 32, 0),
     Column::number("COUNT", 6, 1),
     Column::number("PER S", 6, 2),
-    Column::number("P50", 7, 0),
-    Column::number("P90", 7, 4),
-    Column::number("P99", 7, 0),
-    Column::number("MAX", 7, 1),
-    Column::text("", 20, 400, 3),
+    Column::number("P50", 8, 0),
+    Column::number("P90", 8, 4),
+    Column::number("P99", 8, 0),
+    Column::number("MAX", 8, 1),
+    Column::text("", 17, 400, 3),
 ];
 /// Of a histogram's pane.
 const HEIGHT: u16 = 10;
@@ -77,8 +77,7 @@ fn body(state: &State, canvas: &mut Canvas, area: Rect, kind: &Latency, axis: Ax
 }
 
 fn labels<'a>(state: &State, canvas: &Canvas, area: Rect, kind: &Latency) -> Labels<'a> {
-    let percentiles =
-        |found: &Durations| histogram::percentiles(canvas, &found.histogram, area.width.saturating_sub(4));
+    let percentiles = |found: &Durations| histogram::percentiles(canvas, found, area.width.saturating_sub(4));
     Labels {
         bottom: find(state, kind).into_iter().flatten().map(percentiles).next().unwrap_or_default(),
         ..Labels::default()
@@ -117,8 +116,9 @@ fn large(state: &State, canvas: &mut Canvas, area: Rect, kind: &Latency, axis: A
         let tail = |interval: &Arc<Interval>| Some(kind.within(&scope, interval).percentile(99.0)?.0 as f64);
         let (values, span) = history(&scope, side.width.into(), tail);
         let title = format!(
-            "p99 over {:.0} s, peak {}",
+            "p99 over {:.0} s, peak {}{}",
             span.seconds(),
+            if found.is_some_and(Durations::are_upper_bounds) { "<" } else { "" },
             Format::Time.show(chart::peak(&values, 0.0))
         );
         if values.iter().any(Option::is_some) {
@@ -143,10 +143,8 @@ fn list(state: &State, canvas: &mut Canvas, area: Rect) {
         (1, (_, Ok(found))) => figure(canvas, &found.count, Format::Count).into(),
         (2, (_, Ok(found))) => figure(canvas, &found.per_second, Format::Count).into(),
         (_, (_, Ok(found))) => {
-            let value = found.histogram.percentile([50.0, 90.0, 99.0, 100.0][column - 3]);
-            value
-                .map_or(canvas.span("-", Tone::Faint), |nanos| Format::Time.show(nanos.0 as f64).into())
-                .into()
+            let value = found.percentile([50.0, 90.0, 99.0, 100.0][column - 3]);
+            value.map_or(canvas.span("-", Tone::Faint), |figure| figure.show(Format::Time).into()).into()
         }
     });
 }

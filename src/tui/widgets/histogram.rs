@@ -5,6 +5,7 @@ use ratatui::style::Stylize;
 use ratatui::text::Line;
 
 use super::chart;
+use crate::analysis::Durations;
 use crate::model::{Format, Histogram, Nanos};
 use crate::tui::canvas::{Canvas, Spot, row};
 use crate::tui::theme::Tone;
@@ -60,12 +61,12 @@ fn counts(histogram: &Histogram, axis: Axis, width: usize) -> Vec<Option<f64>> {
 }
 
 /// B's columns under the outline of A's. Each is in parts of its own count, so that their lengths do not matter.
-pub fn overlaid(canvas: &mut Canvas, area: Rect, both: &[Histogram; 2]) {
+pub fn overlaid(canvas: &mut Canvas, area: Rect, both: [&Histogram; 2]) {
     let (axis, height) = (Axis::covering(both), usize::from(area.height.saturating_sub(1)));
     if area.is_empty() || height == 0 {
         return;
     }
-    let [a, b] = both.each_ref().map(|histogram| {
+    let [a, b] = both.map(|histogram| {
         let counts = counts(histogram, axis, area.width.into()).into_iter();
         Vec::from_iter(counts.map(|count| Some(count? / histogram.count() as f64)))
     });
@@ -134,7 +135,7 @@ fn draw_axis(canvas: &mut Canvas, area: Rect, axis: Axis) {
 }
 
 /// As many percentiles as fit in `width`.
-pub fn percentiles(canvas: &Canvas, histogram: &Histogram, width: u16) -> Line<'static> {
+pub fn percentiles(canvas: &Canvas, durations: &Durations, width: u16) -> Line<'static> {
     let all = [
         ("p50", 50.0, Tone::Accent, 1),
         ("p90", 90.0, Tone::Warning, 3),
@@ -145,12 +146,9 @@ pub fn percentiles(canvas: &Canvas, histogram: &Histogram, width: u16) -> Line<'
     let up_to = |rank| {
         let mut line = Line::default();
         for &(name, percent, tone, _) in all.iter().filter(|item| item.3 <= rank) {
-            let Some(value) = histogram.percentile(percent) else { continue };
+            let Some(value) = durations.percentile(percent) else { continue };
             let gap = if line.spans.is_empty() { "" } else { "  " };
-            line.extend([
-                canvas.span(format!("{gap}{name} "), tone),
-                Format::Time.show(value.0 as f64).bold(),
-            ]);
+            line.extend([canvas.span(format!("{gap}{name} "), tone), value.show(Format::Time).bold()]);
         }
         line
     };

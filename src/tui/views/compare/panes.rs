@@ -126,9 +126,7 @@ pub fn draw(
         }
         Page::Latency(at) => {
             let (kind, both) = &comparison.latencies[at];
-            let [a, b] = both
-                .each_ref()
-                .map(|it| Format::Time.show(it.percentile(99.0).unwrap_or_default().0 as f64).bold());
+            let [a, b] = both.each_ref().map(|it| it.show(99.0).bold());
             let (outline, column) =
                 (format!("{} A ", histogram::OUTLINE), format!(" {} B ", canvas.theme.brick("█")));
             let bottom = vec![
@@ -141,7 +139,11 @@ pub fn draw(
             let subject = names::shorten(&kind.label(), room);
             let inside = canvas
                 .pane(area, Labels { title: "Latency", subject: &subject, bottom: bottom.into(), ..labels });
-            histogram::overlaid(canvas, inside.inner(Margin::new(1, 0)), both);
+            histogram::overlaid(
+                canvas,
+                inside.inner(Margin::new(1, 0)),
+                both.each_ref().map(|it| &it.histogram),
+            );
         }
     }
 }
