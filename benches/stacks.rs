@@ -106,7 +106,7 @@ impl Case {
         let target = attach.then(|| self.start(lab));
         let recorder = match &target {
             Some(target) => lab.attach(target, "--jit on"),
-            None => lab.spawn(lab.stalltop(&format!("record -o out.stall -- {}", self.plain))),
+            None => lab.spawn(lab.stalltop(&format!("record --jit on -o out.stall -- {}", self.plain))),
         };
         self.drive(lab, recorder, |_| {});
         let profile = lab.profile("out.stall");

@@ -139,13 +139,13 @@ impl TargetOptions {
         self.metric.iter().flat_map(|wanted| &wanted.0).map(|pattern| pattern.name.clone()).collect()
     }
 
-    /// `capture` keeps a launched command away from the terminal, which the screen needs.
+    /// `capture` gives a launched command a terminal of its own, because the screen needs ours.
     pub fn resolve(self, capture: bool, settings: &mut Settings) -> Result<Target> {
         let mut words = self.command.into_iter();
         if let Some(program) = words.next() {
             settings.load.iter_mut().for_each(|load| load.await_server = true);
             let terminal = match (capture, &settings.load) {
-                (true, _) => TerminalAccess::None,
+                (true, _) => TerminalAccess::Own,
                 (false, None) => TerminalAccess::Shared,
                 (false, Some(_)) => TerminalAccess::OnDemand,
             };

@@ -84,11 +84,11 @@ fn look_after(recorder: &mut Recorder, pid: Pid, process: &mut Process) {
     let Some(runtime) = process.runtime.filter(|_| samples >= SAMPLES_TO_ADVISE) else { return };
     process.samples = (0, 0);
     let is_lacking = match runtime {
-        Runtime::Java => cut * 10 > samples,
+        Runtime::Java => cut * 10 > samples && !runtime.has_its_options(pid),
         _ => {
             !std::mem::replace(&mut process.advised, true)
                 && !process.generated.has_names()
-                && !runtime.will_write_map(pid)
+                && !runtime.has_its_options(pid)
         }
     };
     if is_lacking {

@@ -63,6 +63,11 @@ impl Setup {
         self.supervisor.clone()
     }
 
+    /// That of a launched command, if it is captured.
+    pub fn output(&self) -> Option<Output> {
+        self.output.clone()
+    }
+
     /// Records a load that is already running, instead of starting that of the settings.
     pub fn under(self, load: Option<Arc<Load>>) -> Self {
         Self { load, ..self }

@@ -27,8 +27,14 @@ pub enum Group {
 
 /// Makes `command` start without a controlling terminal, so that it can neither read from ours nor type into it.
 pub fn without_terminal(command: &mut Command) {
-    // SAFETY: the closure makes one system call, and neither allocates nor takes a lock.
-    unsafe { command.pre_exec(|| Ok(setsid().map(drop)?)) };
+    let before_exec = || {
+        // A descriptor that our own parent left open may be the terminal too. Linux has had this call since 5.11.
+        // SAFETY: it takes no pointer, and only marks descriptors to be closed at the exec.
+        unsafe { libc::syscall(libc::SYS_close_range, 3, libc::c_uint::MAX, libc::CLOSE_RANGE_CLOEXEC) };
+        Ok(setsid().map(drop)?)
+    };
+    // SAFETY: the closure makes only system calls, and neither allocates nor takes a lock.
+    unsafe { command.pre_exec(before_exec) };
 }
 
 /// Starts `command` with `descriptor` open under the same number, and with the descriptor limit that we were given.

@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::fs::File;
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, IsTerminal};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
@@ -35,7 +35,8 @@ pub struct Launch {
     pub log: Option<File>,
     /// To look for in its output. If that is not collected, it is then read on its way to ours.
     pub metrics: Option<Vec<Pattern>>,
-    /// Replaces the usual standard input: ours, or none when the output is captured or logged.
+    /// Replaces the usual standard input. That is ours, unless the output is captured or logged: then it is
+    /// the command's own terminal, or nothing.
     pub input: Option<OwnedFd>,
     /// The files that it will write because of [`Launch::add_runtime_options`].
     pub leftovers: Expected,
@@ -87,14 +88,20 @@ impl Launch {
             terminal: self.terminal.if_possible(),
             leftovers: self.leftovers,
         };
-        let terminal = if job.terminal == TerminalAccess::None { None } else { SavedTerminal::take() };
+        let terminal = job.terminal.shares_ours().then(SavedTerminal::take).flatten();
+        let has_own_terminal = job.terminal == TerminalAccess::Own;
         let mut output = None::<Output>;
         let redirect = |command: &mut Command| {
             let metrics = self.metrics.as_deref().unwrap_or_default();
             let mut capture = |copy| output.get_or_insert_default().capture(metrics, copy);
             let writer = if self.capture { Some(capture(self.log)?) } else { self.log.map(OwnedFd::from) };
             if let Some(writer) = writer {
-                command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer);
+                let input = if has_own_terminal && writer.is_terminal() {
+                    writer.try_clone()?.into()
+                } else {
+                    Stdio::null()
+                };
+                command.stdin(input).stdout(writer.try_clone()?).stderr(writer);
             } else if self.metrics.is_some() {
                 let mut relay = |ours: BorrowedFd| capture(Some(ours.try_clone_to_owned()?.into()));
                 command.stdout(relay(io::stdout().as_fd())?).stderr(relay(io::stderr().as_fd())?);

@@ -1,4 +1,4 @@
-//! Collects a launched command's output as lines of plain text.
+//! Collects a launched command's output as lines of plain text, and passes typed keys on to it.
 
 use std::collections::VecDeque;
 use std::fs::File;
@@ -7,7 +7,8 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use rustix::termios::{OptionalActions, OutputModes, tcgetattr, tcsetattr};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::termios::{InputModes, OptionalActions, OutputModes, tcgetattr, tcsetattr};
 
 use super::metrics::{Meter, Pattern};
 use crate::model::{Reading, Text};
@@ -61,13 +62,24 @@ impl Output {
         let (reader, writer) = sys::pty::open().or_else(|_| io::pipe().map(|(r, w)| (r.into(), w.into())))?;
         if let Ok(mut modes) = tcgetattr(&writer) {
             modes.output_modes -= OutputModes::OPOST;
+            modes.input_modes |= InputModes::IUTF8;
             tcsetattr(&writer, OptionalActions::Now, &modes)?;
         }
         let transcript = self.add(metrics);
+        lock(&transcript).keyboard = Some(reader.try_clone()?.into());
         std::thread::Builder::new()
             .name("output".into())
             .spawn(move || follow(&transcript, File::from(reader), copy))?;
         Ok(writer)
+    }
+
+    /// Types `keys` into the first terminal. They are dropped if its input is full, so this never waits.
+    pub fn type_in(&self, keys: &[u8]) {
+        let Some(transcript) = self.0.first().map(|transcript| lock(transcript)) else { return };
+        let Some(mut keyboard) = transcript.keyboard.as_ref() else { return };
+        if poll(&mut [PollFd::new(keyboard, PollFlags::OUT)], Some(&Timespec::default())) == Ok(1) {
+            let _ = keyboard.write_all(keys);
+        }
     }
 
     /// Of a log that is complete.
@@ -118,6 +130,8 @@ struct Transcript {
     escape: Escape,
     meter: Meter,
     has_ended: bool,
+    /// Our end of the terminal. Closing it would hang up on a command that has only closed its streams.
+    keyboard: Option<File>,
 }
 
 impl Transcript {
@@ -149,6 +163,11 @@ impl Transcript {
         }
         match byte {
             b'\r' => {}
+            // A terminal echoes an erased character as a backspace, a space and a backspace.
+            0x08 if !self.current.is_empty() => {
+                let is_first_byte = |byte: &u8| byte & 0xc0 != 0x80;
+                self.current.truncate(self.current.iter().rposition(is_first_byte).unwrap_or(0));
+            }
             b'\t' => self.current.resize((self.current.len() / 8 + 1) * 8, b' '),
             byte => self.current.push(byte),
         }
@@ -191,7 +210,7 @@ mod tests {
     fn escape_sequences_vanish_even_when_split_between_reads() {
         let mut transcript = Transcript::default();
         transcript.feed(b"\x1b[1;3");
-        transcript.feed(b"1mred\x1b(B\x1b]0;title\x07\tx\r\n10%\r99%\r\n\x08open");
+        transcript.feed(b"1mred\x1b(B\x1b]0;title\x07\tx\r\n10%\r99%\r\n\x08ope\xc3\xa9\x08 \x08n");
         assert_eq!(transcript.lines().lines, ["red     x", "99%", "\\x08open"].map(Text::new));
     }
 

@@ -1,6 +1,6 @@
 //! Managed runtimes, and what each must be told at its start to give whole, named stacks.
 //!
-//! Most of those options change how a runtime runs its program, so they are added only under `--jit on`.
+//! Those of Node, Python and Ruby change how the runtime runs its program, so they are added only under `--jit on`.
 
 use std::ffi::{OsStr, OsString};
 use std::io::Write;
@@ -19,12 +19,12 @@ use crate::sys::users::Identity;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Jit {
-    /// Only what changes neither speed nor output: a launched JVM is asked for its names
+    /// Only for a launched java, whose engine and output stay the same
     #[default]
     Auto,
-    /// All that it takes, though that changes the runtime's speed; also ask an attached JVM for its names
+    /// For all four and behind wrappers, which changes their speed; also ask an attached JVM for its names
     On,
-    /// Nothing
+    /// Never
     Off,
 }
 
@@ -39,7 +39,7 @@ pub enum Runtime {
 /// Runtimes write their perf maps here, whatever `TMPDIR` says.
 pub(super) const MAP_FOLDER: &str = "/tmp";
 
-/// It takes a register from compiled code, which slows tight loops by over a tenth.
+/// The same compilers run, and keep a frame pointer as a C compiler does with `-fno-omit-frame-pointer`.
 const JAVA_FRAMES: &str = "-XX:+PreserveFramePointer";
 /// These do not touch the running program. With the listener up, jcmd need not signal the JVM, and the map at
 /// exit names the code of a JVM that ends before jcmd has asked. Java 17 is the first to have that map.
@@ -104,12 +104,13 @@ impl Runtime {
         signs.iter().any(|sign| line.contains(sign))
     }
 
-    /// Whether `pid` was started with the option that makes it name its code, which it may not have done yet.
-    pub fn will_write_map(self, pid: Pid) -> bool {
+    /// Whether `pid` was started with the options of [`Self::advice`], though its map may not be there yet.
+    pub fn has_its_options(self, pid: Pid) -> bool {
         let start = start_options(pid);
         match self {
+            Self::Java => start.iter().any(|text| text.contains(JAVA_FRAMES)),
             // An older Python ignores its option, and a newer one writes its map at once.
-            Self::Java | Self::Python => false,
+            Self::Python => false,
             Self::Node => self.asks_for_map(&start) || start.iter().any(|text| text.contains("--perf-prof")),
             Self::Ruby => self.asks_for_map(&start),
         }
@@ -127,9 +128,8 @@ impl Runtime {
             Self::Python => ("Python functions are not shown", "Python 3.12 or later", "-X perf"),
             Self::Ruby => ("Ruby methods are not shown", "Ruby 3.3 or later", RUBY_NAMES),
         };
-        format!(
-            "{lack}; launch {runtime} under --jit on, or restart it with {options}; either changes its speed"
-        )
+        let effect = if self == Self::Java { "" } else { "; either changes its speed" };
+        format!("{lack}; launch {runtime} under --jit on, or restart it with {options}{effect}")
     }
 
     pub fn is_advice(notice: &str) -> bool {
@@ -204,6 +204,7 @@ impl Launch {
         match jit {
             Jit::Off => {}
             Jit::Auto if own_runtime == Some(Runtime::Java) => {
+                self.add_arguments(JAVA_FRAMES, &mut added);
                 let asks = Runtime::Java.asks_for_map(&own_words) || self.user_asks_for_map(Runtime::Java);
                 // A JVM that cannot write its map says so on standard output.
                 if !asks

@@ -110,6 +110,10 @@ fn footer(state: &State, canvas: &mut Canvas, mut area: Rect) {
         canvas.line(area, vec![canvas.span("/", Tone::Accent).bold(), search.into(), " ".reversed(), hint]);
         return;
     }
+    if state.types_to_command() {
+        canvas.line(area, canvas.span("Keys go to the command; Esc takes them back", Tone::Accent));
+        return;
+    }
     let mut hints: Vec<(Line, Action)> = BINDINGS
         .iter()
         .filter(|binding| {

@@ -20,7 +20,7 @@ use crate::formats::snapshot::Card;
 use crate::formats::{self, snapshot};
 use crate::model::{Nanos, Pid, Recording};
 use crate::sys::clock;
-use crate::target::{Scanner, check_attachable};
+use crate::target::{Output, Scanner, check_attachable};
 
 /// The second scan comes soon, because the first cannot tell which process is busy.
 const SCAN_PERIODS: [Duration; 2] = [Duration::from_millis(250), Duration::from_millis(1500)];
@@ -28,6 +28,9 @@ const SCAN_PERIODS: [Duration; 2] = [Duration::from_millis(250), Duration::from_
 /// After new figures are drawn, the next wait this many times the CPU time that it took.
 const REST: u32 = 60;
 const LONGEST_REST: Duration = Duration::from_millis(1900);
+
+/// How often the output is read while the user types to the command.
+const ECHO_PERIOD: Duration = Duration::from_millis(50);
 
 /// Lets the user choose a process. `None` means that they quit instead.
 pub fn pick(screen: &mut Screen) -> Result<Option<Pid>> {
@@ -64,8 +67,9 @@ pub fn pick(screen: &mut Screen) -> Result<Option<Pid>> {
 pub fn watch(screen: Screen, setup: Setup) -> Result<Vec<PathBuf>> {
     // The maps of a launched runtime are read after it has ended, and must stay until then.
     let _supervisor = setup.supervisor();
+    let output = setup.output().unwrap_or_default();
     let session = Session::start(setup, screen.waker())?;
-    show(screen, State::new(session.status(), None), Some(&session))
+    show(screen, State::new(session.status(), None), Some(&session), &output)
 }
 
 /// Shows a snapshot, against `baseline` if there is one. Returns the snapshots that were saved.
@@ -79,7 +83,7 @@ pub fn view(
         update::opened(&mut state, Ok(Baseline::file(path, recording)));
         state.view = ViewId::Compare;
     }
-    show(screen, state, None)
+    show(screen, state, None, &Output::default())
 }
 
 /// The result of work on the disk, which is done on other threads so that the screen goes on.
@@ -114,7 +118,12 @@ fn start<'a>(
     });
 }
 
-fn show(screen: Screen, mut state: State, session: Option<&Session>) -> Result<Vec<PathBuf>> {
+fn show(
+    screen: Screen,
+    mut state: State,
+    session: Option<&Session>,
+    output: &Output,
+) -> Result<Vec<PathBuf>> {
     let (results, done) = channel::<Done>();
     // The scope lets a save finish, after the terminal has been given back.
     thread::scope(|jobs| {
@@ -144,7 +153,8 @@ fn show(screen: Screen, mut state: State, session: Option<&Session>) -> Result<V
                 // Nothing waits for it at the end.
                 thread::spawn(move || trees.prepare());
             }
-            let effect = match screen.next(Duration::MAX) {
+            let effect = match screen.next(if state.types_to_command() { ECHO_PERIOD } else { Duration::MAX })
+            {
                 Input::Key(key) => update::key(&mut state, key),
                 Input::Mouse(event) => update::mouse(&mut state, event),
                 Input::Wake => None,
@@ -170,6 +180,7 @@ fn show(screen: Screen, mut state: State, session: Option<&Session>) -> Result<V
                         session.filter(|_| !state.paused).map_or(shown, |session| session.status().recording);
                     start(jobs, &screen, &results, move || Done::Saved(snapshot::save_new(&recording)))
                 }
+                Some(Effect::Type(keys)) => output.type_in(keys.as_bytes()),
                 Some(Effect::Copy(text)) => screen.copy(&text),
                 Some(Effect::Export(job)) => start(jobs, &screen, &results, || Done::Exported(job())),
                 Some(Effect::Open(path)) => start(jobs, &screen, &results, || open(path)),

@@ -100,6 +100,8 @@ pub struct State {
     pub help: Option<usize>,
     /// Keys go to the search line.
     pub typing: bool,
+    /// Enter was pressed in the Output view. See [`Self::types_to_command`].
+    pub gives_keys_to_command: bool,
     /// The answer to the last key. The next one clears it.
     pub message: Option<(Tone, String)>,
     /// The snapshots saved so far, oldest first.
@@ -142,6 +144,7 @@ impl State {
             view: ViewId::Overview,
             help: None,
             typing: false,
+            gives_keys_to_command: false,
             message: None,
             saved: Vec::new(),
             stale_baseline: false,
@@ -164,6 +167,11 @@ impl State {
 
     pub fn is_live(&self) -> bool {
         self.file.is_none() && self.status.end.is_none()
+    }
+
+    /// Whether keys go to the launched command instead of the screen.
+    pub fn types_to_command(&self) -> bool {
+        self.gives_keys_to_command && self.is_live()
     }
 
     pub fn say(&mut self, tone: Tone, message: impl Into<String>) {

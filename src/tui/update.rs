@@ -33,6 +33,8 @@ pub enum Effect {
     /// Write a file, and say where.
     Export(Box<dyn FnOnce() -> anyhow::Result<PathBuf> + Send>),
     Copy(String),
+    /// Send keys to the launched command's terminal.
+    Type(String),
 }
 
 pub fn published(state: &mut State, status: Status, output: Option<OutputLines>) {
@@ -83,6 +85,8 @@ pub fn key(state: &mut State, key: KeyCode) -> Option<Effect> {
     state.message = None;
     if state.menu.is_some() {
         return menu::key(state, key);
+    } else if state.types_to_command() {
+        return views::output::type_key(state, key).map(Effect::Type);
     } else if state.typing {
         if keymap::edit(&mut state.data.ask().search, key) {
             return None;
@@ -120,6 +124,7 @@ pub fn mouse(state: &mut State, event: MouseEvent) -> Option<Effect> {
 }
 
 fn act(state: &mut State, action: Action) -> Option<Effect> {
+    state.gives_keys_to_command = false;
     match action {
         Action::Quit => return Some(Effect::Quit),
         Action::Repaint => return Some(Effect::Repaint),

@@ -60,7 +60,11 @@ fn half_the_printed_rate_is_twice_as_slow_whatever_the_wall_time() {
 fn runs_are_interleaved_and_only_profiled_ones_get_jit_options() {
     let lab = Lab::new(Level::Own);
     let command = |name| format!("--cmd 'echo {name}${{PYTHONPERFSUPPORT:+-jit}} >> order'");
-    lab.output(&format!("bench --runs 4 --profile-runs 1 --warmup 0 {} {}", command("a"), command("b")));
+    lab.output(&format!(
+        "bench --jit on --runs 4 --profile-runs 1 --warmup 0 {} {}",
+        command("a"),
+        command("b")
+    ));
     let order = fs::read_to_string(lab.path("order")).unwrap();
     let rounds: Vec<_> = Vec::from_iter(order.lines()).chunks(2).map(|round| round.join(" ")).collect();
     assert_eq!([&rounds[0], &rounds[1], &rounds[4]], ["a b", "b a", "a-jit b-jit"], "{order}");

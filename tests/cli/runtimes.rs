@@ -1,9 +1,12 @@
 //! Java, Node, Go, Python and Ruby, and generated code in general.
 
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
 use rustix::process::Signal;
 
 use crate::support::server::listening;
-use crate::support::{Lab, Level, Process, Profile, Terminal, Workload, text, works};
+use crate::support::{Lab, Level, Process, Profile, Terminal, Workload, text, until, works};
 
 /// Records until a server has used four seconds of CPU time under load, or a program has ended.
 fn record(lab: &Lab, workload: &Workload, target: &str, environment: &[(&str, &str)]) -> (Profile, String) {
@@ -85,8 +88,8 @@ fn an_attached_jvm_is_asked_for_names_only_with_consent() {
     let mut terminal = Terminal::open(&lab, &format!("{} -p {}", java.load(), server.id()));
     terminal.press("3").shows(&["J asks the JVM", "[JIT]"]);
     terminal.press("J").shows(&["Server.checksum", "!J asks"]);
-    drop(terminal);
-    std::fs::remove_file(format!("/tmp/perf-{}.map", server.id())).unwrap();
+    let map = PathBuf::from(format!("/tmp/perf-{}.map", server.id()));
+    assert!(map.exists() && terminal.press("q").finish().success() && !map.exists());
     check(&record(&lab, &java, &format!("--jit on -p {}", server.id()), &[]).0, &JAVA);
 }
 
@@ -106,7 +109,7 @@ fn a_runtime_started_without_its_options_gets_advice() {
 #[test]
 fn node_has_named_functions_by_tier_launched_wrapped_or_attached() {
     let Some((lab, node)) = prepare(Workload::node) else { return };
-    let (profile, _) = record(&lab, &node, &format!("-- {}", node.command("")), &[]);
+    let (profile, _) = record(&lab, &node, &format!("--jit on -- {}", node.command("")), &[]);
     check(&profile, &NODE);
     assert!(has_source(&profile, "JIT optimised"), "{}", profile.report["sources"]);
     assert_eq!(profile.function("checksum")["line"], 4);
@@ -138,7 +141,7 @@ fn a_stripped_go_server_has_names_and_lines() {
 fn python_shows_its_own_functions() {
     let Some((lab, python)) = prepare(Workload::python) else { return };
     check(
-        &lab.record(&format!("-- {}", python.command(""))),
+        &lab.record(&format!("--jit on -- {}", python.command(""))),
         &["_start", "serve (work.py)", "checksum (work.py)"],
     );
 }
@@ -146,7 +149,114 @@ fn python_shows_its_own_functions() {
 #[test]
 fn ruby_shows_its_compiled_methods() {
     let Some((lab, ruby)) = prepare(Workload::ruby) else { return };
-    check(&lab.record(&format!("-- {}", ruby.command(""))), &["_start", "checksum"]);
+    check(&lab.record(&format!("--jit on -- {}", ruby.command(""))), &["_start", "checksum"]);
+}
+
+/// For each runtime, a program that prints which engine runs it and, on standard error, its process id.
+fn self_describing(lab: &Lab) -> Vec<String> {
+    let node = "console.error(process.pid); console.log(JSON.stringify({ options: process.execArgv }))";
+    let python =
+        "import os, sys; print(os.getpid(), file=sys.stderr); print(sys.is_stack_trampoline_active())";
+    let ruby = "warn $$; p RubyVM::YJIT.enabled?";
+    let java = "class Who { public static void main(String[] all) {
+        System.err.println(ProcessHandle.current().pid()); System.out.println(System.getProperty(\"java.vm.info\")); } }";
+    let workloads: [(fn(&Lab) -> _, _, _); 4] = [
+        (Workload::node, "who.js", node),
+        (Workload::python, "who.py", python),
+        (Workload::ruby, "who.rb", ruby),
+        (Workload::java, "Who.java", java),
+    ];
+    let command = |(workload, file, source): (fn(&Lab) -> Option<Workload>, &str, &str)| {
+        std::fs::write(lab.path(file), source).unwrap();
+        Some(format!("{} {file}", workload(lab)?.program.display()))
+    };
+    workloads.into_iter().filter_map(command).collect()
+}
+
+fn files(lab: &Lab) -> BTreeSet<PathBuf> {
+    std::fs::read_dir(lab.path("")).unwrap().map(|entry| entry.unwrap().path()).collect()
+}
+
+/// The map of the process that printed its id in `said`.
+fn map_of(said: &str) -> PathBuf {
+    let pid: u32 = said.lines().find_map(|line| line.parse().ok()).unwrap_or_else(|| panic!("{said}"));
+    format!("/tmp/perf-{pid}.map").into()
+}
+
+#[test]
+fn by_default_a_launched_runtime_keeps_its_engine_and_its_output() {
+    let lab = Lab::new(Level::Own);
+    for command in self_describing(&lab) {
+        let alone = lab.spawn(lab.line(&command)).finish();
+        let launched = lab.run(&format!("record -o out.stall -- {command}"));
+        let said = text(&launched.stderr);
+        assert!(alone.status.success() && !map_of(&said).exists(), "{alone:?} {said}");
+        assert_eq!(text(&launched.stdout), text(&alone.stdout));
+        assert_eq!(said.lines().filter(|line| !line.starts_with("stalltop: ")).count(), 1, "{said}");
+        let is_java = command.ends_with(".java");
+        for shown in [said, lab.output("report out.stall")] {
+            assert_eq!(shown.contains("added to name the runtime's code"), is_java, "{shown}");
+            assert_eq!(shown.contains("-XX:+PreserveFramePointer"), is_java, "{shown}");
+        }
+    }
+}
+
+#[test]
+fn what_jit_on_adds_is_shown_prints_nothing_and_leaves_no_file() {
+    let lab = Lab::new(Level::Own);
+    lab.record("-- true");
+    for command in self_describing(&lab) {
+        let before = files(&lab);
+        // The shell stays until the map is there, so the runtime is a descendant and its map is seen to exist.
+        for line in [
+            command.clone(),
+            format!("sh -c '{command} 2> id; cat id >&2; ls /tmp/perf-$(tail -1 id).map >&2 && rm id'"),
+        ] {
+            let output = lab.run(&format!("record --jit on -o out.stall -- {line}"));
+            let said = text(&output.stderr);
+            assert!(output.status.success() && said.contains("PYTHONPERFSUPPORT='1'"), "{said}");
+            assert_eq!(text(&output.stdout).lines().count(), 1, "{output:?}");
+            assert!(!map_of(&said).exists(), "{line}: {said}");
+            assert_eq!(files(&lab), before);
+        }
+    }
+}
+
+#[test]
+fn a_map_that_the_user_asked_for_stays_and_one_that_stalltop_caused_goes_even_after_a_kill() {
+    let Some((lab, python)) = prepare(Workload::python) else { return };
+    for (flags, stays) in [(python.flags, true), ("", false)] {
+        let command =
+            format!("{} {flags} -c 'print(\"ready\", flush=True); input()'", python.program.display());
+        let mut recorder = lab.spawn(lab.stalltop(&format!("record --jit on -o out.stall -- {command}")));
+        let map = PathBuf::from(format!("/tmp/perf-{}.map", recorder.recorded_pid()));
+        recorder.await_output("ready");
+        assert!(map.exists());
+        recorder.signal(if stays { Signal::INT } else { Signal::KILL });
+        recorder.wait();
+        until(|| (map.exists() == stays).then_some(()).ok_or(format!("{map:?} to stay: {stays}")));
+        let _ = std::fs::remove_file(map);
+    }
+}
+
+#[test]
+fn a_jcmd_that_the_target_chose_gets_no_terminal() {
+    let Some((lab, java)) = prepare(Workload::java) else { return };
+    let home = java.program.parent().unwrap().parent().unwrap().display();
+    lab.shell(&format!("mkdir bin; cp {home}/bin/java bin; ln -s {home}/lib lib"));
+    let jcmd = format!(
+        "#!/bin/sh\n{{ ls -l /proc/$$/fd; (: < /dev/tty) && echo /dev/tty opens; }} > {0}.new 2>&1; mv {0}.new {0}",
+        lab.path("seen").display()
+    );
+    std::fs::write(lab.path("jcmd.sh"), jcmd).unwrap();
+    lab.shell("install jcmd.sh bin/jcmd");
+    let java = Workload { program: lab.path("bin/java"), ..java };
+    let server = start(&lab, &java, java.flags);
+    let Some(mut shell) = Terminal::with_shell(&lab) else { return };
+    shell.press(&format!("$STALLTOP record --jit on {} -p {} 7<&0\n", java.load(), server.id()));
+    let seen = until(|| std::fs::read_to_string(lab.path("seen")).map_err(|_| shell.screen().contents()));
+    assert!(seen.contains("/dev/null") && !seen.contains("/dev/pts") && !seen.contains("opens"), "{seen}");
+    shell.press("\x03").shows(&["saved"]);
 }
 
 /// The map appears long after the attach, and then its one address is given to other code.

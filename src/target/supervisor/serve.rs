@@ -16,7 +16,7 @@ use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 
 use super::leftovers::Leftovers;
 use super::protocol::{self, Answer, CommandEnd, Job, Order, Report};
-use super::terminal::{Handover, TerminalAccess};
+use super::terminal::{self, Handover, TerminalAccess};
 use super::tree::{self, GRACE};
 use super::{NAME, SHORT_NAME};
 use crate::model::Pid;
@@ -53,11 +53,14 @@ fn serve(socket: &UnixStream) -> io::Result<()> {
     let job: Job = protocol::receive(socket)?;
     // Dropping this removes the files, on every way out.
     let mut leftovers = Leftovers::watch(job.leftovers.clone());
+    if job.terminal == TerminalAccess::Own {
+        terminal::lead_session()?;
+    }
     let held = hold(&job)?;
     let command = held.pid;
     leftovers.expect_command(Pid(command));
     let handover = if job.terminal == TerminalAccess::OnDemand { Handover::new(command) } else { None };
-    let child_signals = step_aside(job.terminal)?;
+    let child_signals = step_aside(job.terminal, command)?;
     protocol::send(socket, &Answer::Ok(command))?;
     let Order::Release = protocol::receive(socket)? else { return Ok(()) };
     let released = Instant::now();
@@ -99,8 +102,9 @@ fn hold(job: &Job) -> io::Result<Held> {
 
 /// Gives up what the command has inherited through us: the streams, and a place in stalltop's job, whose
 /// signals must not reach us. Returns a socket that becomes readable when a child changes its state.
-fn step_aside(terminal: TerminalAccess) -> io::Result<UnixStream> {
-    match terminal {
+fn step_aside(access: TerminalAccess, command: i32) -> io::Result<UnixStream> {
+    match access {
+        TerminalAccess::Own => terminal::put_in_foreground(command),
         TerminalAccess::OnDemand => setpgid(None, None)?,
         // A parent in the same session would let Ctrl-Z stop a job that no shell can continue.
         TerminalAccess::None | TerminalAccess::Shared => _ = setsid()?,

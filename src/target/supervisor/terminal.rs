@@ -4,7 +4,9 @@ use std::fs::File;
 use std::io::{self, IsTerminal};
 use std::time::{Duration, Instant};
 
-use rustix::process::{Pid, Signal, getpgrp, kill_process_group, test_kill_process_group};
+use rustix::process::{
+    Pid, Signal, getpgrp, ioctl_tiocsctty, kill_process_group, setsid, test_kill_process_group,
+};
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetpgrp, tcsetattr, tcsetpgrp};
 use serde::{Deserialize, Serialize};
 
@@ -19,6 +21,8 @@ pub enum TerminalAccess {
     /// The command has a session of its own, and no terminal.
     #[default]
     None,
+    /// The pseudo-terminal that takes the command's output is its controlling terminal.
+    Own,
     /// The command is part of stalltop's job, so it has the terminal, Ctrl-C and Ctrl-Z as it would alone.
     Shared,
     /// The command gets the terminal when it first needs it. Until then Ctrl-C reaches only stalltop,
@@ -31,17 +35,38 @@ fn controlling_terminal() -> Option<File> {
 }
 
 impl TerminalAccess {
+    /// Whether the command may use stalltop's terminal.
+    pub fn shares_ours(self) -> bool {
+        matches!(self, Self::Shared | Self::OnDemand)
+    }
+
     /// Without a terminal there is nothing to share.
     pub fn if_possible(self) -> Self {
-        if controlling_terminal().is_some() { self } else { Self::None }
+        if self.shares_ours() && controlling_terminal().is_none() { Self::None } else { self }
     }
 
     pub(super) fn group(self) -> Group {
         match self {
             Self::None => Group::NewSession,
             Self::Shared => Group::Inherited,
-            Self::OnDemand => Group::New,
+            Self::Own | Self::OnDemand => Group::New,
         }
+    }
+}
+
+/// For [`TerminalAccess::Own`]: makes the supervisor's standard output the terminal of a new session. The supervisor
+/// leads that session, because the end of its leader would send SIGHUP to the jobs that the command has left.
+pub fn lead_session() -> io::Result<()> {
+    setsid()?;
+    // On a machine without pseudo-terminals the output is a pipe, and the command has no terminal.
+    let _ = ioctl_tiocsctty(io::stdout());
+    Ok(())
+}
+
+/// Lets the command read from the terminal of [`lead_session`].
+pub fn put_in_foreground(command: i32) {
+    if let Some(group) = Pid::from_raw(command) {
+        let _ = tcsetpgrp(io::stdout(), group);
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod paint;
 
+use std::fs::File;
 use std::io::{self, IsTerminal, Write};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
@@ -78,6 +79,13 @@ impl Screen {
         }
         if std::env::var_os("TERM").is_some_and(|term| term == "dumb") {
             bail!("the screen cannot be drawn with TERM=dumb; set TERM, or {INSTEAD}");
+        }
+        // Piped input belongs to a launched command, which has it by now. `await_hangup` needs the keys to come
+        // from standard input.
+        if !io::stdin().is_terminal()
+            && let Ok(terminal) = File::options().read(true).write(true).open("/dev/tty")
+        {
+            rustix::stdio::dup2_stdin(terminal)?;
         }
         let (sender, inputs) = sync_channel(QUEUED_INPUTS);
         let signals = Signals::new([SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGCONT, SIGTSTP])?;

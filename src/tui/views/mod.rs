@@ -9,7 +9,7 @@ mod hot;
 pub mod latency;
 pub mod load;
 mod locks;
-mod output;
+pub mod output;
 mod overview;
 mod slow_calls;
 mod thread_detail;

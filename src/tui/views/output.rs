@@ -1,5 +1,6 @@
-//! What a launched command has printed.
+//! What a launched command has printed, and typing to it.
 
+use crossterm::event::KeyCode;
 use ratatui::layout::{Margin, Rect};
 
 use crate::tui::canvas::{Canvas, Labels, List, Spot, row, wrap};
@@ -15,7 +16,12 @@ pub fn draw(state: &State, canvas: &mut Canvas, area: Rect) {
         (0, lines) => format!("{lines} lines"),
         (dropped, lines) => format!("the last {lines} of {} lines", dropped + lines),
     };
-    let hint = canvas.span(if state.output_top.is_some() { "End follows" } else { "" }, Tone::Faint).into();
+    let hint = match state.output_top {
+        Some(_) => "End follows",
+        None if state.is_live() && !state.types_to_command() => "Enter types to the command",
+        None => "",
+    };
+    let hint = canvas.span(hint, Tone::Faint).into();
     let pane = canvas
         .pane(area, Labels { title: "Output", subject: &subject, top_right: hint, ..Labels::default() });
     if output.lines.is_empty() {
@@ -40,10 +46,26 @@ pub fn draw(state: &State, canvas: &mut Canvas, area: Rect) {
     }
 }
 
+/// What a terminal would send for `key`. Esc gives the keys back to the screen.
+pub fn type_key(state: &mut State, key: KeyCode) -> Option<String> {
+    state.gives_keys_to_command = key != KeyCode::Esc;
+    match key {
+        KeyCode::Char(typed) => Some(typed.into()),
+        KeyCode::Enter => Some("\r".into()),
+        KeyCode::Tab => Some("\t".into()),
+        KeyCode::Backspace => Some("\x7f".into()),
+        _ => None,
+    }
+}
+
 pub fn act(state: &mut State, action: Action) -> bool {
     let Some(output) = &state.output else { return false };
     let (length, shown) = (output.lines.len(), state.drawn.rows(List::Output));
     let top = match (action, state.data.matches()) {
+        (Action::Enter, _) if state.is_live() => {
+            (state.gives_keys_to_command, state.paused) = (true, false);
+            None
+        }
         (Action::Move(Motion::Last), _) => None,
         (Action::Move(Motion::Down | Motion::PageDown), _) if shown.end >= length => None,
         (Action::Move(motion), _) => Some(state.drawn.moved(List::Output, shown.start, length, motion)),

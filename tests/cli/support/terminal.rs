@@ -10,7 +10,7 @@ use rustix::process::Signal;
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{Winsize, tcgetattr, tcsetwinsize};
 
-use super::{Lab, Process, text, until};
+use super::{Lab, Process, text, tool, until};
 
 /// Fields drop in this order, so that a process never waits for a reader that is gone.
 pub struct Terminal {
@@ -40,6 +40,17 @@ impl Terminal {
         let mut command = lab.stalltop(arguments);
         command.envs([("TERM", "xterm-256color"), ("LANG", "C.UTF-8")]);
         Self::run(lab, command)
+    }
+
+    /// An interactive bash that has this as its controlling terminal. `$STALLTOP` is the program.
+    pub fn with_shell(lab: &Lab) -> Option<Self> {
+        let shell = format!("--wait --ctty {} --norc --noediting +o history", tool("bash")?.display());
+        let mut command = lab.command(tool("setsid")?, &shell);
+        command.envs([("TERM", "xterm-256color"), ("LANG", "C.UTF-8"), ("PS1", "shell> ")]);
+        command.env("STALLTOP", lab.stalltop("").get_program());
+        let mut terminal = Self::run(lab, command);
+        terminal.shows(&["shell>"]);
+        Some(terminal)
     }
 
     pub fn run(lab: &Lab, mut command: Command) -> Self {

@@ -1,0 +1,152 @@
+//! A launched command behaves as it does alone: its daemons, its terminal and its input. None of it outlives the run.
+
+use std::fs;
+
+use rustix::process::Signal;
+
+use crate::support::{Lab, Level, Terminal, is_running, states, text, until};
+
+/// Asks on its terminal without echo, as sudo and ssh do.
+const PROMPT: &str = r#"exec < /dev/tty > /dev/tty
+stty -echo; printf 'word? '; read word; stty echo; echo; echo "got ${#word} letters""#;
+
+fn read(lab: &Lab, name: &str) -> String {
+    until(|| {
+        let content = fs::read_to_string(lab.path(name)).unwrap_or_default();
+        content.ends_with('\n').then(|| content.trim().into()).ok_or(format!("a line in {name}"))
+    })
+}
+
+fn pid_in(lab: &Lab, name: &str) -> u32 {
+    read(lab, name).parse().unwrap()
+}
+
+#[track_caller]
+fn await_end(pid: u32) {
+    until(|| (!is_running(pid)).then_some(()).ok_or(format!("the end of {pid}")));
+}
+
+#[track_caller]
+fn await_state(pid: u32, state: &str) {
+    until(|| (states(pid) == state).then_some(()).ok_or(format!("{state}, not {}", states(pid))));
+}
+
+#[test]
+fn a_daemon_is_recorded_until_the_run_ends_and_is_then_ended() {
+    for lab in [Level::Own, Level::Locked].map(Lab::new) {
+        lab.build("tree", &[]);
+        lab.shell("echo 'echo $$ > daemon; exec ./tree' > start.sh");
+        let mut recorder = lab.spawn(lab.stalltop("record -o out.stall -- sh -c '(setsid sh start.sh &) &'"));
+        let daemon = pid_in(&lab, "daemon");
+        recorder.await_error("sh has ended with status 0; recording the processes that it left");
+        crate::support::works(daemon, 1.0);
+        recorder.signal(Signal::INT);
+        let profile = lab.conclude(recorder);
+        assert!(profile.seconds(&["left_leaf"]) > 0.1 && !is_running(daemon), "{profile}");
+    }
+}
+
+#[test]
+fn a_job_in_the_background_finishes_and_the_status_is_the_commands() {
+    let lab = Lab::new(Level::Own);
+    // The job goes on only when the shell that started it is gone.
+    let script = "(while kill -0 $$; do sleep 0.05; done; echo finished > job) & exit 3";
+    let output = lab.run(&format!("record -o out.stall -- sh -c '{script}'"));
+    assert_eq!(output.status.code(), Some(3), "{output:?}");
+    assert_eq!(fs::read_to_string(lab.path("job")).unwrap(), "finished\n");
+
+    let mut screen = Terminal::open(&lab, &format!("-- sh -c 'rm job; {script}'"));
+    screen.shows(&["ended with status 3"]);
+    assert_eq!(fs::read_to_string(lab.path("job")).unwrap(), "finished\n");
+}
+
+#[test]
+fn killing_stalltop_ends_the_command_and_its_daemons() {
+    let lab = Lab::new(Level::Own);
+    let script = "trap \"\" TERM; (setsid sleep 600 & echo $! > daemon); echo $$ > command; exec sleep 600";
+    let recorder = lab.spawn(lab.stalltop(&format!("record -o out.stall -- sh -c '{script}'")));
+    let pids = ["command", "daemon"].map(|name| pid_in(&lab, name));
+    recorder.signal(Signal::KILL);
+    pids.into_iter().for_each(await_end);
+}
+
+#[test]
+fn under_record_a_command_prompts_on_the_terminal() {
+    let lab = Lab::new(Level::Own);
+    fs::write(lab.path("ask.sh"), PROMPT).unwrap();
+    let mock = crate::support::web::Mock::start(&lab, "");
+    let Some(mut shell) = Terminal::with_shell(&lab) else { return };
+    for (options, word) in [(String::new(), "hunter"), (format!("--rate 5 --load {}", mock.url), "swordfish")]
+    {
+        shell.press(&format!(
+            "printf '\\033c'; $STALLTOP record -o out.stall {options} -- sh ask.sh; echo status $?.\n"
+        ));
+        shell.shows(&["word?", "!letters"]);
+        shell.press(&format!("{word}\n"));
+        shell.shows(&[&format!("got {} letters", word.len()), "status 0.", &format!("!{word}")]);
+    }
+}
+
+#[test]
+fn under_record_ctrl_z_and_ctrl_c_reach_the_command_as_they_would_alone() {
+    let lab = Lab::new(Level::Own);
+    let script = "trap 'echo tidied > log; exit' INT; echo $$ > command; read line";
+    fs::write(lab.path("work.sh"), script).unwrap();
+    let Some(mut shell) = Terminal::with_shell(&lab) else { return };
+    shell.press("$STALLTOP record -o out.stall -- sh work.sh\n").shows(&["Ctrl-C stops"]);
+    let command = pid_in(&lab, "command");
+    shell.press("\x1a").shows(&["Stopped"]);
+    await_state(command, "T");
+    shell.press("fg\n");
+    await_state(command, "S");
+    shell.press("\x03").shows(&["saved out.stall"]);
+    assert_eq!(read(&lab, "log"), "tidied");
+    shell.press("echo status $?.\n").shows(&["status 0."]);
+}
+
+#[test]
+fn a_command_that_is_cut_short_at_a_prompt_leaves_the_terminal_as_it_was() {
+    let lab = Lab::new(Level::Own);
+    fs::write(lab.path("ask.sh"), PROMPT).unwrap();
+    let Some(mut shell) = Terminal::with_shell(&lab) else { return };
+    shell.press("stty -g > before; $STALLTOP record -o out.stall -- sh ask.sh; stty -g > after\n");
+    shell.shows(&["word?"]);
+    shell.press("\x03");
+    assert_eq!(read(&lab, "after"), read(&lab, "before"));
+}
+
+#[test]
+fn piped_input_reaches_the_command_under_record_and_under_the_screen() {
+    let lab = Lab::new(Level::Own);
+    let Some(mut shell) = Terminal::with_shell(&lab) else { return };
+    shell.press("seq 1000 | $STALLTOP record -o out.stall -- sh -c 'wc -l > recorded'\n");
+    shell.shows(&["saved out.stall"]);
+    shell.press("seq 200000 | $STALLTOP -- sh -c 'wc -l > watched'; echo status $?.\n");
+    shell.shows(&["ended with status 0"]);
+    shell.press("q").shows(&["status 0."]);
+    assert_eq!([read(&lab, "recorded"), read(&lab, "watched")], ["1000", "200000"]);
+}
+
+#[test]
+fn under_the_screen_a_command_is_answered_in_the_output_view() {
+    let lab = Lab::new(Level::Own);
+    fs::write(lab.path("ask.sh"), format!("({PROMPT}); read line; echo \"<$line>\"; cat; exit 5")).unwrap();
+    let mut screen = Terminal::open(&lab, "-- sh ask.sh");
+    screen.shows(&["live"]);
+    screen.press("o").shows(&["word?", "Enter types"]);
+    screen.press("\rsquash\r").shows(&["got 6 letters", "!squash"]);
+    screen.press("quix\x7fte\r").shows(&["<quite>", "!quix"]);
+    screen.press("\x04").shows(&["ended with status 5"]);
+    assert!(screen.press("q").finish().success());
+}
+
+#[test]
+fn a_snapshot_goes_to_standard_output_and_a_time_needs_no_digit_before_its_point() {
+    let lab = Lab::new(Level::Own);
+    let target = lab.spawn(lab.line("sleep 600"));
+    let output = lab.run(&format!("record -o - -d .5s -p {}", target.id()));
+    assert!(output.status.success() && lab.snapshots().is_empty(), "{}", text(&output.stderr));
+    fs::write(lab.path("piped"), output.stdout).unwrap();
+    let report = lab.profile("piped").report;
+    assert_eq!((&report["name"], &report["settings"]["duration"]), (&"sleep".into(), &"500ms".into()));
+}
