@@ -235,6 +235,9 @@ impl<'a> Run<'a> {
         let wanted = self.bench.scenario.metrics.iter().filter(|_| self.kind == Kind::Timed);
         let readings = self.stage.strike(&Vec::from_iter(wanted.map(|metric| metric.name.clone())))?;
         if let Some(recording) = recording.as_mut().map(Arc::make_mut) {
+            for actor in &self.stage.actors {
+                actor.launched.note_descendants(recording);
+            }
             let measured =
                 self.stage.cast.variant.processes.iter().find(|process| process.role.is_measured());
             let words =

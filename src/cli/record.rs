@@ -56,6 +56,10 @@ pub fn run(args: Args) -> Result<ExitCode> {
     // The signal that ends a recording may end the command too, and that is no end of its own.
     let own_end = || supervisor.as_ref()?.command_end().filter(|_| !interrupted.load(Ordering::Relaxed));
     let (mut narrator, mut command_end) = (Narrator::default(), None);
+    // A command's prompt should come after this line. On a busy machine it may still come first.
+    if is_launch && io::stderr().is_terminal() {
+        narrator.announce(&session.status());
+    }
     while !session.is_over() && !interrupted.load(Ordering::Relaxed) {
         if woken.recv_timeout(PATIENCE).is_ok() {
             let status = session.status();
@@ -69,6 +73,9 @@ pub fn run(args: Args) -> Result<ExitCode> {
         supervisor.note_interrupt();
     }
     let (mut recording, end) = session.finish()?;
+    if let Some(supervisor) = &supervisor {
+        supervisor.note_descendants(&recording);
+    }
     command_end = command_end.or_else(own_end);
     if command_end.is_none() && interrupted.load(Ordering::Relaxed) {
         Arc::make_mut(&mut Arc::make_mut(&mut recording).meta).exit_status = None;
@@ -147,6 +154,7 @@ impl Output {
 /// Says each thing once, as soon as it is known.
 #[derive(Default)]
 struct Narrator {
+    has_announced: bool,
     begun: bool,
     offered: bool,
     has_mentioned_descendants: bool,
@@ -168,13 +176,18 @@ impl Narrator {
         }
     }
 
+    fn announce(&mut self, status: &Status) {
+        let meta = &status.recording.meta;
+        if !std::mem::replace(&mut self.has_announced, true) && status.end.is_none() {
+            let pids: Vec<String> = meta.pids.iter().map(ToString::to_string).collect();
+            tell(&format!("recording {} ({}); Ctrl-C stops", meta.name, pids.join(",")));
+        }
+    }
+
     fn narrate(&mut self, status: &Status) {
         let meta = &status.recording.meta;
+        self.announce(status);
         if !std::mem::replace(&mut self.begun, true) {
-            if status.end.is_none() {
-                let pids: Vec<String> = meta.pids.iter().map(ToString::to_string).collect();
-                tell(&format!("recording {} ({}); Ctrl-C stops", meta.name, pids.join(",")));
-            }
             if !meta.access.sampler.is_perf() {
                 meta.access.explanations().iter().take(1).for_each(|explanation| tell(explanation));
             }

@@ -14,7 +14,7 @@ use anyhow::{Result, anyhow};
 use super::Output;
 use super::metrics::Pattern;
 use super::supervisor::{CommandEnd, Expected, Job, SavedTerminal, Supervisor, TerminalAccess};
-use crate::model::{Nanos, Pid};
+use crate::model::{Nanos, Pid, Recording};
 use crate::sys;
 use crate::sys::users::Identity;
 
@@ -162,6 +162,11 @@ impl Launched {
     /// Readable when [`Self::status`] or [`Self::command_end`] has news.
     pub fn end_descriptor(&self) -> RawFd {
         self.supervisor.descriptor()
+    }
+
+    /// See [`Supervisor::note_descendants`].
+    pub fn note_descendants(&self, recording: &Recording) {
+        self.supervisor.note_descendants(recording);
     }
 
     /// Ends the processes that are left, with TERM and then KILL.

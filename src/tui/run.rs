@@ -66,10 +66,14 @@ pub fn pick(screen: &mut Screen) -> Result<Option<Pid>> {
 /// Shows a recording as it is made. Returns the snapshots that were saved.
 pub fn watch(screen: Screen, setup: Setup) -> Result<Vec<PathBuf>> {
     // The maps of a launched runtime are read after it has ended, and must stay until then.
-    let _supervisor = setup.supervisor();
+    let supervisor = setup.supervisor();
     let output = setup.output().unwrap_or_default();
     let session = Session::start(setup, screen.waker())?;
-    show(screen, State::new(session.status(), None), Some(&session), &output)
+    let saved = show(screen, State::new(session.status(), None), Some(&session), &output);
+    if let Some(supervisor) = &supervisor {
+        supervisor.note_descendants(&session.status().recording);
+    }
+    saved
 }
 
 /// Shows a snapshot, against `baseline` if there is one. Returns the snapshots that were saved.

@@ -157,7 +157,7 @@ fn self_describing(lab: &Lab) -> Vec<String> {
     let node = "console.error(process.pid); console.log(JSON.stringify({ options: process.execArgv }))";
     let python =
         "import os, sys; print(os.getpid(), file=sys.stderr); print(sys.is_stack_trampoline_active())";
-    let ruby = "warn $$; p RubyVM::YJIT.enabled?";
+    let ruby = "def twice(n) = n * 2\n999.times { twice(_1) }; warn $$; p RubyVM::YJIT.enabled?";
     let java = "class Who { public static void main(String[] all) {
         System.err.println(ProcessHandle.current().pid()); System.out.println(System.getProperty(\"java.vm.info\")); } }";
     let workloads: [(fn(&Lab) -> _, _, _); 4] = [
@@ -237,6 +237,16 @@ fn a_map_that_the_user_asked_for_stays_and_one_that_stalltop_caused_goes_even_af
         until(|| (map.exists() == stays).then_some(()).ok_or(format!("{map:?} to stay: {stays}")));
         let _ = std::fs::remove_file(map);
     }
+}
+
+#[test]
+fn the_maps_of_brief_forks_are_removed() {
+    let Some((lab, python)) = prepare(Workload::python) else { return };
+    let script = "import os\nfor _ in range(40): print(os.fork() or os._exit(0), flush=True); os.wait()";
+    std::fs::write(lab.path("forks.py"), script).unwrap();
+    let ids = lab.output(&format!("record --jit on -o out.stall -- {} forks.py", python.program.display()));
+    let left: Vec<PathBuf> = ids.lines().map(map_of).filter(|map| map.exists()).collect();
+    assert!(ids.lines().count() == 40 && left.is_empty(), "{left:?}");
 }
 
 #[test]

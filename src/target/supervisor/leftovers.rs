@@ -1,13 +1,15 @@
 //! Finds the files that runtimes write only because of the options that stalltop added, and removes them.
 //!
 //! A map is named after its process. So when one appears, that process is looked at: whether it descends from
-//! the command, which runtime it is, and whether it asked for the map itself. In doubt, a file is left.
+//! the command, which runtime it is, and whether it asked for the map itself. A Python process can
+//! be gone by then, and is known by its map and by the recording instead. In doubt, a file is left.
 
 use std::ffi::OsString;
 use std::fs::{self, File};
+use std::io::Read;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use rustix::fs::{AtFlags, Dir, inotify, unlinkat};
@@ -32,12 +34,19 @@ pub struct Expected {
 }
 
 /// Dropping it removes the files.
+#[derive(Default)]
 pub struct Leftovers {
     expected: Expected,
     /// Reports each new file in the folder of the maps.
     new_files: Option<OwnedFd>,
     /// The processes whose files stalltop caused.
     writers: FxHashSet<Pid>,
+    /// The processes that made a map and could not be looked at in time.
+    missed: FxHashSet<Pid>,
+    /// The same, for those that are known to descend from the command.
+    missed_descendants: FxHashSet<Pid>,
+    /// Some Python was told by its user to write a map, and its forks write theirs for the same reason.
+    python_asks: bool,
     /// The working directories of Node processes, by device and inode.
     log_folders: FxHashMap<(u64, u64), File>,
 }
@@ -60,6 +69,15 @@ fn is_descendant(pid: Pid) -> bool {
     std::iter::successors(parent(&pid), parent).any(|ancestor| ancestor == process::own_pid())
 }
 
+/// Python begins each name in its map with `py::`.
+fn has_python_map(pid: Pid) -> bool {
+    let open =
+        File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(map_path(pid));
+    let mut start = [0; 64];
+    let length = open.and_then(|mut map| map.read(&mut start));
+    length.is_ok_and(|length| length == 0 || String::from_utf8_lossy(&start).contains(" py::"))
+}
+
 impl Leftovers {
     pub fn watch(expected: Expected) -> Self {
         let watch = || {
@@ -67,7 +85,9 @@ impl Leftovers {
             inotify::add_watch(&files, MAP_FOLDER, inotify::WatchFlags::CREATE).ok().map(|_| files)
         };
         let new_files = if expected.runtimes.is_empty() { None } else { watch() };
-        Self { expected, new_files, writers: FxHashSet::default(), log_folders: FxHashMap::default() }
+        let mut leftovers = Self::default();
+        (leftovers.expected, leftovers.new_files) = (expected, new_files);
+        leftovers
     }
 
     /// Call it before the command runs.
@@ -89,16 +109,35 @@ impl Leftovers {
         while let Ok(event) = reader.next() {
             pids.extend(event.file_name().and_then(|name| writer(name.to_str().ok()?)));
         }
-        for pid in pids.into_iter().filter(|&pid| is_descendant(pid)) {
-            let Some(runtime) = Runtime::of_process(pid) else { continue };
-            if self.expected.runtimes.contains(&runtime) && !runtime.asks_for_map(&process::command_line(pid))
-            {
+        for pid in pids {
+            self.examine(pid);
+        }
+    }
+
+    fn examine(&mut self, pid: Pid) {
+        let is_ours = is_descendant(pid);
+        let runtime = is_ours.then(|| Runtime::of_process(pid)).flatten();
+        // A process that has ended has no command line.
+        let words = process::command_line(pid);
+        match runtime.filter(|_| !words.is_empty()) {
+            Some(runtime) if runtime.asks_for_map(&words) => self.python_asks |= runtime == Runtime::Python,
+            Some(runtime) if self.expected.runtimes.contains(&runtime) => {
                 self.writers.insert(pid);
                 if runtime == Runtime::Node {
                     self.watch_logs(pid);
                 }
             }
+            Some(_) => {}
+            None if is_ours => _ = self.missed_descendants.insert(pid),
+            None => _ = self.missed.insert(pid),
         }
+    }
+
+    /// Says that these processes were the command's descendants.
+    pub fn note_descendants(&mut self, pids: &[i32]) {
+        self.examine_new_files();
+        self.missed_descendants
+            .extend(pids.iter().map(|&pid| Pid(pid)).filter(|pid| self.missed.contains(pid)));
     }
 
     /// Node 24 opens a log in its working directory before it makes its map. That log goes at once, so that the
@@ -123,6 +162,10 @@ impl Leftovers {
 
 impl Drop for Leftovers {
     fn drop(&mut self) {
+        self.examine_new_files();
+        if self.expected.runtimes.contains(&Runtime::Python) && !self.python_asks {
+            self.writers.extend(self.missed_descendants.iter().filter(|&&pid| has_python_map(pid)));
+        }
         for &pid in &self.writers {
             let _ = fs::remove_file(map_path(pid));
             // A JVM that was killed leaves its attach socket.

@@ -27,7 +27,7 @@ use self::protocol::{Order, Report};
 pub use self::serve::serve_as_supervisor;
 pub use self::terminal::{SavedTerminal, TerminalAccess};
 use super::process;
-use crate::model::{Nanos, Pid};
+use crate::model::{Nanos, Pid, Recording};
 use crate::sys;
 
 /// Its `argv[0]`, by which it knows what it is.
@@ -164,6 +164,12 @@ impl Supervisor {
     /// Says that the user has pressed Ctrl-C. A command that got it too is given time to end in its own way.
     pub fn note_interrupt(&self) {
         let _ = protocol::send(&self.socket, &Order::NoteInterrupt);
+    }
+
+    /// Passes on which processes a recording of the command has seen, so that the maps of brief ones are removed too.
+    pub fn note_descendants(&self, recording: &Recording) {
+        let pids = recording.tasks.rows().map(|task| task.pid.0).collect();
+        let _ = protocol::send(&self.socket, &Order::NoteDescendants(pids));
     }
 
     /// Ends every process that is left, and waits for that.

@@ -32,6 +32,8 @@ pub type Answer = Result<i32, i32>;
 pub enum Order {
     Release,
     NoteInterrupt,
+    /// The ids of the processes that were recorded.
+    NoteDescendants(Vec<i32>),
     End,
 }
 

@@ -82,7 +82,11 @@ fn serve(socket: &UnixStream) -> io::Result<()> {
     let _ = protocol::send(socket, &Report::AllEnded(supervision.cpu_time()));
     let _ = socket.shutdown(Shutdown::Write);
     // stalltop reads the maps until it closes the socket.
-    while protocol::receive::<Order>(socket).is_ok() {}
+    while let Ok(order) = protocol::receive(socket) {
+        if let Order::NoteDescendants(pids) = order {
+            supervision.leftovers.note_descendants(&pids);
+        }
+    }
     wait::reap(command);
     Ok(())
 }
@@ -158,6 +162,7 @@ impl Supervision<'_> {
                     Ok(Order::NoteInterrupt) if terminal == TerminalAccess::Shared => {
                         interrupted = Some(Instant::now());
                     }
+                    Ok(Order::NoteDescendants(pids)) => self.leftovers.note_descendants(&pids),
                     Ok(Order::NoteInterrupt | Order::Release) => {}
                     Ok(Order::End) | Err(_) => return self.end(interrupted),
                 }
