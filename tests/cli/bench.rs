@@ -102,3 +102,14 @@ fn a_benchmark_that_could_say_nothing_is_refused() {
         refuses(&lab, &format!("bench {arguments}"), cause, remedy);
     }
 }
+
+#[test]
+fn cpu_time_includes_an_orphan_that_nobody_waited_for() {
+    let lab = Lab::new(Level::Own);
+    lab.build("stages", &[]);
+    // The pipe closes when the orphan ends, after 300 ms of CPU time.
+    let report =
+        lab.json("bench --json --runs 2 --profile-runs 0 --warmup 0 --cmd '(./stages 100 200 &) | cat'");
+    let seconds = report["variants"][0]["metrics"]["cpu_time"]["min"].as_f64().unwrap();
+    assert!((0.3..0.4).contains(&seconds), "{report}");
+}
