@@ -40,7 +40,7 @@ fn files_in(folder: &Path) -> impl Fn(&str) -> bool {
     move |name| folder.join(name).symlink_metadata().is_ok()
 }
 
-/// A URL.
+/// A URL, whose scheme may be missing.
 pub fn text(url: &str) -> String {
     if keeps_arguments() {
         return url.into();
@@ -133,8 +133,8 @@ fn mask_argument(word: &str, before: &[String], is_file: IsFile) -> String {
     let previous = before[1..].last().map_or("", String::as_str);
     // `--token=x` has its value already, and so says nothing about the next word.
     let may_be_value = previous.starts_with('-') && previous != "--" && !previous.contains('=');
-    let is_secret =
-        (!previous.contains('=') && suggests_secret(previous)) || words::takes_password(before, previous);
+    let is_secret = (!previous.contains('=') && suggests_secret(previous))
+        || (previous.len() == 2 && words::takes_password(before, previous));
     if is_plain_number(word) {
         return mask_value(word, is_secret, is_file);
     }

@@ -77,7 +77,10 @@ pub fn masked(line: &str, is_file: IsFile) -> String {
         }
         let shown = match command.trim() {
             // `2>&1` and `> FILE` name no program.
-            target if previous.contains(['<', '>']) => mask_value(target, false, is_file),
+            target if previous.contains(['<', '>']) => {
+                Vec::from_iter(target.split_whitespace().map(|word| mask_value(word, false, is_file)))
+                    .join(" ")
+            }
             command => masked_command(command, is_file).join(" "),
         };
         let space = |has_space: bool| if has_space { " " } else { "" };
