@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, ErrorKind, IsTerminal};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::unix::fs::fchown;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
@@ -78,7 +79,13 @@ pub(super) fn confine(command: &mut Command, identity: Option<&Identity>) {
 }
 
 impl Launch {
+    /// The user that it runs as, unless that is us.
+    pub(super) fn identity(&self) -> Option<Identity> {
+        Identity::behind_sudo().filter(|_| !self.as_root)
+    }
+
     pub fn prepare(self) -> Result<Prepared> {
+        let identity = self.identity();
         let job = Job {
             program: self.program.clone(),
             arguments: self.arguments,
@@ -93,7 +100,14 @@ impl Launch {
         let mut output = None::<Output>;
         let redirect = |command: &mut Command| {
             let metrics = self.metrics.as_deref().unwrap_or_default();
-            let mut capture = |copy| output.get_or_insert_default().capture(metrics, copy);
+            let mut capture = |copy| -> io::Result<OwnedFd> {
+                let terminal = output.get_or_insert_default().capture(metrics, copy)?;
+                // Only its owner can open it again as /dev/stdin or /dev/stderr.
+                if let Some(identity) = &identity {
+                    let _ = fchown(&terminal, Some(identity.uid.as_raw()), None);
+                }
+                Ok(terminal)
+            };
             let writer = if self.capture { Some(capture(self.log)?) } else { self.log.map(OwnedFd::from) };
             if let Some(writer) = writer {
                 let input = if has_own_terminal && writer.is_terminal() {

@@ -15,7 +15,6 @@ use serde::{Deserialize, Serialize};
 use super::launch::confine;
 use super::{Launch, process};
 use crate::model::{Pid, Text};
-use crate::sys::users::Identity;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Jit {
@@ -297,10 +296,6 @@ impl Launch {
         let values: Vec<String> =
             names.filter_map(|name| self.variable(name)).map(|value| value.display().to_string()).collect();
         runtime.asks_for_map(&values)
-    }
-
-    fn identity(&self) -> Option<Identity> {
-        Identity::behind_sudo().filter(|_| !self.as_root)
     }
 
     /// Whether the command's user can make files in `folder`.

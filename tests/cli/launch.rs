@@ -4,7 +4,8 @@ use std::fs;
 
 use rustix::process::Signal;
 
-use crate::support::{Lab, Level, Terminal, is_running, states, text, until};
+use crate::support::web::Mock;
+use crate::support::{Lab, Level, Terminal, is_root, is_running, needs, states, text, until, works};
 
 /// Asks on its terminal without echo, as sudo and ssh do.
 const PROMPT: &str = r#"exec < /dev/tty > /dev/tty
@@ -39,7 +40,7 @@ fn a_daemon_is_recorded_until_the_run_ends_and_is_then_ended() {
         let mut recorder = lab.spawn(lab.stalltop("record -o out.stall -- sh -c '(setsid sh start.sh &) &'"));
         let daemon = pid_in(&lab, "daemon");
         recorder.await_error("sh has ended with status 0; recording the processes that it left");
-        crate::support::works(daemon, 1.0);
+        works(daemon, 1.0);
         recorder.signal(Signal::INT);
         let profile = lab.conclude(recorder);
         assert!(profile.seconds(&["left_leaf"]) > 0.1 && !is_running(daemon), "{profile}");
@@ -74,7 +75,7 @@ fn killing_stalltop_ends_the_command_and_its_daemons() {
 fn under_record_a_command_prompts_on_the_terminal() {
     let lab = Lab::new(Level::Own);
     fs::write(lab.path("ask.sh"), PROMPT).unwrap();
-    let mock = crate::support::web::Mock::start(&lab, "");
+    let mock = Mock::start(&lab, "");
     let Some(mut shell) = Terminal::with_shell(&lab) else { return };
     for (options, word) in [(String::new(), "hunter"), (format!("--rate 5 --load {}", mock.url), "swordfish")]
     {
@@ -138,6 +139,19 @@ fn under_the_screen_a_command_is_answered_in_the_output_view() {
     screen.press("quix\x7fte\r").shows(&["<quite>", "!quix"]);
     screen.press("\x04").shows(&["ended with status 5"]);
     assert!(screen.press("q").finish().success());
+}
+
+#[test]
+fn under_sudo_the_command_can_open_its_terminal_by_name() {
+    if !needs(is_root(), "root") {
+        return;
+    }
+    let lab = Lab::new(Level::Own);
+    let mut command = lab.stalltop("-- sh -c 'id -u < /dev/stdin > /dev/stderr'");
+    command.envs([("SUDO_UID", "65534"), ("SUDO_GID", "65534")]);
+    let mut screen = Terminal::run(&lab, command);
+    screen.shows(&["ended with status 0"]);
+    screen.press("o").shows(&["65534"]);
 }
 
 #[test]

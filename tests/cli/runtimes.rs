@@ -152,6 +152,8 @@ fn ruby_shows_its_compiled_methods() {
     check(&lab.record(&format!("--jit on -- {}", ruby.command(""))), &["_start", "checksum"]);
 }
 
+type Preparation = fn(&Lab) -> Option<Workload>;
+
 /// For each runtime, a program that prints which engine runs it and, on standard error, its process id.
 fn self_describing(lab: &Lab) -> Vec<String> {
     let node = "console.error(process.pid); console.log(JSON.stringify({ options: process.execArgv }))";
@@ -160,13 +162,13 @@ fn self_describing(lab: &Lab) -> Vec<String> {
     let ruby = "def twice(n) = n * 2\n999.times { twice(_1) }; warn $$; p RubyVM::YJIT.enabled?";
     let java = "class Who { public static void main(String[] all) {
         System.err.println(ProcessHandle.current().pid()); System.out.println(System.getProperty(\"java.vm.info\")); } }";
-    let workloads: [(fn(&Lab) -> _, _, _); 4] = [
+    let workloads: [(Preparation, _, _); 4] = [
         (Workload::node, "who.js", node),
         (Workload::python, "who.py", python),
         (Workload::ruby, "who.rb", ruby),
         (Workload::java, "Who.java", java),
     ];
-    let command = |(workload, file, source): (fn(&Lab) -> Option<Workload>, &str, &str)| {
+    let command = |(workload, file, source): (Preparation, &str, &str)| {
         std::fs::write(lab.path(file), source).unwrap();
         Some(format!("{} {file}", workload(lab)?.program.display()))
     };
