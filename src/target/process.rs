@@ -101,6 +101,11 @@ pub fn is_alive(stat: &Stat) -> bool {
     !is_ending(stat) || stat.num_threads > 1
 }
 
+pub fn is_our_descendant(pid: Pid) -> bool {
+    let parent = |&child: &Pid| stat(child).ok().map(|stat| Pid(stat.ppid));
+    std::iter::successors(parent(&pid), parent).any(|ancestor| ancestor == own_pid())
+}
+
 /// A thread through which the process's memory and files can be reached. Its first thread shows none once it has ended.
 pub fn living_thread(pid: Pid) -> Tid {
     let lives = |&tid: &Tid| thread_stat(pid, tid).is_ok_and(|stat| !is_ending(&stat));

@@ -79,18 +79,13 @@ fn lock(mailbox: &Mutex<Mailbox>) -> MutexGuard<'_, Mailbox> {
 }
 
 impl PtraceSampler {
-    pub fn start(
-        frequency: u32,
-        launched: Option<Pid>,
-        has_schedstat: bool,
-        wishes: Wishes,
-    ) -> io::Result<Self> {
+    pub fn start(frequency: u32, roots: &[Pid], has_schedstat: bool, wishes: Wishes) -> io::Result<Self> {
         let mailbox = Arc::default();
         let rounds = Rounds {
             has_schedstat,
             threads: FxHashMap::default(),
             pauses: FxHashMap::default(),
-            pool: Pool::start(launched.is_some())?,
+            pool: Pool::start(roots.iter().any(|&root| process::is_our_descendant(root)))?,
             notice: None,
             maps: Maps::default(),
             wishes,

@@ -228,7 +228,7 @@ impl Watch {
             self.clamp_frequency(PTRACE_FREQUENCY, MAX_PTRACE_FREQUENCY, "the ptrace sampler's limit", out);
         let sampler = PtraceSampler::start(
             frequency,
-            None,
+            &self.request.roots,
             self.access.gap(Ability::QueueTime).is_none(),
             self.request.wishes.clone(),
         )?;

@@ -13,7 +13,6 @@ pub struct Registers(user_regs_struct);
 trait Plain {}
 impl Plain for user_regs_struct {}
 impl Plain for u64 {}
-impl Plain for c_int {}
 
 impl Tracee {
     fn transfer<T: Plain>(&self, request: libc::c_uint, set: c_int, value: &mut T) -> io::Result<()> {
@@ -179,19 +178,28 @@ impl Tracee {
     }
 
     /// The arguments of the call that the thread is leaving. The result has replaced the first one.
-    /// The kernel keeps a copy, which /proc shows only for a thread that has a call's number.
-    pub fn past_arguments(&self, registers: &Registers) -> io::Result<[u64; 6]> {
-        const NT_ARM_SYSTEM_CALL: c_int = 0x404;
-        const NO_CALL: c_int = -1;
-        let set_number =
-            |mut number: c_int| self.transfer(libc::PTRACE_SETREGSET as _, NT_ARM_SYSTEM_CALL, &mut number);
-        set_number(registers.call_number() as c_int)?;
-        let line = std::fs::read_to_string(format!("/proc/{}/syscall", self.tid));
-        set_number(NO_CALL)?;
-        let parse = |word: &str| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok();
-        let mut arguments = registers.arguments();
-        arguments[0] = line?.split(' ').nth(1).and_then(parse).ok_or(io::ErrorKind::InvalidData)?;
-        Ok(arguments)
+    /// The kernel keeps a copy, which it shows at a seccomp stop, so this stop is made to look like one for a moment.
+    pub fn past_arguments(&self, _registers: &Registers) -> io::Result<[u64; 6]> {
+        const PTRACE_GET_SYSCALL_INFO: libc::c_uint = 0x420e;
+        /// In `struct ptrace_syscall_info`, the words before the arguments.
+        const HEADER_WORDS: usize = 4;
+        // SAFETY: siginfo_t is plain data, for which all zeros is a valid value.
+        let (mut real, mut seccomp): (libc::siginfo_t, libc::siginfo_t) = unsafe { std::mem::zeroed() };
+        seccomp.si_signo = libc::SIGTRAP;
+        seccomp.si_code = libc::SIGTRAP | libc::PTRACE_EVENT_SECCOMP << 8;
+        let exchange = |request: libc::c_uint, cause: &mut libc::siginfo_t| {
+            // SAFETY: the kernel reads or writes one siginfo_t.
+            check(unsafe { libc::ptrace(request as _, self.tid, 0_usize, std::ptr::from_mut(cause)) })
+        };
+        exchange(libc::PTRACE_GETSIGINFO as _, &mut real)?;
+        exchange(libc::PTRACE_SETSIGINFO as _, &mut seccomp)?;
+        let mut call = [0_u64; HEADER_WORDS + 6];
+        // SAFETY: the kernel writes at most as many bytes as it is told that `call` has.
+        let read = check(unsafe {
+            libc::ptrace(PTRACE_GET_SYSCALL_INFO as _, self.tid, size_of_val(&call), &raw mut call)
+        });
+        exchange(libc::PTRACE_SETSIGINFO as _, &mut real)?;
+        read.map(|_| std::array::from_fn(|number| call[HEADER_WORDS + number]))
     }
 
     /// The address of the C library's record of the thread.
