@@ -3,7 +3,7 @@
 use rustix::process::Signal;
 use serde_json::Value;
 
-use crate::support::{Lab, Level, Profile, Terminal, Workload, is_running, states, text, tool, until};
+use crate::support::{Lab, Level, Profile, Terminal, Workload, is_running, needs, states, text, tool, until};
 
 fn built() -> Option<Lab> {
     Lab::with_tracing().inspect(|lab| lab.build("calls", &["-g"]))
@@ -231,6 +231,17 @@ fn the_cost_of_probes_is_in_no_finding_and_a_diff_warns_of_it() {
     }
     assert!(lab.output("diff plain.stall out.stall").contains("none in A, --alloc in B"));
     assert!(!lab.output("diff out.stall out.stall").contains("--alloc in B"));
+}
+
+#[test]
+fn a_rare_function_is_traced_throughout_while_switch_records_pause() {
+    let Some(lab) = probed() else { return };
+    let (profile, printed) = lab.record_with_numbers("--time tiny -- ./probed count switch");
+    near(&profile, "/latency/functions/tiny/count", (printed[0] / 1000.0).floor(), 0.0);
+    needs(
+        profile.number("/latency/blocked/traced_pct") < 100.0,
+        "enough CPU time to make switch records pause",
+    );
 }
 
 #[test]

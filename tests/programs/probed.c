@@ -95,12 +95,36 @@ static void compute(void) {
     allocate();
 }
 
+static int there[2], back[2];
+
+static void *echo(void *unused) {
+    for (char byte; read(there[0], &byte, 1) == 1 && write(back[1], &byte, 1) == 1;) {
+    }
+    return unused;
+}
+
+/* Switches to another thread and back, and calls `tiny` every thousandth time. */
+static void hand_over(void) {
+    static long rounds;
+    char byte = 0;
+    if (rounds == 0 && pipe(there) == 0 && pipe(back) == 0) {
+        start("echo", echo);
+    }
+    if (write(there[1], &byte, 1) != 1 || read(back[0], &byte, 1) != 1) {
+        abort();
+    }
+    if (++rounds % 1000 == 0) {
+        tiny();
+    }
+}
+
 int main(int number, char **arguments) {
     const struct {
         const char *name;
         void (*call)(void);
         void *function;
-    } kinds[] = {{"tiny", tiny, tiny}, {"spin", spin, spin}, {"malloc", allocate, malloc}, {"getppid", ask_kernel, NULL}, {"compute", compute, NULL}};
+    } kinds[] = {{"tiny", tiny, tiny}, {"spin", spin, spin}, {"malloc", allocate, malloc}, {"getppid", ask_kernel, NULL},
+                 {"compute", compute, NULL}, {"switch", hand_over, NULL}};
     if (number == 2 && strcmp(arguments[1], "watch") == 0) {
         watch();
     }

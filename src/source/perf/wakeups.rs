@@ -14,7 +14,7 @@ use super::record::Traced;
 use super::streams::on_our_clock;
 use crate::model::{EventKind, Switch, Tid};
 use crate::source::pmu::Code;
-use crate::source::trace::teardown;
+use crate::source::trace::{has_probes, teardown};
 use crate::sys;
 
 /// A filter has to fit in a page.
@@ -75,7 +75,12 @@ impl Wakeups {
     /// A tracepoint costs time until its last event is closed, and that takes the kernel too long to wait for.
     pub fn close(&mut self) {
         self.covered.clear();
-        if !self.events.is_empty() {
+        if has_probes() {
+            // Closing would make every probe pause too, and a tracepoint without enabled events costs little.
+            for event in &mut self.events {
+                let _ = event.disable();
+            }
+        } else if !self.events.is_empty() {
             teardown::close_in_background(std::mem::take(&mut self.events));
         }
     }

@@ -200,6 +200,14 @@ impl StubProbes {
     }
 }
 
+static SHARED: Mutex<Weak<ProbeCalibrator>> = Mutex::new(Weak::new());
+
+/// Whether any tracer uses probes.
+pub fn has_probes() -> bool {
+    // The lock is held only while a first one starts.
+    SHARED.try_lock().ok().is_none_or(|shared| shared.strong_count() > 0)
+}
+
 /// Keeps the prices of probes up to date, on a thread of its own.
 pub struct ProbeCalibrator {
     prices: Arc<Mutex<Prices>>,
@@ -210,7 +218,6 @@ pub struct ProbeCalibrator {
 impl ProbeCalibrator {
     /// All tracers share one, because two would probe the same functions and see each other's cost.
     pub fn shared() -> io::Result<Arc<Self>> {
-        static SHARED: Mutex<Weak<ProbeCalibrator>> = Mutex::new(Weak::new());
         let mut shared = SHARED.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(running) = shared.upgrade() {
             return Ok(running);

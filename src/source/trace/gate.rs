@@ -21,8 +21,6 @@ use crate::sys::bell::Bell;
 use crate::sys::standdown::{self, Hold};
 use crate::sys::{self, probing};
 
-/// A period that lasts this long is no burst, and so can bear a delay in its closing.
-const LEARNING: Nanos = Nanos::millis(20);
 /// The cost is added up at least this often, in case a full ring gives no wake-up.
 const CHECK_PERIOD: Nanos = Nanos::millis(25);
 /// Preparing events, and reading them unasked, each take at most one part in so many of the time.
@@ -84,6 +82,8 @@ enum Calibrator {
 #[derive(Clone, Copy, PartialEq)]
 enum Ending {
     Spent,
+    /// For as long as another tracepoint takes to be torn down.
+    Yielded,
     /// By Ctrl-Z or an order, so that nothing is known of the rate in the pause.
     Interrupted,
 }
@@ -281,7 +281,7 @@ impl Gate {
 
     /// One traced period, from arming the prepared events to closing them.
     fn trace(&mut self, pause: Option<Pause>, on_exec: bool) -> io::Result<(Ending, Pause)> {
-        let mut learning = Some(teardown::put_off());
+        let turn = (self.tracer != Tracer::Syscalls).then(teardown::put_off);
         let hold = Hold::take();
         let pause = pause.map(|pause| {
             let used = self.plug.cpu_time() - pause.cpu_time;
@@ -295,7 +295,6 @@ impl Gate {
         }
         self.tell(News::Opened(now()));
         if on_exec {
-            learning = None;
             self.tell(News::Ready);
         }
         let first = self.plug.read();
@@ -309,9 +308,6 @@ impl Gate {
             self.admit_lateness();
             self.wait_and_pay(&mut period);
             let length = period.latest.time - period.first.time;
-            if length >= LEARNING {
-                learning = None;
-            }
             if self.allowance.is_spent() {
                 break Ending::Spent;
             }
@@ -324,6 +320,9 @@ impl Gate {
             }
             if self.is_stopped || self.must_reopen || standdown::is_wanted() {
                 break Ending::Interrupted;
+            }
+            if turn.is_some() && teardown::is_waiting() {
+                break Ending::Yielded;
             }
             if armed < self.tracepoints.len() || now() >= self.priced + calibrate::PERIOD {
                 self.update_prices()?;
@@ -340,7 +339,7 @@ impl Gate {
         self.tell(News::Paused(closing));
         self.plug.disarm();
         probing::set_realtime(false);
-        drop(learning);
+        drop(turn);
         // Until its events were closed, the target went on as it had before.
         let records = period.latest.records() - period.calm.records();
         let share =
@@ -354,9 +353,10 @@ impl Gate {
         let mut rates = Vec::new();
         if self.plug.is_partial {
             self.tell(News::Partial);
-        } else if ending == Ending::Spent {
+        } else if ending != Ending::Interrupted {
+            let tail = if ending == Ending::Spent { &period.calm } else { &period.first };
             rates.extend(period.head);
-            rates.push(Rate::between(&period.calm, &period.latest, self.price));
+            rates.push(Rate::between(tail, &period.latest, self.price));
         }
         let cpu_time = self.plug.cpu_time();
         self.plug.close();
@@ -380,8 +380,6 @@ impl Gate {
             Nanos::ZERO => CHECK_PERIOD.max(Nanos(reading_time.0 * OWN_SHARE)).min(HEAD),
             _ => Nanos::millis(2),
         };
-        let is_learning = now() - period.first.time < LEARNING;
-        let timeout = if is_learning { timeout.min(LEARNING) } else { timeout };
         let deadline = now() + timeout;
         let others = standdown::descriptor().into_iter().chain([self.bell.descriptor()]);
         sys::perf::wait_readable(self.plug.descriptors().chain(others), timeout.into());

@@ -14,6 +14,7 @@ pub(super) mod teardown;
 mod tracefs;
 
 pub use self::budget::Budget;
+pub(super) use self::calibrate::has_probes;
 pub use self::gate::{Gate, GateHandle, News, Order as GateOrder};
 pub use self::janitor::serve_as_janitor;
 pub use self::tap::{Shape, Tap};

@@ -1,22 +1,30 @@
-//! Keeps the slow closing of a tracepoint apart from the start of a burst.
+//! Keeps the slow closing of a tracepoint apart from the periods in which probes are in.
 //!
-//! Closing the last event of a tracepoint takes the kernel tens of milliseconds, under a lock that closing
-//! any other one needs too. A burst that began just before could not end in time.
+//! Closing the last event of a tracepoint takes the kernel up to a tenth of a second, under a lock that
+//! taking a probe out needs too. A function that became hot meanwhile could not be let go in time.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{PoisonError, RwLock, RwLockReadGuard};
 
 use crate::sys::standdown::Hold;
 
-static TURN: Mutex<()> = Mutex::new(());
+static TURN: RwLock<()> = RwLock::new(());
+static WAITING: AtomicUsize = AtomicUsize::new(0);
 
-/// No tracepoint is torn down until this is dropped.
-pub fn put_off() -> MutexGuard<'static, ()> {
-    TURN.lock().unwrap_or_else(PoisonError::into_inner)
+/// No tracepoint is torn down until this is dropped, which should be soon after [`is_waiting`].
+pub fn put_off() -> RwLockReadGuard<'static, ()> {
+    TURN.read().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub fn is_waiting() -> bool {
+    WAITING.load(Ordering::Relaxed) > 0
 }
 
 /// For what may hold the last event of a tracepoint.
 pub fn close<T>(events: T) {
-    let _turn = put_off();
+    WAITING.fetch_add(1, Ordering::Relaxed);
+    let _turn = TURN.write().unwrap_or_else(PoisonError::into_inner);
+    WAITING.fetch_sub(1, Ordering::Relaxed);
     drop(events);
 }
 
