@@ -27,6 +27,9 @@ const CHECK_PERIOD: Nanos = Nanos::millis(25);
 const OWN_SHARE: u64 = 100;
 /// The tracepoints of system calls are torn down after each period, which holds up all other tracers.
 const LEAST_SYSCALL_PAUSE: Nanos = Nanos::millis(800);
+/// The reader is woken early after so many records, which fill at most half of the smallest ring.
+const RECORDS_TO_READ: u64 = 4096;
+const STACKS_TO_READ: u64 = 4;
 /// The start of a period, up to this long, shows the rate of the pause before it.
 const HEAD: Nanos = Nanos::millis(200);
 
@@ -122,6 +125,8 @@ pub struct Gate {
     news: Sender<News>,
     /// Wakes the thread that reads the rings.
     reader: Arc<Bell>,
+    /// The records since it was last woken.
+    unread: u64,
     pids: Vec<Pid>,
     is_late: bool,
     must_reopen: bool,
@@ -159,6 +164,7 @@ impl Gate {
                     bell,
                     news: news.clone(),
                     reader,
+                    unread: 0,
                     pids: Vec::new(),
                     is_late: false,
                     must_reopen: false,
@@ -380,14 +386,15 @@ impl Gate {
             Nanos::ZERO => CHECK_PERIOD.max(Nanos(reading_time.0 * OWN_SHARE)).min(HEAD),
             _ => Nanos::millis(2),
         };
-        let deadline = now() + timeout;
         let others = standdown::descriptor().into_iter().chain([self.bell.descriptor()]);
         sys::perf::wait_readable(self.plug.descriptors().chain(others), timeout.into());
-        if now() < deadline {
-            self.reader.ring();
-        }
         let tally = self.plug.read();
         let records = tally.records().saturating_sub(period.latest.records());
+        self.unread += records;
+        if self.unread >= if self.tracer == Tracer::Allocations { STACKS_TO_READ } else { RECORDS_TO_READ } {
+            self.unread = 0;
+            self.reader.ring();
+        }
         let cost = self.cost_of(records, tally.time - period.latest.time);
         if self.allowance.charge(cost, tally.time) {
             period.calm = tally.clone();
