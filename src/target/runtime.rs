@@ -138,8 +138,9 @@ impl Runtime {
 
 /// The command line and the environment that `pid` was started with, each as one text.
 pub(super) fn start_options(pid: Pid) -> [String; 2] {
+    let tid = process::living_thread(pid);
     ["cmdline", "environ"].map(|file| {
-        String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default()).into_owned()
+        String::from_utf8_lossy(&fs::read(format!("/proc/{tid}/{file}")).unwrap_or_default()).into_owned()
     })
 }
 

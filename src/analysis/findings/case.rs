@@ -7,7 +7,7 @@ use crate::analysis::authorship::{is_managed, is_own};
 use crate::analysis::{
     CallTree, Chore, Grouping, Rates, Row, Scope, Summary, busiest_lines, busy_rows, rows, share,
 };
-use crate::model::{Cause, Function, FunctionId, Origin, SourceLine, Usage};
+use crate::model::{Cause, Function, FunctionId, Origin, SourceLine, Stat, Usage};
 
 /// Percent of a core. A target that wants less than this hardly runs.
 const ACTIVE: f64 = 5.0;
@@ -113,7 +113,8 @@ impl<'a> Case<'a> {
         if share(probing, scope.clone().only(None).usage().cpu() as f64) > MAX_PROBING {
             return None;
         }
-        (demand >= ACTIVE && usage.cpu() >= ENOUGH && scope.is_time()).then(|| Self {
+        let is_enough = usage.cpu() + usage[Stat::Queued] >= ENOUGH;
+        (demand >= ACTIVE && is_enough && scope.is_time()).then(|| Self {
             scope,
             tree,
             usage,
@@ -160,7 +161,7 @@ impl<'a> Case<'a> {
 
     /// It uses enough of the CPU for that use to be worth a finding.
     pub fn is_busy(&self) -> bool {
-        self.cpu() >= ACTIVE && self.demand() >= BUSY
+        self.usage.cpu() >= ENOUGH && self.cpu() >= ACTIVE && self.demand() >= BUSY
     }
 
     /// The kernel's frames are in the flame, by name.

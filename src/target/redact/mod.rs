@@ -84,9 +84,10 @@ pub fn command_of(pid: Pid) -> Vec<String> {
     if keeps_arguments() {
         return words;
     }
+    let tid = process::living_thread(pid);
     let is_file = move |name: &str| {
         let base = if name.starts_with('/') { "root" } else { "cwd/" };
-        PathBuf::from(format!("/proc/{pid}/{base}{name}")).symlink_metadata().is_ok()
+        PathBuf::from(format!("/proc/{tid}/{base}{name}")).symlink_metadata().is_ok()
     };
     let ((sender, answer), copy) = (mpsc::channel(), words.clone());
     let _ = std::thread::Builder::new().spawn(move || sender.send(mask_command(&copy, &is_file)));

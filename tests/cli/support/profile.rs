@@ -72,7 +72,7 @@ impl Profile {
     }
 
     /// Percent of the time whose running function has a name, leaving out code that was stripped of
-    /// its name and kernel code that may not be seen.
+    /// its name, kernel code that may not be seen, and time that has no sample.
     pub fn named_where_names_exist(&self) -> f64 {
         let share = |wanted: fn(Option<&str>) -> bool| {
             let functions = self.report["functions"]
@@ -83,7 +83,8 @@ impl Profile {
             functions.map(|function| function["self_pct"].as_f64().unwrap()).sum::<f64>()
         };
         let could_be_named = |why: Option<&str>| {
-            why.is_none_or(|why| !why.contains("no symbol") && !why.contains("kernel frames"))
+            let has_no_name = ["no symbol", "kernel frames", "no sample covers"];
+            why.is_none_or(|why| !has_no_name.iter().any(|reason| why.contains(reason)))
         };
         share(|why| why.is_none()) / share(could_be_named) * 100.0
     }
