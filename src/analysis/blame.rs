@@ -4,7 +4,7 @@ use rustc_hash::FxHashMap;
 
 use super::Scope;
 use super::authorship::is_own;
-use crate::model::{Format, Function, FunctionId, Origin, Reason, Recording, Series, StackId};
+use crate::model::{Format, Function, FunctionId, Origin, Reason, Recording, StackId};
 
 /// The program's own functions in `stack`, innermost first.
 pub fn own_functions(recording: &Recording, stack: StackId) -> impl Iterator<Item = FunctionId> {
@@ -110,25 +110,4 @@ impl Blame {
     pub fn ranked(&self, recording: &Recording) -> Vec<Culprit> {
         self.beyond(&Self::default(), recording)
     }
-}
-
-/// A function's native allocations.
-pub struct Allocator {
-    pub function: Function,
-    pub count: f64,
-    pub bytes: f64,
-}
-
-/// The most bytes first. `None` if allocations were not traced.
-pub fn allocators(scope: &Scope) -> Option<Vec<Allocator>> {
-    let blame = |name| Some(Blame::of(&scope.clone().showing(scope.recording.series_named(name)?)));
-    let (bytes, counts) = (blame(Series::ALLOCATED)?, blame(Series::ALLOCATIONS)?);
-    let allocator = |(key, count): ((FunctionId, _), f64)| Allocator {
-        function: scope.recording.functions[key.0].clone(),
-        count,
-        bytes: bytes.0.get(&key).copied().unwrap_or(0.0),
-    };
-    let mut all: Vec<_> = counts.0.into_iter().map(allocator).collect();
-    all.sort_by(|a, b| b.bytes.total_cmp(&a.bytes).then_with(|| a.function.cmp(&b.function)));
-    Some(all)
 }

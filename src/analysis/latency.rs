@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::Scope;
-use super::duty::Duty;
+use super::duty::{Duty, Seen};
 use super::rates::NOT_IN_FILE;
 use crate::model::{Ability, Basis, Figure, Format, Histogram, Interval, Span, Text, Timing, Tracer};
 
@@ -105,22 +105,22 @@ impl Durations {
 #[derive(Default)]
 struct Sum {
     timing: Timing,
-    count: f64,
-    bytes: f64,
+    count: Seen,
+    bytes: Seen,
 }
 
 impl Sum {
-    fn add(&mut self, timing: &Timing, scale: f64) {
+    fn add(&mut self, timing: &Timing, interval: &Interval) {
         self.timing.merge(timing);
-        self.count += timing.count() as f64 * scale;
-        self.bytes += timing.bytes as f64 * scale;
+        self.count.add(interval, timing.count());
+        self.bytes.add(interval, timing.bytes);
     }
 
     fn finish(self, duty: &Duty) -> Durations {
-        let seen = self.timing.count() as f64;
-        let Timing { histogram, shortest, missed, nested, bytes } = self.timing;
-        let count = duty.figure_of_seen(self.count, seen, seen);
-        let bytes = duty.figure_of_seen(self.bytes, bytes as f64, seen);
+        let seen = self.count.total();
+        let Timing { histogram, shortest, missed, nested, .. } = self.timing;
+        let count = duty.figure(&self.count, seen);
+        let bytes = duty.figure(&self.bytes, seen);
         let seconds = duty.total.wanted.seconds();
         let per_second = match count {
             Figure::Measured(count) => Figure::Measured(count / seconds),
@@ -128,7 +128,7 @@ impl Sum {
             Figure::AtLeast(count) => Figure::AtLeast(count / seconds),
             _ => count.clone(),
         };
-        let scale = if seen > 0.0 { self.count / seen } else { 1.0 };
+        let scale = if seen > 0.0 { duty.scaled(&self.count) / seen } else { 1.0 };
         Durations {
             histogram,
             shortest,
@@ -147,13 +147,12 @@ impl Sum {
 pub fn spans(scope: &Scope, tracer: Tracer) -> BTreeMap<Span, Durations> {
     let (duty, mut sums) = (scope.duty(tracer.clone()), BTreeMap::<&Span, Sum>::new());
     for interval in scope.intervals {
-        let scale = duty.scale(interval);
         for (span, timing) in scope
             .activity_in(interval)
             .flat_map(|row| &row.1.timings)
             .filter(|found| found.0.tracer() == tracer)
         {
-            sums.entry(span).or_default().add(timing, scale);
+            sums.entry(span).or_default().add(timing, interval);
         }
     }
     sums.into_iter().map(|(span, sum)| (span.clone(), sum.finish(&duty))).collect()

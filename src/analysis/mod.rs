@@ -2,6 +2,7 @@
 //!
 //! May import `code` and `model`.
 
+mod allocations;
 mod authorship;
 mod blame;
 mod compare;
@@ -31,8 +32,9 @@ mod summary;
 mod threads;
 mod tree;
 
+pub use allocations::{Allocated, allocations};
 pub use authorship::{is_managed, is_own};
-pub use blame::{Allocator, Blame, Culprit, allocators, author, own_functions};
+pub use blame::{Blame, Culprit, author, own_functions};
 pub use compare::{Change, Comparison, Matcher, Norm, Pool, Shift, metric};
 pub use contrast::{Contrast, growth};
 pub use costs::{Cost, Costs};

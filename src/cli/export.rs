@@ -36,7 +36,7 @@ pub fn run(args: &Args) -> Result<()> {
     if scope.total() == 0.0 && args.format != Export::Hgrm {
         super::tell(&format!("{} has {}", shown(&args.file), report::sampling(&scope)));
     }
-    if let Some(notice) = scope.range_notice() {
+    for notice in [scope.range_notice(), scope.bursts_notice()].into_iter().flatten() {
         super::tell(&notice);
     }
     match super::destination(args.output.as_deref().unwrap_or("-".as_ref()), &[&args.file])? {

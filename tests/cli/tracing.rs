@@ -211,7 +211,11 @@ fn counts_from_bursts_are_close_or_are_bounds() {
         let traced = profile.report.pointer(pointer).unwrap();
         is_true(traced, "count", printed[0]);
         if kind == "malloc" {
-            assert!(lab.output("report out.stall --mode alloc").contains("proportions and not amounts"));
+            assert!(lab.output("report out.stall --mode alloc").contains("traced only in part"));
+            let export = lab.run("export out.stall --mode alloc --format folded");
+            assert!(text(&export.stderr).contains("traced only in part"), "{export:?}");
+            let event = &lab.json("report out.stall --mode alloc --json")["events"][0];
+            assert!(event["name"] == "allocated" && event["estimated"] == true, "{event}");
         }
         if kind == "spin" {
             is_true(traced, "p50_us", 200.0);

@@ -167,9 +167,15 @@ fn report(scope: &Scope) -> Value {
     };
     // The one that is shown comes first, unless it is only derived from another.
     let mut events: Vec<_> = recording.series.iter().enumerate().collect();
-    events.retain(|(index, series)| series.basis == Basis::Samples && (series.has_stacks || *index > 0));
+    events.retain(|(index, series)| match series.basis {
+        Basis::Samples => series.has_stacks || *index > 0,
+        _ => *index == scope.series.index(),
+    });
     events.sort_by_key(|(index, series)| {
-        (series.provenance == Provenance::Estimated, *index != scope.series.index())
+        (
+            series.basis == Basis::Samples && series.provenance == Provenance::Estimated,
+            *index != scope.series.index(),
+        )
     });
     let events = events.into_iter().map(|(index, series)| {
         let entries = scope.entries(SeriesId::from_index(index));
@@ -180,8 +186,9 @@ fn report(scope: &Scope) -> Value {
         } else {
             json!(total.round() as u64)
         };
-        let estimated =
-            series.provenance == Provenance::Estimated || scope.has_lost_samples(SeriesId::from_index(index));
+        let estimated = series.provenance == Provenance::Estimated
+            || scope.has_lost_samples(SeriesId::from_index(index))
+            || series.tracer().is_some_and(|tracer| scope.duty(tracer).is_estimated());
         json!({"name": *series.name, "samples": samples, "total": total, "estimated": estimated})
     });
     let lines = busiest_lines(scope);

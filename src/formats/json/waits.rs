@@ -6,7 +6,7 @@ use super::{histogram, round};
 use crate::analysis::{
     self, Blame, Contrast, Culprit, Durations, Latency, Row, Scope, States, share, spans, spinners,
 };
-use crate::model::{Figure, Reason, Series, Span, Text, Tracer};
+use crate::model::{Figure, Reason, Span, Text, Tracer};
 
 /// Of each list that could be as long as the program.
 const ROWS: usize = 100;
@@ -146,19 +146,19 @@ pub fn spinning(scope: &Scope) -> Value {
 }
 
 pub fn allocations(scope: &Scope) -> Option<Value> {
-    let (all, duty) = (analysis::allocators(scope)?, scope.duty(Tracer::Allocations));
-    let with_amounts = |mut object: Value, count: f64, bytes: f64| {
-        put(&mut object, "count", &duty.figure(count, count), whole);
-        put(&mut object, "bytes", &duty.figure(bytes, count), whole);
+    let (all, duty) = (analysis::allocations(scope)?, scope.duty(Tracer::Allocations));
+    let with_amounts = |mut object: Value, amounts: &analysis::Allocated| {
+        put(&mut object, "count", &amounts.count, whole);
+        put(&mut object, "bytes", &amounts.bytes, whole);
         object
     };
-    let function =
-        |it: &analysis::Allocator| with_amounts(json!({"name": *it.function.name}), it.count, it.bytes);
-    let total = |name| Some(scope.clone().showing(scope.recording.series_named(name)?).total());
+    let functions = all.functions.iter().take(ROWS);
+    let functions =
+        functions.map(|(function, amounts)| with_amounts(json!({"name": *function.name}), amounts));
     let object = json!({
         "traced_pct": round(duty.traced_percent()),
         "estimated": duty.is_estimated(),
-        "functions": all.iter().take(ROWS).map(function).collect::<Value>(),
+        "functions": functions.collect::<Value>(),
     });
-    Some(with_amounts(object, total(Series::ALLOCATIONS)?, total(Series::ALLOCATED)?))
+    Some(with_amounts(object, &all.total))
 }

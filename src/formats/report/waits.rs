@@ -4,9 +4,9 @@ use std::io::{self, Write};
 
 use super::{ROWS, columns, more};
 use crate::analysis::{
-    Blame, Contrast, Durations, Latency, Purpose, Scope, Summary, allocators, latencies, locks, spinners,
+    Blame, Contrast, Durations, Latency, Purpose, Scope, Summary, allocations, latencies, locks, spinners,
 };
-use crate::model::{Format, Tracer};
+use crate::model::Format;
 
 const FEW: usize = 5;
 
@@ -67,11 +67,9 @@ pub fn write(scope: &Scope, summary: &Summary, out: &mut dyn Write) -> io::Resul
         rows.map(|(cause, it)| format!("{:>9}  {:<9}{}", about(it.weight), cause.name(), it.function.name)),
     )?;
 
-    let duty = scope.duty(Tracer::Allocations);
-    let rows = allocators(scope).into_iter().flatten().map(|it| {
-        let [bytes, count] = [(it.bytes, Format::Bytes), (it.count.round(), Format::Count)]
-            .map(|(value, format)| duty.figure(value, it.count).show(format));
-        format!("{bytes:>9}{count:>9}  {}", it.function.name)
+    let rows = allocations(scope).into_iter().flat_map(|all| all.functions).map(|(function, amounts)| {
+        let (bytes, count) = (amounts.bytes.show(Format::Bytes), amounts.count.show(Format::Count));
+        format!("{bytes:>9}{count:>9}  {}", function.name)
     });
     table(out, "    BYTES    COUNT  NATIVE ALLOCATIONS IN", 2 * FEW, rows)?;
 
