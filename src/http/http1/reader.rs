@@ -49,6 +49,23 @@ fn content_length<'a>(values: impl Iterator<Item = &'a [u8]>) -> Result<Option<u
     Ok(length)
 }
 
+/// A line may end in a line feed alone, as it may for curl.
+fn is_blank(line: &[u8]) -> bool {
+    matches!(line, b"\r\n" | b"\n")
+}
+
+/// `None` if the line is not whole yet.
+fn chunk_size(line: &[u8]) -> Result<Option<u64>, Fault> {
+    let parsed = match line.strip_suffix(b"\n").filter(|text| !text.ends_with(b"\r")) {
+        Some(text) => httparse::parse_chunk_size(&[text, b"\r\n"].concat()),
+        None => httparse::parse_chunk_size(line),
+    };
+    match parsed.map_err(|_| Fault::NotHttp)? {
+        Complete((_, size)) => Ok(Some(size)),
+        Partial => Ok(None),
+    }
+}
+
 impl Reader {
     /// The answer to a HEAD request has no body, whatever it says.
     pub fn new(is_for_head: bool) -> Self {
@@ -92,15 +109,15 @@ impl Reader {
             Part::Body(left) => take(left, Part::Body, Part::Nothing),
             Part::BodyUntilClose => take(u64::MAX, |_| Part::BodyUntilClose, Part::Nothing),
             Part::Chunk(left) => take(left, Part::Chunk, Part::ChunkEnd),
-            Part::ChunkSize => match httparse::parse_chunk_size(bytes).map_err(|_| Fault::NotHttp)? {
-                Complete((length, 0)) => Some((length, Part::Trailer)),
-                Complete((length, size)) => Some((length, Part::Chunk(size))),
-                Partial => None,
+            Part::ChunkSize => match chunk_size(line().unwrap_or(bytes))? {
+                Some(0) => line().map(|line| (line.len(), Part::Trailer)),
+                Some(size) => line().map(|line| (line.len(), Part::Chunk(size))),
+                None => None,
             },
-            Part::ChunkEnd if line().is_some_and(|line| line != b"\r\n") => return Err(Fault::NotHttp),
+            Part::ChunkEnd if line().is_some_and(|line| !is_blank(line)) => return Err(Fault::NotHttp),
             Part::ChunkEnd => line().map(|line| (line.len(), Part::ChunkSize)),
             Part::Trailer => {
-                line().map(|line| (line.len(), if line == b"\r\n" { Part::Nothing } else { Part::Trailer }))
+                line().map(|line| (line.len(), if is_blank(line) { Part::Nothing } else { Part::Trailer }))
             }
             Part::Nothing => None,
         })
@@ -183,6 +200,13 @@ mod tests {
                 false,
                 Ok((200, 12, false)),
             ),
+            (
+                "HTTP/1.1 200\ntransfer-encoding: chunked\n\n2;a=b\nhi\n1\n\r\n0\nSum: 1\n\n",
+                false,
+                Ok((200, 3, false)),
+            ),
+            ("HTTP/1.1 200|transfer-encoding: chunked||2\nhi|0|\n", false, Ok((200, 2, false))),
+            ("HTTP/1.1 200|transfer-encoding: chunked||no size\n", false, Err(Fault::NotHttp)),
             ("HTTP/1.0 200 OK|content-length: 1|connection: keep-alive||a", false, Ok((200, 1, false))),
             ("HTTP/1.0 200 OK|content-length: 1||a", false, Ok((200, 1, true))),
             ("HTTP/1.1 200 OK||to the end", false, Ok((200, 10, true))),
