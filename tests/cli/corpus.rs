@@ -85,7 +85,9 @@ fn folded_stacks_have_their_totals_and_so_has_the_perf_script_that_they_came_fro
             None => assert_eq!(events.len(), 2, "{file}"),
         }
         if let Some(script) = notes.split(' ').find(|word| word.starts_with("perf-script/")) {
-            let (_, samples, total) = corpus.events(script).swap_remove(0);
+            // That fold is of the script's first event, instructions, while stalltop opens on cycles.
+            let folded_event = usize::from(script.contains("cycles-instructions"));
+            let (_, samples, total) = corpus.events(script).swap_remove(folded_event);
             // Those folds lack the last sample, which no blank line follows.
             let is_short = ["iperf", "java-stacks-01", "-dd-"].iter().any(|name| script.contains(name));
             assert_eq!(total - if is_short { total / samples } else { 0.0 }, events[0].2, "{script}");

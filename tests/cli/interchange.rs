@@ -81,6 +81,15 @@ fn a_bad_line_is_told_of_and_standard_input_is_a_file() {
 }
 
 #[test]
+fn an_imported_command_line_is_masked_unless_it_is_to_be_kept() {
+    let lab = Lab::new(Level::Own);
+    let stack = "process 1:\"python app.py --token=LEAK\";main (app.py:3) 5\n";
+    fs::write(lab.path("in"), stack).unwrap();
+    assert_eq!(lab.output("export in --format folded"), stack.replace("LEAK", "***"));
+    assert_eq!(lab.output("export in --format folded --keep-arguments"), stack);
+}
+
+#[test]
 fn a_snapshot_has_its_code_after_the_program_and_its_source_are_gone() {
     let Some(lab) = Lab::with_perf(Level::Own) else { return };
     lab.shell("cp $SOURCES/steps.c $SOURCES/burn.h .; cc -O2 -g steps.c -o steps");

@@ -1,5 +1,6 @@
 //! Makes a [`Recording`] of what an imported file holds.
 
+use std::cmp::Reverse;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
@@ -13,6 +14,8 @@ use crate::model::{
     Unit,
 };
 
+/// perf's events that show where the CPU time goes.
+const TIME_EVENTS: [&str; 5] = ["cpu-clock", "task-clock", Series::CYCLES, "cpu-cycles", "ref-cycles"];
 const MAX_EVENT_NAME: usize = 4096;
 /// A file's time is cut into about this many intervals.
 const INTERVALS: u64 = 80;
@@ -37,6 +40,8 @@ pub struct Import {
     pub lost: u64,
     /// Otherwise the number of samples follows their rate, and says nothing of cycles or time.
     has_periods: bool,
+    /// perf's files do not say which event to show, and its text has them in the order of their first samples.
+    is_from_perf: bool,
     /// Readers add the places and names that they hold themselves.
     pub size: Size,
     frames_read: usize,
@@ -65,6 +70,7 @@ impl Import {
             length: Nanos::ZERO,
             lost: 0,
             has_periods: true,
+            is_from_perf: false,
             size: Size::default(),
             frames_read: 0,
             samples: Vec::new(),
@@ -95,6 +101,7 @@ impl Import {
             found.unit = Unit::Nanoseconds;
         }
         self.has_periods &= has_periods;
+        self.is_from_perf = true;
         Ok(series)
     }
 
@@ -198,6 +205,20 @@ impl Import {
         ((0..count).map(interval).collect(), place)
     }
 
+    /// The place of the series to show at first, which must have samples.
+    fn default_series(&self, series: &[Series]) -> Option<usize> {
+        let mut counts = vec![0_u64; series.len()];
+        for sample in self.samples.iter().filter(|sample| sample.weight > 0.0) {
+            counts[sample.series.index()] += u64::from(sample.count.max(1));
+        }
+        let mut sampled = (0..series.len()).filter(|&at| counts[at] > 0);
+        if !self.is_from_perf {
+            return sampled.next();
+        }
+        let time = sampled.clone().find(|&at| TIME_EVENTS.contains(&series[at].event()));
+        time.or_else(|| sampled.min_by_key(|&at| Reverse(counts[at])))
+    }
+
     pub fn finish(mut self) -> Recording {
         let mut series = std::mem::take(self.recorder.series_mut());
         let places = hybrid::merge(&mut series, |at| self.totals[at] > 0.0);
@@ -212,6 +233,7 @@ impl Import {
         for (series, (total, has_fractions)) in series.iter_mut().zip(&sums) {
             series.decimals = if *has_fractions { (1e15 / total).log10().clamp(0.0, 9.0) as u8 } else { 0 };
         }
+        let shown = self.default_series(&series).filter(|&at| at > 0);
         let (mut intervals, place) = self.timeline(series.len());
         let stats = Vec::from_iter(series.iter().map(|it| stat(it).filter(|_| self.has_periods)));
         let mut activity = FxHashMap::<_, Activity>::default();
@@ -237,8 +259,7 @@ impl Import {
         }
         activity.into_iter().for_each(|((at, task), activity)| intervals[at].activity.push((task, activity)));
         intervals[0].lost_samples = self.lost;
-        // The first is the one that is shown, and so must have something to show.
-        let shown = sums.iter().position(|sum| sum.0 > 0.0).filter(|&at| at > 0);
+        // The first is the one that is shown.
         shown.iter().for_each(|&at| series[..=at].rotate_right(1));
         for interval in &mut intervals {
             shown.iter().for_each(|&at| interval.tracks[..=at].rotate_right(1));

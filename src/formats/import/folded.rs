@@ -5,10 +5,11 @@ use std::sync::LazyLock;
 
 use anyhow::Result;
 use regex_lite::Regex;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::builder::{Import, Sample};
 use super::lines::{self, Line};
+use super::py_spy::Commands;
 use super::{HEAD_BYTES, frames};
 use crate::model::{FrameId, Series, StackId, Unit};
 
@@ -32,11 +33,15 @@ fn content_lines(head: &str) -> Vec<&str> {
     whole.lines().map(str::trim_end).filter(|line| !is_idle(line.trim_start().as_bytes())).collect()
 }
 
-/// A name may end in a number, but not every name in a file does.
+/// A name may end in a number, but not every name in a file does. And a file with two counts never repeats a
+/// stack, so in `worker 1 75` and `worker 2 25` the first number belongs to the name.
 fn has_two_counts(lines: &[&str]) -> bool {
-    let has_two =
-        |line: &&str| split_count(line.trim().as_bytes()).and_then(|(rest, _)| split_count(rest)).is_some();
-    lines.len() > 1 && lines.iter().all(has_two)
+    let mut stacks = FxHashSet::default();
+    let is_new_stack = |line: &&str| {
+        let split = split_count(line.trim().as_bytes()).and_then(|(rest, _)| split_count(rest));
+        split.is_some_and(|(stack, _)| stacks.insert(stack.to_vec()))
+    };
+    lines.len() > 1 && lines.iter().all(is_new_stack)
 }
 
 /// A line of a log or a table has a date or a time of day where a stack has the name of a thread or a function.
@@ -49,23 +54,35 @@ fn is_dated(root: &str) -> bool {
     !root.starts_with("process ") && DATE_OR_CLOCK.is_match(root)
 }
 
-/// Sentences and source code have several words before a semicolon, and a space after each.
+/// Sentences and source code have several words before a semicolon, and a space after each. So may a stack
+/// that begins with a thread's name, but then its parts look like frames.
 fn is_prose(stack: &str) -> bool {
-    let mut parts = stack.split(';');
-    let has_words = parts.next().is_some_and(|root| root.contains(' ') && !root.ends_with([' ', ')']));
-    has_words && parts.all(|part| part.is_empty() || part.starts_with(' '))
+    let Some((root, rest)) = stack.split_once(';') else { return false };
+    let has_words = root.contains(' ') && !root.ends_with([' ', ')']);
+    let is_spaced = rest.split(';').all(|part| part.is_empty() || part.starts_with(' '));
+    let callees = Vec::from_iter(rest.split(';').map(str::trim));
+    let are_functions =
+        callees.len() > 1 && callees.iter().all(|name| !name.contains(' ') || has_signature(name));
+    let are_frames = callees.iter().all(|name| is_lone_frame(name)) && (is_lone_frame(root) || are_functions);
+    has_words && is_spaced && !are_frames
+}
+
+fn has_signature(name: &str) -> bool {
+    name.contains("::") || name.ends_with([')', '>', ']'])
 }
 
 /// Whether a stack of one frame is the name of a function or a thread, and not a sentence or a table's row.
 fn is_lone_frame(name: &str) -> bool {
     let words = Vec::from_iter(name.split(' '));
-    let has_signature = name.contains("::") || name.ends_with([')', '>', ']']);
+    // A thread may have a number, but not a fraction or a negative one.
+    let is_measurement = |word: &&str| word.contains(['.', '-']) && word.parse::<f64>().is_ok();
     words[0].contains(|letter: char| letter.is_alphabetic() || letter == '_')
         && !name.ends_with([':', '=', ','])
         && !name.contains('\t')
         && !name.contains("=\"")
         && !words.contains(&"")
-        && (words.len() <= 2 || has_signature)
+        && !words.last().is_some_and(is_measurement)
+        && (words.len() <= 2 || has_signature(name))
 }
 
 /// Much text has lines that end in a number. So at least half of the lines must be stacks, and nearly all
@@ -85,8 +102,9 @@ pub fn is_one(head: &str) -> bool {
         None if stack.is_empty() => !roots.is_empty(),
         None => roots.contains(&stack) || is_lone_frame(stack) && !is_dated(stack),
     };
-    // A table has its numbers in a column.
-    if roots.is_empty() && lines.iter().filter(|line| line.contains("  ")).count() * 2 > lines.len() {
+    // A table has its numbers in a column, or several of them in each row.
+    let is_aligned = lines.iter().filter(|line| line.contains("  ")).count() * 2 > lines.len();
+    if roots.is_empty() && (is_aligned || counts > 1) {
         return false;
     }
     let good = stacks.iter().filter(|stack| is_stack(stack)).count();
@@ -139,6 +157,7 @@ pub fn read(head: &str, input: &mut dyn BufRead, import: &mut Import) -> Result<
             .notice("each line has two counts; the second is shown, and the first is the event named before");
     }
     let (task, mut stacks) = (import.all_threads(), Stacks::default());
+    let mut commands = Commands::default();
     lines::each(input, import, |line, import| {
         let (mut rest, mut counts) = (line.trim_ascii_start(), [0.0; 2]);
         if is_idle(rest) {
@@ -152,7 +171,8 @@ pub fn read(head: &str, input: &mut dyn BufRead, import: &mut Import) -> Result<
             let Some(split) = split_count(rest) else { return Ok(Line::Bad("it does not end in a count")) };
             (rest, *count) = split;
         }
-        let stack = stacks.intern(rest, import)?.map_or_else(|| import.stack([]), Ok)?;
+        let text = commands.mask(rest, import);
+        let stack = stacks.intern(&text, import)?.map_or_else(|| import.stack([]), Ok)?;
         for (&series, weight) in columns.iter().zip(counts).filter(|column| column.1 > 0.0) {
             import.add(Sample {
                 time: None,

@@ -4,8 +4,9 @@ use std::io::{BufRead, Read};
 
 use anyhow::{Result, anyhow, bail, ensure};
 
-use super::UNKNOWN;
 use super::builder::Import;
+use super::{UNKNOWN, py_spy};
+use crate::target::redact;
 
 const MAX_LINE_BYTES: u64 = 16 << 20;
 const MAX_LINES: u64 = 64_000_000;
@@ -38,6 +39,7 @@ impl Rejects {
     fn add(&mut self, number: u64, line: &[u8], why: &str) {
         self.count += 1;
         if self.quotes.len() < QUOTED {
+            let line = if py_spy::has_command(line) { redact::MASK.as_bytes() } else { line };
             let end = String::from_utf8_lossy(line[line.len().saturating_sub(QUOTED_BYTES)..].trim_ascii());
             let ellipsis = if line.len() > QUOTED_BYTES { "…" } else { "" };
             self.quotes.push(format!("line {number} was left out, as {why}: {ellipsis}{end}"));

@@ -10,6 +10,7 @@ mod lines;
 mod perf_data;
 mod perf_script;
 mod pprof;
+mod py_spy;
 mod stackprof;
 
 use std::cell::Cell;

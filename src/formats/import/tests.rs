@@ -241,6 +241,11 @@ fn text_is_taken_for_folded_stacks_only_when_it_is_that() {
     for file in [
         "fn=main\n16 20\n+1 3\n+2 5\n",
         "1 2 3\n4 5 6\n",
+        "v 1.0 2.0 3.0\nv 4.0 5.0 6.0\n",
+        "v 1.0 2.0 3.0\nvn 4.0 5.0 6.0\n",
+        "vt 0.5 0.5\nvt 0.1 0.2\n",
+        "alice 30 170\nbob 25 180\n",
+        "INFO request done; user bob; status 200\n",
         "Chapter 1\nIt was a dark night.\nPage 2\n",
         "the total for this month is 12\n",
         "name      calls\nmain          3\n",
@@ -266,12 +271,49 @@ fn text_is_taken_for_folded_stacks_only_when_it_is_that() {
         "C2 Compiler Thread 0 2\nC2 Compiler Thread 0;run 1\n",
         "P41;T0:41;a.py:<module>:9 750\n",
         "app.js:10:12;f 3\n",
-        "process 13:\"python a.py --at 08:00:00\";main (a.py:3) 30\n",
+        "main;worker 1 75\nmain;worker 2 25\n",
+        "worker 1 75\nworker 2 25\n",
         "0x4010 1\nstd::map<int, int>::at const 2\n",
     ] {
         assert_eq!(folded(file), file);
     }
     assert_eq!(folded("two;main;-;do_fault_[k] 75\n"), "two;main;do_fault 75\n");
+    assert_eq!(folded("my app; main; heavy 75\nmy app; main 25\n"), "my app;main 25\nmy app;main;heavy 75\n");
+    assert_eq!(
+        folded("C2 Compiler Thread 0; run; f(int, int) 2\n"),
+        "C2 Compiler Thread 0;run;f(int, int) 2\n"
+    );
+}
+
+#[test]
+fn the_command_lines_in_py_spys_stacks_are_masked() {
+    for (stack, masked) in [
+        (
+            r#"process 1:"python a.py --token=LEAK";f (a.py:3)"#,
+            r#"process 1:"python a.py --token=***";f (a.py:3)"#,
+        ),
+        (r#"process 1:"python a.py --at 08:00:00""#, r#"process 1:"python a.py --at ***""#),
+        (
+            r#"process 1:"sh run --key LEAK";process 2:"python -c k="LEAK";f(k)";f (a.py:3)"#,
+            r#"process 1:"sh run --key ***";process 2:"python -c ***";f (a.py:3)"#,
+        ),
+        ("process input;parse", "process input;parse"),
+    ] {
+        assert_eq!(folded(format!("z;z 1\n{stack} 30\n")), format!("{masked} 30\nz;z 1\n"));
+    }
+    let cut = import(b"a;b 1\nprocess 1:\"python a.py --token=LEAK").unwrap();
+    assert_eq!(&*cut.meta.notices[0], "line 2 was left out, as it does not end in a count: ***");
+}
+
+#[test]
+fn perfs_events_open_on_time_or_else_on_the_one_with_most_samples() {
+    let shown = |events: &[&str]| {
+        let lines = events.iter().map(|event| format!("sh 7 1.5: 3 {event}:  4010 main (/bin/sh)\n"));
+        import(String::from_iter(lines).as_bytes()).unwrap().series[0].name.to_string()
+    };
+    assert_eq!(shown(&["page-faults", "page-faults", "cpu-clock:u"]), "cpu-clock:u");
+    assert_eq!(shown(&["instructions", "cycles:P"]), "cycles:P");
+    assert_eq!(shown(&["page-faults", "cache-misses", "cache-misses"]), "cache-misses");
 }
 
 /// A field of a protocol buffer that holds bytes.

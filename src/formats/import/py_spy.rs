@@ -1,0 +1,53 @@
+//! Masks the command lines that py-spy puts at the root of its folded stacks, as in
+//! `process 1:"python app.py --token=abc";process 2:"python worker.py";main (worker.py:3)`.
+
+use std::borrow::Cow;
+use std::sync::LazyLock;
+
+use regex_lite::Regex;
+use rustc_hash::FxHashMap;
+
+use super::builder::Import;
+use crate::target::redact;
+
+/// Each word may be looked up as a file, so a longer command line is cut.
+const MAX_WORDS: usize = 200;
+
+/// Whether `line` may begin with a command line that is to be masked.
+pub fn has_command(line: &[u8]) -> bool {
+    line.trim_ascii_start().starts_with(b"process ") && !redact::keeps_arguments()
+}
+
+/// `frames` are those of the processes, without the last closing quote.
+fn masked_frames(frames: &str) -> String {
+    static OPENING: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r#"(^\s*|";\s*)process \d+:""#).expect("the pattern is a tested constant")
+    });
+    let mut commands = OPENING.split(frames);
+    let mut masked = commands.next().unwrap_or_default().to_owned();
+    for (opening, command) in OPENING.find_iter(frames).zip(commands) {
+        let words = Vec::from_iter(command.split_whitespace().take(MAX_WORDS).map(String::from));
+        masked += opening.as_str();
+        masked += &redact::command(&words).join(" ").replace(';', ":");
+    }
+    masked
+}
+
+/// The masked form of each chain of processes that has been read.
+#[derive(Default)]
+pub struct Commands(FxHashMap<Box<[u8]>, String>);
+
+impl Commands {
+    pub fn mask<'a>(&mut self, stack: &'a [u8], import: &mut Import) -> Cow<'a, [u8]> {
+        // A command line may hold quotes and semicolons, but the frames of Python's code have no quotes.
+        let Some(end) = has_command(stack).then(|| memchr::memrchr(b'"', stack)).flatten() else {
+            return stack.into();
+        };
+        let (processes, code) = stack.split_at(end);
+        let masked = self.0.entry(processes.into()).or_insert_with(|| {
+            import.size.name_bytes += 2 * processes.len();
+            masked_frames(&String::from_utf8_lossy(processes))
+        });
+        [masked.as_bytes(), code].concat().into()
+    }
+}
