@@ -40,7 +40,7 @@ use crate::model::{
     Recorder, Recording, Registers, Sample, Sampler, Series, SeriesId, Spike, Stat, Text, Tid, Tracer,
     Tracing, Unit, Wait, Weight, Wishes,
 };
-use crate::target::Runtime;
+use crate::target::{Runtime, redact};
 
 /// How long a tick waits for names, so that a frame seldom shows without one. The rings are
 /// drained on another thread meanwhile.
@@ -153,7 +153,9 @@ impl Collector {
             // The events are opened a moment before the recording starts. A wait from that moment would be cut to nothing.
             EventKind::Sample(_) | EventKind::Switch { .. } | EventKind::Missed { .. }
                 if event.time < self.start => {}
-            EventKind::Named { pid, tid, name } => self.threads.name(recorder, pid, tid, name, time),
+            EventKind::Named { pid, tid, name } => {
+                self.threads.name(recorder, pid, tid, redact::thread_name(pid, tid, name), time)
+            }
             EventKind::Fork { parent_pid, parent_tid, pid, tid } => {
                 self.threads.fork(recorder, parent_tid, pid, tid, time);
                 if pid != parent_pid {

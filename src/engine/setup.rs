@@ -126,7 +126,10 @@ fn describe(target: &Target, settings: &Settings) -> Meta {
     let (program, command): (Option<String>, Vec<String>) = match target {
         Target::Attach(pids) => {
             let first = pids.first().copied();
-            let name = first.and_then(|pid| process::stat(pid).ok()).map(|stat| stat.comm);
+            let name = first.and_then(|pid| {
+                let name = process::stat(pid).ok()?.comm.into();
+                Some(redact::thread_name(pid, pid.main_thread(), name).to_string())
+            });
             (name, first.map(redact::command_of).unwrap_or_default())
         }
         Target::Group(group) => (

@@ -105,7 +105,7 @@ impl Scanner {
             self.ticks.insert(pid, ticks);
             Some(Candidate {
                 pid,
-                name: stat.comm.into(),
+                name: redact::thread_name(pid, pid.main_thread(), stat.comm.into()),
                 user: self.users.entry(uid).or_insert_with(|| user_name(uid)).clone(),
                 threads: stat.num_threads,
                 container: cgroup::container(&cgroup::memberships(pid)).map(|id| {

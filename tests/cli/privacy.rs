@@ -6,7 +6,7 @@ use std::path::Path;
 use serde_json::json;
 
 use crate::support::web::Mock;
-use crate::support::{Lab, Level, text};
+use crate::support::{Lab, Level, text, tool};
 
 const SECRET: &str = "Zq7Lk9";
 
@@ -56,6 +56,30 @@ fn an_attached_process_has_its_file_names_looked_up_in_its_own_folder() {
     target.await_output("ready");
     let report = lab.record(&format!("-d 0.1 -p {}", target.id())).report;
     assert_eq!(report["command"], json!(["sh", "main.sh", "data.csv", "***", "***"]));
+}
+
+#[test]
+fn a_title_is_masked_in_the_names_of_the_recording_its_threads_and_its_file() {
+    let Some(perl) = tool("perl") else { return };
+    for (title, name) in [(format!("w --key={SECRET}"), "w --key=***"), (format!("w:{SECRET}"), "w:***")] {
+        let lab = Lab::new(Level::Own);
+        fs::write(
+            lab.path("title.pl"),
+            format!("$0 = '{title}'; $| = 1; print 'ready'; <STDIN> unless @ARGV"),
+        )
+        .unwrap();
+        let mut target = lab.spawn(lab.command(&perl, "title.pl"));
+        target.await_output("ready");
+        lab.output(&format!("record -d 0.1 -p {}", target.id()));
+        let [file] = &lab.snapshots()[..] else { panic!("{:?}", lab.snapshots()) };
+        let report = lab.profile(file).report;
+        assert_eq!([&report["name"], &report["threads"][0]["name"]], [name; 2]);
+        assert!(!file.contains(SECRET) && !content(&lab.path(file)).contains(SECRET), "{file}");
+
+        // This one has ended by the time that its name is read.
+        lab.record(&format!("-- {} title.pl brief", perl.display()));
+        assert!(!content(&lab.path("out.stall")).contains(SECRET));
+    }
 }
 
 #[test]

@@ -5,6 +5,7 @@
 //! of a URL its scheme, host, port, query keys and plain path words. Every other value is masked.
 
 mod script;
+mod title;
 mod url;
 mod words;
 
@@ -13,6 +14,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc;
 use std::time::Duration;
 
+pub use self::title::thread_name;
 use self::words::{is_plain_number, is_plain_word, option_name, suggests_secret};
 use super::process;
 use crate::model::Pid;
@@ -121,8 +123,7 @@ fn mask_command(words: &[String], is_file: IsFile) -> Vec<String> {
         let title = program.split_whitespace().map(String::from);
         return mask_command(&title.chain(arguments.iter().cloned()).collect::<Vec<_>>(), is_file);
     }
-    let is_program = !program.contains(['=', '@']) && !program.contains("://");
-    let mut masked = vec![if is_program { program.clone() } else { mask_value(program, true, is_file) }];
+    let mut masked = vec![title::mask_program(program, is_file)];
     for at in 1..words.len() {
         masked.push(mask_argument(&words[at], &words[..at], is_file));
     }
@@ -137,10 +138,14 @@ fn mask_argument(word: &str, before: &[String], is_file: IsFile) -> String {
     let is_secret = (!previous.contains('=') && suggests_secret(previous))
         || (previous.len() == 2 && words::takes_password(before, previous));
     if is_plain_number(word) {
-        return mask_value(word, is_secret, is_file);
+        return mask_value(word, is_secret || words::may_be_password(word, before), is_file);
     }
     if word.starts_with('-') {
-        let could_be_secret = is_secret && may_be_value && !word.starts_with("--") && word.len() > 2;
+        let could_be_secret = is_secret
+            && may_be_value
+            && !previous.starts_with("--no-")
+            && word.len() > 2
+            && !words::is_common_option(word);
         let Some(name) = option_name(word).filter(|_| !could_be_secret) else { return MASK.into() };
         let value = &word[name.len()..];
         if words::takes_password(before, word) && word.len() > 2 {
@@ -149,7 +154,9 @@ fn mask_argument(word: &str, before: &[String], is_file: IsFile) -> String {
         let is_secret = suggests_secret(name) || words::is_password_letter(name);
         return format!("{name}{}", mask_value(value, is_secret, is_file));
     }
-    if before.len() == 1 && is_plain_word(word) {
+    // A title such as `nginx: worker process` says what the process does.
+    let is_role = before[0].ends_with(':') && !may_be_value && !is_secret && words::is_role(word);
+    if is_role || (before.len() == 1 && is_plain_word(word)) {
         return word.into();
     }
     // `NAME=VALUE` is how env, make and dd take their options. After an option, all of it is that one's value.

@@ -50,8 +50,7 @@ fn is_program(name: &str, is_file: IsFile) -> bool {
     BUILT_IN.contains(&name) || name == "stalltop" || is_path || is_file(name) || is_on_path()
 }
 
-fn masked_command(command: &str, is_file: IsFile) -> Vec<String> {
-    let Some(all) = shlex::split(command) else { return vec![MASK.into()] };
+fn masked_command(all: &[String], is_file: IsFile) -> Vec<String> {
     let mut masked = Vec::new();
     for (at, word) in all.iter().enumerate() {
         if PREFIXES.contains(&word.as_str()) {
@@ -69,20 +68,48 @@ fn masked_command(command: &str, is_file: IsFile) -> Vec<String> {
     masked
 }
 
+/// Whether `operator` is followed by a file or a descriptor, as in `> FILE` and `2>&1`.
+fn is_redirection(operator: &str) -> bool {
+    operator.trim_end_matches(['&', '|']).ends_with(['<', '>'])
+}
+
+/// Masks the text between the operators `previous` and `next`. A redirection may stand anywhere in a command,
+/// so `command` gathers the words that the command has had so far.
+fn masked_piece(
+    piece: &str,
+    [previous, next]: [&str; 2],
+    command: &mut Vec<String>,
+    is_file: IsFile,
+) -> String {
+    let Some(mut words) = shlex::split(piece) else { return MASK.into() };
+    let goes_on =
+        is_redirection(previous) && previous.strip_prefix('&').unwrap_or(previous).starts_with(['<', '>']);
+    if !goes_on {
+        command.clear();
+    }
+    let mut shown = Vec::new();
+    if is_redirection(previous) && !words.is_empty() {
+        shown.push(mask_value(&words.remove(0), false, is_file));
+    }
+    let is_descriptor = |word: &mut String| {
+        word.len() == 1 && piece.ends_with(|c: char| c.is_ascii_digit()) && next.starts_with(['<', '>'])
+    };
+    let descriptor = words.pop_if(is_descriptor);
+    let already_shown = masked_command(command, is_file).len();
+    command.extend(words);
+    shown.extend(masked_command(command, is_file).into_iter().skip(already_shown));
+    shown.extend(descriptor);
+    shown.join(" ")
+}
+
 pub fn masked(line: &str, is_file: IsFile) -> String {
     let (mut text, mut previous) = (String::new(), "");
+    let mut words = Vec::new();
     for (command, operator) in commands(line) {
         if previous.contains("<<") {
             return text + MASK;
         }
-        let shown = match command.trim() {
-            // `2>&1` and `> FILE` name no program.
-            target if previous.contains(['<', '>']) => {
-                Vec::from_iter(target.split_whitespace().map(|word| mask_value(word, false, is_file)))
-                    .join(" ")
-            }
-            command => masked_command(command, is_file).join(" "),
-        };
+        let shown = masked_piece(command, [previous, operator], &mut words, is_file);
         let space = |has_space: bool| if has_space { " " } else { "" };
         let after = space(command.ends_with(' ') && !shown.is_empty());
         text += &format!("{}{shown}{after}{operator}", space(command.starts_with(' ')));

@@ -18,6 +18,9 @@ fn what_the_rule_lists_is_kept() {
         "shop --config=/etc/shop.conf -odata.csv --body @data.csv --key-file data.csv --no-auth --verbose",
         "java -Xmx512m -XX:+UseG1GC -XX:MaxGCPauseMillis=20 -Dshop.threads=4 -jar data.csv",
         "shop -listen-port=80 -port 80 -su --offset -3",
+        "shop -verbose -log-level 2 -xvzf data.csv -P 3306 --auth --verbose --no-auth --frobnicate",
+        "nginx: worker process",
+        "postgres: checkpointer",
         "dd if=/dev/null bs=4k",
         "shop http://127.0.0.1:8080/api/v2/order-lines/ postgres://db.internal:5432/shop",
     ] {
@@ -42,6 +45,14 @@ fn every_other_value_is_masked() {
         ("sh -c 'mysql -phunter'", "sh -c ***"),
         ("shop 4111111111111111 -----BEGIN -é", "shop *** *** ***"),
         ("'postgres: bob --password hunter2'", "postgres: bob --password ***"),
+        ("snmpwalk -v2c -cswordfish -cab", "snmpwalk -v*** -c*** -c***"),
+        ("shop -xswordfish -s -swordfish --password --swordfish", "shop -x*** -s -s*** --password ***"),
+        ("shop -P 482913 -u 482913 --bearer 123456 --cvc 123", "shop -P *** -u *** --bearer *** --cvc ***"),
+        ("ipmitool -P 1234", "ipmitool -P ***"),
+        ("redis-cli -n 2 AUTH bob 1234", "redis-cli -n 2 *** *** ***"),
+        ("worker:hunter", "worker:***"),
+        ("'worker[Zq7] idle'", "worker[*** idle"),
+        ("'db: bob hunter'", "db: bob ***"),
         ("'my app' run", "my app run"),
     ] {
         assert_eq!(masked(line), expected);
@@ -63,6 +74,9 @@ fn a_url_keeps_its_scheme_host_port_query_keys_and_plain_path_words() {
         ("jdbc:sqlserver://db;password=a@hunter", "jdbc:sqlserver://db;***"),
         ("http://127.0.0.1:{shop.port}/", "http://127.0.0.1:{shop.port}/"),
         ("localhost:80/a?b=c", "localhost:80/a?b=***"),
+        ("https://AKIA9xyz/Qw8@h/x", "https://***"),
+        ("https://AKIA9xyz;Qw8@h/x", "https://***"),
+        ("https://shop.test/@bob", "https://shop.test/***"),
         ("bob:1234", "***"),
     ] {
         assert_eq!(text(url), expected);
@@ -82,9 +96,54 @@ fn each_command_of_a_script_is_masked_by_itself() {
         ("./shop --pw=ab&hunter two", "./shop --pw=***&***"),
         ("./shop <<END\ncat hunter\nEND", "./shop <<***"),
         ("./shop 1 --pw \"$(echo hunter)\"", "./shop 1 --pw ***"),
+        ("./shop >/dev/null --pin 1234 --n 3", "./shop >/dev/null --pin *** --n 3"),
+        ("./shop --pin 2>&1 1234 < data.csv 5", "./shop --pin 2>&1 *** < data.csv 5"),
+        (
+            "&>/dev/null ./shop --pin 1234; >data.csv ./shop 1",
+            "&>/dev/null ./shop --pin ***; >data.csv ./shop 1",
+        ),
+        ("cat <(./shop --pin 1234)", "cat <(./shop --pin ***)"),
         ("./shop 'hunter", "***"),
     ] {
         assert_eq!(script::masked(line, &is_file), expected);
+    }
+}
+
+#[test]
+fn a_thread_name_that_is_cut_from_a_title_is_masked() {
+    for (title, expected) in [
+        ("w --token=hunter", "w --token=***"),
+        ("w  --pin 1234", "w --pin ***"),
+        ("u:hunter@h", "***"),
+        ("AKIA9xyzAKIA9xyz@h", "***"),
+        ("worker:hunter", "worker:***"),
+        ("w --pin 123456é", "w --pin ***"),
+        ("worker:12", "worker:12"),
+        ("nginx: worker process", "nginx: worker p"),
+        ("postgres: checkpointer", "postgres: check"),
+    ] {
+        let name = String::from_utf8_lossy(&title.as_bytes()[..title.len().min(15)]);
+        for is_main_thread in [true, false] {
+            assert_eq!(title::mask_name(&name, is_main_thread, &[title.into()]), expected);
+        }
+    }
+}
+
+#[test]
+fn a_title_is_masked_after_its_process_has_ended_or_taken_another() {
+    for command in [vec![], vec!["w: idle".into()]] {
+        assert_eq!(title::mask_name("w Zq7Lk9", true, &command), "w ***");
+        assert_eq!(title::mask_name("worker:hunter", false, &command), "worker:***");
+    }
+    assert_eq!(title::mask_name("w --pin 1234", false, &["idle".into()]), "w --pin ***");
+}
+
+#[test]
+fn an_ordinary_thread_name_is_kept() {
+    for name in ["worker-1", "tokio-runtime-w", "C2 CompilerThre", "GC Thread#0", "llvmpipe:0"] {
+        assert_eq!(title::mask_name(name, true, &["java".into(), "Main".into()]), name);
+        assert_eq!(title::mask_name(name, false, &["shop: worker".into()]), name);
+        assert_eq!(title::mask_name(name, false, &[]), name);
     }
 }
 

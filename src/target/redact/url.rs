@@ -33,10 +33,15 @@ fn is_surely_host(authority: &str) -> bool {
     HOST.is_match(authority) && (is_address || authority.split(':').next() == Some("localhost"))
 }
 
+/// Such as `shop.example.com`. Keys have capitals, or no dots.
+fn is_domain(authority: &str) -> bool {
+    authority.contains('.') && authority.chars().all(|c| matches!(c, 'a'..='z' | '0'..='9' | '.' | '-'))
+}
+
 fn after_scheme(text: &str) -> String {
     let (authority, rest) = text.split_at(text.find(['/', '?', '#']).unwrap_or(text.len()));
-    // A password may hold a `/` or a `?`. Then a later `@` ends it, and nothing tells which part is the host.
-    if rest.contains('@') && authority.contains([':', '@']) && !is_surely_host(authority) {
+    // A key or a password may hold a `/` or a `?`. Then a later `@` ends it, and nothing tells which part is the host.
+    if rest.contains('@') && !authority.is_empty() && !is_domain(authority) && !is_surely_host(authority) {
         return MASK.into();
     }
     let (user, hosts) = match authority.rsplit_once('@') {
@@ -45,7 +50,8 @@ fn after_scheme(text: &str) -> String {
     };
     // SQL Server's properties follow the host after a `;`. A password among them may hold anything, `@` too.
     if let Some((hosts, _)) = authority.split_once(';') {
-        let is_host = HOST.is_match(hosts) && (!text.contains('@') || !hosts.contains(':'));
+        let is_host =
+            HOST.is_match(hosts) && (!text.contains('@') || is_plain_word(hosts) || is_domain(hosts));
         return if is_host { format!("{hosts};{MASK}") } else { MASK.into() };
     }
     if !hosts.split(',').all(|host| HOST.is_match(host)) {

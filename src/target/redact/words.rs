@@ -10,6 +10,31 @@ pub fn regex(pattern: &str) -> Regex {
     Regex::new(pattern).expect("the pattern is a tested constant")
 }
 
+fn has_word(list: &str, word: &str) -> bool {
+    list.split(' ').any(|listed| listed == word)
+}
+
+/// A word by which the title of a server's process says what the process does.
+pub fn is_role(word: &str) -> bool {
+    const ROLES: &str = "master main primary parent child worker process server client cache manager loader \
+        background writer launcher logical replication pool idle active waiting is shutting down";
+    has_word(ROLES, word)
+}
+
+/// Whether `word` is an option whose name consists of words that many programs use, as in `-log-level=2`.
+pub fn is_common_option(word: &str) -> bool {
+    const WORDS: &str = "addr address all api auth batch bench benchmem benchtime bind buffer cache cert check class \
+        classpath client color concurrency conf config connect connections count cpuprofile daemon data database \
+        debug delay delete depth disable driver duration enable endpoint error exec file filter force format grpc \
+        header help host http https index input insecure interval iterations json key keystore length level limit \
+        listen log loglevel max maxdepth memory memprofile method metrics min mode module name no output parallel \
+        pass passin passout password path port prefix preset print procs profile proxy quiet rate read requests \
+        retries root run secret seed server size socket source static stats stdin target test threads time timeout \
+        tls token trace type url user username verbose version workers write";
+    let name = word.trim_start_matches('-').split('=').next().unwrap_or_default();
+    name.split(['-', '_', '.']).all(|part| has_word(WORDS, part))
+}
+
 /// Such as `serve`, `run-tests`, `com.shop.Main` or `v2`: a few parts, each of small letters after an optional
 /// capital, or a version. Keys and good passwords have digits and capitals in other places.
 pub fn is_plain_word(word: &str) -> bool {
@@ -32,13 +57,16 @@ pub fn is_plain_number(word: &str) -> bool {
 /// Whether a number after the option or variable `name` may be a secret.
 pub fn suggests_secret(name: &str) -> bool {
     static ANYWHERE: LazyLock<Regex> = LazyLock::new(|| {
-        regex("(?i)pass|pwd|secret|token|key|auth|cred|cookie|session|signature|salt|otp|pincode|licen[cs]e")
+        regex(concat!(
+            "(?i)pass|pwd|secret|token|key|auth|cred|cookie|session|signature|salt|otp|pincode|licen[cs]e",
+            "|bearer|private|community|hmac|nonce"
+        ))
     });
     // These also occur inside harmless words, so each counts only as a whole part of a name.
-    const PARTS: [&str; 13] =
-        ["pw", "pin", "sig", "sid", "jwt", "pat", "psk", "code", "mfa", "2fa", "cvv", "card", "ssn"];
+    const PARTS: &str =
+        "pw pin puk tan sig sid jwt pat psk code mfa 2fa cvv cvv2 cvc cvc2 cvn csc card pan iban account ssn";
     static PART: LazyLock<Regex> = LazyLock::new(|| regex("[A-Z]?[a-z0-9]+|[A-Z0-9]+"));
-    let is_listed = |part: &str| PARTS.contains(&part.to_ascii_lowercase().as_str());
+    let is_listed = |part: &str| has_word(PARTS, &part.to_ascii_lowercase());
     ANYWHERE.is_match(name) || PART.find_iter(name).any(|part| is_listed(part.as_str()))
 }
 
@@ -47,14 +75,29 @@ pub fn is_password_letter(option: &str) -> bool {
     ["-p", "-P", "-a", "-A", "-w", "-u", "-b", "-k"].contains(&option)
 }
 
+/// Whether the place of `number` makes it a password, though no option's name says so. `before` starts with the program.
+pub fn may_be_password(number: &str, before: &[String]) -> bool {
+    match &before[1..] {
+        // The same letters also give ports and counts.
+        [.., option] if option.starts_with('-') => {
+            let is_digits = number.chars().all(|c| c.is_ascii_digit());
+            is_password_letter(option) && is_digits && number.parse::<u16>().is_err()
+        }
+        // As in `AUTH bob 1234`.
+        [.., verb, _] => verb.chars().all(char::is_alphabetic) && suggests_secret(verb),
+        _ => false,
+    }
+}
+
 /// Whether `word` begins with the option of one letter that gives a password to a program among `before`.
 pub fn takes_password(before: &[String], word: &str) -> bool {
     let letter = |program: &str| match program.rsplit('/').next()? {
         "redis-cli" | "redis-benchmark" | "valkey-cli" | "valkey-benchmark" => Some("-a"),
         "mysql" | "mysqldump" | "mysqladmin" | "mysqlslap" | "mariadb" | "sshpass" | "login" => Some("-p"),
         "mongo" | "mongosh" | "mongodump" | "mongorestore" => Some("-p"),
-        "sqlcmd" | "mosquitto_pub" | "mosquitto_sub" | "zip" | "unzip" => Some("-P"),
+        "sqlcmd" | "mosquitto_pub" | "mosquitto_sub" | "zip" | "unzip" | "ipmitool" => Some("-P"),
         "ldapsearch" => Some("-w"),
+        "snmpwalk" | "snmpbulkwalk" | "snmpget" | "snmpset" | "snmptrap" => Some("-c"),
         _ => None,
     };
     // A wrapper such as `sudo` or `perf record` may come first, but not hundreds of words of it.
@@ -70,39 +113,19 @@ pub fn option_name(word: &str) -> Option<&str> {
             r"|-D[A-Za-z][A-Za-z0-9._-]{0,127}=|-XX:[+-]?[A-Z][A-Za-z0-9]{0,63}(?:=|$)|-X(?:m[xsn]|ss))"
         ))
     });
-    /// Common options with one dash that begin with a password letter.
-    const KNOWN: [&str; 20] = [
-        "-pass",
-        "-passin",
-        "-passout",
-        "-password",
-        "-path",
-        "-port",
-        "-print",
-        "-procs",
-        "-addr",
-        "-address",
-        "-all",
-        "-auth",
-        "-workers",
-        "-url",
-        "-user",
-        "-bench",
-        "-benchtime",
-        "-bind",
-        "-key",
-        "-keystore",
-    ];
     if let Some(found) = NAMED.find(word) {
         return Some(found.as_str());
     }
     // With one dash, `-verbose` is a name, while `-phunter` and `-j8` are a letter and its value.
+    // Their forms are the same, so a long word is a name only if it is a common one or ends in `=`.
     let letter = word.get(..2).filter(|letter| letter.as_bytes()[1].is_ascii_alphabetic())?;
     let (name, with_sign) = word.find('=').map_or((word, word), |at| (&word[..at], &word[..=at]));
     let is_cluster = name.len() <= 3 && name[1..].chars().all(|c| c.is_ascii_alphabetic());
-    let is_word = is_plain_word(&name[1..]) && !name[1..].starts_with(char::is_uppercase);
+    let is_word = is_plain_word(&name[1..])
+        && !name[1..].starts_with(char::is_uppercase)
+        && (name.len() <= 5 || name != word);
     let is_name =
-        KNOWN.contains(&name) || name == letter || ((is_cluster || is_word) && !is_password_letter(letter));
+        is_common_option(name) || name == letter || ((is_cluster || is_word) && !is_password_letter(letter));
     Some(if is_name { with_sign } else { letter })
 }
 
