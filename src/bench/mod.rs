@@ -17,7 +17,6 @@ mod verdict;
 use std::cell::RefCell;
 use std::hash::{BuildHasher, RandomState};
 use std::path::PathBuf;
-use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -74,7 +73,7 @@ pub struct Invocation {
 struct Bench<'a> {
     scenario: &'a Scenario,
     gate: &'a Gate,
-    interrupted: &'a AtomicBool,
+    is_interrupted: &'a dyn Fn() -> bool,
     folder: Folder,
     scratch: Scratch,
     progress: RefCell<Progress>,
@@ -89,7 +88,7 @@ pub fn run(
     scenario: &Scenario,
     gate: &Gate,
     invocation: Invocation,
-    interrupted: &AtomicBool,
+    is_interrupted: &dyn Fn() -> bool,
 ) -> Result<(Report, Result<()>)> {
     let machine = source::machine();
     let allowed = cpus::allowed(&machine.topology);
@@ -100,7 +99,7 @@ pub fn run(
     let bench = Bench {
         scenario,
         gate,
-        interrupted,
+        is_interrupted,
         folder: folder::open(invocation.output.as_deref(), &scenario.name)?,
         scratch,
         progress: RefCell::default(),

@@ -1,7 +1,6 @@
 //! One run: start, wait, warm up, measure, stop.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -222,7 +221,7 @@ impl<'a> Run<'a> {
     fn conclude(mut self, length: Duration, cpu_before: Nanos) -> Result<Outcome> {
         let cpu_time = self.stage.cpu_time() - cpu_before;
         self.session.iter().for_each(|session| session.send(Command::Finish));
-        self.load.iter().for_each(|load| load.finish(|| self.bench.interrupted.load(Ordering::Relaxed)));
+        self.load.iter().for_each(|load| load.finish(self.bench.is_interrupted));
         let requests = self.load.take().map(|load| load.total());
         let job = self.stage.actors.iter().find(|actor| actor.process.role == Role::Job);
         let wall_time =

@@ -3,7 +3,6 @@
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
 use std::path::PathBuf;
-use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail};
@@ -203,7 +202,7 @@ impl<'a> Stage<'a> {
     pub fn pause(&mut self, most: Duration, when: &str) -> Result<()> {
         let running = self.actors.iter().filter(|actor| !actor.has_ended);
         sys::perf::wait_readable(running.map(|actor| actor.launched.end_descriptor()), most.min(BEAT));
-        if self.bench.interrupted.load(Ordering::Relaxed) {
+        if (self.bench.is_interrupted)() {
             bail!("{}: interrupted", self.label);
         }
         for actor in self.actors.iter_mut().filter(|actor| !actor.has_ended) {

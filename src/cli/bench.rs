@@ -115,12 +115,12 @@ pub fn run(args: Args) -> Result<ExitCode> {
     };
     let gate = Gate { percent: args.fail_on_regression, metrics: args.on };
     gate.check(&scenario)?;
-    let interrupted = super::interruption()?;
+    let interruption = super::Interruption::catch()?;
     super::attend_signals(|| ())?;
     let masked = arguments::masked();
     let invocation =
         Invocation { output: args.output, sudo: arguments::under_sudo(&masked), arguments: masked };
-    let (report, end) = bench::run(&scenario, &gate, invocation, &interrupted)?;
+    let (report, end) = bench::run(&scenario, &gate, invocation, &|| interruption.has_come())?;
     if report.has_runs() {
         super::print(|out| if args.json { json::print(&report.json(), out) } else { report.write(out) })?;
     }

@@ -2,7 +2,6 @@
 
 use std::io::{self, Write};
 use std::os::fd::AsRawFd;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
@@ -74,7 +73,7 @@ fn watch(
     label: &str,
     length: Span,
     keys: Option<&Keys>,
-    interrupted: &AtomicBool,
+    interruption: &super::Interruption,
 ) -> Result<bool> {
     let (start, mut progress) = (Instant::now(), Progress::default());
     while let Some(left) = length.0.checked_sub(start.elapsed()) {
@@ -91,7 +90,7 @@ fn watch(
         }
         if let Phase::Failed(why) = load.phase() {
             bail!("{why}");
-        } else if interrupted.swap(false, Ordering::Relaxed) {
+        } else if interruption.take() {
             return Ok(false);
         }
         progress.beat(|| format!("{label}{}", Progress::of_load(start.elapsed(), Some(&load.take()))));
@@ -102,20 +101,20 @@ fn watch(
 pub fn run(args: &Args) -> Result<()> {
     let plan = args.load.plan(&args.urls)?.context("there is no URL")?;
     let load = Load::start(plan.clone())?;
-    let (interrupted, keys) = (super::interruption()?, Keys::open());
+    let (interruption, keys) = (super::Interruption::catch()?, Keys::open());
     if keys.is_some() {
         let harder = if plan.pace.rate.is_some() { "+ - rate, " } else { "" };
         tell(&format!("loading for {}; {harder}( ) connections, q stops", args.duration));
     }
     if !args.warmup.0.is_zero() {
-        if !watch(&load, "warming up, ", args.warmup, keys.as_ref(), &interrupted)? {
+        if !watch(&load, "warming up, ", args.warmup, keys.as_ref(), &interruption)? {
             bail!("stopped during the warm-up, so nothing was measured");
         }
         load.start_afresh();
     }
-    watch(&load, "", args.duration, keys.as_ref(), &interrupted)?;
+    watch(&load, "", args.duration, keys.as_ref(), &interruption)?;
     drop(keys);
-    load.finish(|| interrupted.load(Ordering::Relaxed));
+    load.finish(|| interruption.has_come());
     let total = load.total();
     if !args.json {
         return super::print(|out| write(&plan, &total, out));

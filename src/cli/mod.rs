@@ -8,6 +8,7 @@ mod demo;
 mod diff;
 mod doctor;
 mod export;
+mod interruption;
 mod live;
 mod load;
 mod manual;
@@ -21,15 +22,12 @@ mod view;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
 use anyhow::{Result, anyhow, bail};
 use clap::error::ErrorKind;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
-use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP};
-use signal_hook::iterator::Signals;
 
+use self::interruption::{Interruption, attend_signals};
 use crate::formats::{self, Destination};
 use crate::model::{Recording, Text};
 use crate::sys;
@@ -38,7 +36,6 @@ use crate::sys;
 const FAILURE: u8 = 2;
 /// `--fail-on-regression` tripped.
 const REGRESSION: u8 = 1;
-const ENDINGS: [i32; 4] = [SIGINT, SIGTERM, SIGHUP, SIGQUIT];
 
 /// A live profiler for Linux: threads, stalls, latency and a flame graph in the terminal.
 ///
@@ -162,25 +159,6 @@ fn one_line(error: &clap::Error) -> String {
         parts.join("; "),
         if forgot_dashes { "a command to launch goes after --; " } else { "" }
     )
-}
-
-/// Becomes true when the user or the system asks us to end.
-fn interruption() -> Result<Arc<AtomicBool>> {
-    // Handled even if our parent ignores them, as a shell does for a job in the background.
-    let interrupted = Arc::new(AtomicBool::new(false));
-    for signal in ENDINGS {
-        signal_hook::flag::register(signal, interrupted.clone())?;
-    }
-    Ok(interrupted)
-}
-
-/// From now on, Ctrl-Z waits until no thread of the target is held, and `wake` follows any [`interruption`].
-fn attend_signals(wake: impl Fn() + Send + 'static) -> Result<()> {
-    let mut signals = Signals::new(ENDINGS.into_iter().chain([SIGTSTP]))?;
-    let attend = move || {
-        signals.forever().for_each(|signal| if signal == SIGTSTP { sys::suspend::now() } else { wake() })
-    };
-    Ok(std::thread::Builder::new().name("signals".into()).spawn(attend).map(drop)?)
 }
 
 /// Reads a file, and says what had to be left out of an imported one.

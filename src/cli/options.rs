@@ -5,7 +5,6 @@ use std::ffi::OsString;
 use std::io::{self, IsTerminal};
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
@@ -252,12 +251,12 @@ impl LoadOptions {
 
 /// Makes the target ready, and shows its warm-up if it has one.
 pub fn set_up(target: Target, settings: Settings) -> Result<Setup> {
-    let interrupted = settings.warmup.map(|_| super::interruption()).transpose()?;
+    let interruption = settings.warmup.map(|_| super::Interruption::catch()).transpose()?;
     let (mut setup, mut progress) = (Setup::new(target, settings)?, Progress::default());
     setup.warm_up(|elapsed, load| {
         progress
             .beat(|| format!("warming up, {}", Progress::of_load(elapsed, load.map(Load::take).as_ref())));
-        !interrupted.as_ref().is_some_and(|flag| flag.load(Ordering::Relaxed))
+        !interruption.as_ref().is_some_and(super::Interruption::has_come)
     })?;
     Ok(setup)
 }

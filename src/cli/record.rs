@@ -3,7 +3,6 @@
 use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
@@ -44,40 +43,40 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let file = args.output.map(|path| destination(path, is_launch)).transpose()?;
     let mut output = Output { file, saved: Nanos::ZERO, has_failed: false };
 
-    let interrupted = super::interruption()?;
-    let had_ctrl_c = Arc::default();
-    signal_hook::flag::register(signal_hook::consts::SIGINT, Arc::clone(&had_ctrl_c))?;
+    let interruption = super::Interruption::catch()?;
     let (wake, woken) = mpsc::sync_channel(1);
     let wake = move || _ = wake.try_send(());
     super::attend_signals(wake.clone())?;
     let setup = set_up(target, settings)?;
     let supervisor = setup.supervisor();
     let mut session = Session::start(setup, wake)?;
+    let shares_group = supervisor.as_ref().is_some_and(|supervisor| supervisor.shares_our_group());
+    let is_interrupted = |session: &Session| interruption.has_come_with(shares_group.then_some(session));
     // The signal that ends a recording may end the command too, and that is no end of its own.
-    let own_end = || supervisor.as_ref()?.command_end().filter(|_| !interrupted.load(Ordering::Relaxed));
+    let own_end = |session: &Session| supervisor.as_ref()?.command_end().filter(|_| !is_interrupted(session));
     let (mut narrator, mut command_end) = (Narrator::default(), None);
     // A command's prompt should come after this line. On a busy machine it may still come first.
     if is_launch && io::stderr().is_terminal() {
         narrator.announce(&session.status());
     }
-    while !session.is_over() && !interrupted.load(Ordering::Relaxed) {
+    while !is_interrupted(&session) && !session.is_over() {
         if woken.recv_timeout(PATIENCE).is_ok() {
             let status = session.status();
-            command_end = command_end.or_else(own_end);
+            command_end = command_end.or_else(|| own_end(&session));
             narrator.narrate(&status);
             narrator.mention_descendants(&status, command_end);
             output.checkpoint(&status);
         }
     }
-    if let (Some(supervisor), true) = (&supervisor, had_ctrl_c.load(Ordering::Relaxed)) {
+    if let (Some(supervisor), true) = (&supervisor, interruption.was_ctrl_c()) {
         supervisor.note_interrupt();
     }
     let (mut recording, end) = session.finish()?;
     if let Some(supervisor) = &supervisor {
         supervisor.note_descendants(&recording);
     }
-    command_end = command_end.or_else(own_end);
-    if command_end.is_none() && interrupted.load(Ordering::Relaxed) {
+    command_end = command_end.or_else(|| own_end(&session));
+    if command_end.is_none() && is_interrupted(&session) {
         Arc::make_mut(&mut Arc::make_mut(&mut recording).meta).exit_status = None;
     }
     narrator.narrate(&session.status());

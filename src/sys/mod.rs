@@ -13,6 +13,7 @@ pub mod perf;
 pub mod probing;
 pub mod ptrace;
 pub mod pty;
+pub mod signals;
 pub mod spawn;
 pub mod standdown;
 pub mod suspend;

@@ -10,6 +10,7 @@ use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::process::{Resource, setpgid, setrlimit, setsid};
 
 use super::users::Identity;
+use super::{signals, wait};
 
 /// A forked child that has not run its program yet. It ends, unrun, if this is dropped or we die.
 pub struct Held {
@@ -21,8 +22,10 @@ pub struct Held {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Group {
     Inherited,
-    New,
-    NewSession,
+    /// A new one, which it leads, as a job of an interactive shell does.
+    Led,
+    /// A new one, which it does not lead, so that it can call `setsid` as it could in a script.
+    Joined,
 }
 
 /// Makes `command` start without a controlling terminal, so that it can neither read from ours nor type into it.
@@ -37,11 +40,13 @@ pub fn without_terminal(command: &mut Command) {
     unsafe { command.pre_exec(before_exec) };
 }
 
-/// Starts `command` with `descriptor` open under the same number, and with the descriptor limit that we were given.
+/// Starts `command` with `descriptor` open under the same number, and with the descriptor limit and the ignored
+/// signals that we were given.
 pub fn with_descriptor(mut command: Command, descriptor: OwnedFd) -> io::Result<Child> {
     let limit = super::limits::original_descriptors();
     let before_exec = move || {
         fcntl_setfd(&descriptor, FdFlags::empty())?;
+        signals::restore_ignored();
         Ok(setrlimit(Resource::Nofile, limit)?)
     };
     // SAFETY: the closure makes only system calls, and neither allocates nor takes a lock.
@@ -60,19 +65,43 @@ pub fn inherited_descriptor(number: RawFd) -> io::Result<OwnedFd> {
     Ok(unsafe { OwnedFd::from_raw_fd(number) })
 }
 
-/// Forks `command`, and returns when the child is ready for its exec.
+/// A child that has made a process group and ended. The group can be joined until this is dropped.
+struct GroupFounder(i32);
+
+impl GroupFounder {
+    fn fork() -> io::Result<Self> {
+        // SAFETY: the child makes only two system calls.
+        let pid = super::check(unsafe { libc::fork() })?;
+        if pid == 0 {
+            let _ = setpgid(None, None);
+            // SAFETY: it ends the child without running anything of ours.
+            unsafe { libc::_exit(0) };
+        }
+        wait::wait(libc::P_PID, pid, libc::WEXITED | libc::WNOWAIT).map(|_| Self(pid))
+    }
+}
+
+impl Drop for GroupFounder {
+    fn drop(&mut self) {
+        wait::reap(self.0);
+    }
+}
+
+/// Forks `command`, and returns when the child is ready for its exec. SIGCHLD must not be ignored at this time.
 pub fn hold(mut command: Command, group: Group, identity: Option<Identity>) -> io::Result<Held> {
+    let founder = (group == Group::Joined).then(GroupFounder::fork).transpose()?;
+    if let Some(founder) = &founder {
+        command.process_group(founder.0);
+    } else if group == Group::Led {
+        command.process_group(0);
+    }
     let (mut pid_reader, pid_writer) = io::pipe()?;
     let (gate_reader, gate_writer) = io::pipe()?;
     let gate_descriptor = gate_writer.as_raw_fd();
     let before_exec = move || {
         // SAFETY: this is the child's own copy, and nothing in the child uses it again.
         unsafe { libc::close(gate_descriptor) };
-        match group {
-            Group::Inherited => {}
-            Group::New => setpgid(None, None)?,
-            Group::NewSession => _ = setsid()?,
-        }
+        signals::restore_ignored();
         if let Some(identity) = &identity {
             identity.assume_for_good()?;
         }

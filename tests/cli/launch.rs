@@ -5,7 +5,7 @@ use std::fs;
 use rustix::process::Signal;
 
 use crate::support::web::Mock;
-use crate::support::{Lab, Level, Terminal, is_root, is_running, needs, states, text, until, works};
+use crate::support::{Lab, Level, Terminal, is_root, is_running, needs, states, text, tool, until, works};
 
 /// Asks on its terminal without echo, as sudo and ssh do.
 const PROMPT: &str = r#"exec < /dev/tty > /dev/tty
@@ -69,6 +69,76 @@ fn killing_stalltop_ends_the_command_and_its_daemons() {
     let pids = ["command", "daemon"].map(|name| pid_in(&lab, name));
     recorder.signal(Signal::KILL);
     pids.into_iter().for_each(await_end);
+}
+
+#[test]
+fn a_signal_that_was_ignored_at_the_start_ends_nothing() {
+    let lab = Lab::new(Level::Own);
+    let record = "record -o out.stall -- sh -c 'echo ready; read line; exit 3'";
+    let mut recorder = lab.spawn(lab.after("", "trap '' HUP QUIT TERM TSTP", record));
+    recorder.await_output("ready");
+    for signal in [Signal::HUP, Signal::QUIT, Signal::TERM, Signal::TSTP] {
+        recorder.signal(signal);
+    }
+    recorder.go();
+    assert_eq!(recorder.finish().status.code(), Some(3));
+}
+
+#[test]
+fn the_command_ignores_the_signals_that_it_would_ignore_alone() {
+    let lab = Lab::new(Level::Own);
+    for prelude in ["true", "trap '' HUP INT QUIT TERM PIPE USR1 TSTP TTOU XFSZ"] {
+        let show = "grep SigIgn /proc/self/status";
+        let script = lab.after("", &format!("{prelude}; {show}"), &format!("record -o out.stall -- {show}"));
+        let output = text(&lab.spawn(script).finish().stdout);
+        let [alone, recorded] = Vec::from_iter(output.lines())[..] else { panic!("{output}") };
+        assert_eq!(alone, recorded);
+    }
+}
+
+#[test]
+fn ctrl_c_does_not_end_a_recording_that_ignores_it() {
+    let lab = Lab::new(Level::Own);
+    let Some(mut shell) = Terminal::with_shell(&lab) else { return };
+    shell.press(
+        "(trap '' INT; $STALLTOP record -o out.stall -- sh -c 'read line; exit 3'); echo status $?.\n",
+    );
+    shell.shows(&["Ctrl-C stops"]);
+    shell.press("\x03").shows(&["^C"]);
+    shell.press("\n").shows(&["status 3."]);
+}
+
+#[test]
+fn a_signal_that_the_command_sends_to_its_own_group_is_no_interruption() {
+    let lab = Lab::new(Level::Own);
+    let Some(mut shell) = Terminal::with_shell(&lab) else { return };
+    for (script, status) in [
+        ("trap 'trap : TERM; kill 0' EXIT; sleep 600 & sleep 0.1; exit 3", 3),
+        ("trap : INT; kill -INT 0; sleep 0.3; exit 4", 4),
+        ("trap : TERM; bash -c 'kill 0'; sleep 0.3; exit 5", 5),
+        ("kill 0", 143),
+    ] {
+        fs::write(lab.path("work.sh"), script).unwrap();
+        shell.press("$STALLTOP record -o out.stall -- bash work.sh; echo status $?.\n");
+        shell.shows(&[&format!("status {status}.")]);
+    }
+}
+
+#[test]
+fn a_command_can_start_a_session_with_or_without_a_terminal() {
+    // `setsid` forks if it leads a process group, and then returns 0.
+    let Some(setsid) = tool("setsid") else { return };
+    let lab = Lab::new(Level::Own);
+    let mock = Mock::start(&lab, "");
+    let Some(mut shell) = Terminal::with_shell(&lab) else { return };
+    for (options, status) in [(String::new(), 4), (format!("--rate 5 --load {}", mock.url), 5)] {
+        let record = format!("record -o out.stall {options} -- setsid sh -c 'exit {status}'");
+        let without_terminal = format!("--wait {} {record}", lab.stalltop("").get_program().display());
+        assert_eq!(lab.spawn(lab.command(&setsid, &without_terminal)).finish().status.code(), Some(status));
+        shell.press(&format!("$STALLTOP {record}; echo status $?.\n")).shows(&[&format!("status {status}.")]);
+    }
+    let said = text(&lab.run("bench -o out --runs 2 --cmd 'setsid false'").stderr);
+    assert!(said.contains("exited with status 1"), "{said}");
 }
 
 #[test]

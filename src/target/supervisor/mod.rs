@@ -43,6 +43,7 @@ pub struct Supervisor {
     socket: UnixStream,
     /// The command, which is the first of the processes.
     command: Pid,
+    terminal: TerminalAccess,
     state: Mutex<State>,
 }
 
@@ -73,7 +74,8 @@ impl Supervisor {
         command.arg0(NAME).arg(theirs.as_raw_fd().to_string());
         redirect(&mut command)?;
         let child = sys::spawn::with_descriptor(command, theirs.into())?;
-        let mut supervisor = Self { child, socket, command: Pid(0), state: Mutex::default() };
+        let mut supervisor =
+            Self { child, socket, command: Pid(0), terminal: job.terminal, state: Mutex::default() };
         protocol::send(&supervisor.socket, &job)?;
         supervisor.command = supervisor.answer()?;
         Ok(supervisor)
@@ -93,6 +95,11 @@ impl Supervisor {
 
     pub(super) fn command(&self) -> Pid {
         self.command
+    }
+
+    /// Whether the command starts in stalltop's process group.
+    pub fn shares_our_group(&self) -> bool {
+        self.terminal == TerminalAccess::Shared
     }
 
     fn pid(&self) -> Pid {

@@ -53,16 +53,22 @@ fn serve(socket: &UnixStream) -> io::Result<()> {
     let job: Job = protocol::receive(socket)?;
     // Dropping this removes the files, on every way out.
     let mut leftovers = Leftovers::watch(job.leftovers.clone());
-    if job.terminal == TerminalAccess::Own {
-        terminal::lead_session()?;
+    match job.terminal {
+        TerminalAccess::None => _ = setsid()?,
+        TerminalAccess::Own => terminal::lead_session()?,
+        TerminalAccess::Shared | TerminalAccess::OnDemand => {}
     }
+    let child_signals = watch_children()?;
     let held = hold(&job)?;
+    // The command has inherited our signal mask by now.
+    sys::suspend::set_blocked(SIGCHLD, false);
     let command = held.pid;
     leftovers.expect_command(Pid(command));
     let handover = if job.terminal == TerminalAccess::OnDemand { Handover::new(command) } else { None };
-    let child_signals = step_aside(job.terminal, command)?;
+    step_aside(job.terminal, command)?;
     protocol::send(socket, &Answer::Ok(command))?;
     let Order::Release = protocol::receive(socket)? else { return Ok(()) };
+    let setup_cpu_time = wait::reaped_cpu_time();
     let released = Instant::now();
     // Dropping a `Child` neither kills nor reaps it.
     drop(held.release()?);
@@ -75,6 +81,7 @@ fn serve(socket: &UnixStream) -> io::Result<()> {
         handover,
         command,
         released,
+        setup_cpu_time,
         life: Life::Running,
         is_ending: false,
     };
@@ -105,13 +112,14 @@ fn hold(job: &Job) -> io::Result<Held> {
 }
 
 /// Gives up what the command has inherited through us: the streams, and a place in stalltop's job, whose
-/// signals must not reach us. Returns a socket that becomes readable when a child changes its state.
-fn step_aside(access: TerminalAccess, command: i32) -> io::Result<UnixStream> {
+/// signals must not reach us.
+fn step_aside(access: TerminalAccess, command: i32) -> io::Result<()> {
     match access {
+        TerminalAccess::None => {}
         TerminalAccess::Own => terminal::put_in_foreground(command),
         TerminalAccess::OnDemand => setpgid(None, None)?,
         // A parent in the same session would let Ctrl-Z stop a job that no shell can continue.
-        TerminalAccess::None | TerminalAccess::Shared => _ = setsid()?,
+        TerminalAccess::Shared => _ = setsid()?,
     }
     let null = File::options().read(true).write(true).open("/dev/null")?;
     dup2_stdin(&null)?;
@@ -120,10 +128,14 @@ fn step_aside(access: TerminalAccess, command: i32) -> io::Result<UnixStream> {
     for signal in [SIGHUP, SIGINT, SIGQUIT, SIGTERM] {
         signal_hook::flag::register(signal, Arc::default())?;
     }
+    Ok(())
+}
+
+/// Returns a socket that becomes readable when a child changes its state.
+fn watch_children() -> io::Result<UnixStream> {
     let (reader, writer) = UnixStream::pair()?;
     reader.set_nonblocking(true)?;
     signal_hook::low_level::pipe::register(SIGCHLD, writer)?;
-    sys::suspend::set_blocked(SIGCHLD, false);
     Ok(reader)
 }
 
@@ -142,6 +154,8 @@ struct Supervision<'a> {
     handover: Option<Handover>,
     command: i32,
     released: Instant,
+    /// What our children had used before the release, which is not the command's.
+    setup_cpu_time: Duration,
     life: Life,
     /// stalltop wants everything ended, so the command's end is no longer its own.
     is_ending: bool,
@@ -225,7 +239,7 @@ impl Supervision<'_> {
 
     /// Of the processes that have ended.
     fn cpu_time(&self) -> Duration {
-        wait::reaped_cpu_time() + wait::peek_cpu_time(self.command).unwrap_or_default()
+        wait::reaped_cpu_time() - self.setup_cpu_time + wait::peek_cpu_time(self.command).unwrap_or_default()
     }
 
     /// Sends TERM and then KILL, until no process is left. One that belongs to another user may outlast both.

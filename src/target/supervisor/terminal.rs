@@ -5,7 +5,7 @@ use std::io::{self, IsTerminal};
 use std::time::{Duration, Instant};
 
 use rustix::process::{
-    Pid, Signal, getpgrp, ioctl_tiocsctty, kill_process_group, setsid, test_kill_process_group,
+    Pid, Signal, getpgid, getpgrp, ioctl_tiocsctty, kill_process_group, setsid, test_kill_process_group,
 };
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetpgrp, tcsetattr, tcsetpgrp};
 use serde::{Deserialize, Serialize};
@@ -18,7 +18,7 @@ const RETRY: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum TerminalAccess {
-    /// The command has a session of its own, and no terminal.
+    /// The command is in the supervisor's session, which has no terminal.
     #[default]
     None,
     /// The pseudo-terminal that takes the command's output is its controlling terminal.
@@ -47,9 +47,9 @@ impl TerminalAccess {
 
     pub(super) fn group(self) -> Group {
         match self {
-            Self::None => Group::NewSession,
+            Self::None | Self::OnDemand => Group::Joined,
             Self::Shared => Group::Inherited,
-            Self::Own | Self::OnDemand => Group::New,
+            Self::Own => Group::Led,
         }
     }
 }
@@ -73,9 +73,11 @@ pub fn put_in_foreground(command: i32) {
 /// The supervisor's job control for [`TerminalAccess::OnDemand`].
 pub struct Handover {
     terminal: File,
-    /// The process groups of stalltop and of the command.
-    stalltop: Pid,
     command: Pid,
+    /// stalltop's process group.
+    stalltop: Pid,
+    /// The command's process group when it started or was last given the terminal. It may have left that since.
+    group: Pid,
     /// While the command is stopped, when to try to continue it.
     due: Option<Instant>,
 }
@@ -84,21 +86,27 @@ impl Handover {
     /// Call it while the supervisor is still in stalltop's process group.
     pub fn new(command: i32) -> Option<Self> {
         suspend::set_blocked(libc::SIGTTOU, true);
+        let command = Pid::from_raw(command)?;
         Some(Self {
             terminal: controlling_terminal()?,
+            command,
             stalltop: getpgrp(),
-            command: Pid::from_raw(command)?,
+            group: getpgid(Some(command)).ok()?,
             due: None,
         })
     }
 
+    fn command_has_terminal(&self) -> bool {
+        tcgetpgrp(&self.terminal)
+            .is_ok_and(|group| group == self.group || Ok(group) == getpgid(Some(self.command)))
+    }
+
     /// Acts on the signal that has just `stopped` the command, if one has, and returns when to be called again.
     pub fn update(&mut self, stopped: Option<i32>) -> Option<Instant> {
-        let foreground = tcgetpgrp(&self.terminal).ok();
         match stopped {
             Some(libc::SIGTTIN | libc::SIGTTOU) => self.due = Some(Instant::now()),
             // The shell knows only of stalltop, and takes the terminal back when that stops.
-            Some(libc::SIGTSTP | libc::SIGSTOP) if foreground == Some(self.command) => {
+            Some(libc::SIGTSTP | libc::SIGSTOP) if self.command_has_terminal() => {
                 let _ = tcsetpgrp(&self.terminal, self.stalltop);
                 let _ = kill_process_group(self.stalltop, Signal::TSTP);
                 self.due = Some(Instant::now() + RETRY);
@@ -107,8 +115,12 @@ impl Handover {
         }
         if self.due? <= Instant::now() {
             self.due = Some(Instant::now() + RETRY);
-            if foreground == Some(self.stalltop) && tcsetpgrp(&self.terminal, self.command).is_ok() {
-                let _ = kill_process_group(self.command, Signal::CONT);
+            if (tcgetpgrp(&self.terminal) == Ok(self.stalltop) || self.command_has_terminal())
+                && let Ok(group) = getpgid(Some(self.command))
+                && tcsetpgrp(&self.terminal, group).is_ok()
+            {
+                let _ = kill_process_group(group, Signal::CONT);
+                self.group = group;
                 self.due = None;
             }
         }
@@ -118,7 +130,7 @@ impl Handover {
     /// Returns the terminal to stalltop if the command has it.
     pub fn take_back(&mut self) {
         self.due = None;
-        if tcgetpgrp(&self.terminal) == Ok(self.command) {
+        if self.command_has_terminal() {
             let _ = tcsetpgrp(&self.terminal, self.stalltop);
         }
     }

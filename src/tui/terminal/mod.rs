@@ -88,7 +88,8 @@ impl Screen {
             rustix::stdio::dup2_stdin(terminal)?;
         }
         let (sender, inputs) = sync_channel(QUEUED_INPUTS);
-        let signals = Signals::new([SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGCONT, SIGTSTP])?;
+        let signals =
+            Signals::new(sys::signals::heeded([SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP]).chain([SIGCONT]))?;
         enable_raw_mode().ok().with_context(|| format!("the screen needs a keyboard; {INSTEAD}"))?;
         TAKEN.store(true, Ordering::SeqCst);
         let theme = Theme::detect(options, |name| std::env::var(name).ok());

@@ -1,0 +1,77 @@
+//! The signals that our parent had set to be ignored, as `nohup` does, and who sent the ones that arrive.
+
+use std::io;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use signal_hook::iterator::SignalsInfo;
+use signal_hook::iterator::exfiltrator::WithRawSiginfo;
+
+const ALL: std::ops::RangeInclusive<i32> = 1..=64;
+
+/// Bit 0 stands for signal 1.
+static IGNORED_AT_START: AtomicU64 = AtomicU64::new(0);
+
+/// Rust ignores SIGPIPE before it calls `main`, so only a constructor can see how that signal was found.
+#[used]
+// SAFETY: the C runtime calls each function of this section once, and this one needs nothing of Rust's runtime.
+#[unsafe(link_section = ".init_array")]
+static CONSTRUCTOR: extern "C" fn() = note_ignored;
+
+extern "C" fn note_ignored() {
+    for signal in ALL {
+        // SAFETY: all zeros is a valid sigaction, and is the default action.
+        let mut action: libc::sigaction = unsafe { std::mem::zeroed() };
+        // SAFETY: `action` is a live sigaction, and a null pointer for the new action changes nothing.
+        unsafe { libc::sigaction(signal, std::ptr::null(), &mut action) };
+        if action.sa_sigaction == libc::SIG_IGN {
+            IGNORED_AT_START.fetch_or(1 << (signal - 1), Ordering::Relaxed);
+        }
+    }
+}
+
+fn was_ignored(signal: i32) -> bool {
+    IGNORED_AT_START.load(Ordering::Relaxed) & (1 << (signal - 1)) != 0
+}
+
+/// Ignores again what was ignored when this process started. It is safe to call between a fork and an exec.
+pub(super) fn restore_ignored() {
+    for signal in ALL.filter(|&signal| was_ignored(signal)) {
+        // SAFETY: ignoring a signal installs no handler.
+        unsafe { libc::signal(signal, libc::SIG_IGN) };
+    }
+}
+
+/// Those of `signals` that may be given a handler: one that was ignored at the start stays so. SIGINT is the
+/// exception, since a shell ignores it for each background job of a script, which then ends the job with `kill -INT`.
+pub fn heeded(signals: impl IntoIterator<Item = i32>) -> impl Iterator<Item = i32> {
+    signals.into_iter().filter(|&signal| signal == libc::SIGINT || !was_ignored(signal))
+}
+
+/// A signal that has arrived.
+pub struct Received {
+    pub signal: i32,
+    /// Absent if it came from the terminal or the kernel, or from outside our pid namespace.
+    pub sender: Option<i32>,
+}
+
+/// Keeps the signals that arrive until they are asked for.
+pub struct Inbox(SignalsInfo<WithRawSiginfo>);
+
+impl Inbox {
+    /// For the [`heeded`] ones among `signals`.
+    pub fn open(signals: impl IntoIterator<Item = i32>) -> io::Result<Self> {
+        SignalsInfo::new(heeded(signals)).map(Self)
+    }
+
+    /// What has arrived since the last call. If SIGINT was ignored at the start, Ctrl-C is left out.
+    pub fn take(&mut self) -> Vec<Received> {
+        let received = |info: libc::siginfo_t| {
+            let is_from_process = info.si_code <= libc::SI_USER;
+            // SAFETY: the kernel fills in this field for a signal that a process sent.
+            let sender = is_from_process.then(|| unsafe { info.si_pid() }).filter(|&pid| pid > 0);
+            (is_from_process || !was_ignored(info.si_signo))
+                .then_some(Received { signal: info.si_signo, sender })
+        };
+        self.0.pending().filter_map(received).collect()
+    }
+}
