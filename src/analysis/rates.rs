@@ -98,10 +98,17 @@ impl Rates {
         let ticks = stat(Stat::User) + stat(Stat::System);
         let part = |mode: Stat| match ticks {
             0.0 if cpu > 0.0 => Figure::absent("too little CPU time to split user from system"),
+            _ if ticks < cpu / 2.0 => {
+                Figure::absent("most of its CPU time has no sample to tell user from system")
+            }
             _ => percent(cpu * stat(mode) / ticks.max(1.0)),
         };
         let inferred = stat(Stat::CpuInferred) > cpu / 100.0;
-        let sees_kernel = access.level() == "full";
+        let is_split_exact = access.level() == "full" && !inferred && ticks >= cpu * 0.9;
+        let was_read = stat(Stat::Cpu) > 0.0 || cpu == 0.0;
+        let read = |figure: Figure| {
+            if was_read { figure } else { Figure::absent("it ended before its totals were read") }
+        };
         let counted = |count: Stat, figure: &dyn Fn() -> Figure| match usage[count] {
             0 if cpu > 0.0 => needing(Ability::Counters, &|| Figure::absent("the counter did not count")),
             _ => needing(Ability::Counters, figure),
@@ -139,16 +146,16 @@ impl Rates {
             || Figure::ratio(stat(Stat::Cycles), stat(Stat::Countable) * visible, 1.0, "it did not run");
         Self {
             cpu: percent(cpu).estimated_if(inferred),
-            user: part(Stat::User).estimated_if(inferred || !sees_kernel),
-            system: part(Stat::System).estimated_if(inferred || !sees_kernel),
-            queued: needing(Ability::QueueTime, &|| percent(stat(Stat::Queued))),
+            user: part(Stat::User).estimated_if(!is_split_exact),
+            system: part(Stat::System).estimated_if(!is_split_exact),
+            queued: needing(Ability::QueueTime, &|| read(percent(stat(Stat::Queued)))),
             blocked: needing(Ability::QueueTime, &|| {
                 percent((lived.0 as f64 - cpu - stat(Stat::Queued)).max(0.0))
             }),
-            switches: per_second(stat(Stat::Switches)),
-            migrations: needing(Ability::Migrations, &|| per_second(stat(Stat::Migrations))),
-            faults: per_second(stat(Stat::MinorFaults) + stat(Stat::MajorFaults)),
-            major_faults: per_second(stat(Stat::MajorFaults)),
+            switches: read(per_second(stat(Stat::Switches))),
+            migrations: needing(Ability::Migrations, &|| read(per_second(stat(Stat::Migrations)))),
+            faults: read(per_second(stat(Stat::MinorFaults) + stat(Stat::MajorFaults))),
+            major_faults: read(per_second(stat(Stat::MajorFaults))),
             mean_wait: needing(Ability::QueueTime, &|| {
                 Figure::ratio(stat(Stat::Queued), stat(Stat::Switches), 1.0, "no thread woke")
             }),

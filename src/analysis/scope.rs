@@ -85,7 +85,7 @@ pub struct Scope<'a> {
 }
 
 impl<'a> Scope<'a> {
-    /// A window takes each interval that is mostly inside it, and at least one.
+    /// A window takes each interval that is mostly inside it, each longer block that it reaches into, and at least one.
     pub fn new(recording: &'a Recording, window: Window) -> Self {
         let (from, to) = match window {
             Window::Last(length) => (recording.duration() - length, recording.duration()),
@@ -93,9 +93,9 @@ impl<'a> Scope<'a> {
             Window::Whole => (Nanos::ZERO, recording.duration()),
         };
         let all = &recording.intervals;
-        let middle = |interval: &Interval| interval.start + Nanos(interval.length().0 / 2);
-        let mut inside =
-            all.partition_point(|at| middle(at) < from)..all.partition_point(|at| middle(at) <= to);
+        let margin = |interval: &Interval| Nanos(interval.length().0 / 2).min(RANGE_TOLERANCE);
+        let mut inside = all.partition_point(|at| at.end - margin(at) < from)
+            ..all.partition_point(|at| at.start + margin(at) <= to);
         if inside.is_empty() {
             let around = all
                 .partition_point(|at| at.end <= Nanos(from.0.midpoint(to.0)))
@@ -243,7 +243,7 @@ impl<'a> Scope<'a> {
         let duty = self.duty(self.about(self.series)?.tracer()?);
         duty.lower_bound(0.0)?;
         Some(format!(
-            "{} could be traced only in part, so the weights show proportions and not amounts",
+            "{} could be traced only in part, so the weights and their shares are rough",
             self.measure()
         ))
     }

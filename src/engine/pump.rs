@@ -53,8 +53,6 @@ pub struct Pump {
     deadline: Option<Nanos>,
     /// Our CPU time at the last tick, without the load generator's.
     spent: Nanos,
-    /// What the launched command had used when the recording began.
-    launched_cpu: Nanos,
     /// Nobody is waiting for the end of the recording.
     hurried: bool,
 }
@@ -66,7 +64,6 @@ impl Pump {
             traffic: setup.load.map(|load| Traffic::new(load, start)),
             watch,
             tracers,
-            launched_cpu: setup.launched.as_ref().map_or(Nanos::ZERO, Launched::cpu_time),
             launched: setup.launched,
             output: setup.output,
             commands,
@@ -195,10 +192,6 @@ impl Pump {
             events.extend(
                 output.take_readings().into_iter().map(|reading| EventKind::Reading(reading.into()).at(time)),
             );
-        }
-        // Only the supervisor knows what the last processes used after they were last read.
-        if let (Some(End::Exited(_)), Some(launched)) = (end, &self.launched) {
-            events.push(EventKind::TotalCpu(launched.cpu_time() - self.launched_cpu).at(time));
         }
         if end.is_some() {
             events.push(EventKind::Ending.at(time));

@@ -37,6 +37,10 @@ impl Family {
         }
     }
 
+    pub fn supervisors(&self) -> &[Pid] {
+        &self.supervisors
+    }
+
     /// Takes in the processes that have entered the cgroup, and returns them.
     pub fn newcomers(&mut self) -> Vec<Pid> {
         let mut newcomers = self.group.as_ref().map(Cgroup::members).unwrap_or_default();

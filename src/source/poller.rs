@@ -28,6 +28,11 @@ pub fn tick_times(stat: &ProcStat) -> [u64; 2] {
     [stat.utime, stat.stime].map(|ticks| process::ticks(ticks).0)
 }
 
+/// An exec moves the first stack, so this tells when one has happened in a process of several threads.
+fn shared_image(stat: &ProcStat) -> Option<u64> {
+    (stat.num_threads > 1).then_some(stat.startstack)
+}
+
 struct Thread {
     pid: Pid,
     name: Text,
@@ -39,6 +44,10 @@ struct Thread {
     last_schedstat: Option<[u64; 3]>,
     /// When it was first missed. Its exit is reported a poll later, after any samples in flight.
     gone: Option<Nanos>,
+    /// When it was last known to be alive.
+    seen: Option<Nanos>,
+    /// Where its process's first stack began, if that process had other threads at the last look.
+    shared_image: Option<u64>,
     /// Between the last two polls. In a crowd, that takes more than a moment.
     ran: bool,
     /// In clock ticks. It tells the thread from a later one with its id.
@@ -117,6 +126,8 @@ impl Poller {
             totals: Usage::default(),
             last_schedstat: None,
             gone: None,
+            seen: None,
+            shared_image: stat.as_ref().and_then(shared_image),
             ran: newborn || stat.as_ref().is_some_and(|stat| stat.state == 'R'),
         };
         if let Some(stat) =
@@ -155,6 +166,21 @@ impl Poller {
             thread.poll(tid, time, false, out);
             self.spare_descriptors += thread.descriptors;
         }
+    }
+
+    /// The threads that ran lately and are gone by `time`, each with when it was last alive. Without perf's
+    /// records, only this dates an end more closely than a poll does.
+    pub fn vanished(&mut self, time: Nanos) -> Vec<(Tid, Nanos)> {
+        let mut vanished = Vec::new();
+        for (&tid, thread) in
+            self.threads.iter_mut().filter(|(_, thread)| thread.ran && thread.gone.is_none())
+        {
+            match thread.schedstat.as_ref().map(Schedstat::read) {
+                Some(None) => vanished.push((tid, thread.seen.unwrap_or(time))),
+                _ => thread.seen = Some(time),
+            }
+        }
+        vanished
     }
 
     /// With `is_last`, no thread is left for a later turn.
@@ -210,6 +236,7 @@ impl Poller {
 impl Thread {
     fn poll(&mut self, tid: Tid, time: Nanos, is_crowded: bool, out: &mut Vec<Event>) {
         let schedstat = self.schedstat.as_ref().map(Schedstat::read);
+        self.seen = Some(time);
         self.ran = schedstat.is_none_or(|now| now.is_none() || now != self.last_schedstat);
         if !self.ran {
             return;
@@ -241,7 +268,12 @@ impl Thread {
         if std::mem::take(&mut self.lacks_baseline) {
             DEAR.into_iter().for_each(|stat| self.totals[stat] = totals[stat]);
         }
-        usage += &totals.since(&self.totals);
+        // A thread that execs takes over the first thread's id, and brings its own totals, which were counted.
+        let image = std::mem::replace(&mut self.shared_image, shared_image(&stat));
+        let has_exec = image.is_some_and(|image| stat.startstack != 0 && stat.startstack != image);
+        if !has_exec {
+            usage += &totals.since(&self.totals);
+        }
         (self.totals, self.detailed) = (totals, totals.cpu());
         self.last_cpu = stat.processor.map(|cpu| cpu as u32);
         self.gone = matches!(stat.state, 'Z' | 'X').then_some(time);

@@ -1,20 +1,24 @@
 //! Adds up the CPU time of the whole target, with the threads and children that ended before they were read.
 //!
 //! A process's clock keeps the time of its ended threads, and its `cutime` and `cstime` that of the children
-//! which it has waited for.
+//! which it has waited for. A cgroup that counts CPU time needs none of that, and also has the processes that
+//! entered it and ended between two searches.
 
 use rustc_hash::FxHashMap;
 
 use crate::model::{Nanos, Pid};
 use crate::sys::clock;
+use crate::target::cgroup::Cgroup;
 use crate::target::process;
 
-/// What `/proc/PID/stat` says of a process's relatives.
+/// `cutime` and `cstime` are each rounded down to a clock tick, so this much of a child may appear only with a later one.
+const ROUNDING: Nanos = Nanos::millis(20);
+
+/// What `/proc/PID/stat` says of a process's ended children.
 #[derive(Clone, Copy)]
 struct Relatives {
     /// In clock ticks. It tells the process from a later one with its id.
     born: u64,
-    parent: Pid,
     children_cpu: Nanos,
 }
 
@@ -35,33 +39,68 @@ impl Kernel for Proc {
         // The first thread's file has the same figures, and does not add up every thread.
         let stat = process::thread_stat(pid, pid.main_thread()).ok()?;
         let children_cpu = process::ticks((stat.cutime + stat.cstime).max(0).cast_unsigned());
-        Some(Relatives { born: stat.starttime, parent: Pid(stat.ppid), children_cpu })
+        Some(Relatives { born: stat.starttime, children_cpu })
     }
 }
 
 struct Process {
     own_cpu: Nanos,
     relatives: Relatives,
-    /// The time of ended children that was counted while they lived, and must not count again when it
-    /// appears in `children_cpu`.
-    counted_children: Nanos,
+    /// It is no part of the target, but waits for the target's orphans.
+    is_reaper: bool,
+}
+
+/// A cgroup's own count of its CPU time.
+struct GroupClock {
+    group: Cgroup,
+    last: Nanos,
 }
 
 #[derive(Default)]
 pub struct ProcessClocks {
+    group: Option<GroupClock>,
     processes: FxHashMap<Pid, Process>,
+    /// The time of ended processes that was counted while they lived, and must not count again when it appears
+    /// in whoever waited for them: first of those that were gone before the last read, then of those that it found gone.
+    counted: [Nanos; 2],
     total: Nanos,
 }
 
 impl ProcessClocks {
+    /// `reapers` are the supervisors of launched commands.
+    pub fn new(group: Option<&Cgroup>, reapers: &[Pid]) -> Self {
+        let group = group.filter(|group| !group.holds_us());
+        let group =
+            group.and_then(|group| Some(GroupClock { group: group.clone(), last: group.cpu_time()? }));
+        let mut clocks = Self { group, ..Self::default() };
+        for &pid in reapers {
+            clocks.follow_reaper_in(&Proc, pid);
+        }
+        clocks
+    }
+
     /// All the CPU time of a `newborn` process belongs to the recording, and of any other what it uses from now on.
     pub fn follow(&mut self, pid: Pid, newborn: bool) {
-        self.follow_in(&Proc, pid, newborn);
+        if self.group.is_none() {
+            self.follow_in(&Proc, pid, newborn);
+        }
     }
 
     /// The CPU time since the start of the recording.
     pub fn read(&mut self) -> Nanos {
-        self.read_from(&Proc)
+        let Some(clock) = &mut self.group else { return self.read_from(&Proc) };
+        // A group that is removed and made anew counts from zero again.
+        let now = clock.group.cpu_time().unwrap_or_default();
+        self.total += if now >= clock.last { now - clock.last } else { now };
+        clock.last = now;
+        self.total
+    }
+
+    fn follow_reaper_in(&mut self, kernel: &impl Kernel, pid: Pid) {
+        self.follow_in(kernel, pid, false);
+        if let Some(process) = self.processes.get_mut(&pid) {
+            process.is_reaper = true;
+        }
     }
 
     fn follow_in(&mut self, kernel: &impl Kernel, pid: Pid, newborn: bool) {
@@ -75,7 +114,7 @@ impl ProcessClocks {
             own_cpu = Nanos::ZERO;
             relatives.children_cpu = Nanos::ZERO;
         }
-        self.processes.insert(pid, Process { own_cpu, relatives, counted_children: Nanos::ZERO });
+        self.processes.insert(pid, Process { own_cpu, relatives, is_reaper: false });
     }
 
     fn read_from(&mut self, kernel: &impl Kernel) -> Nanos {
@@ -87,47 +126,34 @@ impl ProcessClocks {
 
         // The clocks are read last. A child that is waited for in between is then missed here and found in its
         // parent at the next read, instead of being found in both.
-        let mut ended = Vec::new();
-        for (&pid, process) in &mut self.processes {
-            let is_replaced = relatives
-                .get(&pid)
-                .is_some_and(|now| now.is_none_or(|now| now.born != process.relatives.born));
-            match kernel.own_cpu(pid).filter(|_| !is_replaced) {
-                Some(own_cpu) if relatives.contains_key(&pid) => {
+        let (mut just_ended, mut reaped) = (Nanos::ZERO, Nanos::ZERO);
+        self.processes.retain(|pid, process| {
+            let read = relatives.get(pid);
+            let is_replaced =
+                read.is_some_and(|now| now.is_none_or(|now| now.born != process.relatives.born));
+            let Some(own_cpu) = kernel.own_cpu(*pid).filter(|_| !is_replaced) else {
+                just_ended += process.own_cpu + process.relatives.children_cpu;
+                return false;
+            };
+            if let Some(&Some(now)) = read {
+                if !process.is_reaper {
                     self.total += own_cpu - process.own_cpu;
-                    process.own_cpu = own_cpu;
                 }
-                Some(_) => {}
-                None => ended.push(pid),
+                reaped += now.children_cpu - process.relatives.children_cpu;
+                (process.own_cpu, process.relatives) = (own_cpu, now);
             }
-        }
-        self.hand_to_parents(&ended);
+            true
+        });
 
-        for (pid, now) in relatives {
-            let Some((process, now)) = self.processes.get_mut(&pid).zip(now) else { continue };
-            let gained = now.children_cpu - process.relatives.children_cpu;
-            self.total += gained - process.counted_children;
-            process.counted_children = process.counted_children - gained;
-            process.relatives = now;
-        }
+        // What has not appeared within three reads never will: nobody in the target waited for that process.
+        let [oldest, older, newest] = [self.counted[0], self.counted[1], just_ended].map(|counted| {
+            let repeated = counted.min(reaped);
+            reaped = reaped - repeated;
+            counted - repeated
+        });
+        self.counted = [oldest.min(ROUNDING) + older, newest];
+        self.total += reaped;
         self.total
-    }
-
-    /// Forgets the `ended` processes. What was counted of each will appear in its nearest living ancestor.
-    fn hand_to_parents(&mut self, ended: &[Pid]) {
-        let ended: FxHashMap<Pid, Process> =
-            ended.iter().filter_map(|pid| self.processes.remove_entry(pid)).collect();
-        for process in ended.values() {
-            let counted = process.own_cpu + process.relatives.children_cpu + process.counted_children;
-            let mut ancestors = std::iter::successors(Some(process.relatives.parent), |ancestor| {
-                Some(ended.get(ancestor)?.relatives.parent)
-            })
-            .take(ended.len() + 1);
-            let heir = ancestors.find(|ancestor| self.processes.contains_key(ancestor));
-            if let Some(heir) = heir.and_then(|heir| self.processes.get_mut(&heir)) {
-                heir.counted_children += counted;
-            }
-        }
     }
 }
 
@@ -135,21 +161,26 @@ impl ProcessClocks {
 mod tests {
     use super::*;
 
-    /// Each process with its parent, its own milliseconds and those of the children that it has waited for.
-    impl Kernel for &[(i32, i32, u64, u64)] {
+    /// Each process with its own milliseconds, and those of the children that it has waited for.
+    type State = &'static [(i32, u64, u64)];
+
+    const REAPER: i32 = 1;
+
+    impl Kernel for State {
         fn own_cpu(&self, pid: Pid) -> Option<Nanos> {
-            self.iter().find(|row| row.0 == pid.0).map(|row| Nanos::millis(row.2))
+            self.iter().find(|row| row.0 == pid.0).map(|row| Nanos::millis(row.1))
         }
 
         fn relatives(&self, pid: Pid) -> Option<Relatives> {
             let row = self.iter().find(|row| row.0 == pid.0)?;
-            Some(Relatives { born: 0, parent: Pid(row.1), children_cpu: Nanos::millis(row.3) })
+            Some(Relatives { born: 0, children_cpu: Nanos::millis(row.2) })
         }
     }
 
     /// The total in milliseconds after each state but the first, in which the processes are found.
-    fn totals(states: &[&[(i32, i32, u64, u64)]]) -> Vec<u64> {
+    fn totals(states: &[State]) -> Vec<u64> {
         let mut clocks = ProcessClocks::default();
+        clocks.follow_reaper_in(&states[0], Pid(REAPER));
         for row in states[0] {
             clocks.follow_in(&states[0], Pid(row.0), false);
         }
@@ -158,20 +189,45 @@ mod tests {
 
     #[test]
     fn children_that_were_never_seen_count_through_their_parent() {
-        assert_eq!(totals(&[&[(10, 1, 900, 700)], &[(10, 1, 905, 1000)]]), [305]);
+        assert_eq!(totals(&[&[(10, 900, 700)], &[(10, 905, 1000)]]), [305]);
+    }
+
+    #[test]
+    fn a_cgroup_counts_for_itself_and_across_a_restart() {
+        let folder = tempfile::tempdir().unwrap();
+        let write = |millis: u64| {
+            std::fs::write(folder.path().join("cpu.stat"), format!("usage_usec {millis}000\n")).unwrap();
+        };
+        write(5000);
+        let mut clocks = ProcessClocks::new(Some(&Cgroup { folder: folder.path().into() }), &[]);
+        let totals = [5300, 40].map(|millis| {
+            write(millis);
+            clocks.read()
+        });
+        assert_eq!(totals, [300, 340].map(Nanos::millis));
+    }
+
+    #[test]
+    fn orphans_count_through_their_reaper_whose_own_time_does_not() {
+        assert_eq!(totals(&[&[(REAPER, 3, 0), (10, 0, 0)], &[(REAPER, 50, 400), (10, 7, 0)]]), [407]);
     }
 
     #[test]
     fn a_child_counts_once_and_only_from_the_start_of_the_recording() {
-        let start: &[_] = &[(10, 1, 0, 0), (11, 10, 0, 0), (12, 11, 5000, 0)];
-        let running: &[_] = &[(10, 1, 0, 0), (11, 10, 0, 0), (12, 11, 5100, 0)];
-        let both_ended: &[_] = &[(10, 1, 1, 5130)];
-        assert_eq!(totals(&[start, running, both_ended]), [100, 131]);
+        let start: State = &[(10, 0, 0), (11, 0, 0), (12, 5000, 0)];
+        let running: State = &[(10, 0, 0), (11, 0, 0), (12, 5100, 0)];
+        assert_eq!(totals(&[start, running, &[(10, 1, 5130)]]), [100, 131]);
+        // Its parent ends first, and it is reaped long after.
+        let orphaned: State = &[(10, 1, 0), (12, 5100, 0)];
+        let states = [start, orphaned, orphaned, orphaned, orphaned, &[(10, 1, 0)], &[(10, 2, 5130)]];
+        assert_eq!(totals(&states), [101, 101, 101, 101, 101, 132]);
     }
 
     #[test]
-    fn a_child_that_nobody_waits_for_keeps_what_was_counted() {
-        let start: &[_] = &[(10, 1, 0, 0), (11, 10, 0, 0)];
-        assert_eq!(totals(&[start, &[(10, 1, 0, 0), (11, 10, 80, 0)], &[(10, 1, 2, 0)]]), [80, 82]);
+    fn a_child_that_nobody_waits_for_keeps_what_was_counted_and_hides_no_later_one() {
+        let alone: State = &[(10, 2, 0)];
+        let states =
+            [&[(10, 0, 0), (11, 0, 0)], &[(10, 0, 0), (11, 800, 0)], alone, alone, alone, &[(10, 3, 500)]];
+        assert_eq!(totals(&states), [800, 802, 802, 802, 1283]);
     }
 }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 
 use super::process;
-use crate::model::Pid;
+use crate::model::{Nanos, Pid};
 
 /// A group with all the groups below it. It is only a path, so it outlasts a restart.
 #[derive(Clone, Debug, PartialEq)]
@@ -155,6 +155,24 @@ impl Cgroup {
         }
         members.sort();
         members
+    }
+
+    /// Whether stalltop itself is in it.
+    pub fn holds_us(&self) -> bool {
+        let memberships = memberships(process::own_pid());
+        let mut own = Hierarchy::all().into_iter().filter_map(|hierarchy| hierarchy.folder_of(&memberships));
+        own.any(|folder| folder.starts_with(&self.folder))
+    }
+
+    /// What all its processes have ever used. In version 1, only the `cpuacct` controller counts that.
+    pub fn cpu_time(&self) -> Option<Nanos> {
+        let read = |file: &str| fs::read_to_string(self.folder.join(file)).ok();
+        if let Some(nanos) = read("cpuacct.usage") {
+            return nanos.trim().parse().ok().map(Nanos);
+        }
+        let micros: u64 =
+            read("cpu.stat")?.lines().find_map(|line| line.strip_prefix("usage_usec "))?.parse().ok()?;
+        Some(Nanos(micros * 1000))
     }
 
     pub fn name(&self) -> String {

@@ -15,8 +15,33 @@ fn threads_and_processes_that_end_within_a_period_are_in_the_flame_at_every_leve
             assert!(error.abs() <= 0.05, "{level:?}, {mode}: {} s in {profile}", printed[0]);
             assert!(profile.percent(&["[unsampled]"]) > 20.0, "{level:?}, {mode}: {profile}");
             assert!(profile.report["notices"].to_string().contains("ended"), "{level:?}, {mode}: {profile}");
+            // At most two threads are alive at a time.
+            let processes = profile.report["processes"].as_array().unwrap().iter();
+            let blocked: f64 = processes.filter_map(|process| process["blocked_pct"].as_f64()).sum();
+            assert!(blocked <= 200.0, "{level:?}, {mode}: {blocked}% in {profile}");
         }
     }
+}
+
+#[test]
+fn time_counts_once_when_another_thread_execs_or_an_orphan_is_reaped() {
+    for level in [Level::Own, Level::Locked] {
+        let lab = Lab::new(level);
+        lab.build("accounts", &[]);
+        for mode in ["exec", "subreaper"] {
+            let (profile, printed) = lab.record_with_numbers(&format!("-- ./accounts {mode}"));
+            let error = profile.seconds(&[]) / printed[0] - 1.0;
+            assert!(error.abs() <= 0.05, "{level:?}, {mode}: {} s in {profile}", printed[0]);
+        }
+    }
+}
+
+#[test]
+fn a_notice_says_when_the_kernel_keeps_no_total_of_brief_children() {
+    let lab = Lab::new(Level::Locked);
+    lab.build("accounts", &["-DSTEPS=5000"]);
+    let (profile, _) = lab.record_with_numbers("-- ./accounts processes unheeded");
+    assert!(profile.report["notices"].to_string().contains("ignores SIGCHLD"), "{profile}");
 }
 
 #[test]

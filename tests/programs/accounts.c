@@ -1,8 +1,10 @@
 /* CPU time that is hard to sample. Each mode prints its own measure of it, in seconds. */
 #include "burn.h"
 #include <fcntl.h>
+#include <signal.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
 
@@ -12,6 +14,8 @@ static double seconds_of(int who) {
     return (double)(usage.ru_utime.tv_sec + usage.ru_stime.tv_sec) +
            (double)(usage.ru_utime.tv_usec + usage.ru_stime.tv_usec) / 1e6;
 }
+
+static void print_total(void) { printf("%f\n", seconds_of(RUSAGE_SELF) + seconds_of(RUSAGE_CHILDREN)); }
 
 FRAME static void *briefly(void *unused) {
     burn(0.0004);
@@ -30,7 +34,7 @@ static void brief(int as_processes) {
             wait(NULL);
         }
     }
-    printf("%f\n", seconds_of(RUSAGE_SELF) + seconds_of(RUSAGE_CHILDREN));
+    print_total();
 }
 
 /* Each millisecond, in step with the kernel's clock ticks: some work in user mode, and then some in the kernel.
@@ -87,13 +91,48 @@ static void overflow(void) {
     printf("%ld\n", after.ru_minflt - before.ru_minflt);
 }
 
+static void *work_and_exec(void *unused) {
+    burn(0.8);
+    usleep(600000);
+    execl("./accounts", "accounts", "after-exec", (char *)NULL);
+    return unused;
+}
+
+/* An orphan works, idles until long after its parent has ended, and is reaped by its grandparent. */
+static void subreaper(void) {
+    prctl(PR_SET_CHILD_SUBREAPER, 1);
+    if (fork() == 0) {
+        if (fork() == 0) {
+            burn(0.8);
+            sleep(2);
+        } else {
+            usleep(1500000);
+        }
+        _exit(0);
+    }
+    while (wait(NULL) > 0) {
+    }
+}
+
 int main(int count, char **arguments) {
     const char *mode = count > 1 ? arguments[1] : "";
     if (strcmp(mode, "in-step") == 0 && count > 2) {
         in_step(atol(arguments[2]));
     } else if (strcmp(mode, "overflow") == 0) {
         overflow();
+    } else if (strcmp(mode, "exec") == 0) {
+        pthread_join(start("replacer", work_and_exec), NULL);
+    } else if (strcmp(mode, "after-exec") == 0) {
+        burn(0.2);
+        usleep(600000);
+        print_total();
+    } else if (strcmp(mode, "subreaper") == 0) {
+        subreaper();
+        print_total();
     } else {
+        if (count > 2) {
+            signal(SIGCHLD, SIG_IGN);
+        }
         brief(strcmp(mode, "processes") == 0);
     }
     return 0;

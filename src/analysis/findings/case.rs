@@ -161,7 +161,12 @@ impl<'a> Case<'a> {
 
     /// It uses enough of the CPU for that use to be worth a finding.
     pub fn is_busy(&self) -> bool {
-        self.usage.cpu() >= ENOUGH && self.cpu() >= ACTIVE && self.demand() >= BUSY
+        self.usage.cpu() >= ENOUGH && self.cpu() >= ACTIVE && self.wants_cpu()
+    }
+
+    /// It would use enough of the CPU for a lack of that to hold it back.
+    pub fn wants_cpu(&self) -> bool {
+        self.demand() >= BUSY
     }
 
     /// The kernel's frames are in the flame, by name.
@@ -173,7 +178,9 @@ impl<'a> Case<'a> {
 
     /// In percent of the CPU time, without the probes' part.
     pub fn system(&self) -> f64 {
-        let system = share(self.rates.system.value().unwrap_or(0.0), self.cpu());
+        // Time whose mode is not known counts as user time.
+        let [user, system] = [Stat::User, Stat::System].map(|mode| self.usage[mode] as f64);
+        let system = share(system, (user + system).max(self.usage.cpu() as f64));
         let probes = share(self.weight(Topic::Probes), self.tree.total());
         share((system - probes).max(0.0), 100.0 - probes)
     }

@@ -81,7 +81,9 @@ pub fn kernel(case: &Case) -> Option<Verdict> {
         return None;
     }
     let advice = match case.sees_kernel() {
-        false => "Record it as root to see whether system calls or page faults take that time.",
+        false => {
+            "With root and perf events, the flame shows whether system calls or page faults take that time."
+        }
         true if case.share(Topic::Habit(Habit::Fault)) >= case.system() / 2.0 => {
             "Most of that handles page faults: try touching less new memory."
         }
@@ -111,7 +113,7 @@ pub fn saturation(case: &Case) -> Option<Verdict> {
     // One thread cannot use a second core, so for it a single one is no limit.
     let least = if cores == 1 { 130.0 } else { 90.0 * cores as f64 };
     let (capacity, wanted) = (100.0 * cores as f64, case.demand());
-    if cores == 0 || idle > 10.0 {
+    if cores == 0 || idle > 10.0 || !case.wants_cpu() {
         return None;
     }
     // The threads that a filter leaves out are still the target's own.
@@ -164,7 +166,7 @@ pub fn throttling(case: &Case) -> Option<Verdict> {
 
 pub fn queueing(case: &Case) -> Option<Verdict> {
     let wait = case.rates.mean_wait.value().filter(|&nanos| nanos >= 500_000.0)?;
-    (waiting(case) >= 25.0).then(|| Verdict {
+    (waiting(case) >= 25.0 && case.wants_cpu()).then(|| Verdict {
         stake: waiting(case),
         function: None,
         evidence: format!(

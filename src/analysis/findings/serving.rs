@@ -14,6 +14,8 @@ use crate::model::{Id, Reason, Stat, TaskId};
 const WRITES_TO_A_REPLY: f64 = 3.5;
 /// A write to a socket can cost many times what a read does, since it also delivers the packet.
 const WRITE_COST_IN_RECEIVES: f64 = 20.0;
+/// Fewer reads a second than this may be of anything, such as files of settings.
+const READS_OF_REQUESTS: f64 = 100.0;
 
 /// The threads that wait mostly for the network, or for any of several descriptors.
 pub fn network_threads(case: &Case) -> FxHashSet<TaskId> {
@@ -47,5 +49,12 @@ pub fn only_replies(case: &Case) -> bool {
         receiving > 0.0 && receiving * WRITE_COST_IN_RECEIVES >= case.share(Topic::Habit(Habit::Write));
     let reads_as_often = writes <= case.usage[Stat::Reads] as f64 * WRITES_TO_A_REPLY;
     let waits_for_requests = part_of(case, &network_threads(case), Stat::Cpu) >= 0.5;
+    // The kernel counts `read` but not `recv`. A server that reads at most of its wake-ups takes its requests by `read`.
+    let reads = case.usage[Stat::Reads];
+    let reads_requests = reads * 2 >= case.usage[Stat::Sleeps]
+        && reads as f64 >= READS_OF_REQUESTS * case.scope.length().seconds();
+    if reads_requests {
+        return reads_as_often && (receiving > 0.0 || waits_for_requests);
+    }
     receives_as_often || waits_for_requests && reads_as_often
 }

@@ -234,6 +234,16 @@ fn stalls_in_user_mode_are_not_passed_off_as_all_of_the_time() {
 }
 
 #[test]
+fn time_without_samples_is_not_taken_to_be_in_the_kernel() {
+    check("kernel-heavy", Some("main"), |run, [thread, _], ill| {
+        run.spend(thread, "main;kernel`copy_process", 40);
+        run.spend(thread, if ill { "main;kernel`copy_process" } else { "main;work" }, 400);
+        let usage = &mut run.recorder.activity(thread).usage;
+        (usage[Stat::User], usage[Stat::System]) = (0, if ill { 440_000_000 } else { 40_000_000 });
+    });
+}
+
+#[test]
 fn one_small_reply_for_each_request_is_no_finding_and_many_are() {
     // The requests are known from the load, from the reads of a thread that polls, or from its stacks.
     for evidence in 0..3 {
@@ -247,7 +257,10 @@ fn one_small_reply_for_each_request_is_no_finding_and_many_are() {
                 add(run, thread, &counts);
                 match evidence {
                     0 => run.load(requests).latency.record_many(Nanos::millis(1), requests),
-                    1 => add(run, thread, &[(Stat::Reads, requests)]),
+                    1 => {
+                        run.spend(thread, "serve;libc`epoll_wait;kernel`do_epoll_wait", 20);
+                        add(run, thread, &[(Stat::Reads, requests), (Stat::Sleeps, requests)]);
+                    }
                     _ => _ = run.spend(thread, "serve;libc`recv;kernel`tcp_recvmsg", 60 / writes_each as u32),
                 }
             });

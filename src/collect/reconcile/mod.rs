@@ -4,6 +4,7 @@
 //! machine, or perf may not look into the kernel. At the end of each interval, every thread's samples are held
 //! against its CPU time, and the difference is entered as what it was.
 
+use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
 use crate::model::{
@@ -30,6 +31,7 @@ const WORTH_A_NOTICE: Nanos = Nanos::millis(100);
 
 const BRIEF_THREADS: &str = "threads that ended soon after they started have much of their CPU time under [unsampled]; raise -F to see more of their stacks";
 const UNSEEN_THREADS: &str = "threads or child processes ended too soon to be seen, and their CPU time is that of the thread [ended]; only perf events can follow those";
+const UNSEEN_TIME: &str = "the thread [ended] has the CPU time of processes that came and went unseen, and of the last moments of others";
 
 /// What is known of one thread. Times are in nanoseconds.
 #[derive(Default)]
@@ -198,9 +200,11 @@ impl Reconciler {
         }
         let task = *self.ended_task.get_or_insert_with(|| {
             let key = TaskKey { tid: Tid(0), start: end };
+            // Among several processes, it is not known whose it is.
+            let only_process = recorder.recording().tasks.rows().map(|task| task.pid).all_equal_value();
             recorder.add_task(Task {
                 key,
-                pid: Pid(0),
+                pid: only_process.unwrap_or(Pid(0)),
                 name: Task::ENDED.into(),
                 end: Some(end),
                 last_cpu: None,
@@ -209,7 +213,6 @@ impl Reconciler {
         recorder.activity(task).usage[Stat::CpuInferred] += unseen.0;
         self.has_no_events(task);
         self.attributed_cpu += unseen;
-        self.unseen_cpu += unseen;
     }
 
     /// Call it once all the samples and totals of the interval that ends at `end` are in the recorder.
@@ -250,7 +253,9 @@ impl Reconciler {
         for (task, shortfall, was_brief) in shortfalls {
             let weight = part(granted, shortfall, claimed - shortfall);
             enter(recorder, task, Marker::Unsampled, weight, end);
-            if was_brief && Some(task) != self.ended_task {
+            if Some(task) == self.ended_task {
+                self.unseen_cpu += Nanos(weight);
+            } else if was_brief {
                 self.brief_unsampled += Nanos(weight);
             }
         }
@@ -261,6 +266,7 @@ impl Reconciler {
         let matters = |time: Nanos| time > WORTH_A_NOTICE && time.0 > self.attributed_cpu.0 / 10;
         match sampler.is_perf() {
             true if matters(self.brief_unsampled) => Some(BRIEF_THREADS),
+            true if matters(self.unseen_cpu) => Some(UNSEEN_TIME),
             false if matters(self.unseen_cpu) => Some(UNSEEN_THREADS),
             _ => None,
         }

@@ -35,6 +35,12 @@ const RECORDS_TO_A_PAUSE: u64 = 8000;
 const MANY_WAITS: usize = 32;
 /// Between two searches for new threads, for each that has to be listed again. Only a crowd skips a poll.
 const SEARCH_REST: Nanos = Nanos(400_000);
+const DISCARDED_CHILDREN: &str = "the CPU time of brief child processes is missing, because their parent ignores SIGCHLD and the kernel then keeps no total; only perf events can follow those";
+
+fn discards_children(pid: Pid) -> bool {
+    process::thread_stat(pid, pid.main_thread())
+        .is_ok_and(|stat| stat.sigignore & (1 << (libc::SIGCHLD - 1)) != 0)
+}
 
 /// What to watch, and how.
 pub struct Request {
@@ -98,6 +104,13 @@ impl Watch {
             else {
                 continue;
             };
+            if newborn
+                && tid == pid.main_thread()
+                && !self.access.sampler.is_perf()
+                && discards_children(Pid(stat.ppid))
+            {
+                out.push(EventKind::Notice(DISCARDED_CHILDREN.into()).at(time));
+            }
             let name = Text::new(&stat.comm);
             self.admit(pid, tid, Some(stat), newborn);
             // It may be the child of a thread without events. If not, the record of its birth is still to come.
@@ -178,7 +191,10 @@ impl Watch {
         self.has_many_waits = others.len() - known > MANY_WAITS;
         others.sort_by_key(|event| event.time);
         let events = match &mut self.stacks {
-            Stacks::None => return out.append(&mut others),
+            Stacks::None => {
+                out.append(&mut others);
+                return self.retire_vanished(time, out);
+            }
             Stacks::Perf(perf) => {
                 others.extend(self.peeker.drain(&self.request.wishes));
                 let events = perf.drain(time, others);
@@ -187,13 +203,18 @@ impl Watch {
             }
             Stacks::Ptrace(sampler) => {
                 out.append(&mut others);
-                sampler.drain(time, out);
+                sampler.drain(time, &mut others);
+                // A sample may arrive just after its thread's end was reported.
+                let is_late = |event: &Event| matches!(&event.kind, EventKind::Sample(sample) if !self.poller.knows(sample.tid));
+                out.extend(others.into_iter().filter(|event| !is_late(event)));
                 let threads = self.family.search();
-                return if !threads.is_empty() {
-                    self.follow(&threads, time, true, out)
-                };
+                if !threads.is_empty() {
+                    self.follow(&threads, time, true, out);
+                }
+                return self.retire_vanished(time, out);
             }
         };
+        let mut replaced = Vec::new();
         for event in events {
             match event.kind {
                 EventKind::Fork { pid, tid, .. } | EventKind::Named { pid, tid, .. }
@@ -211,15 +232,40 @@ impl Watch {
                     self.admit(sample.pid, sample.tid, None, true);
                 }
                 EventKind::Fork { tid, .. } => self.roster.strike(tid),
-                EventKind::Exit { tid } => {
-                    self.poller.retire(tid, event.time, out);
-                    self.roster.strike(tid);
-                    self.watcher.iter().for_each(|watcher| watcher.forget(tid));
+                EventKind::Exit { tid } => self.retire(tid, event.time, out),
+                // The thread that execs goes on under its process's id, and no record ends its old one.
+                EventKind::Exec { pid } => {
+                    let others = self
+                        .poller
+                        .living()
+                        .filter(|&thread| thread.0 == pid && thread.1 != pid.main_thread());
+                    replaced.extend(others.map(|(_, tid)| (tid, event.time)));
                 }
                 _ => {}
             }
             out.push(event);
         }
+        self.report_exits(replaced, out);
+    }
+
+    fn retire(&mut self, tid: Tid, time: Nanos, out: &mut Vec<Event>) {
+        self.poller.retire(tid, time, out);
+        self.roster.strike(tid);
+        if let Some(watcher) = &self.watcher {
+            watcher.forget(tid);
+        }
+    }
+
+    fn report_exits(&mut self, exits: Vec<(Tid, Nanos)>, out: &mut Vec<Event>) {
+        for (tid, time) in exits {
+            self.retire(tid, time, out);
+            out.push(EventKind::Exit { tid }.at(time));
+        }
+    }
+
+    fn retire_vanished(&mut self, time: Nanos, out: &mut Vec<Event>) {
+        let vanished = self.poller.vanished(time);
+        self.report_exits(vanished, out);
     }
 
     /// Reads every thread's totals, and makes up for anything that a full ring dropped.

@@ -68,6 +68,7 @@ impl Watch {
             Extras { chosen, wakeups, cycles_per_second: counters.as_ref().map(|set| set.cycles_per_second) };
         let poller = Poller::new(counters, access.gap(Ability::QueueTime).is_none(), descriptors.totals);
         let family = Family::new(&request.roots, request.group.clone());
+        let clocks = ProcessClocks::new(request.group.as_ref(), family.supervisors());
         let confines = ConfinesReader::new(request.group.as_ref(), request.roots.first().copied());
         let mut watch = Self {
             governor: Governor::new(request.max_overhead, SWITCH_COST, Nanos::ZERO, now()),
@@ -78,7 +79,7 @@ impl Watch {
             access,
             family,
             poller,
-            clocks: ProcessClocks::default(),
+            clocks,
             stacks: Stacks::None,
             searched: Nanos::ZERO,
             roots_ended: false,
