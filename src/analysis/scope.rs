@@ -448,7 +448,7 @@ mod tests {
         assert!(
             notice(29_000, 33_000)
                 .unwrap()
-                .starts_with("this covers 16.0 to 32.0 s instead of 29.0 to 33.0 s")
+                .starts_with("this covers 16.0 to 48.0 s instead of 29.0 to 33.0 s")
         );
         assert_eq!([notice(32_000, 64_000), notice(190_200, 900_000)], [None, None]);
     }

@@ -355,7 +355,7 @@ impl Collector {
             ..std::mem::take(&mut self.open)
         };
         self.stacks.tick(&mut self.recorder);
-        self.reconciler.tick(&mut self.recorder, end, self.is_ending);
+        self.reconciler.tick(&mut self.recorder, &interval, self.is_ending);
         let waits = self.off_cpu();
         self.waits.tick(&mut self.recorder, waits, end);
         self.traces.tick(&mut self.recorder, waits, end);

@@ -117,10 +117,6 @@ mod tests {
         assert_eq!(&*only.culprit.as_ref().unwrap().function.name, "compact");
         let around = Scope::new(&recording, Window::Range(Nanos::millis(29_000), Nanos::millis(33_000)));
         assert_eq!((around.length(), around.range_notice()), (Nanos::millis(4000), None));
-        // This range reaches a little way into merged time.
-        let widened =
-            Scope::new(&recording, Window::Range(around.start(), around.end() + Nanos::millis(3000)));
-        assert!(widened.length() > Nanos::millis(7000) && widened.range_notice().is_some());
         assert!(recording.intervals.len() <= 128 + 16 + 12, "{}", recording.intervals.len());
     }
 

@@ -8,8 +8,8 @@ use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
 use crate::model::{
-    Ability, Access, Entry, Id, Labels, Marker, Nanos, Pid, Recorder, Sampler, SeriesId, Stat, Task, TaskId,
-    TaskKey, Tid, Usage,
+    Ability, Access, Delay, Entry, Id, Interval, Labels, Marker, Nanos, Pid, Recorder, Sampler, SeriesId,
+    Stat, Task, TaskId, TaskKey, Tid, Usage,
 };
 
 /// `/proc` is read a moment after the rings, so a running thread may seem to lack this much for one interval.
@@ -191,9 +191,24 @@ impl Reconciler {
         self.total_cpu = self.total_cpu.max(total);
     }
 
+    /// The last CPU time of an ended thread is inferred from its switch records, which count a hypervisor's pause
+    /// as running. This takes back what the threads have beyond the total, as far as `stolen` time explains it.
+    fn take_back_stolen(&mut self, recorder: &mut Recorder, stolen: Nanos) {
+        let mut excess = (self.attributed_cpu - self.total_cpu).min(stolen).0;
+        let inferred = recorder.usages().map(|(task, usage)| (usage[Stat::CpuInferred], task));
+        for (inferred, task) in inferred.sorted().rev() {
+            let taken = excess.min(inferred);
+            if taken == 0 {
+                break;
+            }
+            recorder.activity(task).usage[Stat::CpuInferred] -= taken;
+            self.attributed_cpu = self.attributed_cpu - Nanos(taken);
+            excess -= taken;
+        }
+    }
+
     /// Gives the CPU time that no thread accounts for to the thread `[ended]`.
     fn attribute_unseen(&mut self, recorder: &mut Recorder, end: Nanos) {
-        self.attributed_cpu += Nanos(recorder.usages().map(|(_, usage)| usage.cpu()).sum());
         let unseen = self.total_cpu - self.attributed_cpu;
         if unseen <= MAX_IGNORED {
             return;
@@ -215,8 +230,13 @@ impl Reconciler {
         self.attributed_cpu += unseen;
     }
 
-    /// Call it once all the samples and totals of the interval that ends at `end` are in the recorder.
-    pub fn tick(&mut self, recorder: &mut Recorder, end: Nanos, is_last: bool) {
+    /// Call it once all the samples and totals of `interval` are in the recorder.
+    pub fn tick(&mut self, recorder: &mut Recorder, interval: &Interval, is_last: bool) {
+        let end = interval.end;
+        let steal = interval.confines.delays[Delay::Steal as usize].unwrap_or_default();
+        let stolen = Nanos(steal.0 * u64::from(recorder.recording().meta.machine.cpus.max(1)));
+        self.attributed_cpu += Nanos(recorder.usages().map(|(_, usage)| usage.cpu()).sum());
+        self.take_back_stolen(recorder, stolen);
         self.attribute_unseen(recorder, end);
         let method = Method::of(&recorder.recording().meta.access);
         if method.sampler == Sampler::None {

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use crate::collect::tests::{PID, collect, sample, with};
 use crate::model::{
-    Ability, Access, Counted, EventKind, Gap, Labels, Nanos, Pid, Recording, Sample, Sampler, Series,
-    SeriesId, Stat, Switch, Usage, Weight,
+    Ability, Access, Confines, Counted, Delay, EventKind, Gap, Labels, Nanos, Pid, Recording, Sample,
+    Sampler, Series, SeriesId, Stat, Switch, Usage, Weight,
 };
 
 const OTHER: Pid = Pid(PID.0 - 1);
@@ -158,4 +158,22 @@ fn only_brief_threads_are_said_to_have_ended_soon() {
         record(with(Sampler::CpuClock), &[events]).meta.notices.len()
     };
     assert_eq!([notices(500, 600), notices(3, 100_000)], [1, 0]);
+}
+
+#[test]
+fn a_hypervisors_pause_is_not_the_cpu_time_of_a_thread_that_ended_unread() {
+    let total = |stolen: u64| {
+        let tid = OTHER.main_thread();
+        let mut confines = Confines::default();
+        confines.delays[Delay::Steal as usize] = Some(Nanos::millis(stolen));
+        let events = vec![
+            (0, EventKind::Named { pid: OTHER, tid, name: "other".into() }),
+            (10, EventKind::Switch { tid, switch: Switch::In }),
+            (90, EventKind::Exit { tid }),
+            (95, EventKind::TotalCpu(Nanos::millis(5))),
+            (95, EventKind::Confines(confines.into())),
+        ];
+        millis(&collect(with(Sampler::CpuClock), events))
+    };
+    assert_eq!([total(90), total(0)], [["other;[unsampled] 5"], ["other;[unsampled] 80"]]);
 }
