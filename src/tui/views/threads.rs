@@ -6,7 +6,7 @@ use ratatui::text::{Line, Span};
 
 use super::thread_detail::{self, usage_history};
 use crate::analysis::{Group, Grouping, Rates, Row};
-use crate::model::{Cause, Figure, Format, Usage};
+use crate::model::{Cause, Figure, Format, Task, Usage};
 use crate::tui::canvas::{Canvas, Labels, List, Spot};
 use crate::tui::keymap::{Action, ViewId};
 use crate::tui::state::State;
@@ -191,7 +191,7 @@ fn name(state: &State, canvas: &Canvas, row: &Row, width: usize) -> Span<'static
         "{}{}{}",
         if is_filter { "● " } else { "" },
         row.name,
-        if row.ended { " (ended)" } else { "" }
+        if row.ended && *row.name != *Task::ENDED { " (ended)" } else { "" }
     );
     let name = names::cut(&name, width);
     match () {
