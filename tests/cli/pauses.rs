@@ -42,16 +42,26 @@ fn dd_copies_every_byte() {
 }
 
 #[test]
-fn a_childs_end_during_a_pause_interrupts_no_other_thread() {
+fn an_ignored_signal_during_a_pause_interrupts_no_other_thread() {
     let lab = Lab::new(Level::Locked);
     lab.build("bystander", &[]);
-    let exposed = lab.record(&format!("{SAMPLER} -- ./bystander epoll"));
-    assert!(
-        exposed.report["notices"].to_string().contains("child processes was not always paused"),
-        "{exposed}"
-    );
-    let safe = lab.record(&format!("{SAMPLER} -- ./bystander poll"));
-    assert!(safe.seconds(&["main;work"]) > safe.seconds(&["[cut]"]), "{safe}");
+    for sender in ["child", "stranger"] {
+        let profile = lab.record(&format!("--sampler ptrace -- ./bystander {sender}"));
+        assert!(profile.seconds(&["main;work"]) > profile.seconds(&["[cut]"]), "{sender}: {profile}");
+    }
+}
+
+#[test]
+fn a_process_that_checks_for_leaks_is_paused_only_if_the_check_is_off() {
+    let lab = Lab::new(Level::Locked);
+    for flags in ["-fsanitize=address", "-fsanitize=address -static-libasan -s", "-fsanitize=leak"] {
+        lab.build("tree", &[flags]);
+        let profile = lab.record(&format!("{SAMPLER} -- ./tree 3"));
+        assert!(profile.report["notices"].to_string().contains("LeakSanitizer was not paused"), "{profile}");
+        assert!(profile.seconds(&["[cut]"]) > 0.0 && profile.seconds(&["main"]) == 0.0, "{flags}: {profile}");
+    }
+    let profile = lab.record(&format!("{SAMPLER} -- env LSAN_OPTIONS=detect_leaks=0 ./tree 3"));
+    assert!(profile.seconds(&["main", "left_leaf"]) > 0.0, "{profile}");
 }
 
 /// The thread that traces `pid`, if one does.

@@ -1,8 +1,4 @@
-//! Finds out whether pausing one thread could interrupt a system call of another.
-//!
-//! The kernel drops a SIGCHLD that has no handler, unless the child's parent is traced. While that thread is
-//! paused, the signal goes to another thread of its process instead. That one is not traced, so a call which
-//! it cuts short there cannot be repaired.
+//! Finds the threads whose system calls could be interrupted by the pause of another. `guards` says how.
 
 use procfs::process::Stat;
 
@@ -30,20 +26,15 @@ const RESUMED: &[libc::c_long] = &[
     libc::SYS_pause,
 ];
 
-/// Whether the thread has a child whose end would signal another thread during a pause, and none without one.
+/// Whether the thread has a child whose end sends it a signal that it ignores.
 pub fn has_unheeded_child(pid: Pid, tid: Tid, stat: &Stat) -> bool {
-    stat.num_threads > 1
-        && (stat.sigcatch | stat.blocked) & bit(libc::SIGCHLD) == 0
+    (stat.sigcatch | stat.blocked) & bit(libc::SIGCHLD) == 0
         && process::read(&process::thread_file(pid, tid, "children"))
             .is_ok_and(|children| !children.is_empty())
 }
 
-/// Whether a thread other than `paused` is running, or is in a call that a signal could cut short.
-pub fn is_any_exposed(pid: Pid, paused: Tid) -> bool {
-    process::threads(pid).any(|tid| tid != paused && !is_in_resumed_wait(pid, tid) && takes_signal(pid, tid))
-}
-
-fn is_in_resumed_wait(pid: Pid, tid: Tid) -> bool {
+/// Whether the thread is in a call that an ignored signal does no harm to.
+pub fn is_in_resumed_wait(pid: Pid, tid: Tid) -> bool {
     let line = process::read(&process::thread_file(pid, tid, "syscall")).unwrap_or_default();
     let line = String::from_utf8_lossy(&line);
     let mut words = line.split(' ');
@@ -55,9 +46,4 @@ fn is_in_resumed_wait(pid: Pid, tid: Tid) -> bool {
             .is_some_and(|input| !matches!(input.kind, Kind::Socket | Kind::Endless))
     };
     RESUMED.contains(&number) || number == libc::SYS_read && first_argument.is_some_and(reads_patiently)
-}
-
-fn takes_signal(pid: Pid, tid: Tid) -> bool {
-    process::thread_stat(pid, tid)
-        .is_ok_and(|stat| !process::is_ending(&stat) && stat.blocked & bit(libc::SIGCHLD) == 0)
 }

@@ -16,8 +16,17 @@ fn read_words<const COUNT: usize>(mut input: impl Read) -> io::Result<[u64; COUN
     Ok(bytes.map(u64::from_ne_bytes))
 }
 
-/// Asks for a sample of one thread.
+/// A thread that has to be guarded while another one of its process is paused.
 #[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Bystander {
+    pub tid: Tid,
+    /// The turns that it has had on a CPU, and a time since which it has not run.
+    pub turns: u64,
+    pub idle_since: Nanos,
+}
+
+/// Asks for a sample of one thread.
+#[derive(Clone, Debug, PartialEq)]
 pub struct Request {
     pub pid: Pid,
     pub tid: Tid,
@@ -25,16 +34,26 @@ pub struct Request {
     pub main_stack: u64,
     /// The address up to which the unwinder has asked for the stack, or zero.
     pub wanted_end: u64,
+    pub bystanders: Vec<Bystander>,
 }
 
 impl Request {
-    pub fn send(self, out: impl Write) -> io::Result<()> {
-        write_words(out, [self.pid.0 as u64, self.tid.0 as u64, self.main_stack, self.wanted_end])
+    pub fn send(&self, out: impl Write) -> io::Result<()> {
+        let count = self.bystanders.len() as u64;
+        let head = [self.pid.0 as u64, self.tid.0 as u64, self.main_stack, self.wanted_end, count];
+        let bystanders =
+            self.bystanders.iter().flat_map(|one| [one.tid.0 as u64, one.turns, one.idle_since.0]);
+        write_words(out, head.into_iter().chain(bystanders))
     }
 
-    pub fn receive(input: impl Read) -> io::Result<Self> {
-        let [pid, tid, main_stack, wanted_end] = read_words(input)?;
-        Ok(Self { pid: Pid(pid as i32), tid: Tid(tid as i32), main_stack, wanted_end })
+    pub fn receive(mut input: impl Read) -> io::Result<Self> {
+        let [pid, tid, main_stack, wanted_end, count] = read_words(&mut input)?;
+        let mut bystanders = Vec::new();
+        for _ in 0..count {
+            let [tid, turns, idle_since] = read_words(&mut input)?;
+            bystanders.push(Bystander { tid: Tid(tid as i32), turns, idle_since: Nanos(idle_since) });
+        }
+        Ok(Self { pid: Pid(pid as i32), tid: Tid(tid as i32), main_stack, wanted_end, bystanders })
     }
 }
 

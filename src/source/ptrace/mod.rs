@@ -6,11 +6,14 @@
 
 mod bystanders;
 mod descriptor;
+mod guards;
+mod leak_check;
 mod messages;
 mod pool;
 mod repair;
 mod signals;
 mod thread;
+mod timeout;
 mod tracer;
 mod transfer;
 
@@ -21,7 +24,8 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
-use self::messages::{Request, Snapshot};
+use self::leak_check::LeakChecks;
+use self::messages::{Bystander, Request, Snapshot};
 use self::pool::{Pool, Tracer};
 pub use self::pool::{helper_cpu, serve_as_helper};
 use self::thread::Thread;
@@ -40,7 +44,10 @@ const MAX_PAUSES: usize = 128;
 const REPLY_TIMEOUT: Duration = Duration::from_millis(10);
 /// After a round, sleep at least this many times the CPU time that it took.
 const REST: u32 = 20;
-const LEFT_ALONE: &str = "a thread with child processes was not always paused, because a child's end could then have interrupted another thread's system call; that CPU time is under [cut]";
+/// No more threads than this are guarded during one pause.
+const MAX_BYSTANDERS: usize = 128;
+const TOO_MANY_BYSTANDERS: &str = "a process's first thread, or one with child processes, was not always paused, because too many other threads had system calls to protect; that CPU time is under [cut]";
+const CHECKS_LEAKS: &str = "a process with LeakSanitizer was not paused, because its leak check fails under ptrace; its CPU time is under [cut]; for stacks, start it with LSAN_OPTIONS=detect_leaks=0 or allow perf events";
 
 /// Why `pid` cannot be traced, if it cannot. Finding out does not disturb it.
 pub fn refusal(pid: Pid) -> Option<String> {
@@ -88,6 +95,7 @@ impl PtraceSampler {
             pool: Pool::start(roots.iter().any(|&root| process::is_our_descendant(root)))?,
             notice: None,
             maps: Maps::default(),
+            leak_checks: LeakChecks::default(),
             wishes,
         };
         let shared = Arc::downgrade(&mailbox);
@@ -126,6 +134,7 @@ struct Rounds {
     /// Why a thread has gone without a stack in this round.
     notice: Option<Text>,
     maps: Maps,
+    leak_checks: LeakChecks,
     wishes: Wishes,
 }
 
@@ -175,7 +184,9 @@ impl Rounds {
         }
         self.pauses.retain(|tid, _| self.threads.contains_key(tid));
         self.wishes.lock().stacks.retain(|tid, _| self.threads.contains_key(tid));
-        self.maps.retain(|pid| threads.iter().any(|thread| thread.0 == pid));
+        let lives = |pid| threads.iter().any(|thread| thread.0 == pid);
+        self.maps.retain(lives);
+        self.leak_checks.retain(lives);
     }
 
     fn sample(&mut self, tid: Tid, round: u64) -> Option<Sample> {
@@ -191,12 +202,16 @@ impl Rounds {
         if in_kernel || process::is_32_bit(&stat) {
             return Some(Sample { in_kernel, ..sample(pid, tid, thread.weigh(false)?, None) });
         }
-        if thread.is_parent(&stat) && bystanders::is_any_exposed(pid, tid) {
-            self.notice = Some(LEFT_ALONE.into());
-            return Some(sample(pid, tid, thread.weigh(false)?, None));
+        let has_bystanders = stat.num_threads > 1 && thread.is_addressee(&stat);
+        if self.leak_checks.is_in(pid, &stat) {
+            return self.leave_alone(tid, CHECKS_LEAKS);
+        }
+        let bystanders = if has_bystanders { self.bystanders(pid, tid) } else { Vec::new() };
+        if bystanders.len() > MAX_BYSTANDERS {
+            return self.leave_alone(tid, TOO_MANY_BYSTANDERS);
         }
         let wanted_end = self.wishes.lock().stacks.get(&tid).map_or(0, |(range, _)| range.end);
-        match self.pool.ask(Request { pid, tid, main_stack: stat.startstack, wanted_end }) {
+        match self.pool.ask(&Request { pid, tid, main_stack: stat.startstack, wanted_end, bystanders }) {
             Ok(tracer) => self.collect(tid, Pause { tracer, snapshot: None }, REPLY_TIMEOUT),
             Err(error) => {
                 let cause = sys::describe(&error);
@@ -205,6 +220,26 @@ impl Rounds {
                 None
             }
         }
+    }
+
+    /// The threads to guard while `paused` is, up to one more than the limit.
+    fn bystanders(&mut self, pid: Pid, paused: Tid) -> Vec<Bystander> {
+        let exposure = |tid| match self.threads.get_mut(&tid) {
+            Some(thread) => thread.exposure(),
+            None => Some(Bystander { tid, turns: 0, idle_since: now() }),
+        };
+        process::threads(pid)
+            .filter(|&tid| tid != paused)
+            .filter_map(exposure)
+            .take(MAX_BYSTANDERS + 1)
+            .collect()
+    }
+
+    /// Makes a sample without a stack.
+    fn leave_alone(&mut self, tid: Tid, reason: &str) -> Option<Sample> {
+        self.notice = Some(reason.into());
+        let thread = self.threads.get_mut(&tid)?;
+        Some(sample(thread.pid, tid, thread.weigh(false)?, None))
     }
 
     /// Takes the tracer's next reply, if it comes within `timeout`, and makes a sample of where the thread is known to be.

@@ -26,6 +26,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use super::messages::{Reply, Request};
 use super::tracer::serve;
 use crate::model::Nanos;
+use crate::sys::ptrace;
 
 /// The helper's `argv[0]`, by which it knows what it is. `pkill -f stalltop` must not match it.
 const HELPER_NAME: &str = "ptrace-sampler";
@@ -63,7 +64,7 @@ impl Pool {
     }
 
     /// Gives the request to a tracer that has nothing to do, or to a new one.
-    pub fn ask(&mut self, request: Request) -> io::Result<Tracer> {
+    pub fn ask(&mut self, request: &Request) -> io::Result<Tracer> {
         while let Some(tracer) = self.idle.pop() {
             if request.send(&tracer.0).is_ok() {
                 return Ok(tracer);
@@ -142,5 +143,7 @@ pub fn serve_as_helper() -> bool {
             let _ = thread::Builder::new().spawn_scoped(scope, move || serve(&connection));
         }
     });
+    // A guard may still be completing a call.
+    ptrace::await_release();
     true
 }

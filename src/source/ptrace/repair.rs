@@ -7,7 +7,9 @@
 use std::io;
 
 use super::signals::Signals;
+use super::timeout::TimedWait;
 use super::transfer::{Call, Transfer, moves_data};
+use crate::model::Nanos;
 use crate::sys::ptrace::{Registers, Stop, Tracee};
 
 const EINTR: i64 = -libc::EINTR as i64;
@@ -33,6 +35,11 @@ const MAX_STALE_INTERRUPTIONS: usize = 1;
 /// How far below the stack pointer the kernel may have put a signal frame.
 const SIGNAL_FRAME_PAGES: u64 = 4;
 
+/// Is told just before a stopped thread runs on.
+pub trait Lookout {
+    fn before_resuming(&self, tracee: &Tracee);
+}
+
 /// A stopped thread.
 pub struct Paused {
     pub tracee: Tracee,
@@ -43,14 +50,44 @@ pub struct Paused {
     pub is_restarted: bool,
     /// A call that [`Self::finish`] has to complete.
     transfer: Option<Transfer>,
+    timed_wait: Option<TimedWait>,
+    /// This is dropped after the tracee is let go.
+    lookout: Option<Box<dyn Lookout>>,
+}
+
+impl Drop for Paused {
+    fn drop(&mut self) {
+        self.before_resuming();
+    }
+}
+
+/// Only aarch64 needs them, in [`Paused::has_left_handler`].
+fn signals_before_stop(tid: i32) -> Option<Signals> {
+    if cfg!(target_arch = "aarch64") { Signals::of(tid).ok() } else { None }
 }
 
 impl Paused {
-    pub fn begin(pid: i32, tid: i32) -> io::Result<Self> {
+    pub fn begin(pid: i32, tid: i32, lookout: impl Lookout + 'static) -> io::Result<Self> {
         let mut tracee = Tracee::seize(pid, tid)?;
-        let before = if cfg!(target_arch = "aarch64") { Signals::of(tid).ok() } else { None };
+        let before = signals_before_stop(tid);
         tracee.interrupt();
         tracee.wait()?;
+        Self::examine(tracee, before, None, Some(Box::new(lookout)))
+    }
+
+    /// Takes over a thread that a signal has stopped. If it was in a wait, that had begun by `waiting_since`.
+    pub fn adopt(tracee: Tracee, waiting_since: Nanos) -> io::Result<Self> {
+        tracee.bind()?;
+        let before = signals_before_stop(tracee.tid());
+        Self::examine(tracee, before, Some(waiting_since), None)
+    }
+
+    fn examine(
+        tracee: Tracee,
+        before: Option<Signals>,
+        waiting_since: Option<Nanos>,
+        lookout: Option<Box<dyn Lookout>>,
+    ) -> io::Result<Self> {
         let registers = tracee.registers()?;
         let is_restarted = tracee.is_restarting_call(&registers);
         let is_leaving = !is_restarted && tracee.is_leaving_call(&registers);
@@ -60,12 +97,14 @@ impl Paused {
             in_system_call: is_leaving || is_restarted,
             is_restarted,
             transfer: None,
+            timed_wait: None,
+            lookout,
         };
         let may_be_cut = registers.result() == EINTR || registers.result() > 0;
         if is_leaving && may_be_cut && paused.is_our_stop()? && !paused.has_left_handler(before)? {
-            paused.examine_call()?;
+            paused.examine_call(waiting_since)?;
         }
-        if paused.transfer.is_none() {
+        if !paused.has_work_left() {
             paused.tracee.spare()?;
         }
         Ok(paused)
@@ -73,7 +112,18 @@ impl Paused {
 
     /// Whether [`Self::finish`] keeps the thread traced, for as long as its call takes.
     pub fn has_work_left(&self) -> bool {
-        self.transfer.is_some()
+        self.transfer.is_some() || self.timed_wait.is_some()
+    }
+
+    fn before_resuming(&self) {
+        if let Some(lookout) = &self.lookout {
+            lookout.before_resuming(&self.tracee);
+        }
+    }
+
+    fn step(&mut self) -> io::Result<Stop> {
+        self.before_resuming();
+        self.tracee.step()
     }
 
     /// Whether the thread would run on undisturbed from here if it were not traced.
@@ -106,10 +156,16 @@ impl Paused {
         Ok(false)
     }
 
-    fn examine_call(&mut self) -> io::Result<()> {
+    fn examine_call(&mut self, waiting_since: Option<Nanos>) -> io::Result<()> {
         let arguments = self.tracee.past_arguments(&self.registers)?;
         let mut call =
             Call { number: self.registers.call_number(), arguments, result: self.registers.result() };
+        if let Some(since) = waiting_since.filter(|_| call.result == EINTR) {
+            self.timed_wait = TimedWait::of(&self.tracee, call, since, self.registers.sp());
+            if self.timed_wait.is_some() {
+                return Ok(());
+            }
+        }
         // `close` has released its descriptor even when it fails.
         if call.result == EINTR && call.number != libc::SYS_close || call.is_short_peek(&self.tracee) {
             self.is_restarted = true;
@@ -142,7 +198,7 @@ impl Paused {
     /// Takes the thread to the entry of its call again. That fails if a real signal or stop comes first.
     fn enter(&mut self, arguments: [u64; 6]) -> io::Result<bool> {
         self.tracee.set_registers(self.registers.rewound(arguments))?;
-        while self.tracee.step()? != Stop::Call {
+        while self.step()? != Stop::Call {
             if !self.is_our_stop()? {
                 return Ok(false);
             }
@@ -152,7 +208,7 @@ impl Paused {
 
     /// Waits for the result of the call that the thread has entered.
     fn leave(&mut self) -> io::Result<i64> {
-        match self.tracee.step()? {
+        match self.step()? {
             Stop::Call => Ok(self.tracee.registers()?.result()),
             // Nothing else comes before the end of a call, unless the thread is killed.
             _ => Err(io::Error::from_raw_os_error(libc::ESRCH)),
@@ -161,6 +217,10 @@ impl Paused {
 
     /// Completes the call that the stop cut short, if there is one, and lets the thread go.
     pub fn finish(mut self) -> io::Result<()> {
+        if let Some(wait) = self.timed_wait.take() {
+            let result = self.wait_out(&wait).unwrap_or(EINTR);
+            return self.tracee.set_registers(self.registers.with_result(result));
+        }
         let Some(mut transfer) = self.transfer.take() else { return Ok(()) };
         let error = self.complete(&mut transfer);
         self.tracee.set_registers(self.registers.with_result(transfer.call.result))?;
@@ -173,6 +233,17 @@ impl Paused {
             }
             _ => Ok(()),
         }
+    }
+
+    /// Waits for the time that is left, as often as ignored signals interrupt that. Returns the result.
+    fn wait_out(&mut self, wait: &TimedWait) -> io::Result<i64> {
+        while self.enter(wait.rest(&self.tracee)?)? {
+            let result = self.leave()?;
+            if result != EINTR && !RESTARTS.contains(&result) {
+                return Ok(result);
+            }
+        }
+        Ok(EINTR)
     }
 
     /// Makes calls until the transfer is complete, or ends as it would have alone. Returns the error that ended it.
@@ -205,7 +276,7 @@ impl Paused {
 
     /// Takes back a signal that the call which has just ended has raised.
     fn discard(&mut self, signal: i32) -> io::Result<()> {
-        if Signals::of(self.tracee.tid())?.is_due(signal) && self.tracee.step()? == Stop::Signal(signal) {
+        if Signals::of(self.tracee.tid())?.is_due(signal) && self.step()? == Stop::Signal(signal) {
             self.tracee.discard_signal();
         }
         Ok(())
@@ -214,7 +285,7 @@ impl Paused {
     /// Gives `error` to the thread's next call on `socket`, which would otherwise see an orderly end of the connection.
     fn hand_on(&mut self, socket: i32, error: i64) -> io::Result<()> {
         for _ in 0..MAX_CALLS_TO_FOLLOW {
-            if self.tracee.step()? != Stop::Call {
+            if self.step()? != Stop::Call {
                 break;
             }
             let entry = self.tracee.registers()?;

@@ -47,6 +47,10 @@ impl Signals {
         self.pending & !self.blocked & bit(signal) != 0
     }
 
+    pub fn is_ignored_one_due(&self) -> bool {
+        self.pending & !self.blocked & self.ignored != 0
+    }
+
     pub fn is_any_due(&self) -> bool {
         self.pending & !self.blocked != 0
     }

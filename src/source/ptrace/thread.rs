@@ -3,6 +3,7 @@
 use procfs::process::Stat;
 
 use super::bystanders;
+use super::messages::Bystander;
 use crate::model::{Nanos, Pid, Tid};
 use crate::source::now;
 use crate::source::poller::tick_times;
@@ -16,6 +17,10 @@ const MAX_IDLE_STRIDE: u64 = 20;
 const MAX_RESTARTS: u32 = 2;
 /// A thread that had a child this recently may well start another during a pause.
 const PARENT_MEMORY: Nanos = Nanos::SECOND;
+/// A thread that ran this recently may well leave a harmless wait during a pause.
+const ACTIVE_MEMORY: Nanos = Nanos::millis(100);
+/// The CPU time of a running thread may stand still for this long.
+const MAX_CLOCK_TICK: Nanos = Nanos::millis(10);
 /// It is being killed by a signal. A stop would cut its core dump short.
 const PF_SIGNALED: u32 = 0x400;
 
@@ -39,6 +44,16 @@ pub struct Thread {
     restarts: u32,
     /// When it was last seen with a child whose end it does not handle.
     had_child: Option<Nanos>,
+    rest: Rest,
+}
+
+/// What is known of the time since a thread last ran.
+#[derive(Default)]
+struct Rest {
+    /// Its CPU time and its turns, and when they were first seen.
+    progress: (Nanos, Option<u64>),
+    since: Nanos,
+    is_in_resumed_wait: Option<bool>,
 }
 
 impl Thread {
@@ -57,8 +72,9 @@ impl Thread {
             user_ticks: 0,
             restarts: 0,
             had_child: None,
+            rest: Rest::default(),
         };
-        thread.sampled = thread.progress().map_or(Nanos::ZERO, |(cpu, _)| cpu);
+        thread.sampled = thread.note_progress().map_or(Nanos::ZERO, |(cpu, _)| cpu);
         thread
     }
 
@@ -73,13 +89,21 @@ impl Thread {
         }
     }
 
+    fn note_progress(&mut self) -> Option<(Nanos, Option<u64>)> {
+        let progress = self.progress()?;
+        if progress != self.rest.progress {
+            self.rest = Rest { progress, since: now(), is_in_resumed_wait: None };
+        }
+        Some(progress)
+    }
+
     /// Its state and its turns, if it has run since its last sample.
     pub fn look(&mut self, round: u64) -> Option<(Stat, Option<u64>)> {
         self.idle_rounds += 1;
         if !round.is_multiple_of((self.idle_rounds / 16).clamp(1, MAX_IDLE_STRIDE)) {
             return None;
         }
-        let (cpu, turns) = self.progress().filter(|&(cpu, _)| cpu > self.sampled)?;
+        let (cpu, turns) = self.note_progress().filter(|&(cpu, _)| cpu > self.sampled)?;
         if std::mem::replace(&mut self.seen, cpu) != cpu {
             self.idle_rounds = 0;
         }
@@ -109,12 +133,27 @@ impl Thread {
         (!has_only_woken && !is_ending && self.restarts < MAX_RESTARTS).then_some(stat)
     }
 
-    /// Whether it has a child whose end it does not handle, or has just had one.
-    pub fn is_parent(&mut self, stat: &Stat) -> bool {
+    /// Whether signals for the whole process are addressed to it: it is the first thread, or a parent.
+    pub fn is_addressee(&mut self, stat: &Stat) -> bool {
+        if self.tid == self.pid.main_thread() {
+            return true;
+        }
         if bystanders::has_unheeded_child(self.pid, self.tid, stat) {
             self.had_child = Some(now());
         }
         self.had_child.is_some_and(|seen| now() - seen < PARENT_MEMORY)
+    }
+
+    /// `None` if it needs no guard while another thread is paused.
+    pub fn exposure(&mut self) -> Option<Bystander> {
+        let (_, turns) = self.note_progress()?;
+        let idle = now() - self.rest.since;
+        let Some(turns) = turns.filter(|_| idle > MAX_CLOCK_TICK) else {
+            return Some(Bystander { tid: self.tid, turns: 0, idle_since: now() });
+        };
+        let classify = || bystanders::is_in_resumed_wait(self.pid, self.tid);
+        let is_safe = idle > ACTIVE_MEMORY && *self.rest.is_in_resumed_wait.get_or_insert_with(classify);
+        (!is_safe).then_some(Bystander { tid: self.tid, turns, idle_since: self.rest.since })
     }
 
     pub fn was_paused(&mut self, is_restarted: bool) {

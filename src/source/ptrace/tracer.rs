@@ -4,6 +4,7 @@ use std::io;
 use std::os::unix::net::UnixStream;
 use std::thread;
 
+use super::guards::{self, Guards};
 use super::messages::{Reply, Request, Snapshot};
 use super::repair::Paused;
 use crate::model::Nanos;
@@ -20,16 +21,17 @@ pub fn serve(socket: &UnixStream) -> io::Result<()> {
     let mut spent = clock::thread_cpu();
     let mut reply = |snapshot, is_held| {
         let before = std::mem::replace(&mut spent, clock::thread_cpu());
-        Reply { snapshot, is_held, cost: Nanos::from(spent - before) }
+        Reply { snapshot, is_held, cost: Nanos::from(spent - before) + guards::take_cost() }
     };
     // Only the end of this thread hands a process that died in a stop back to its parent.
     while !ptrace::has_tracee() {
         let request = Request::receive(socket)?;
-        let Ok(paused) = Paused::begin(request.pid.0, request.tid.0) else {
+        let guards = Guards::post(request.pid, &request.bystanders);
+        let Ok(paused) = guards.and_then(|guards| Paused::begin(request.pid.0, request.tid.0, guards)) else {
             reply(None, false).send(socket)?;
             continue;
         };
-        let snapshot = Some(snapshot(&paused, request));
+        let snapshot = Some(snapshot(&paused, &request));
         if paused.has_work_left() {
             let first = reply(snapshot, true);
             thread::scope(|scope| {
@@ -47,7 +49,7 @@ pub fn serve(socket: &UnixStream) -> io::Result<()> {
     Ok(())
 }
 
-fn snapshot(paused: &Paused, request: Request) -> Snapshot {
+fn snapshot(paused: &Paused, request: &Request) -> Snapshot {
     let Paused { tracee, registers, in_system_call, is_restarted, .. } = paused;
     // The C library puts its record of a thread at the top of that thread's stack.
     let top = match request.tid == request.pid.main_thread() {

@@ -17,11 +17,11 @@ const MMSGHDR_BYTES: u64 = 64;
 const FLAGS_OFFSET: u64 = 48;
 const LENGTH_OFFSET: u64 = 56;
 const IO_EVENT_BYTES: u64 = 32;
-const SYS_IO_PGETEVENTS: c_long = if cfg!(target_arch = "x86_64") { 333 } else { 292 };
+pub const SYS_IO_PGETEVENTS: c_long = if cfg!(target_arch = "x86_64") { 333 } else { 292 };
 const SYS_SENDFILE: c_long = if cfg!(target_arch = "x86_64") { 40 } else { 71 };
 const IORING_ENTER_GETEVENTS: u64 = 1;
 /// Records for the kernel go this far below the stack pointer, beyond the 128 bytes that a function may use there.
-const SCRATCH_DEPTH: u64 = 128 + MMSGHDR_BYTES + IOVEC_BYTES;
+pub const SCRATCH_DEPTH: u64 = 128 + MMSGHDR_BYTES + IOVEC_BYTES;
 
 /// A system call that has ended.
 #[derive(Clone, Copy, Debug)]
@@ -84,7 +84,7 @@ pub struct Transfer {
     is_over: bool,
 }
 
-fn words<const COUNT: usize>(tracee: &Tracee, address: u64) -> Option<[u64; COUNT]> {
+pub fn words<const COUNT: usize>(tracee: &Tracee, address: u64) -> Option<[u64; COUNT]> {
     let mut bytes = [[0; 8]; COUNT];
     let length = tracee.read(address, bytes.as_flattened_mut()).ok()?;
     (length == COUNT * 8).then(|| bytes.map(u64::from_ne_bytes))

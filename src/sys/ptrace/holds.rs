@@ -35,6 +35,11 @@ impl Drop for Hold {
     }
 }
 
+/// Waits, for any time, until no thread is traced.
+pub fn await_release() {
+    drop(CHANGED.wait_while(lock(), |holds| holds.count > 0));
+}
+
 /// Waits until no thread is traced. None is traced again until the result is dropped.
 pub fn release_all() -> MutexGuard<'static, Holds> {
     let mut holds = lock();

@@ -4,11 +4,13 @@ mod holds;
 mod registers;
 
 use std::io;
+use std::mem::MaybeUninit;
 use std::ptr::null_mut;
 
 use libc::{c_int, c_void};
 
 use self::holds::Hold;
+pub use self::holds::await_release;
 pub(super) use self::holds::release_all;
 pub use self::registers::Registers;
 use super::check;
@@ -68,6 +70,7 @@ pub struct Tracee {
     pid: i32,
     tid: i32,
     stop: Stop,
+    is_abandoned: bool,
     _hold: Hold,
 }
 
@@ -75,9 +78,51 @@ impl Tracee {
     /// Starts to trace a thread, which runs on. Until [`Self::spare`], the kernel kills its process
     /// if the calling thread dies. The calling thread must have no children of its own.
     pub fn seize(pid: i32, tid: i32) -> io::Result<Self> {
+        Self::seize_with(pid, tid, OPTIONS | libc::PTRACE_O_EXITKILL)
+    }
+
+    /// The same, for a thread that is spared until [`Self::bind`].
+    pub fn seize_spared(pid: i32, tid: i32) -> io::Result<Self> {
+        Self::seize_with(pid, tid, OPTIONS)
+    }
+
+    fn seize_with(pid: i32, tid: i32, options: c_int) -> io::Result<Self> {
         let _hold = Hold::begin();
-        request(libc::PTRACE_SEIZE as _, tid, OPTIONS | libc::PTRACE_O_EXITKILL)?;
-        Ok(Self { pid, tid, stop: Stop::Pause, _hold })
+        request(libc::PTRACE_SEIZE as _, tid, options)?;
+        Ok(Self { pid, tid, stop: Stop::Pause, is_abandoned: false, _hold })
+    }
+
+    /// From now on the kernel kills the stopped thread's process if its tracer dies.
+    pub fn bind(&self) -> io::Result<()> {
+        request(libc::PTRACE_SETOPTIONS as _, self.tid, OPTIONS | libc::PTRACE_O_EXITKILL)
+    }
+
+    /// Leaves a spared thread to be let go by the end of the calling thread. Unlike detaching, that needs no stop.
+    pub fn abandon(mut self) {
+        self.is_abandoned = true;
+    }
+
+    /// Whether [`Self::wait`] would return at once.
+    pub fn has_stopped(&self) -> bool {
+        !matches!(wait(libc::P_ALL, 0, OWN_TRACEES | libc::WNOHANG | libc::WNOWAIT), Ok(None))
+    }
+
+    /// Whether a signal is queued for the stopped thread's process as a whole.
+    pub fn has_shared_signal(&self) -> bool {
+        /// `struct ptrace_peeksiginfo_args`, which musl lacks.
+        #[repr(C)]
+        struct Range {
+            offset: u64,
+            flags: u32,
+            count: i32,
+        }
+        const PTRACE_PEEKSIGINFO_SHARED: u32 = 1;
+        let range = Range { offset: 0, flags: PTRACE_PEEKSIGINFO_SHARED, count: 1 };
+        let mut first = MaybeUninit::<libc::siginfo_t>::uninit();
+        // SAFETY: the kernel reads `range`, and writes at most the one siginfo_t that it asks for.
+        unsafe {
+            libc::ptrace(libc::PTRACE_PEEKSIGINFO as _, self.tid, &raw const range, first.as_mut_ptr()) > 0
+        }
     }
 
     /// From now on the thread outlives its tracer.
@@ -154,7 +199,7 @@ impl Tracee {
 
 impl Drop for Tracee {
     fn drop(&mut self) {
-        loop {
+        while !self.is_abandoned {
             let signal = if let Stop::Signal(signal) = self.stop { signal } else { 0 };
             // A thread that was killed meanwhile cannot be detached until it has stopped again.
             if request(libc::PTRACE_DETACH as _, self.tid, signal).is_ok() || self.wait().is_err() {

@@ -1,0 +1,162 @@
+//! Protects the system calls of a process's other threads while one of them is paused.
+//!
+//! The kernel drops an ignored signal, unless the thread that it is addressed to is traced: the first thread
+//! for `kill`, the parent for SIGCHLD. While that one is paused, the signal wakes another thread instead. So each
+//! of those gets a guard: a thread of ours that traces it without stopping it, and repairs its call if a signal
+//! does stop it. Detaching would take a stop, so a guard lets its thread go by ending.
+
+use std::io;
+use std::path::Path;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use super::messages::Bystander;
+use super::repair::{Lookout, Paused};
+use super::signals::Signals;
+use crate::model::{Nanos, Pid};
+use crate::source::now;
+use crate::source::schedstat::Schedstat;
+use crate::sys::clock;
+use crate::sys::ptrace::Tracee;
+use crate::target::process;
+
+/// A bystander that has stopped is kept so until the pause is over, but no longer than this.
+const POLL_PERIOD: Duration = Duration::from_millis(10);
+/// A guarded thread cannot be sampled, so guards do not stay for all of a long call that is being completed.
+const GUARD_TIMEOUT: Duration = Duration::from_millis(250);
+const EXIT_POLL_PERIOD: Duration = Duration::from_micros(20);
+
+static COST_NANOS: AtomicU64 = AtomicU64::new(0);
+
+/// The CPU time of the guards that have ended since this was last asked.
+pub fn take_cost() -> Nanos {
+    Nanos(COST_NANOS.swap(0, Ordering::Relaxed))
+}
+
+/// A guard drops this when it has done what was asked.
+type Receipt = Sender<()>;
+
+/// The guards of one pause. They end when this is dropped.
+pub struct Guards {
+    /// Each message says that a signal is queued.
+    alerts: Vec<Sender<Receipt>>,
+    /// The ids of guards that are about to end.
+    ending: Receiver<i32>,
+}
+
+impl Guards {
+    /// Returns when all bystanders are traced, except those that already have a tracer.
+    pub fn post(pid: Pid, bystanders: &[Bystander]) -> io::Result<Self> {
+        let (receipt, receipts) = channel();
+        let (ending, guards_ending) = channel();
+        let mut alerts = Vec::new();
+        for &bystander in bystanders {
+            let (alert, guard_alerts) = channel();
+            alerts.push(alert);
+            let guard = Guard { pid, bystander, alerts: guard_alerts, ending: ending.clone() };
+            let receipt = receipt.clone();
+            thread::Builder::new().spawn(move || {
+                // This fails only if the thread has ended, or has another tracer.
+                let _ = guard.run(receipt);
+                COST_NANOS.fetch_add(Nanos::from(clock::thread_cpu()).0, Ordering::Relaxed);
+            })?;
+        }
+        drop(receipt);
+        let _ = receipts.recv();
+        Ok(Self { alerts, ending: guards_ending })
+    }
+}
+
+impl Lookout for Guards {
+    /// The paused thread takes any queued signal as soon as it runs. A bystander that the signal has woken
+    /// would then find none, and return EINTR without a stop. So that one is made to stop first.
+    fn before_resuming(&self, tracee: &Tracee) {
+        if self.alerts.is_empty() || !tracee.has_shared_signal() {
+            return;
+        }
+        let (receipt, receipts) = channel();
+        for alert in &self.alerts {
+            let _ = alert.send(receipt.clone());
+        }
+        drop(receipt);
+        let _ = receipts.recv_timeout(GUARD_TIMEOUT);
+    }
+}
+
+impl Drop for Guards {
+    /// Waits until the bystanders can be traced again. Joining a thread returns too early for that.
+    fn drop(&mut self) {
+        self.alerts.clear();
+        let began = Instant::now();
+        while let Ok(guard) = self.ending.recv_timeout(GUARD_TIMEOUT) {
+            while Path::new(&format!("/proc/self/task/{guard}")).exists() && began.elapsed() < GUARD_TIMEOUT {
+                thread::sleep(EXIT_POLL_PERIOD);
+            }
+        }
+    }
+}
+
+struct Guard {
+    pid: Pid,
+    bystander: Bystander,
+    alerts: Receiver<Receipt>,
+    ending: Sender<i32>,
+}
+
+impl Guard {
+    fn run(self, receipt: Receipt) -> io::Result<()> {
+        let began = Instant::now();
+        let mut tracee = Tracee::seize_spared(self.pid.0, self.bystander.tid.0)?;
+        drop(receipt);
+        while self.watch(&tracee, began) {
+            tracee.wait()?;
+            let paused = Paused::adopt(tracee, self.waiting_since())?;
+            if paused.has_work_left() {
+                // Nobody waits for this guard any longer.
+                drop(self);
+                return paused.finish();
+            }
+            drop(paused);
+            tracee = Tracee::seize_spared(self.pid.0, self.bystander.tid.0)?;
+        }
+        tracee.abandon();
+        let _ = self.ending.send(rustix::thread::gettid().as_raw_pid());
+        Ok(())
+    }
+
+    /// Returns true if the thread has stopped or is about to, and false if the pause is over without that.
+    fn watch(&self, tracee: &Tracee, began: Instant) -> bool {
+        let mut is_stopping = false;
+        while began.elapsed() < GUARD_TIMEOUT {
+            match self.alerts.recv_timeout(POLL_PERIOD) {
+                Ok(_receipt) => is_stopping = is_stopping || self.stop_if_awake(tracee),
+                Err(RecvTimeoutError::Timeout) if tracee.has_stopped() => return true,
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => break,
+            }
+        }
+        // While it is traced, the ignored signals that are addressed to the bystander itself are queued too.
+        let has_ignored_signal =
+            || Signals::of(tracee.tid()).is_ok_and(|signals| signals.is_ignored_one_due());
+        is_stopping || has_ignored_signal() && self.stop_if_awake(tracee) || tracee.has_stopped()
+    }
+
+    fn stop_if_awake(&self, tracee: &Tracee) -> bool {
+        let is_awake = process::thread_stat(self.pid, self.bystander.tid).is_ok_and(|stat| stat.state == 'R');
+        if is_awake {
+            tracee.interrupt();
+        }
+        is_awake
+    }
+
+    /// A time by which the wait that the stop has interrupted had begun.
+    fn waiting_since(&self) -> Nanos {
+        match Schedstat::new(self.pid, self.bystander.tid, false).read() {
+            // Its only turn since then has been the one that took it to the stop.
+            Some([_, _, turns]) if turns == self.bystander.turns + 1 => self.bystander.idle_since,
+            _ => now(),
+        }
+    }
+}
