@@ -12,6 +12,7 @@ mod loads;
 mod memory;
 mod names;
 mod pace;
+mod peeked;
 mod probe_costs;
 mod reconcile;
 mod sites;

@@ -1,5 +1,7 @@
 //! Turns samples into stacks: unwinds them, asks for their names and completes the deep ones.
 
+use std::ops::Range;
+
 use rustc_hash::FxHashMap;
 
 use super::depths::Depths;
@@ -7,6 +9,7 @@ use super::framer::{Framer, Stop};
 use super::generated::Owner;
 use super::memory::{Memory, Process};
 use super::names::Namer;
+use super::peeked::Peeked;
 use super::sites::Sites;
 use super::stitch::{Deep, Stitcher, Ticket};
 use crate::code::{Position, Reach, Stack, Unwinder};
@@ -18,8 +21,7 @@ use crate::target::Runtime;
 
 /// Peeks begin this far inside the sample, since the next one may not be quite as deep.
 const PEEK_OVERLAP: u64 = 16 << 10;
-const FIRST_PEEK_BYTES: u64 = 192 << 10;
-const MAX_PEEK_BYTES: u64 = 8 << 20;
+const FIRST_PEEK_BYTES: u64 = 64 << 10;
 const MAX_DEEP_THREADS: usize = 256;
 
 pub struct Stacks {
@@ -75,14 +77,12 @@ pub fn owner(
     Owner { pid, opener: opener.as_ref(), is_java: runtime == Some(Runtime::Java) }
 }
 
-/// Asks for peeks that cover `from` and reach at least to `end`.
-fn wish(wishes: &Wishes, tid: Tid, from: u64, end: u64, time: Nanos) {
-    let stacks = &mut wishes.lock().stacks;
-    let joined = stacks.get(&tid).map(|(old, _)| old.start.min(from)..old.end.max(end));
-    let range = joined
-        .filter(|range| range.end - range.start <= MAX_PEEK_BYTES)
-        .unwrap_or(from..end.min(from.saturating_add(MAX_PEEK_BYTES)));
-    stacks.insert(tid, (range, time));
+/// Asks for peeks that cover `range` too.
+fn wish(wishes: &Wishes, tid: Tid, range: Range<u64>, time: Nanos) {
+    let mut wishes = wishes.lock();
+    let wish = wishes.stacks.entry(tid).or_default();
+    wish.add(range);
+    wish.asked = time;
 }
 
 impl Stacks {
@@ -188,13 +188,8 @@ impl Stacks {
                 if self.deep.contains_key(&sample.tid) {
                     // The ptrace sampler copies what is wished for itself, so its copy doubles until it is enough.
                     let doubled = stack.address.saturating_add(2 * stack.bytes.len() as u64);
-                    wish(
-                        &self.wishes,
-                        sample.tid,
-                        from & !0xfff,
-                        last.sp().saturating_add(FIRST_PEEK_BYTES).max(doubled) | 0xffff,
-                        time,
-                    );
+                    let end = last.sp().saturating_add(FIRST_PEEK_BYTES).max(doubled) | 0xfff;
+                    wish(&self.wishes, sample.tid, from & !0xfff..end.saturating_add(1), time);
                 }
                 self.deep.entry(sample.tid).or_insert((sample.pid, Stitcher::default())).1.hold(Deep {
                     ticket,
@@ -266,18 +261,17 @@ impl Stacks {
         };
         let owner = owner(*pid, opener, *runtime);
         let mut framer = Framer { namer: &mut self.namer, sites: &mut self.sites, generated, owner, time };
-        let settled = stitcher.peeked(peek, time, |from, stack| {
+        let settled = stitcher.peeked(peek, time, |from, peek| {
+            let stack = Peeked::new(&peek.parts);
             // The frame must still be there: on x86-64, its return address lies just below it.
             let is_return = cfg!(target_arch = "x86_64") && !from.interrupted;
             if is_return && stack.word(from.sp().wrapping_sub(8)).is_some_and(|word| word != from.pc()) {
                 return None;
             }
             let mut outer = Vec::new();
-            match self
-                .unwinder
-                .unwind(space, from.clone(), stack, |region, location| outer.push((region, location)))
-            {
-                Reach::Whole(_) => {
+            let visit = |region, location| outer.push((region, location));
+            match self.unwinder.unwind_sparse(space, from.clone(), |address| stack.word(address), visit) {
+                Reach::Whole(_) if !stack.has_met_gap() => {
                     let frames: Vec<_> = outer
                         .into_iter()
                         .skip(1)
@@ -285,16 +279,12 @@ impl Stacks {
                         .collect();
                     return intern(recorder, None, &frames);
                 }
-                Reach::Short(last) if last.sp() >= stack.address => {
-                    wish(
-                        &self.wishes,
-                        tid,
-                        stack.address,
-                        stack.address.saturating_add(2 * stack.bytes.len() as u64),
-                        time,
-                    );
+                Reach::Cut if !stack.has_met_gap() => {}
+                _ => {
+                    if let Some(range) = stack.lack() {
+                        wish(&self.wishes, tid, range, time);
+                    }
                 }
-                _ => {}
             }
             None
         });

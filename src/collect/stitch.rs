@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use crate::code::{Position, Stack};
+use crate::code::Position;
 use crate::model::{FrameId, Nanos, Peek, SeriesId, StackId, TaskId};
 
 /// The outer stack must have been lasting this many times as long as the peeks are apart.
@@ -53,10 +53,9 @@ impl Seen {
     fn outer(
         &mut self,
         from: &Position,
-        walk: &mut impl FnMut(&Position, Stack) -> Option<StackId>,
+        walk: &mut impl FnMut(&Position, &Peek) -> Option<StackId>,
     ) -> Option<StackId> {
-        let stack = Stack { address: self.peek.address, bytes: &self.peek.bytes };
-        *self.outer.entry((from.sp(), from.pc())).or_insert_with(|| walk(from, stack))
+        *self.outer.entry((from.sp(), from.pc())).or_insert_with(|| walk(from, &self.peek))
     }
 }
 
@@ -104,10 +103,9 @@ impl Stitcher {
         &mut self,
         peek: Peek,
         ended: Nanos,
-        mut walk: impl FnMut(&Position, Stack) -> Option<StackId>,
+        mut walk: impl FnMut(&Position, &Peek) -> Option<StackId>,
     ) -> Vec<(Deep, Option<StackId>)> {
-        let is_same =
-            |seen: &Seen| seen.peek.address == peek.address && Arc::ptr_eq(&seen.peek.bytes, &peek.bytes);
+        let is_same = |seen: &Seen| Arc::ptr_eq(&seen.peek.parts, &peek.parts);
         let is_new = self.previous.as_ref().is_none_or(|(_, seen)| !is_same(seen));
         let mut fresh = is_new.then(|| Seen { peek: peek.clone(), outer: FxHashMap::default() });
         let mut settled: Vec<_> = self.waiting.drain(..).map(|sample| (sample, None)).collect();
@@ -175,9 +173,9 @@ mod tests {
                 stitcher.hold(Deep { ticket, time, frames: Vec::new(), last });
                 sampled += 1001;
             }
-            let peek = Peek { began: Nanos(began * 1000), address: 0, bytes: [caller(began)].into() };
+            let peek = Peek { began: Nanos(began * 1000), parts: [(0, vec![caller(began)])].into() };
             for (sample, outer) in
-                stitcher.peeked(peek, Nanos(ended * 1000), |_, stack| Some(StackId(stack.bytes[0].into())))
+                stitcher.peeked(peek, Nanos(ended * 1000), |_, peek| Some(StackId(peek.parts[0].1[0].into())))
             {
                 let truth = StackId(caller(sample.time.0 / 1000).into());
                 outer.inspect(|&outer| shares[usize::from(outer != truth)] += 1.0 / 2000.0);

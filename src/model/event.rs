@@ -229,9 +229,8 @@ pub enum Tracing {
 pub struct Peek {
     /// The reading began then, and had ended by the time of its event.
     pub began: Nanos,
-    pub address: u64,
-    /// The very same allocation as in the thread's previous peek, if nothing changed.
-    pub bytes: Arc<[u8]>,
+    /// Addresses and the bytes there, in order. It is the very same allocation as in the thread's previous peek, if nothing changed.
+    pub parts: Arc<[(u64, Vec<u8>)]>,
 }
 
 /// How much running a sample stands for.

@@ -56,4 +56,4 @@ pub use timing::{Coverage, Span, Tempo, Timing, Tracer, Unseen};
 pub use units::{FileOffset, FrameId, FunctionId, ModuleId, Nanos, Pid, SeriesId, StackId, TaskId, Tid};
 pub use usage::{Stat, Usage};
 pub use wait::{Lock, Reason};
-pub use wishes::{Capture, Root, WishList, Wishes};
+pub use wishes::{Capture, Root, StackWish, WishList, Wishes};

@@ -39,14 +39,43 @@ impl Capture {
     pub const MAX_STACK_BYTES: usize = 63 << 10;
 }
 
+/// The parts of a thread's stack that unwinding needs. The inside of a large frame is not among them.
+#[derive(Clone, Default)]
+pub struct StackWish {
+    /// In order, and with gaps between them.
+    pub ranges: Vec<Range<u64>>,
+    /// When they were last needed.
+    pub asked: Nanos,
+}
+
+impl StackWish {
+    const MAX_SPAN_BYTES: u64 = 8 << 20;
+
+    pub fn end(&self) -> u64 {
+        self.ranges.last().map_or(0, |range| range.end)
+    }
+
+    /// Ranges that are too far from the new one are on another stack, and are dropped.
+    pub fn add(&mut self, mut new: Range<u64>) {
+        new.end = new.end.min(new.start.saturating_add(Self::MAX_SPAN_BYTES));
+        self.ranges.retain(|old| old.end.max(new.end) - old.start.min(new.start) <= Self::MAX_SPAN_BYTES);
+        let first = self.ranges.partition_point(|old| old.end < new.start);
+        let end = self.ranges.partition_point(|old| old.start <= new.end);
+        for old in self.ranges.drain(first..end) {
+            new = old.start.min(new.start)..old.end.max(new.end);
+        }
+        self.ranges.insert(first, new);
+    }
+}
+
 #[derive(Default)]
 pub struct WishList {
     /// The most that any sample has needed, and how many samples that is based on.
     pub capture: Capture,
     pub samples: u64,
     pub roots: FxHashMap<Tid, Root>,
-    /// For threads that are deeper than a sample can hold: the rest of the stack, and when it was last needed.
-    pub stacks: FxHashMap<Tid, (Range<u64>, Nanos)>,
+    /// For threads that are deeper than a sample can hold: the rest of the stack.
+    pub stacks: FxHashMap<Tid, StackWish>,
     /// Threads that were blocked with more stack than was copied.
     pub deep_waits: FxHashSet<Tid>,
     /// JVMs that ran code which their map does not name.
@@ -66,6 +95,17 @@ impl Wishes {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn wished_ranges_are_joined_where_they_touch_and_dropped_on_another_stack() {
+        let mut wish = StackWish::default();
+        for range in [50..60, 10..20, 30..40, 20..35] {
+            wish.add(range);
+        }
+        assert_eq!(wish.ranges, [10..40, 50..60]);
+        wish.add(1 << 30..1 << 31);
+        assert_eq!((wish.ranges.len(), wish.end()), (1, (1 << 30) + StackWish::MAX_SPAN_BYTES));
+    }
 
     #[test]
     fn a_copy_ends_at_the_root_only_of_the_same_stack() {

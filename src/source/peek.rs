@@ -1,6 +1,7 @@
 //! Reads the outer part of stacks that are too deep for a sample, without stopping their threads.
 
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, SyncSender, TrySendError, sync_channel};
 use std::thread;
@@ -51,29 +52,43 @@ impl Peeker {
     }
 }
 
+/// Fails only if the first range cannot be read. A later one may come from a wrong guess at a frame's size.
+fn read(tid: Tid, ranges: &[Range<u64>]) -> io::Result<Vec<(u64, Vec<u8>)>> {
+    let mut parts = Vec::new();
+    for range in ranges {
+        let mut bytes = vec![0; (range.end - range.start) as usize];
+        match ptrace::read_memory(tid.0, range.start, &mut bytes) {
+            Ok(length) => {
+                bytes.truncate(length);
+                parts.push((range.start, bytes));
+            }
+            Err(error) if parts.is_empty() => return Err(error),
+            Err(_) => {}
+        }
+    }
+    Ok(parts)
+}
+
 fn run(wishes: &Wishes, out: &SyncSender<Event>) {
-    let (mut buffer, mut last) = (Vec::new(), FxHashMap::<Tid, Peek>::default());
+    let mut last = FxHashMap::<Tid, Peek>::default();
     loop {
         let cpu = clock::thread_cpu();
         let wanted = {
             let stacks = &mut wishes.lock().stacks;
-            stacks.retain(|_, (_, asked)| now() - *asked < LINGER);
+            stacks.retain(|_, wish| now() - wish.asked < LINGER);
             stacks.clone()
         };
         if wanted.is_empty() {
             return;
         }
         last.retain(|tid, _| wanted.contains_key(tid));
-        for (tid, (range, _)) in wanted {
-            buffer.resize((range.end - range.start) as usize, 0);
+        for (tid, wish) in wanted {
             let began = now();
-            let kind = match ptrace::read_memory(tid.0, range.start, &mut buffer) {
-                Ok(length) => {
-                    let same = last
-                        .get(&tid)
-                        .filter(|peek| peek.address == range.start && *peek.bytes == buffer[..length]);
-                    let bytes = same.map_or_else(|| Arc::from(&buffer[..length]), |same| same.bytes.clone());
-                    let peek = Peek { began, address: range.start, bytes };
+            let kind = match read(tid, &wish.ranges) {
+                Ok(parts) => {
+                    let same = last.get(&tid).filter(|peek| *peek.parts == parts);
+                    let parts = same.map_or_else(|| Arc::from(parts), |same| same.parts.clone());
+                    let peek = Peek { began, parts };
                     last.insert(tid, peek.clone());
                     EventKind::Peek { tid, peek }
                 }
@@ -81,7 +96,7 @@ fn run(wishes: &Wishes, out: &SyncSender<Event>) {
                     wishes.lock().stacks.remove(&tid);
                     EventKind::Notice(REFUSED.into())
                 }
-                // The thread has ended, or the range starts outside its stack. Its next samples will ask anew.
+                // The thread has ended, or the ranges start outside its stack. Its next samples will ask anew.
                 Err(_) => {
                     wishes.lock().stacks.remove(&tid);
                     continue;

@@ -70,8 +70,11 @@ fn a_large_frame_above_a_changing_recursion_is_whole_under_ptrace_and_stitched_u
     }
     let Some(lab) = Lab::with_perf(Level::User) else { return };
     lab.build("wide", &[]);
-    let profile = lab.record("-- ./wide 400000");
-    assert!(profile.seconds(&["start_thread;[stitched];wide_frame;recurse", "leaf"]) > 0.0, "{profile}");
+    for bytes in [400_000, 3_000_000] {
+        let profile = lab.record(&format!("-- ./wide {bytes}"));
+        let whole = profile.seconds(&["start_thread;[stitched];wide_frame;recurse", "leaf"]);
+        assert!(whole > 0.0 && whole == profile.seconds(&["[stitched]", "leaf"]), "{bytes}: {profile}");
+    }
 }
 
 #[test]

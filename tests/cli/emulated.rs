@@ -41,6 +41,7 @@ impl Guest {
             cp -L '{parts}/busybox' '{parts}/stalltop' root/bin
             aarch64-linux-gnu-gcc -O2 -g -static -fomit-frame-pointer -pthread -DSTEPS=1000000 $SOURCES/tree.c -o root/bin/tree
             aarch64-linux-gnu-gcc -O2 -static -pthread $SOURCES/transfers.c -o root/bin/transfers
+            aarch64-linux-gnu-gcc -O2 -static -pthread $SOURCES/bystander.c -o root/bin/bystander
             cd root; find . | cpio --quiet -o -H newc -R 0:0 >../initrd"
         ));
         let options = format!(
@@ -139,6 +140,15 @@ fn no_system_call_returns_short_or_fails_under_ptrace() {
         profile.report["access"]["sampler"] == "ptrace" && profile.seconds(&["main", "[kernel]"]) > 0.0,
         "{profile}"
     );
+}
+
+#[test]
+fn an_ignored_signal_during_a_pause_interrupts_no_other_thread() {
+    let script = "show status su user -c 'stalltop record -o a.stall -- bystander child; echo status $?'; profile a.stall";
+    let Some(guest) = Guest::run(0, script) else { return };
+    assert!(guest.shown("status").contains("status 0"), "{}", guest.console);
+    let profile = guest.profile();
+    assert!(profile.seconds(&["main;work"]) > profile.seconds(&["[cut]"]), "{profile}");
 }
 
 #[test]

@@ -76,7 +76,12 @@ impl Unwinder {
         frames: &mut Vec<(&'a Region, Location)>,
     ) -> (Reach, Option<usize>) {
         let mut at = Position { registers, interrupted: true };
-        let reach = self.walk(space, &mut at, stack, |region, location| frames.push((region, location)));
+        let reach = self.walk(
+            space,
+            &mut at,
+            |address| stack.word(address),
+            |region, location| frames.push((region, location)),
+        );
         let lacks_fp = at.registers.get(Registers::FP).is_none_or(|fp| fp == 0);
         let is_stuck = cfg!(target_arch = "x86_64") && reach == Reach::Cut && lacks_fp;
         let Some(fp) = is_stuck.then(|| self.frame_pointer(space, &at, stack)).flatten() else {
@@ -85,7 +90,12 @@ impl Unwinder {
         at.registers.set(Registers::FP, Some(fp));
         let exact = frames.len();
         frames.pop();
-        match self.walk(space, &mut at, stack, |region, location| frames.push((region, location))) {
+        match self.walk(
+            space,
+            &mut at,
+            |address| stack.word(address),
+            |region, location| frames.push((region, location)),
+        ) {
             whole @ Reach::Whole(_) => (whole, Some(exact)),
             // Reaching a root is the last of the checks.
             other => {

@@ -94,7 +94,18 @@ impl Unwinder {
         stack: Stack,
         visit: impl FnMut(&'a Region, Location),
     ) -> Reach {
-        self.walk(space, &mut at, stack, visit)
+        self.walk(space, &mut at, |address| stack.word(address), visit)
+    }
+
+    /// The same for a stack that is not in one piece. `word` reads it.
+    pub fn unwind_sparse<'a>(
+        &mut self,
+        space: &'a AddressSpace,
+        mut at: Position,
+        word: impl Fn(u64) -> Option<u64>,
+        visit: impl FnMut(&'a Region, Location),
+    ) -> Reach {
+        self.walk(space, &mut at, word, visit)
     }
 
     /// Leaves `at` where it stopped.
@@ -102,11 +113,11 @@ impl Unwinder {
         &mut self,
         space: &'a AddressSpace,
         at: &mut Position,
-        stack: Stack,
+        word: impl Read,
         mut visit: impl FnMut(&'a Region, Location),
     ) -> Reach {
         let missed = Cell::new(None);
-        let read = |address: u64| stack.word(address).ok_or_else(|| missed.set(Some(address))).ok();
+        let read = |address: u64| word(address).ok_or_else(|| missed.set(Some(address))).ok();
         for _ in 0..MAX_FRAMES {
             let Some((region, location)) = space.locate(at.pc(), at.interrupted) else { break };
             visit(region, location);

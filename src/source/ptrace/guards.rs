@@ -12,6 +12,7 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use super::claims::Claim;
 use super::messages::Bystander;
 use super::repair::{Lookout, Paused};
 use super::signals::Signals;
@@ -98,6 +99,13 @@ impl Drop for Guards {
     }
 }
 
+struct Watch {
+    /// The bystander has stopped, or is about to.
+    is_stopping: bool,
+    /// The pause needs its guard no longer.
+    is_over: bool,
+}
+
 struct Guard {
     pid: Pid,
     bystander: Bystander,
@@ -108,9 +116,12 @@ struct Guard {
 impl Guard {
     fn run(self, receipt: Receipt) -> io::Result<()> {
         let began = Instant::now();
-        let mut tracee = Tracee::seize_spared(self.pid.0, self.bystander.tid.0)?;
-        drop(receipt);
-        while self.watch(&tracee, began) {
+        let mut tracee = self.seize(Some(receipt), began)?;
+        loop {
+            let Watch { is_stopping, is_over } = self.watch(&tracee, began);
+            if !is_stopping {
+                break;
+            }
             tracee.wait()?;
             let paused = Paused::adopt(tracee, self.waiting_since())?;
             if paused.has_work_left() {
@@ -119,20 +130,42 @@ impl Guard {
                 return paused.finish();
             }
             drop(paused);
-            tracee = Tracee::seize_spared(self.pid.0, self.bystander.tid.0)?;
+            if is_over {
+                return Ok(());
+            }
+            tracee = self.seize(None, began)?;
         }
         tracee.abandon();
         let _ = self.ending.send(rustix::thread::gettid().as_raw_pid());
         Ok(())
     }
 
-    /// Returns true if the thread has stopped or is about to, and false if the pause is over without that.
-    fn watch(&self, tracee: &Tracee, began: Instant) -> bool {
+    /// While the thread has another tracer, this keeps trying until the pause is over. The pause does not wait for that.
+    fn seize(&self, mut receipt: Option<Receipt>, began: Instant) -> io::Result<Tracee> {
+        let _claim = Claim::on(self.bystander.tid.0);
+        loop {
+            let error = match Tracee::seize_spared(self.pid.0, self.bystander.tid.0) {
+                Err(error) if error.kind() == io::ErrorKind::PermissionDenied => error,
+                result => return result,
+            };
+            drop(receipt.take());
+            let is_over =
+                matches!(self.alerts.recv_timeout(POLL_PERIOD), Err(RecvTimeoutError::Disconnected));
+            if is_over || began.elapsed() > GUARD_TIMEOUT {
+                return Err(error);
+            }
+        }
+    }
+
+    /// Waits until the thread has stopped or the pause is over.
+    fn watch(&self, tracee: &Tracee, began: Instant) -> Watch {
         let mut is_stopping = false;
         while began.elapsed() < GUARD_TIMEOUT {
             match self.alerts.recv_timeout(POLL_PERIOD) {
                 Ok(_receipt) => is_stopping = is_stopping || self.stop_if_awake(tracee),
-                Err(RecvTimeoutError::Timeout) if tracee.has_stopped() => return true,
+                Err(RecvTimeoutError::Timeout) if tracee.has_stopped() => {
+                    return Watch { is_stopping: true, is_over: false };
+                }
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => break,
             }
@@ -140,7 +173,9 @@ impl Guard {
         // While it is traced, the ignored signals that are addressed to the bystander itself are queued too.
         let has_ignored_signal =
             || Signals::of(tracee.tid()).is_ok_and(|signals| signals.is_ignored_one_due());
-        is_stopping || has_ignored_signal() && self.stop_if_awake(tracee) || tracee.has_stopped()
+        is_stopping =
+            is_stopping || has_ignored_signal() && self.stop_if_awake(tracee) || tracee.has_stopped();
+        Watch { is_stopping, is_over: true }
     }
 
     fn stop_if_awake(&self, tracee: &Tracee) -> bool {

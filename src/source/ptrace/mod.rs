@@ -5,6 +5,7 @@
 //! `tracer`s, which also `repair` any system call that a pause has interrupted.
 
 mod bystanders;
+mod claims;
 mod descriptor;
 mod guards;
 mod leak_check;
@@ -32,7 +33,7 @@ use self::thread::Thread;
 use super::maps::Maps;
 use super::schedstat::Schedstat;
 use super::{now, sysctl};
-use crate::model::{Event, EventKind, Nanos, Pid, Sample, Text, Tid, Weight, Wishes};
+use crate::model::{Event, EventKind, Nanos, Pid, Sample, StackWish, Text, Tid, Weight, Wishes};
 use crate::sys::{self, clock, ptrace, users};
 use crate::target::process;
 
@@ -210,7 +211,7 @@ impl Rounds {
         if bystanders.len() > MAX_BYSTANDERS {
             return self.leave_alone(tid, TOO_MANY_BYSTANDERS);
         }
-        let wanted_end = self.wishes.lock().stacks.get(&tid).map_or(0, |(range, _)| range.end);
+        let wanted_end = self.wishes.lock().stacks.get(&tid).map_or(0, StackWish::end);
         match self.pool.ask(&Request { pid, tid, main_stack: stat.startstack, wanted_end, bystanders }) {
             Ok(tracer) => self.collect(tid, Pause { tracer, snapshot: None }, REPLY_TIMEOUT),
             Err(error) => {

@@ -6,6 +6,7 @@
 
 use std::io;
 
+use super::claims;
 use super::signals::Signals;
 use super::timeout::TimedWait;
 use super::transfer::{Call, Transfer, moves_data};
@@ -57,6 +58,7 @@ pub struct Paused {
 
 impl Drop for Paused {
     fn drop(&mut self) {
+        claims::await_none_on(self.tracee.tid());
         self.before_resuming();
     }
 }
@@ -104,7 +106,7 @@ impl Paused {
         if is_leaving && may_be_cut && paused.is_our_stop()? && !paused.has_left_handler(before)? {
             paused.examine_call(waiting_since)?;
         }
-        if !paused.has_work_left() {
+        if paused.transfer.is_none() {
             paused.tracee.spare()?;
         }
         Ok(paused)
