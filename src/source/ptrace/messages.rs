@@ -75,11 +75,14 @@ pub struct Reply {
     pub is_held: bool,
     /// The tracer's CPU time since its last reply.
     pub cost: Nanos,
+    /// That of the guards which have ended since any tracer's last reply.
+    pub guard_cost: Nanos,
 }
 
 impl Reply {
     pub fn send(&self, mut out: impl Write) -> io::Result<()> {
-        let head = [u64::from(self.snapshot.is_some()), u64::from(self.is_held), self.cost.0];
+        let head =
+            [u64::from(self.snapshot.is_some()), u64::from(self.is_held), self.cost.0, self.guard_cost.0];
         let Some(snapshot) = &self.snapshot else { return write_words(out, head) };
         let about = [
             u64::from(snapshot.in_system_call),
@@ -91,8 +94,9 @@ impl Reply {
     }
 
     pub fn receive(mut input: impl Read) -> io::Result<Self> {
-        let [has_snapshot, is_held, cost] = read_words(&mut input)?;
-        let mut reply = Self { snapshot: None, is_held: is_held != 0, cost: Nanos(cost) };
+        let [has_snapshot, is_held, cost, guard_cost] = read_words(&mut input)?;
+        let mut reply =
+            Self { snapshot: None, is_held: is_held != 0, cost: Nanos(cost), guard_cost: Nanos(guard_cost) };
         if has_snapshot != 0 {
             let [in_system_call, is_restarted, length] = read_words(&mut input)?;
             let registers = read_words::<REGISTERS>(&mut input)?.into();

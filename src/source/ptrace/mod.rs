@@ -95,6 +95,7 @@ impl PtraceSampler {
             pauses: FxHashMap::default(),
             pool: Pool::start(roots.iter().any(|&root| process::is_our_descendant(root)))?,
             notice: None,
+            guards_rest_until: Nanos::ZERO,
             maps: Maps::default(),
             leak_checks: LeakChecks::default(),
             wishes,
@@ -134,6 +135,8 @@ struct Rounds {
     pool: Pool,
     /// Why a thread has gone without a stack in this round.
     notice: Option<Text>,
+    /// Guards cost far more than a pause. The threads that need them rest until then, so that the others keep their rate.
+    guards_rest_until: Nanos,
     maps: Maps,
     leak_checks: LeakChecks,
     wishes: Wishes,
@@ -147,7 +150,11 @@ impl Rounds {
             if let Some(threads) = threads {
                 self.follow(&threads);
             }
-            for tid in self.threads.keys().copied().collect::<Vec<_>>() {
+            let mut tids: Vec<_> = self.threads.keys().copied().collect();
+            // Only the first thread to need guards may get them, so they take turns to be first.
+            let first = round as usize % tids.len().max(1);
+            tids.rotate_left(first);
+            for tid in tids {
                 let Some(sample) = self.sample(tid, round) else { continue };
                 let maps = match &sample.registers {
                     Some(registers) => self.maps.refresh(sample.pid, Some(registers)),
@@ -207,6 +214,9 @@ impl Rounds {
         if self.leak_checks.is_in(pid, &stat) {
             return self.leave_alone(tid, CHECKS_LEAKS);
         }
+        if has_bystanders && now() < self.guards_rest_until {
+            return None;
+        }
         let bystanders = if has_bystanders { self.bystanders(pid, tid) } else { Vec::new() };
         if bystanders.len() > MAX_BYSTANDERS {
             return self.leave_alone(tid, TOO_MANY_BYSTANDERS);
@@ -247,6 +257,10 @@ impl Rounds {
     fn collect(&mut self, tid: Tid, mut pause: Pause, timeout: Duration) -> Option<Sample> {
         let thread = self.threads.get_mut(&tid)?;
         let reply = self.pool.reply(&pause.tracer, timeout).ok()?;
+        if let Some(reply) = &reply {
+            let rest = Nanos::from(Duration::from(reply.guard_cost) * REST);
+            self.guards_rest_until = self.guards_rest_until.max(now()) + rest;
+        }
         let is_over = reply.as_ref().is_some_and(|reply| !reply.is_held);
         if let Some(snapshot) = reply.and_then(|reply| reply.snapshot) {
             thread.was_paused(snapshot.is_restarted);

@@ -88,7 +88,7 @@ impl Pool {
         let reply = Reply::receive(&tracer.0)?;
         self.cost += reply.cost;
         if self.helper.is_some() {
-            HELPER_NANOS.fetch_add(reply.cost.0, Ordering::Relaxed);
+            HELPER_NANOS.fetch_add((reply.cost + reply.guard_cost).0, Ordering::Relaxed);
         }
         Ok(Some(reply))
     }

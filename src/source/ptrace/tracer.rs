@@ -21,7 +21,7 @@ pub fn serve(socket: &UnixStream) -> io::Result<()> {
     let mut spent = clock::thread_cpu();
     let mut reply = |snapshot, is_held| {
         let before = std::mem::replace(&mut spent, clock::thread_cpu());
-        Reply { snapshot, is_held, cost: Nanos::from(spent - before) + guards::take_cost() }
+        Reply { snapshot, is_held, cost: Nanos::from(spent - before), guard_cost: guards::take_cost() }
     };
     // Only the end of this thread hands a process that died in a stop back to its parent.
     while !ptrace::has_tracee() {
