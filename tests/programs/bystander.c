@@ -62,6 +62,8 @@ int main(int count, char **arguments) {
     start("events", wait_for_events);
     start("signals", wait_for_signals);
     start("for ever", wait_for_ever);
+    /* A pause that was planned before the threads began does not know of them. */
+    usleep(100000);
     if (!has_children && fork() == 0) {
         prctl(PR_SET_PDEATHSIG, SIGKILL);
         for (pid_t parent = getppid(); kill(parent, SIGWINCH) == 0;) {

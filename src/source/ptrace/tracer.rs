@@ -3,18 +3,24 @@
 use std::io;
 use std::os::unix::net::UnixStream;
 use std::thread;
+use std::time::Duration;
 
 use super::guards::{self, Guards};
 use super::messages::{Reply, Request, Snapshot};
 use super::repair::Paused;
 use crate::model::Nanos;
+use crate::source::beat;
 use crate::sys::{clock, ptrace};
+use crate::target::process;
 
 /// So much is copied of a stack whose end is not known, such as a coroutine's.
 const STACK_BYTES: u64 = 128 << 10;
 const MAX_STACK_BYTES: u64 = 8 << 20;
 /// Start-up code may keep its frame a little above the stack pointer that it began with.
 const STACK_MARGIN: u64 = 256;
+/// After posting guards, a tracer looks so often, and this far apart, for the thread to be running.
+const MAX_LOOKS: usize = 4;
+const LOOK_PERIOD: Duration = Duration::from_millis(1);
 
 /// Answers requests until the sampler is gone. A call that is being completed then is still seen to its end.
 pub fn serve(socket: &UnixStream) -> io::Result<()> {
@@ -26,8 +32,7 @@ pub fn serve(socket: &UnixStream) -> io::Result<()> {
     // Only the end of this thread hands a process that died in a stop back to its parent.
     while !ptrace::has_tracee() {
         let request = Request::receive(socket)?;
-        let guards = Guards::post(request.pid, &request.bystanders);
-        let Ok(paused) = guards.and_then(|guards| Paused::begin(request.pid.0, request.tid.0, guards)) else {
+        let Some(paused) = pause(&request) else {
             reply(None, false).send(socket)?;
             continue;
         };
@@ -47,6 +52,19 @@ pub fn serve(socket: &UnixStream) -> io::Result<()> {
         }
     }
     Ok(())
+}
+
+fn pause(request: &Request) -> Option<Paused> {
+    let guards = Guards::post(request.pid, &request.bystanders).ok()?;
+    // Where CPUs are scarce, new guards get one just when the thread blocks, which is no fair moment for a sample.
+    let runs_later = |_| {
+        thread::sleep(beat(LOOK_PERIOD));
+        process::thread_stat(request.pid, request.tid).is_ok_and(|stat| stat.state == 'R')
+    };
+    if !request.bystanders.is_empty() && !(0..MAX_LOOKS).any(runs_later) {
+        return None;
+    }
+    Paused::begin(request.pid.0, request.tid.0, guards).ok()
 }
 
 fn snapshot(paused: &Paused, request: &Request) -> Snapshot {
