@@ -58,7 +58,8 @@ fn a_process_that_checks_for_leaks_is_paused_only_if_the_check_is_off() {
         lab.build("tree", &[flags]);
         let profile = lab.record(&format!("{SAMPLER} -- ./tree 3"));
         assert!(profile.report["notices"].to_string().contains("LeakSanitizer was not paused"), "{profile}");
-        assert!(profile.seconds(&["[cut]"]) > 0.0 && profile.seconds(&["main"]) == 0.0, "{flags}: {profile}");
+        // The process may be paused until its sanitizer has started.
+        assert!(profile.seconds(&["[cut]"]) > profile.seconds(&["main"]), "{flags}: {profile}");
     }
     let profile = lab.record(&format!("{SAMPLER} -- env LSAN_OPTIONS=detect_leaks=0 ./tree 3"));
     assert!(profile.seconds(&["main", "left_leaf"]) > 0.0, "{profile}");

@@ -34,26 +34,29 @@ pub struct Request {
     pub main_stack: u64,
     /// The address up to which the unwinder has asked for the stack, or zero.
     pub wanted_end: u64,
+    /// The size of the process's address space when the sampler looked.
+    pub reserved: u64,
     pub bystanders: Vec<Bystander>,
 }
 
 impl Request {
     pub fn send(&self, out: impl Write) -> io::Result<()> {
         let count = self.bystanders.len() as u64;
-        let head = [self.pid.0 as u64, self.tid.0 as u64, self.main_stack, self.wanted_end, count];
+        let head =
+            [self.pid.0 as u64, self.tid.0 as u64, self.main_stack, self.wanted_end, self.reserved, count];
         let bystanders =
             self.bystanders.iter().flat_map(|one| [one.tid.0 as u64, one.turns, one.idle_since.0]);
         write_words(out, head.into_iter().chain(bystanders))
     }
 
     pub fn receive(mut input: impl Read) -> io::Result<Self> {
-        let [pid, tid, main_stack, wanted_end, count] = read_words(&mut input)?;
+        let [pid, tid, main_stack, wanted_end, reserved, count] = read_words(&mut input)?;
         let mut bystanders = Vec::new();
         for _ in 0..count {
             let [tid, turns, idle_since] = read_words(&mut input)?;
             bystanders.push(Bystander { tid: Tid(tid as i32), turns, idle_since: Nanos(idle_since) });
         }
-        Ok(Self { pid: Pid(pid as i32), tid: Tid(tid as i32), main_stack, wanted_end, bystanders })
+        Ok(Self { pid: Pid(pid as i32), tid: Tid(tid as i32), main_stack, wanted_end, reserved, bystanders })
     }
 }
 

@@ -222,7 +222,14 @@ impl Rounds {
             return self.leave_alone(tid, TOO_MANY_BYSTANDERS);
         }
         let wanted_end = self.wishes.lock().stacks.get(&tid).map_or(0, StackWish::end);
-        match self.pool.ask(&Request { pid, tid, main_stack: stat.startstack, wanted_end, bystanders }) {
+        match self.pool.ask(&Request {
+            pid,
+            tid,
+            main_stack: stat.startstack,
+            wanted_end,
+            reserved: stat.vsize,
+            bystanders,
+        }) {
             Ok(tracer) => self.collect(tid, Pause { tracer, snapshot: None }, REPLY_TIMEOUT),
             Err(error) => {
                 let cause = sys::describe(&error);

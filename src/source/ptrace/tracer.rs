@@ -6,6 +6,7 @@ use std::thread;
 use std::time::Duration;
 
 use super::guards::{self, Guards};
+use super::leak_check;
 use super::messages::{Reply, Request, Snapshot};
 use super::repair::Paused;
 use crate::model::Nanos;
@@ -62,6 +63,10 @@ fn pause(request: &Request) -> Option<Paused> {
         process::thread_stat(request.pid, request.tid).is_ok_and(|stat| stat.state == 'R')
     };
     if !request.bystanders.is_empty() && !(0..MAX_LOOKS).any(runs_later) {
+        return None;
+    }
+    // A tracer may have waited for a CPU for as long as a brief program runs.
+    if leak_check::may_have_started(request.pid, request.tid, request.reserved) {
         return None;
     }
     Paused::begin(request.pid.0, request.tid.0, guards).ok()
