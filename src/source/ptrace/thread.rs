@@ -44,6 +44,8 @@ pub struct Thread {
     restarts: u32,
     /// When it was last seen with a child whose end it does not handle.
     had_child: Option<Nanos>,
+    /// Where its process's first stack began at the last look. An exec moves that.
+    first_stack: Option<u64>,
     rest: Rest,
 }
 
@@ -72,6 +74,9 @@ impl Thread {
             user_ticks: 0,
             restarts: 0,
             had_child: None,
+            first_stack: (tid == pid.main_thread())
+                .then(|| Some(process::thread_stat(pid, tid).ok()?.startstack))
+                .flatten(),
             rest: Rest::default(),
         };
         thread.sampled = thread.note_progress().map_or(Nanos::ZERO, |(cpu, _)| cpu);
@@ -109,6 +114,10 @@ impl Thread {
         }
         let stat =
             process::thread_stat(self.pid, self.tid).ok().filter(|stat| stat.starttime == self.born)?;
+        // A thread that execs takes over the first thread's id, and brings CPU time that has had its samples.
+        if self.first_stack.replace(stat.startstack).is_some_and(|old| old != stat.startstack) {
+            (self.sampled, self.system) = (cpu, None);
+        }
         let system = Nanos(tick_times(&stat)[1]);
         let gained = system - self.system.replace(system).unwrap_or(system);
         self.unclaimed = (self.unclaimed + gained).min(MAX_UNCLAIMED);
