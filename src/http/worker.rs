@@ -22,6 +22,9 @@ use crate::model::Nanos;
 pub const RECONNECT_DELAY: Duration = Duration::from_millis(50);
 /// More at once would overflow a server's backlog, and each dropped SYN costs a second.
 const HANDSHAKES: usize = 64;
+/// A busy thread notices a finished handshake only once in a round of all its connections. So with very many of
+/// them, one in so many may be opening at once.
+const CONNECTIONS_TO_A_HANDSHAKE: u32 = 40;
 /// A request may leave this long before it is due, so that the time a timer takes to wake its
 /// thread is not counted as latency.
 const LEAD: Nanos = Nanos(200_000);
@@ -83,6 +86,8 @@ impl Link {
 
 impl Worker {
     pub fn new(plan: Arc<Plan>, routes: Vec<Route>, book: Arc<Mutex<Book>>) -> io::Result<Rc<Self>> {
+        let handshakes =
+            HANDSHAKES.max((plan.pace.connections / plan.threads / CONNECTIONS_TO_A_HANDSHAKE) as usize);
         Ok(Rc::new(Self {
             pace: Cell::new(plan.pace),
             plan,
@@ -91,7 +96,7 @@ impl Worker {
             saw_unasked_reply: Cell::new(false),
             turn: Queue::new(Alarm::new()?),
             pace_changed: Notify::new(),
-            handshakes: Semaphore::new(HANDSHAKES),
+            handshakes: Semaphore::new(handshakes),
         }))
     }
 
