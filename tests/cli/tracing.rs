@@ -170,7 +170,9 @@ fn is_true(object: &Value, key: &str, truth: f64) {
 
 #[test]
 fn no_half_second_loses_a_tenth_when_the_rate_of_calls_jumps() {
-    let Some(lab) = probed() else { return };
+    let Some(mut lab) = probed() else { return };
+    // While another profiler closes a tracepoint, the kernel lets no burst end. docs/waits.md states that limit.
+    let _alone = lab.exclude_others();
     for (kind, option) in [("tiny", "--time tiny"), ("malloc", "--alloc")] {
         let mut target = lab.start(&format!("probed jump {kind}"));
         let recorder = lab.attach(&target, option);

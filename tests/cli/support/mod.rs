@@ -14,7 +14,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
-use std::sync::LazyLock;
+use std::sync::{LazyLock, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard, TryLockError};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
@@ -108,7 +108,11 @@ pub struct Lab {
     stalltop: PathBuf,
     /// For every C program. See `burn.h`.
     defines: &'static str,
+    share_of_machine: Option<RwLockReadGuard<'static, ()>>,
 }
+
+/// Every lab holds this for reading, and one that needs the machine to itself for writing.
+static MACHINE: RwLock<()> = RwLock::new(());
 
 pub fn text(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes).into_owned()
@@ -118,7 +122,9 @@ impl Lab {
     pub fn new(level: Level) -> Self {
         let folder = tempfile::tempdir().unwrap();
         fs::set_permissions(&folder, fs::Permissions::from_mode(0o777)).unwrap();
-        let mut lab = Self { folder, level, stalltop: env!("CARGO_BIN_EXE_stalltop").into(), defines: "" };
+        let share_of_machine = Some(MACHINE.read().unwrap_or_else(PoisonError::into_inner));
+        let stalltop = env!("CARGO_BIN_EXE_stalltop").into();
+        let mut lab = Self { folder, level, stalltop, defines: "", share_of_machine };
         if lab.changes_user() {
             lab.stalltop = lab.copy(&lab.stalltop);
         }
@@ -140,6 +146,19 @@ impl Lab {
             "root, and a kernel with uprobes",
         )
         .then_some(lab)
+    }
+
+    /// Waits until no other test has a lab, and keeps it so until the guard is dropped.
+    pub fn exclude_others(&mut self) -> RwLockWriteGuard<'static, ()> {
+        self.share_of_machine = None;
+        // A writer that queued would block a test which opens its second lab, and so wait for ever.
+        loop {
+            match MACHINE.try_write() {
+                Ok(guard) => return guard,
+                Err(TryLockError::Poisoned(poisoned)) => return poisoned.into_inner(),
+                Err(TryLockError::WouldBlock) => std::thread::sleep(std::time::Duration::from_millis(5)),
+            }
+        }
     }
 
     fn changes_user(&self) -> bool {
