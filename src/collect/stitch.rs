@@ -110,11 +110,12 @@ impl Stitcher {
         let mut fresh = is_new.then(|| Seen { peek: peek.clone(), outer: FxHashMap::default() });
         let mut settled: Vec<_> = self.waiting.drain(..).map(|sample| (sample, None)).collect();
         if let Some((began, before)) = self.previous.as_mut().filter(|_| !settled.is_empty()) {
-            let mut changed = false;
+            let (mut changed, mut compared) = (false, false);
             for (sample, outer) in &mut settled {
                 let first = before.outer(&sample.last, &mut walk);
                 let second = fresh.as_mut().map_or(first, |after| after.outer(&sample.last, &mut walk));
                 changed |= first != second;
+                compared |= first.is_some() && second.is_some();
                 *outer = first;
             }
             // The thread may have waited for a CPU meanwhile. Its samples tell how long it ran, to within one.
@@ -123,7 +124,10 @@ impl Stitcher {
             if changed || !self.steadiness.covers(ran(settled.len() + 1)) {
                 settled.iter_mut().for_each(|sample| sample.1 = None);
             }
-            self.steadiness.observe(changed, ran(settled.len()));
+            // Two peeks that both fall short of the outer stack agree, but say nothing about its steadiness.
+            if changed || compared {
+                self.steadiness.observe(changed, ran(settled.len()));
+            }
             // For a sample that was taken during the reading, the next peek has to agree too.
             let overlapping =
                 settled.extract_if(.., |(sample, outer)| outer.is_some() && sample.time >= peek.began);
@@ -147,8 +151,9 @@ mod tests {
 
     /// A thread changes its caller every `turn` microseconds and is sampled every millisecond. It is
     /// peeked at about every two, on a machine so `busy` that this many tenths of the peeks are held
-    /// up before and after their reading. Gives the shares of samples with the right and the wrong caller.
-    fn stitched(turn: u64, busy: u64) -> (f64, f64) {
+    /// up before and after their reading. For the first `blind` microseconds, the peeks do not reach the
+    /// caller. Gives the shares of samples with the right and the wrong caller.
+    fn stitched(turn: u64, busy: u64, blind: u64) -> (f64, f64) {
         let (caller, mut stitcher) = (|micros: u64| (micros / turn % 2) as u8, Stitcher::default());
         let mut state = turn;
         let mut random = |below: u64| {
@@ -173,10 +178,10 @@ mod tests {
                 stitcher.hold(Deep { ticket, time, frames: Vec::new(), last });
                 sampled += 1001;
             }
-            let peek = Peek { began: Nanos(began * 1000), parts: [(0, vec![caller(began)])].into() };
-            for (sample, outer) in
-                stitcher.peeked(peek, Nanos(ended * 1000), |_, peek| Some(StackId(peek.parts[0].1[0].into())))
-            {
+            let read = if began < blind { Vec::new() } else { vec![caller(began)] };
+            let peek = Peek { began: Nanos(began * 1000), parts: [(0, read)].into() };
+            let walk = |_: &Position, peek: &Peek| Some(StackId((*peek.parts[0].1.first()?).into()));
+            for (sample, outer) in stitcher.peeked(peek, Nanos(ended * 1000), walk) {
                 let truth = StackId(caller(sample.time.0 / 1000).into());
                 outer.inspect(|&outer| shares[usize::from(outer != truth)] += 1.0 / 2000.0);
             }
@@ -191,8 +196,16 @@ mod tests {
             .into_iter()
             .flat_map(|turn| [0, 1, 5, 9].map(|busy| (turn, busy)))
         {
-            assert_eq!(stitched(turn, busy).1, 0.0, "every {turn} µs, {busy} tenths busy");
+            assert_eq!(stitched(turn, busy, 0).1, 0.0, "every {turn} µs, {busy} tenths busy");
         }
-        assert!(stitched(100_000, 0).0 > 0.9 && stitched(u64::MAX, 0).0 > 0.97);
+        assert!(stitched(100_000, 0, 0).0 > 0.9 && stitched(u64::MAX, 0, 0).0 > 0.97);
+    }
+
+    #[test]
+    fn peeks_that_do_not_reach_the_caller_earn_no_trust() {
+        for turn in [7, 90, 200, 500, 900, 1300] {
+            assert_eq!(stitched(turn, 0, 500_000).1, 0.0, "every {turn} µs");
+        }
+        assert!(stitched(u64::MAX, 0, 500_000).0 > 0.7);
     }
 }
