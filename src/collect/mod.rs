@@ -216,6 +216,11 @@ impl Collector {
                     self.reconciler.has_no_events(task);
                 }
             }
+            EventKind::InStep { tid } => {
+                if let Some((_, task)) = self.threads.find(tid) {
+                    self.reconciler.is_in_step(task);
+                }
+            }
             EventKind::TotalCpu(total) => self.reconciler.set_total_cpu(total),
             EventKind::Allowed(cpus) if cpus == recorder.recording().meta.allowed_cpus => {}
             EventKind::Allowed(cpus) => recorder.meta_mut().allowed_cpus = cpus,

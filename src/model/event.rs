@@ -95,6 +95,10 @@ pub enum EventKind {
     Unsampled {
         tid: Tid,
     },
+    /// The thread works in step with the kernel's clock ticks, and its last sample tells its mode better than they do.
+    InStep {
+        tid: Tid,
+    },
     /// The CPU time of the whole target since the start, with the threads and children that ended unseen.
     TotalCpu(Nanos),
     /// The CPUs that the threads which ran may run on.

@@ -31,3 +31,14 @@ pub fn cpu_of_thread(tid: i32) -> Option<Duration> {
 pub fn cpu_of_process(pid: i32) -> Option<Duration> {
     read(!pid << 3 | 2)
 }
+
+/// The same as the clock ticks have counted it, before the kernel scales it for `/proc`.
+pub fn ticked_cpu_of_process(pid: i32) -> Option<Duration> {
+    read(!pid << 3)
+}
+
+/// The time between two of the kernel's clock ticks.
+pub fn tick() -> Duration {
+    let resolution = rustix::time::clock_getres(rustix::time::ClockId::MonotonicCoarse);
+    Duration::try_from(resolution).unwrap_or_default()
+}

@@ -44,18 +44,32 @@ fn a_notice_says_when_the_kernel_keeps_no_total_of_brief_children() {
     assert!(profile.report["notices"].to_string().contains("ignores SIGCHLD"), "{profile}");
 }
 
+fn check_work_in_step(lab: &Lab, options: &str) {
+    lab.build("accounts", &[]);
+    // The ticks fall in the user part, and then in the kernel part.
+    for phase in [800, 500] {
+        let (profile, printed) = lab.record_with_numbers(&format!("{options} -- ./accounts in-step {phase}"));
+        let truth = printed[0] / (printed[0] + printed[1]) * 100.0;
+        let user = profile.number("/threads/0/user_pct") / profile.number("/threads/0/cpu_pct") * 100.0;
+        assert!((user - truth).abs() <= 10.0, "{phase}: {user} for {truth} in {profile}");
+    }
+}
+
 #[test]
 fn work_in_step_with_the_clock_ticks_is_divided_into_user_and_system_within_10_points() {
     for level in [Level::Own, Level::User] {
-        let Some(lab) = Lab::with_perf(level) else { continue };
-        lab.build("accounts", &[]);
-        // The ticks fall in the user part, and then in the kernel part.
-        for phase in [800, 500] {
-            let (profile, printed) = lab.record_with_numbers(&format!("-- ./accounts in-step {phase}"));
-            let truth = printed[0] / (printed[0] + printed[1]) * 100.0;
-            let user = profile.number("/threads/0/user_pct") / profile.number("/threads/0/cpu_pct") * 100.0;
-            assert!((user - truth).abs() <= 10.0, "{level:?}, {phase}: {user} for {truth} in {profile}");
+        if let Some(lab) = Lab::with_perf(level) {
+            check_work_in_step(&lab, "");
         }
+    }
+}
+
+#[test]
+fn the_ptrace_sampler_divides_work_in_step_too() {
+    if needs(std::thread::available_parallelism().unwrap().get() > 1, "a CPU for the tracer") {
+        let mut lab = Lab::new(Level::Locked);
+        let _alone = lab.exclude_others();
+        check_work_in_step(&lab, "--sampler ptrace -F 1000");
     }
 }
 

@@ -1,12 +1,14 @@
 //! The ptrace sampler's pauses change nothing that the target can see, even when stalltop is killed.
 
+use std::fs::Permissions;
+use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::ExitStatusExt;
 use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::access::may_attach_with_ptrace;
-use crate::support::{Lab, Level, Process, is_running, text, until};
+use crate::support::{Lab, Level, Process, is_root, is_running, needs, text, until};
 
 const SAMPLER: &str = "--sampler ptrace -F 1000";
 
@@ -39,6 +41,25 @@ fn dd_copies_every_byte() {
     let lab = Lab::new(Level::Locked);
     let profile = lab.record("-- dd if=/dev/urandom of=copy bs=4M count=25 status=none");
     assert_eq!(lab.path("copy").metadata().unwrap().len(), 100 << 20, "{profile}");
+}
+
+#[test]
+fn a_set_user_id_program_that_starts_during_a_pause_has_its_privileges() {
+    if !needs(is_root(), "root, to make a program of another user") {
+        return;
+    }
+    // The seccomp filter of the locked level would deny all privileges.
+    let lab = Lab::new(Level::User);
+    lab.build("privileged", &[]);
+    std::fs::copy(lab.path("privileged"), lab.path("copy")).unwrap();
+    // The copy gives the rights of a user who owns nothing else.
+    std::os::unix::fs::chown(lab.path("copy"), Some(65533), None).unwrap();
+    std::fs::set_permissions(lab.path("copy"), Permissions::from_mode(0o4755)).unwrap();
+    let alone = lab.line("./privileged ./copy").output().unwrap();
+    if needs(text(&alone.stdout) == "0\n", "a temporary folder in which the set-user-ID bit works") {
+        let (profile, failures) = lab.record_with_numbers(&format!("{SAMPLER} -- ./privileged ./copy"));
+        assert_eq!(failures, [0.0], "{profile}");
+    }
 }
 
 #[test]

@@ -53,6 +53,8 @@ struct OpenInterval {
     /// What its lost samples would have weighed, by estimate.
     lost: u64,
     has_no_events: bool,
+    /// The ptrace sampler has found that the ticks cannot be trusted.
+    is_in_step: bool,
 }
 
 /// How a thread's shortfall is entered.
@@ -133,6 +135,9 @@ impl Account {
             let scaled_kernel = part(settlement.scaled, open.sampled_kernel, open.sampled_user);
             usage[Stat::User] = open.sampled_user + settlement.scaled - scaled_kernel;
             usage[Stat::System] = open.sampled_kernel + scaled_kernel + settlement.kernel;
+        } else if open.is_in_step {
+            usage[Stat::System] = part(usage.cpu(), open.sampled_kernel, open.sampled_user);
+            usage[Stat::User] = usage.cpu() - usage[Stat::System];
         }
         settlement
     }
@@ -185,6 +190,10 @@ impl Reconciler {
 
     pub fn has_no_events(&mut self, task: TaskId) {
         self.open(task).has_no_events = true;
+    }
+
+    pub fn is_in_step(&mut self, task: TaskId) {
+        self.open(task).is_in_step = true;
     }
 
     pub fn set_total_cpu(&mut self, total: Nanos) {

@@ -111,7 +111,11 @@ fn samples_divide_user_and_system_time_whatever_the_clock_ticks_say() {
         EventKind::Sample(sample) => EventKind::Sample(Sample { in_kernel: true, ..*sample }.into()),
         other => other,
     };
-    let kernel = samples(PID, 50).into_iter().map(in_kernel).collect();
+    let kernel: Vec<_> = samples(PID, 50).into_iter().map(in_kernel).collect();
+    let paused = [samples(PID, 15), kernel[..25].to_vec(), totals.clone()].concat();
+    let in_step = vec![EventKind::InStep { tid: PID.main_thread() }];
+    assert_eq!(modes(&record(with(Sampler::Ptrace), std::slice::from_ref(&paused))), [80, 0]);
+    assert_eq!(modes(&record(with(Sampler::Ptrace), &[paused, in_step])), [30, 50]);
     assert_eq!(
         modes(&record(with(Sampler::CpuClock), &[samples(PID, 30), kernel, totals.clone()])),
         [30, 50]

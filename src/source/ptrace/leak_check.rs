@@ -9,7 +9,7 @@ use std::io::{self, Read};
 use procfs::process::Stat;
 use rustc_hash::FxHashMap;
 
-use crate::model::{Pid, Tid};
+use crate::model::Pid;
 use crate::target::process;
 
 /// A sanitizer reserves more address space than this when it starts. Few other programs do, and only those are searched.
@@ -49,9 +49,8 @@ impl LeakChecks {
 }
 
 /// Whether a sanitizer may have started since the process was judged, with `reserved` bytes of address space.
-pub fn may_have_started(pid: Pid, tid: Tid, reserved: u64) -> bool {
-    reserved < MIN_RESERVED_BYTES
-        && process::thread_stat(pid, tid).is_ok_and(|stat| stat.vsize >= MIN_RESERVED_BYTES)
+pub fn may_have_started(reserved: u64, stat: &Stat) -> bool {
+    reserved < MIN_RESERVED_BYTES && stat.vsize >= MIN_RESERVED_BYTES
 }
 
 /// Every runtime reads `LSAN_OPTIONS`, and does so after its other variables.

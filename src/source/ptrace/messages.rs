@@ -36,27 +36,31 @@ pub struct Request {
     pub wanted_end: u64,
     /// The size of the process's address space when the sampler looked.
     pub reserved: u64,
+    /// Present if the tracer is to find out whether the thread runs. With this many turns on a CPU, it has only been woken.
+    pub blind: Option<u64>,
     pub bystanders: Vec<Bystander>,
 }
 
 impl Request {
     pub fn send(&self, out: impl Write) -> io::Result<()> {
         let count = self.bystanders.len() as u64;
-        let head =
-            [self.pid.0 as u64, self.tid.0 as u64, self.main_stack, self.wanted_end, self.reserved, count];
+        let (pid, tid) = (self.pid.0 as u64, self.tid.0 as u64);
+        let (is_blind, turns) = (u64::from(self.blind.is_some()), self.blind.unwrap_or(0));
+        let head = [pid, tid, self.main_stack, self.wanted_end, self.reserved, is_blind, turns, count];
         let bystanders =
             self.bystanders.iter().flat_map(|one| [one.tid.0 as u64, one.turns, one.idle_since.0]);
         write_words(out, head.into_iter().chain(bystanders))
     }
 
     pub fn receive(mut input: impl Read) -> io::Result<Self> {
-        let [pid, tid, main_stack, wanted_end, reserved, count] = read_words(&mut input)?;
+        let [pid, tid, main_stack, wanted_end, reserved, is_blind, turns, count] = read_words(&mut input)?;
+        let (pid, blind) = (Pid(pid as i32), (is_blind != 0).then_some(turns));
         let mut bystanders = Vec::new();
         for _ in 0..count {
             let [tid, turns, idle_since] = read_words(&mut input)?;
             bystanders.push(Bystander { tid: Tid(tid as i32), turns, idle_since: Nanos(idle_since) });
         }
-        Ok(Self { pid: Pid(pid as i32), tid: Tid(tid as i32), main_stack, wanted_end, reserved, bystanders })
+        Ok(Self { pid, tid: Tid(tid as i32), main_stack, wanted_end, reserved, blind, bystanders })
     }
 }
 
@@ -69,6 +73,8 @@ pub struct Snapshot {
     pub in_system_call: bool,
     /// The stop interrupted a call, which starts over.
     pub is_restarted: bool,
+    /// The thread was on a CPU, at a moment that was chosen without regard to what it did.
+    pub is_fair: bool,
 }
 
 #[derive(Debug, PartialEq)]
@@ -90,6 +96,7 @@ impl Reply {
         let about = [
             u64::from(snapshot.in_system_call),
             u64::from(snapshot.is_restarted),
+            u64::from(snapshot.is_fair),
             snapshot.stack.len() as u64,
         ];
         write_words(&mut out, head.into_iter().chain(about).chain(snapshot.registers.iter().copied()))?;
@@ -101,7 +108,7 @@ impl Reply {
         let mut reply =
             Self { snapshot: None, is_held: is_held != 0, cost: Nanos(cost), guard_cost: Nanos(guard_cost) };
         if has_snapshot != 0 {
-            let [in_system_call, is_restarted, length] = read_words(&mut input)?;
+            let [in_system_call, is_restarted, is_fair, length] = read_words(&mut input)?;
             let registers = read_words::<REGISTERS>(&mut input)?.into();
             let mut stack = vec![0; length as usize];
             input.read_exact(&mut stack)?;
@@ -110,6 +117,7 @@ impl Reply {
                 stack,
                 in_system_call: in_system_call != 0,
                 is_restarted: is_restarted != 0,
+                is_fair: is_fair != 0,
             });
         }
         Ok(reply)

@@ -11,9 +11,11 @@ mod guards;
 mod leak_check;
 mod messages;
 mod pool;
+mod privileges;
 mod repair;
 mod signals;
 mod thread;
+mod ticks;
 mod timeout;
 mod tracer;
 mod transfer;
@@ -30,6 +32,7 @@ use self::messages::{Bystander, Request, Snapshot};
 use self::pool::{Pool, Tracer};
 pub use self::pool::{helper_cpu, serve_as_helper};
 use self::thread::Thread;
+use self::ticks::Ticks;
 use super::maps::Maps;
 use super::schedstat::Schedstat;
 use super::{now, sysctl};
@@ -98,6 +101,8 @@ impl PtraceSampler {
             guards_rest_until: Nanos::ZERO,
             maps: Maps::default(),
             leak_checks: LeakChecks::default(),
+            ticks: Ticks::default(),
+            is_sample_fair: false,
             wishes,
         };
         let shared = Arc::downgrade(&mailbox);
@@ -139,6 +144,9 @@ struct Rounds {
     guards_rest_until: Nanos,
     maps: Maps,
     leak_checks: LeakChecks,
+    ticks: Ticks,
+    /// Of the sample that was just made.
+    is_sample_fair: bool,
     wishes: Wishes,
 }
 
@@ -163,9 +171,12 @@ impl Rounds {
                 let Some(mailbox) = shared.upgrade() else { return };
                 let mut mailbox = lock(&mailbox);
                 mailbox.events.extend(maps.map(|maps| maps.at(now())));
-                match mailbox.events.len() < MAX_QUEUED_EVENTS {
-                    true => mailbox.events.push(EventKind::Sample(sample.into()).at(now())),
-                    false => mailbox.lost += 1,
+                let is_fair = std::mem::take(&mut self.is_sample_fair);
+                if mailbox.events.len() < MAX_QUEUED_EVENTS {
+                    mailbox.events.push(EventKind::Sample(sample.into()).at(now()));
+                    mailbox.events.extend(is_fair.then(|| EventKind::InStep { tid }.at(now())));
+                } else {
+                    mailbox.lost += 1;
                 }
             }
             if let Some((notice, mailbox)) = self.notice.take().zip(shared.upgrade()) {
@@ -195,16 +206,21 @@ impl Rounds {
         let lives = |pid| threads.iter().any(|thread| thread.0 == pid);
         self.maps.retain(lives);
         self.leak_checks.retain(lives);
+        self.ticks.retain(lives);
     }
 
     fn sample(&mut self, tid: Tid, round: u64) -> Option<Sample> {
+        if let Some(pause) = self.pauses.remove(&tid) {
+            self.threads.get_mut(&tid)?.look(round);
+            let sample = self.collect(tid, pause, Duration::ZERO);
+            if sample.is_some() || self.pauses.contains_key(&tid) {
+                return sample;
+            }
+        }
         let thread = self.threads.get_mut(&tid)?;
         let pid = thread.pid;
-        if let Some(pause) = self.pauses.remove(&tid) {
-            thread.look(round);
-            return self.collect(tid, pause, Duration::ZERO);
-        }
-        let stat = thread.look_for_pause(round).filter(|_| self.pauses.len() < MAX_PAUSES)?;
+        let (stat, blind) =
+            thread.look_for_pause(round, &mut self.ticks).filter(|_| self.pauses.len() < MAX_PAUSES)?;
         // These have no stack that could be unwound, and what a pause did to them could not be repaired.
         let in_kernel = process::is_io_worker(&stat);
         if in_kernel || process::is_32_bit(&stat) {
@@ -228,6 +244,7 @@ impl Rounds {
             main_stack: stat.startstack,
             wanted_end,
             reserved: stat.vsize,
+            blind,
             bystanders,
         }) {
             Ok(tracer) => self.collect(tid, Pause { tracer, snapshot: None }, REPLY_TIMEOUT),
@@ -269,11 +286,19 @@ impl Rounds {
             self.guards_rest_until = self.guards_rest_until.max(now()) + rest;
         }
         let is_over = reply.as_ref().is_some_and(|reply| !reply.is_held);
+        // A call that is still being completed is as fair a place as it was.
+        let mut is_fair = !is_over && pause.snapshot.as_ref().is_some_and(|snapshot| snapshot.is_fair);
         if let Some(snapshot) = reply.and_then(|reply| reply.snapshot) {
             thread.was_paused(snapshot.is_restarted);
+            is_fair = snapshot.is_fair;
             pause.snapshot = Some(snapshot);
         }
-        let weight = pause.snapshot.as_ref().and_then(|snapshot| thread.weigh(snapshot.in_system_call));
+        let weight = match &pause.snapshot {
+            Some(_) if is_fair => thread.weigh_fair(),
+            Some(snapshot) => thread.weigh(snapshot.in_system_call),
+            None => None,
+        };
+        self.is_sample_fair = is_fair && weight.is_some();
         let snapshot = if is_over {
             self.pool.give_back(pause.tracer);
             pause.snapshot

@@ -6,10 +6,10 @@
 
 use std::io;
 
-use super::claims;
 use super::signals::Signals;
 use super::timeout::TimedWait;
 use super::transfer::{Call, Transfer, moves_data};
+use super::{claims, privileges};
 use crate::model::Nanos;
 use crate::sys::ptrace::{Registers, Stop, Tracee};
 
@@ -91,6 +91,8 @@ impl Paused {
         lookout: Option<Box<dyn Lookout>>,
     ) -> io::Result<Self> {
         let registers = tracee.registers()?;
+        // If this fails, the program runs as it would under a debugger.
+        let _ = privileges::restore(&tracee, &registers);
         let is_restarted = tracee.is_restarting_call(&registers);
         let is_leaving = !is_restarted && tracee.is_leaving_call(&registers);
         let mut paused = Self {

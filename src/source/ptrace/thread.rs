@@ -4,6 +4,7 @@ use procfs::process::Stat;
 
 use super::bystanders;
 use super::messages::Bystander;
+use super::ticks::Ticks;
 use crate::model::{Nanos, Pid, Tid};
 use crate::source::now;
 use crate::source::poller::tick_times;
@@ -11,10 +12,14 @@ use crate::source::schedstat::Schedstat;
 use crate::target::process;
 
 const MAX_UNCLAIMED: Nanos = Nanos::millis(200);
+/// A thread waits for a fair sample for this much of its CPU time. Where CPUs are scarce, none comes.
+const MAX_UNFAIR: Nanos = Nanos::millis(200);
 /// A thread that stays idle is looked at ever less often, down to one round in this many.
 const MAX_IDLE_STRIDE: u64 = 20;
 /// After so many samples in a row have made a call start over, the thread is left alone until it has run in user mode.
 const MAX_RESTARTS: u32 = 2;
+/// No wait that sleeps also uses this much CPU time.
+const MAX_CPU_IN_WAIT: Nanos = Nanos::millis(50);
 /// A thread that had a child this recently may well start another during a pause.
 const PARENT_MEMORY: Nanos = Nanos::SECOND;
 /// A thread that ran this recently may well leave a harmless wait during a pause.
@@ -37,11 +42,15 @@ pub struct Thread {
     /// Its system time at the last look, and how much of that no sample in the kernel has taken.
     system: Option<Nanos>,
     unclaimed: Nanos,
+    /// Its CPU time at its last fair sample, while the ticks are in step with it. The others then weigh nothing.
+    fair_at: Option<Nanos>,
     /// The turns that it had had on a CPU when it was last found asleep.
     asleep_after: Option<u64>,
     /// Its user time at the last look, and the samples in a row that have made a call start over since that changed.
     user_ticks: u64,
     restarts: u32,
+    /// Its CPU time at the last of those.
+    restarted_at: Nanos,
     /// When it was last seen with a child whose end it does not handle.
     had_child: Option<Nanos>,
     /// Where its process's first stack began at the last look. An exec moves that.
@@ -70,9 +79,11 @@ impl Thread {
             idle_rounds: 0,
             system: None,
             unclaimed: Nanos::ZERO,
+            fair_at: None,
             asleep_after: None,
             user_ticks: 0,
             restarts: 0,
+            restarted_at: Nanos::ZERO,
             had_child: None,
             first_stack: (tid == pid.main_thread())
                 .then(|| Some(process::thread_stat(pid, tid).ok()?.startstack))
@@ -121,25 +132,34 @@ impl Thread {
         let system = Nanos(tick_times(&stat)[1]);
         let gained = system - self.system.replace(system).unwrap_or(system);
         self.unclaimed = (self.unclaimed + gained).min(MAX_UNCLAIMED);
-        if std::mem::replace(&mut self.user_ticks, stat.utime) != stat.utime {
+        // Work in step with the ticks may never get one in user mode.
+        let has_moved_on = stat.state != 'R' && cpu - self.restarted_at > MAX_CPU_IN_WAIT;
+        if std::mem::replace(&mut self.user_ticks, stat.utime) != stat.utime || has_moved_on {
             self.restarts = 0;
         }
         Some((stat, turns))
     }
 
-    /// Its state, if it is running and should be paused now.
+    /// Its state, if it should be paused now, and what [`Request::blind`](super::messages::Request::blind) is to be.
     ///
     /// A pause makes a wait start over, and its timeout with it. That costs nothing when the wait has just
     /// begun, so the threads to leave alone are those that have been in one for long.
-    pub fn look_for_pause(&mut self, round: u64) -> Option<Stat> {
+    pub fn look_for_pause(&mut self, round: u64, ticks: &mut Ticks) -> Option<(Stat, Option<u64>)> {
         let (stat, turns) = self.look(round)?;
+        let is_in_step = turns.is_some() && ticks.are_in_step_with(self.pid);
         if stat.state != 'R' {
             self.asleep_after = turns;
+        }
+        if process::is_ending(&stat) || stat.flags & PF_SIGNALED != 0 {
             return None;
         }
+        // A pause comes a while after this look, so one that depends on it misses the start of each spell of work.
+        if is_in_step && self.restarts < MAX_RESTARTS {
+            return Some((stat, Some(self.asleep_after.unwrap_or(0))));
+        }
+        self.fair_at = None;
         let has_only_woken = turns.is_some() && turns == self.asleep_after;
-        let is_ending = process::is_ending(&stat) || stat.flags & PF_SIGNALED != 0;
-        (!has_only_woken && !is_ending && self.restarts < MAX_RESTARTS).then_some(stat)
+        (stat.state == 'R' && !has_only_woken && self.restarts < MAX_RESTARTS).then_some((stat, None))
     }
 
     /// Whether signals for the whole process are addressed to it: it is the first thread, or a parent.
@@ -167,15 +187,28 @@ impl Thread {
 
     pub fn was_paused(&mut self, is_restarted: bool) {
         self.restarts = if is_restarted { self.restarts + 1 } else { 0 };
+        self.restarted_at = self.seen;
     }
 
-    /// The CPU time that a sample taken just now stands for, if any.
+    /// The CPU time that a fair sample taken just now stands for, if any.
+    pub fn weigh_fair(&mut self) -> Option<Nanos> {
+        self.fair_at = None;
+        let weight = self.weigh(false);
+        self.fair_at = Some(self.sampled);
+        weight
+    }
+
+    /// The same for any other sample.
     ///
     /// A thread that waits for a CPU was mostly preempted in a system call, and so is found there far
     /// too often. Such a sample takes no more than the system time; the rest goes to the next one.
     pub fn weigh(&mut self, in_kernel: bool) -> Option<Nanos> {
         // A stop brings its CPU time up to date, which is otherwise a clock tick behind.
-        let mut weight = self.progress()?.0 - self.sampled;
+        let cpu = self.progress()?.0;
+        if self.fair_at.is_some_and(|fair_at| cpu - fair_at < MAX_UNFAIR) {
+            return None;
+        }
+        let mut weight = cpu - self.sampled;
         if in_kernel {
             weight = weight.min(self.unclaimed);
             self.unclaimed = self.unclaimed - weight;

@@ -11,6 +11,7 @@ use super::messages::{Reply, Request, Snapshot};
 use super::repair::Paused;
 use crate::model::Nanos;
 use crate::source::beat;
+use crate::source::schedstat::Schedstat;
 use crate::sys::{clock, ptrace};
 use crate::target::process;
 
@@ -33,11 +34,11 @@ pub fn serve(socket: &UnixStream) -> io::Result<()> {
     // Only the end of this thread hands a process that died in a stop back to its parent.
     while !ptrace::has_tracee() {
         let request = Request::receive(socket)?;
-        let Some(paused) = pause(&request) else {
+        let Some((paused, is_fair)) = pause(&request) else {
             reply(None, false).send(socket)?;
             continue;
         };
-        let snapshot = Some(snapshot(&paused, &request));
+        let snapshot = Some(snapshot(&paused, &request, is_fair));
         if paused.has_work_left() {
             let first = reply(snapshot, true);
             thread::scope(|scope| {
@@ -55,24 +56,38 @@ pub fn serve(socket: &UnixStream) -> io::Result<()> {
     Ok(())
 }
 
-fn pause(request: &Request) -> Option<Paused> {
-    let guards = Guards::post(request.pid, &request.bystanders).ok()?;
-    // Where CPUs are scarce, new guards get one just when the thread blocks, which is no fair moment for a sample.
-    let runs_later = |_| {
-        thread::sleep(beat(LOOK_PERIOD));
-        process::thread_stat(request.pid, request.tid).is_ok_and(|stat| stat.state == 'R')
-    };
-    if !request.bystanders.is_empty() && !(0..MAX_LOOKS).any(runs_later) {
-        return None;
+/// Also tells whether the moment is [fair](Snapshot::is_fair).
+fn pause(request: &Request) -> Option<(Paused, bool)> {
+    let Request { pid, tid, .. } = *request;
+    let guards = Guards::post(pid, &request.bystanders).ok()?;
+    let schedstat = request.blind.map(|_| Schedstat::new(pid, tid, true));
+    let turns = || Some(schedstat.as_ref()?.read()?[2]);
+    let has_guards = !request.bystanders.is_empty();
+    for look in 0..if has_guards { MAX_LOOKS } else { 1 } {
+        // Where CPUs are scarce, new guards get one just when the thread blocks, which is no fair moment for a sample.
+        if has_guards {
+            thread::sleep(beat(LOOK_PERIOD));
+        }
+        let turns_before = turns();
+        let stat = process::thread_stat(pid, tid).ok()?;
+        // A tracer may have waited for a CPU for as long as a brief program runs.
+        if leak_check::may_have_started(request.reserved, &stat) {
+            return None;
+        }
+        let may_pause = match request.blind {
+            Some(woken) => stat.state == 'R' && turns_before != Some(woken),
+            None => stat.state == 'R' || !has_guards,
+        };
+        if may_pause {
+            let paused = Paused::begin(pid.0, tid.0, guards).ok()?;
+            // A thread that was not on a CPU has needed another turn on one to stop.
+            return Some((paused, look == 0 && turns_before.is_some() && turns() == turns_before));
+        }
     }
-    // A tracer may have waited for a CPU for as long as a brief program runs.
-    if leak_check::may_have_started(request.pid, request.tid, request.reserved) {
-        return None;
-    }
-    Paused::begin(request.pid.0, request.tid.0, guards).ok()
+    None
 }
 
-fn snapshot(paused: &Paused, request: &Request) -> Snapshot {
+fn snapshot(paused: &Paused, request: &Request, is_fair: bool) -> Snapshot {
     let Paused { tracee, registers, in_system_call, is_restarted, .. } = paused;
     // The C library puts its record of a thread at the top of that thread's stack.
     let top = match request.tid == request.pid.main_thread() {
@@ -92,5 +107,6 @@ fn snapshot(paused: &Paused, request: &Request) -> Snapshot {
         stack,
         in_system_call: *in_system_call,
         is_restarted: *is_restarted,
+        is_fair,
     }
 }

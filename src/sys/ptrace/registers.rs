@@ -9,6 +9,13 @@ use super::{Tracee, check};
 #[derive(Clone, Copy)]
 pub struct Registers(user_regs_struct);
 
+impl Registers {
+    /// Whether they are as `execve` leaves them: all zero but the stack pointer and the program counter.
+    pub fn are_new(&self) -> bool {
+        self.numbered().into_iter().filter(|&value| value != 0).count() == 2
+    }
+}
+
 /// Integers only, so that any bytes are a valid value.
 trait Plain {}
 impl Plain for user_regs_struct {}
@@ -45,6 +52,19 @@ impl Tracee {
         Ok(mask)
     }
 
+    /// Has the thread make a system call as soon as it runs. That overwrites its next instructions for good.
+    pub fn replace_with_call(
+        &self,
+        registers: &Registers,
+        number: i64,
+        arguments: [u64; 6],
+    ) -> io::Result<()> {
+        let mut code = [0; 8];
+        code[..CALL_INSTRUCTION.len()].copy_from_slice(&CALL_INSTRUCTION);
+        self.write_words(registers.pc(), &[u64::from_ne_bytes(code)])?;
+        self.set_registers(registers.after_call(number).rewound(arguments))
+    }
+
     fn has_call_instruction_at(&self, address: u64) -> bool {
         let mut code = [0; CALL_INSTRUCTION.len()];
         self.read(address, &mut code).is_ok() && code == CALL_INSTRUCTION
@@ -67,6 +87,17 @@ impl Registers {
 
     pub fn sp(&self) -> u64 {
         self.0.rsp
+    }
+
+    fn pc(&self) -> u64 {
+        self.0.rip
+    }
+
+    /// As they would be had the next instruction been call `number`.
+    fn after_call(mut self, number: i64) -> Self {
+        self.0.orig_rax = number as u64;
+        self.0.rip += CALL_INSTRUCTION.len() as u64;
+        self
     }
 
     pub fn call_number(&self) -> i64 {
@@ -136,6 +167,17 @@ impl Registers {
 
     pub fn sp(&self) -> u64 {
         self.0.sp
+    }
+
+    fn pc(&self) -> u64 {
+        self.0.pc
+    }
+
+    /// As they would be had the next instruction been call `number`.
+    fn after_call(mut self, number: i64) -> Self {
+        self.0.regs[8] = number as u64;
+        self.0.pc += CALL_INSTRUCTION.len() as u64;
+        self
     }
 
     pub fn call_number(&self) -> i64 {

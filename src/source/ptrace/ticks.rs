@@ -1,0 +1,111 @@
+//! Finds the processes whose user and system time the kernel's clock ticks get wrong.
+//!
+//! The kernel charges each tick to the mode that it finds a thread in. Work that comes in step with the ticks
+//! meets them in the same place every time. It then also meets more of them, or fewer, than its CPU time explains.
+
+use rustc_hash::FxHashMap;
+
+use crate::model::{Nanos, Pid};
+use crate::source::now;
+use crate::sys::clock;
+
+const READ_PERIOD: Nanos = Nanos::millis(40);
+/// What was counted this much CPU time ago has faded to 1/e.
+const MEMORY_SECONDS: f64 = 2.0;
+/// A difference must exceed this many standard deviations of chance.
+const DEVIATIONS: f64 = 3.0;
+/// It must also exceed this part of the CPU time, which interrupts or a hypervisor could explain.
+const LEAST_PART: f64 = 0.1;
+
+/// The recent CPU time of a process in seconds, as measured and as the ticks have it.
+#[derive(Default)]
+struct Totals {
+    measured: f64,
+    ticked: f64,
+}
+
+impl Totals {
+    fn add(&mut self, measured: f64, ticked: f64) {
+        let kept = (-measured / MEMORY_SECONDS).exp();
+        self.measured = self.measured * kept + measured;
+        self.ticked = self.ticked * kept + ticked;
+    }
+
+    /// `tick` is the time between two ticks. By chance alone, their number has a Poisson distribution at worst.
+    fn disagree(&self, tick: f64) -> bool {
+        let chance = DEVIATIONS * (self.measured * tick).sqrt() + tick;
+        (self.ticked - self.measured).abs() > chance.max(LEAST_PART * self.measured)
+    }
+}
+
+#[derive(Default)]
+struct Process {
+    read_at: Nanos,
+    /// Its measured and its ticked CPU time then.
+    clocks: Option<[Nanos; 2]>,
+    totals: Totals,
+}
+
+#[derive(Default)]
+pub struct Ticks(FxHashMap<Pid, Process>);
+
+impl Ticks {
+    pub fn are_in_step_with(&mut self, pid: Pid) -> bool {
+        let process = self.0.entry(pid).or_default();
+        if now() - process.read_at >= READ_PERIOD {
+            let clocks = clock::cpu_of_process(pid.0).zip(clock::ticked_cpu_of_process(pid.0));
+            let clocks = clocks.map(|(measured, ticked)| [measured, ticked].map(Nanos::from));
+            if let Some((before, after)) = process.clocks.zip(clocks) {
+                process.totals.add((after[0] - before[0]).seconds(), (after[1] - before[1]).seconds());
+            }
+            (process.clocks, process.read_at) = (clocks, now());
+        }
+        process.totals.disagree(clock::tick().as_secs_f64())
+    }
+
+    pub fn retain(&mut self, lives: impl Fn(Pid) -> bool) {
+        self.0.retain(|&pid, _| lives(pid));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::RngExt;
+    use proptest::test_runner::{RngAlgorithm, TestRng};
+
+    use super::*;
+
+    const TICK: f64 = 0.004;
+
+    /// For each of 10,000 ticks, whether the totals disagree. The thread runs for `duty` of the time.
+    fn verdicts(duty: f64, mut meets_tick: impl FnMut(usize) -> bool) -> Vec<bool> {
+        let mut totals = Totals::default();
+        let mut verdict = |index| {
+            totals.add(duty * TICK, if meets_tick(index) { TICK } else { 0.0 });
+            totals.disagree(TICK)
+        };
+        (0..10_000).map(&mut verdict).collect()
+    }
+
+    #[test]
+    fn work_that_meets_every_tick_or_none_is_found_within_a_fifth_of_a_second() {
+        for meets_tick in [true, false] {
+            assert!(verdicts(0.6, |_| meets_tick)[50..].iter().all(|&disagree| disagree));
+        }
+    }
+
+    #[test]
+    fn work_that_meets_ticks_by_chance_is_hardly_ever_suspected() {
+        for duty in [0.02, 0.2, 0.6, 1.0] {
+            let mut random = TestRng::deterministic_rng(RngAlgorithm::ChaCha);
+            let suspected = verdicts(duty, |_| random.random_bool(duty)).into_iter().filter(|&is| is).count();
+            assert!(suspected < 20, "{suspected} at {duty}");
+        }
+    }
+
+    #[test]
+    fn work_that_falls_out_of_step_is_cleared() {
+        let verdicts = verdicts(0.5, |index| index < 5000 || index % 2 == 0);
+        assert!(verdicts[4999] && !verdicts[7500..].contains(&true));
+    }
+}
