@@ -13,6 +13,7 @@ use crate::model::{
     Recorder, Recording, Sampler, Series, SeriesId, StackId, Stat, Task, TaskId, TaskKey, Text, Tid, Track,
     Unit,
 };
+use crate::target::redact;
 
 /// perf's events that show where the CPU time goes.
 const TIME_EVENTS: [&str; 5] = ["cpu-clock", "task-clock", Series::CYCLES, "cpu-cycles", "ref-cycles"];
@@ -108,10 +109,10 @@ impl Import {
     /// A thread that took another name counts as a new one.
     pub fn task(&mut self, pid: Pid, tid: Tid, name: Text) -> TaskId {
         let key = TaskKey { tid, start: Nanos(self.tasks.len() as u64) };
-        let task = |(_, name): &(Tid, Text)| Task { key, pid, name: name.clone(), end: None, last_cpu: None };
-        *self.tasks.entry((tid, name)).or_insert_with_key(|new| {
-            self.size.name_bytes += new.1.len();
-            self.recorder.add_task(task(new))
+        *self.tasks.entry((tid, name)).or_insert_with_key(|(_, name)| {
+            self.size.name_bytes += name.len();
+            let name = redact::imported_thread_name(name);
+            self.recorder.add_task(Task { key, pid, name, end: None, last_cpu: None })
         })
     }
 

@@ -9,7 +9,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::builder::{Import, Sample};
 use super::lines::{self, Line};
-use super::py_spy::Commands;
+use super::py_spy::{self, Commands};
 use super::{HEAD_BYTES, frames};
 use crate::model::{FrameId, Series, StackId, Unit};
 
@@ -170,6 +170,9 @@ pub fn read(head: &str, input: &mut dyn BufRead, import: &mut Import) -> Result<
         for count in &mut counts[..columns.len()] {
             let Some(split) = split_count(rest) else { return Ok(Line::Bad("it does not end in a count")) };
             (rest, *count) = split;
+        }
+        if py_spy::ends_in_command(line) {
+            return Ok(Line::Bad("its command line is cut"));
         }
         let text = commands.mask(rest, import);
         let stack = stacks.intern(&text, import)?.map_or_else(|| import.stack([]), Ok)?;

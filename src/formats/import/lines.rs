@@ -10,6 +10,8 @@ use crate::target::redact;
 
 const MAX_LINE_BYTES: u64 = 16 << 20;
 const MAX_LINES: u64 = 64_000_000;
+/// So many lines are joined for a command line that has line breaks.
+const MAX_COMMAND_LINES: u64 = 1000;
 /// Of blank lines, comments and bad lines in a row.
 const MAX_GAP_BYTES: usize = 256 << 20;
 /// Bad lines that are quoted, and those whose number is given after them.
@@ -60,6 +62,19 @@ impl Rejects {
     }
 }
 
+/// Reads a line, and those over which a command line of py-spy's goes on. Returns how many that were.
+fn read_line(input: &mut dyn BufRead, line: &mut Vec<u8>) -> Result<u64> {
+    line.clear();
+    for count in 1..MAX_COMMAND_LINES {
+        let room = MAX_LINE_BYTES + 1 - line.len() as u64;
+        let has_ended = input.take(room).read_until(b'\n', line)? == 0;
+        if has_ended || !py_spy::ends_in_command(line) || py_spy::has_command(input.fill_buf()?) {
+            return Ok(count);
+        }
+    }
+    bail!("a command line in it goes on for over {MAX_COMMAND_LINES} lines; check that it is a profile")
+}
+
 /// `read` is given each line without the white space at its end.
 pub fn each(
     input: &mut dyn BufRead,
@@ -70,9 +85,11 @@ pub fn each(
     let mut rejects = Rejects::default();
     let mut good = 0;
     let mut bytes_without_sample = 0;
-    for number in 1_u64.. {
-        line.clear();
-        let length = input.take(MAX_LINE_BYTES + 1).read_until(b'\n', &mut line)?;
+    let mut lines_read = 0;
+    loop {
+        let number = lines_read + 1;
+        lines_read += read_line(input, &mut line)?;
+        let length = line.len();
         if length == 0 {
             break;
         }

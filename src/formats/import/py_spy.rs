@@ -18,6 +18,16 @@ pub fn has_command(line: &[u8]) -> bool {
     line.trim_ascii_start().starts_with(b"process ") && !redact::keeps_arguments()
 }
 
+/// Whether `line` ends within a command line, because that has a line break or the file was cut.
+pub fn ends_in_command(line: &[u8]) -> bool {
+    let Some(quote) = has_command(line).then(|| memchr::memrchr(b'"', line)).flatten() else { return false };
+    let (before, after) = (&line[..quote], line[quote + 1..].trim_ascii());
+    let is_count = |text: &[u8]| !text.is_empty() && text.iter().all(|byte| b"0123456789. \t".contains(byte));
+    let last_word = after.rsplit(u8::is_ascii_whitespace).next().unwrap_or_default();
+    let is_closed = is_count(after) || after.starts_with(b";") && is_count(last_word);
+    before.ends_with(b":") || !is_closed
+}
+
 /// `frames` are those of the processes, without the last closing quote.
 fn masked_frames(frames: &str) -> String {
     static OPENING: LazyLock<Regex> = LazyLock::new(|| {

@@ -14,7 +14,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc;
 use std::time::Duration;
 
-pub use self::title::thread_name;
+pub use self::title::{imported_thread_name, thread_name};
 use self::words::{is_plain_number, is_plain_word, option_name, suggests_secret};
 use super::process;
 use crate::model::Pid;

@@ -40,6 +40,18 @@ pub fn thread_name(pid: Pid, tid: Tid, name: Text) -> Text {
     mask_name(&name, tid == pid.main_thread(), &process::command_line(pid)).into()
 }
 
+/// The same for a thread in another tool's file, whose command line is not known.
+pub fn imported_thread_name(name: &Text) -> Text {
+    if keeps_arguments() || !(has_value(name) || name.contains('=')) {
+        return name.clone();
+    }
+    mask_name(name, false, &[]).into()
+}
+
+fn has_value(name: &str) -> bool {
+    name.contains(" --") || name.contains("://") || (name.contains(':') && name.contains('@'))
+}
+
 /// `command` is the process's command line as it is now, which is empty if the process has ended.
 pub(super) fn mask_name(name: &str, is_main_thread: bool, command: &[String]) -> String {
     let line = Text::new(&command.join(" "));
@@ -62,10 +74,8 @@ pub(super) fn mask_name(name: &str, is_main_thread: bool, command: &[String]) ->
 
 /// A name is read a moment before the command line, and a thread keeps its name when the title changes.
 fn may_be_earlier_title(name: &str, is_main_thread: bool, command: &[String]) -> bool {
-    let has_value =
-        name.contains(" --") || name.contains("://") || (name.contains(':') && name.contains('@'));
     let may_set_titles = command.first().is_none_or(|program| !program.chars().all(is_path_character));
     // The names of other threads often have spaces and brackets, as `GC Thread#0` does.
     let separators = if is_main_thread { ":=@ ,[(" } else { ":=" };
-    has_value || (may_set_titles && name.contains(|c| separators.contains(c)))
+    has_value(name) || (may_set_titles && name.contains(|c| separators.contains(c)))
 }
