@@ -168,21 +168,37 @@ fn is_true(object: &Value, key: &str, truth: f64) {
     assert!(holds, "{key} is truly {truth}: {object}");
 }
 
+#[track_caller]
+fn check_that_no_half_second_loses_a_tenth(lab: &Lab, work: &str, option: &str) {
+    let mut target = lab.start(&format!("probed {work}"));
+    let recorder = lab.attach(&target, option);
+    target.go();
+    let output = text(&target.finish().stdout);
+    lab.conclude(recorder);
+    let numbers = Vec::from_iter(output.split_whitespace().filter_map(|word| word.parse::<f64>().ok()));
+    let [probed_calls, percent] = numbers[..] else { panic!("{output}") };
+    assert!(probed_calls > 100.0 && percent <= 10.0, "{option}: {output}");
+}
+
 #[test]
 fn no_half_second_loses_a_tenth_when_the_rate_of_calls_jumps() {
     let Some(mut lab) = probed() else { return };
-    // While another profiler closes a tracepoint, the kernel lets no burst end. docs/waits.md states that limit.
+    // Other tests kill tracers. While the kernel cleans up after one, it lets no probe be taken out.
     let _alone = lab.exclude_others();
-    for (kind, option) in [("tiny", "--time tiny"), ("malloc", "--alloc")] {
-        let mut target = lab.start(&format!("probed jump {kind}"));
-        let recorder = lab.attach(&target, option);
-        target.go();
-        let output = text(&target.finish().stdout);
-        lab.conclude(recorder);
-        let numbers = Vec::from_iter(output.split_whitespace().filter_map(|word| word.parse::<f64>().ok()));
-        let [probed_calls, percent] = numbers[..] else { panic!("{output}") };
-        assert!(probed_calls > 100.0 && percent <= 10.0, "{option}: {output}");
-    }
+    check_that_no_half_second_loses_a_tenth(&lab, "jump tiny", "--time tiny");
+    check_that_no_half_second_loses_a_tenth(&lab, "jump malloc", "--alloc");
+}
+
+#[test]
+fn no_half_second_loses_a_tenth_while_other_stalltops_start_and_stop_tracing() {
+    let Some(mut lab) = probed() else { return };
+    let _alone = lab.exclude_others();
+    std::thread::scope(|scope| {
+        let check = scope.spawn(|| check_that_no_half_second_loses_a_tenth(&lab, "hot tiny", "--time tiny"));
+        while !check.is_finished() {
+            lab.output("record -o other.stall --syscalls --alloc -- true");
+        }
+    });
 }
 
 #[test]

@@ -29,15 +29,15 @@ static int by_value(const void *a, const void *b) {
     return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
 }
 
-/* Calls rarely for a second, and then all the time. Prints how many of the later calls were probed, and the
+/* Makes some rare calls, and then calls all the time. Prints how many of the later calls were probed, and the
  * percentage of its worst half second that they took. They count at their median, which a busy machine leaves alone. */
-static void jump(void (*call)(void), void *function) {
+static void jump(void (*call)(void), void *function, int rare_calls) {
     int original = first_word(function);
     meet("ready");
     while (first_word(function) == original) {
         usleep(1000);
     }
-    for (int round = 0; round < 100; round++) {
+    for (int round = 0; round < rare_calls; round++) {
         call();
         usleep(10000);
     }
@@ -130,7 +130,11 @@ int main(int number, char **arguments) {
     }
     for (size_t at = 0; number == 3 && at < sizeof kinds / sizeof *kinds; at++) {
         if (strcmp(arguments[2], kinds[at].name) == 0) {
-            strcmp(arguments[1], "jump") == 0 ? jump(kinds[at].call, kinds[at].function) : count(kinds[at].call);
+            if (strcmp(arguments[1], "count") == 0) {
+                count(kinds[at].call);
+            } else {
+                jump(kinds[at].call, kinds[at].function, strcmp(arguments[1], "hot") == 0 ? 0 : 100);
+            }
             return 0;
         }
     }

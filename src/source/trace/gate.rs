@@ -13,7 +13,7 @@ use super::budget::{Allowance, Budget};
 use super::calibrate::{self, ProbeCalibrator, SyscallCalibrator};
 use super::plug::Plug;
 use super::tally::{self, Rate, Tally};
-use super::teardown;
+use super::teardown::{self, MachineTurn};
 use super::tracefs::Tracepoint;
 use crate::model::{Bracket, Hit, Nanos, Pid, Price, Prices, Tracer, Unseen};
 use crate::source::{beat, now};
@@ -30,6 +30,8 @@ const LEAST_SYSCALL_PAUSE: Nanos = Nanos::millis(800);
 /// The reader is woken early after so many records, which fill at most half of the smallest ring.
 const RECORDS_TO_READ: u64 = 4096;
 const STACKS_TO_READ: u64 = 4;
+/// A period that lasts longer costs little, and other stalltops are not kept waiting for its end.
+const LONGEST_BURST: Nanos = Nanos::millis(25);
 /// The start of a period, up to this long, shows the rate of the pause before it.
 const HEAD: Nanos = Nanos::millis(200);
 
@@ -289,6 +291,7 @@ impl Gate {
     fn trace(&mut self, pause: Option<Pause>, on_exec: bool) -> io::Result<(Ending, Pause)> {
         let turn = (self.tracer != Tracer::Syscalls).then(teardown::put_off);
         let hold = Hold::take();
+        let mut machine_turn = if turn.is_some() && !on_exec { MachineTurn::for_burst() } else { None };
         let pause = pause.map(|pause| {
             let used = self.plug.cpu_time() - pause.cpu_time;
             (pause, used)
@@ -316,6 +319,9 @@ impl Gate {
             let length = period.latest.time - period.first.time;
             if self.allowance.is_spent() {
                 break Ending::Spent;
+            }
+            if length >= LONGEST_BURST {
+                machine_turn = None;
             }
             if length >= HEAD && period.head.is_none() {
                 self.account_for_pause(&mut period);
@@ -345,7 +351,7 @@ impl Gate {
         self.tell(News::Paused(closing));
         self.plug.disarm();
         probing::set_realtime(false);
-        drop(turn);
+        drop((machine_turn, turn));
         // Until its events were closed, the target went on as it had before.
         let records = period.latest.records() - period.calm.records();
         let share =

@@ -2,11 +2,19 @@
 //!
 //! Closing the last event of a tracepoint takes the kernel up to a tenth of a second, under a lock that
 //! taking a probe out needs too. A function that became hot meanwhile could not be let go in time.
+//! Our own probes make way for a teardown. A teardown and the bursts of other stalltops take turns.
 
+use std::fs::{File, TryLockError};
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{PoisonError, RwLock, RwLockReadGuard};
+use std::sync::{LazyLock, PoisonError, RwLock, RwLockReadGuard};
+use std::time::{Duration, Instant};
 
+use super::tracefs::Tracefs;
 use crate::sys::standdown::Hold;
+
+/// Another stalltop may have been stopped during its turn, so it is waited for only so long.
+const PATIENCE: Duration = Duration::from_millis(500);
+const RETRY_PERIOD: Duration = Duration::from_millis(2);
 
 static TURN: RwLock<()> = RwLock::new(());
 static WAITING: AtomicUsize = AtomicUsize::new(0);
@@ -20,11 +28,39 @@ pub fn is_waiting() -> bool {
     WAITING.load(Ordering::Relaxed) > 0
 }
 
+/// A lock on the root of tracefs, which is the same file for every stalltop on the machine.
+pub struct MachineTurn(File);
+
+impl MachineTurn {
+    /// No other stalltop tears a tracepoint down until this is dropped.
+    pub fn for_burst() -> Option<Self> {
+        Self::take(File::try_lock_shared)
+    }
+
+    fn take(lock: fn(&File) -> Result<(), TryLockError>) -> Option<Self> {
+        static TRACEFS: LazyLock<Option<Tracefs>> = LazyLock::new(|| Tracefs::open().ok());
+        let root = TRACEFS.as_ref()?.root().ok()?;
+        let began = Instant::now();
+        while matches!(lock(&root), Err(TryLockError::WouldBlock)) && began.elapsed() < PATIENCE {
+            std::thread::sleep(RETRY_PERIOD);
+        }
+        Some(Self(root))
+    }
+}
+
+impl Drop for MachineTurn {
+    /// Closing would not release it while a child that has not run its program yet has a copy.
+    fn drop(&mut self) {
+        let _ = self.0.unlock();
+    }
+}
+
 /// For what may hold the last event of a tracepoint.
 pub fn close<T>(events: T) {
     WAITING.fetch_add(1, Ordering::Relaxed);
     let _turn = TURN.write().unwrap_or_else(PoisonError::into_inner);
     WAITING.fetch_sub(1, Ordering::Relaxed);
+    let _machine_turn = MachineTurn::take(File::try_lock);
     drop(events);
 }
 

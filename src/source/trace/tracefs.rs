@@ -73,6 +73,10 @@ impl Tracefs {
         Ok(openat(&self.0, path, flags | OFlags::CLOEXEC, Mode::empty())?.into())
     }
 
+    pub(super) fn root(&self) -> io::Result<File> {
+        self.file(".", OFlags::RDONLY)
+    }
+
     fn read(&self, path: &str) -> io::Result<String> {
         let mut bytes = Vec::new();
         self.file(path, OFlags::RDONLY)?.read_to_end(&mut bytes)?;
