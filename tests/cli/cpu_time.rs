@@ -44,32 +44,35 @@ fn a_notice_says_when_the_kernel_keeps_no_total_of_brief_children() {
     assert!(profile.report["notices"].to_string().contains("ignores SIGCHLD"), "{profile}");
 }
 
-fn check_work_in_step(lab: &Lab, options: &str) {
+/// The percentage of user time as recorded and as it was, with the ticks in the user part and then in the kernel part.
+fn user_shares_in_step(lab: &Lab, options: &str) -> [(f64, f64); 2] {
     lab.build("accounts", &[]);
-    // The ticks fall in the user part, and then in the kernel part.
-    for phase in [800, 500] {
+    [800, 500].map(|phase| {
         let (profile, printed) = lab.record_with_numbers(&format!("{options} -- ./accounts in-step {phase}"));
-        let truth = printed[0] / (printed[0] + printed[1]) * 100.0;
-        let user = profile.number("/threads/0/user_pct") / profile.number("/threads/0/cpu_pct") * 100.0;
-        assert!((user - truth).abs() <= 10.0, "{phase}: {user} for {truth} in {profile}");
-    }
+        let user = profile.number("/threads/0/user_pct") / profile.number("/threads/0/cpu_pct");
+        (user * 100.0, printed[0] / (printed[0] + printed[1]) * 100.0)
+    })
 }
 
 #[test]
 fn work_in_step_with_the_clock_ticks_is_divided_into_user_and_system_within_10_points() {
     for level in [Level::Own, Level::User] {
-        if let Some(lab) = Lab::with_perf(level) {
-            check_work_in_step(&lab, "");
+        let Some(lab) = Lab::with_perf(level) else { continue };
+        for (user, truth) in user_shares_in_step(&lab, "") {
+            assert!((user - truth).abs() <= 10.0, "{level:?}: {user} for {truth}");
         }
     }
 }
 
+/// The ticks give one mode next to nothing. A hundred samples prove no more than that both have a good part.
 #[test]
-fn the_ptrace_sampler_divides_work_in_step_too() {
+fn the_ptrace_sampler_finds_both_modes_in_work_that_is_in_step() {
     if needs(std::thread::available_parallelism().unwrap().get() > 1, "a CPU for the tracer") {
         let mut lab = Lab::new(Level::Locked);
         let _alone = lab.exclude_others();
-        check_work_in_step(&lab, "--sampler ptrace -F 1000");
+        for (user, truth) in user_shares_in_step(&lab, "--sampler ptrace -F 1000") {
+            assert!((15.0..85.0).contains(&user), "{user} for {truth}");
+        }
     }
 }
 

@@ -42,6 +42,7 @@ impl Guest {
             aarch64-linux-gnu-gcc -O2 -g -static -fomit-frame-pointer -pthread -DSTEPS=1000000 $SOURCES/tree.c -o root/bin/tree
             aarch64-linux-gnu-gcc -O2 -static -pthread $SOURCES/transfers.c -o root/bin/transfers
             aarch64-linux-gnu-gcc -O2 -static -pthread $SOURCES/bystander.c -o root/bin/bystander
+            aarch64-linux-gnu-gcc -O2 -static $SOURCES/privileged.c -o root/bin/privileged
             cd root; find . | cpio --quiet -o -H newc -R 0:0 >../initrd"
         ));
         let options = format!(
@@ -149,6 +150,14 @@ fn an_ignored_signal_during_a_pause_interrupts_no_other_thread() {
     assert!(guest.shown("status").contains("status 0"), "{}", guest.console);
     let profile = guest.profile();
     assert!(profile.seconds(&["main;work"]) > profile.seconds(&["[cut]"]), "{profile}");
+}
+
+#[test]
+fn a_set_user_id_program_that_starts_during_a_pause_has_its_privileges() {
+    let script = "cp /bin/privileged copy; chmod 4755 copy
+        show failures su user -c 'stalltop record -F 1000 -o a.stall -- privileged ./copy 2>/dev/null'";
+    let Some(guest) = Guest::run(0, script) else { return };
+    assert_eq!(guest.shown("failures").trim(), "0", "{}", guest.console);
 }
 
 #[test]

@@ -14,6 +14,8 @@ use crate::target::process;
 const MAX_UNCLAIMED: Nanos = Nanos::millis(200);
 /// A thread waits for a fair sample for this much of its CPU time. Where CPUs are scarce, none comes.
 const MAX_UNFAIR: Nanos = Nanos::millis(200);
+/// A fair sample takes one part in so many of the CPU time that has no sample yet.
+const FAIR_SPREAD: u64 = 4;
 /// A thread that stays idle is looked at ever less often, down to one round in this many.
 const MAX_IDLE_STRIDE: u64 = 20;
 /// After so many samples in a row have made a call start over, the thread is left alone until it has run in user mode.
@@ -191,11 +193,14 @@ impl Thread {
     }
 
     /// The CPU time that a fair sample taken just now stands for, if any.
+    ///
+    /// The gaps between such samples are a matter of chance, so each one is spread over the next few.
     pub fn weigh_fair(&mut self) -> Option<Nanos> {
-        self.fair_at = None;
-        let weight = self.weigh(false);
-        self.fair_at = Some(self.sampled);
-        weight
+        let cpu = self.progress()?.0;
+        let weight = Nanos((cpu - self.sampled).0 / FAIR_SPREAD);
+        self.fair_at = Some(cpu);
+        self.sampled += weight;
+        (weight > Nanos::ZERO).then_some(weight)
     }
 
     /// The same for any other sample.
