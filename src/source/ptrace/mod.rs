@@ -46,7 +46,7 @@ const MAX_OPEN_FILES: usize = 64;
 const MAX_PAUSES: usize = 128;
 /// A thread stops only once it gets a CPU and leaves the kernel. After this long, the round goes on without it.
 const REPLY_TIMEOUT: Duration = Duration::from_millis(10);
-/// After a round, sleep at least this many times the CPU time that it took.
+/// After a round, sleep about this many times the CPU time that it took.
 const REST: u32 = 20;
 /// No more threads than this are guarded during one pause.
 const MAX_BYSTANDERS: usize = 128;
@@ -183,7 +183,7 @@ impl Rounds {
                 lock(&mailbox).events.push(EventKind::Notice(notice).at(now()));
             }
             let until_next = super::beat(period).saturating_sub((now() - started).into());
-            std::thread::sleep(until_next.max((self.cpu_time() - cpu) * REST));
+            std::thread::sleep(until_next.max(super::beat((self.cpu_time() - cpu) * REST)));
         }
     }
 
