@@ -41,7 +41,8 @@ struct Running {
     /// Absent once the fitter has been told to end.
     orders: Option<Sender<Order>>,
     reports: Receiver<Report>,
-    threads: Vec<JoinHandle<()>>,
+    gate_thread: Option<JoinHandle<()>>,
+    fitter_thread: Option<JoinHandle<()>>,
     /// What the user has yet to be told, unless the code turns up.
     lack: Option<Text>,
     /// The user has seen it trace, or has been told why it does not.
@@ -105,7 +106,8 @@ impl Running {
             bell,
             orders: Some(orders),
             reports,
-            threads: vec![gate_thread, fitter_thread],
+            gate_thread: Some(gate_thread),
+            fitter_thread: Some(fitter_thread),
             lack: None,
             is_explained: false,
             has_failed: false,
@@ -185,11 +187,12 @@ impl Running {
         }
     }
 
-    /// Waits for the threads, which have been told to end, and says why nothing was traced if that is so.
+    /// Waits for the gate, which has been told to stop, ends the fitter, and says why nothing was traced if that is so.
     fn finish(mut self, sudo: &Text, out: &mut Vec<Event>) {
-        for thread in self.threads.drain(..) {
-            let _ = thread.join();
-        }
+        let _ = self.gate_thread.take().map(JoinHandle::join);
+        // The probes' definitions go with the fitter, and the gate may have needed them to the last.
+        self.orders = None;
+        let _ = self.fitter_thread.take().map(JoinHandle::join);
         self.hear_fitter(sudo, out);
         while let Ok(news) = self.news.try_recv() {
             if let News::Failed(error) = news {
@@ -328,9 +331,8 @@ impl Tracers {
     pub fn finish(&mut self, out: &mut Vec<Event>) {
         self.switches = None;
         out.append(&mut self.events);
-        for running in &mut self.running {
+        for running in &self.running {
             running.gate.0.order(GateOrder::Stop);
-            running.orders = None;
         }
         for running in self.running.drain(..) {
             running.finish(&self.sudo, out);

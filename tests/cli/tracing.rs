@@ -174,7 +174,9 @@ fn check_that_no_half_second_loses_a_tenth(lab: &Lab, work: &str, option: &str) 
     let recorder = lab.attach(&target, option);
     target.go();
     let output = text(&target.finish().stdout);
-    lab.conclude(recorder);
+    // The target has ended between two bursts, which is no failure of the tracer.
+    let profile = lab.conclude(recorder);
+    assert!(!profile.report["notices"].to_string().contains("the kernel refuses"), "{profile}");
     let numbers = Vec::from_iter(output.split_whitespace().filter_map(|word| word.parse::<f64>().ok()));
     let [probed_calls, percent] = numbers[..] else { panic!("{output}") };
     assert!(probed_calls > 100.0 && percent <= 10.0, "{option}: {output}");
