@@ -13,7 +13,7 @@ use rustc_hash::FxHashSet;
 use super::Settings;
 use super::fitter::{Fitter, Order, Report, Subject};
 use crate::model::{Event, EventKind, FileId, Mapping, Nanos, Pid, Text, Tracer, Tracing};
-use crate::source::trace::{Budget, Gate, GateHandle, GateOrder, News, Tap, Tracefs};
+use crate::source::trace::{Budget, Gate, GateHandle, GateOrder, News, Tap, Tracefs, teardown};
 use crate::source::{Watch, now, tracing_gap};
 use crate::sys::bell::Bell;
 use crate::sys::standdown::{self, Hold};
@@ -337,5 +337,6 @@ impl Tracers {
         for running in self.running.drain(..) {
             running.finish(&self.sudo, out);
         }
+        teardown::await_background();
     }
 }

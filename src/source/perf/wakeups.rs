@@ -91,6 +91,14 @@ impl Wakeups {
     }
 }
 
+impl Drop for Wakeups {
+    fn drop(&mut self) {
+        if !self.events.is_empty() {
+            teardown::close(std::mem::take(&mut self.events));
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     #[test]

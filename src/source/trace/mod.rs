@@ -10,7 +10,7 @@ mod janitor;
 mod plug;
 mod tally;
 mod tap;
-pub(super) mod teardown;
+pub mod teardown;
 mod tracefs;
 
 pub use self::budget::Budget;

@@ -166,6 +166,10 @@ impl Plug {
         if self.keepers.is_empty() {
             return self.events.iter_mut().try_for_each(|event| event.counter.enable());
         }
+        // Once the target has ended, a keeper is its tracepoint's last event, and closing it would be a teardown.
+        if self.events.is_empty() {
+            return Ok(());
+        }
         // A process's first event makes the kernel put the breakpoints into every process that has one.
         for tracepoint in tracepoints {
             self.keepers.remove(&tracepoint.id);

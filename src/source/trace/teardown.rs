@@ -6,7 +6,8 @@
 
 use std::fs::{File, TryLockError};
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{LazyLock, PoisonError, RwLock, RwLockReadGuard};
+use std::sync::{LazyLock, Mutex, PoisonError, RwLock, RwLockReadGuard};
+use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use super::tracefs::Tracefs;
@@ -18,6 +19,8 @@ const RETRY_PERIOD: Duration = Duration::from_millis(2);
 
 static TURN: RwLock<()> = RwLock::new(());
 static WAITING: AtomicUsize = AtomicUsize::new(0);
+/// It ends only after all earlier ones.
+static LATEST_CLOSER: Mutex<Option<JoinHandle<()>>> = Mutex::new(None);
 
 /// No tracepoint is torn down until this is dropped, which should be soon after [`is_waiting`].
 pub fn put_off() -> RwLockReadGuard<'static, ()> {
@@ -42,7 +45,7 @@ impl MachineTurn {
         let root = TRACEFS.as_ref()?.root().ok()?;
         let began = Instant::now();
         while matches!(lock(&root), Err(TryLockError::WouldBlock)) && began.elapsed() < PATIENCE {
-            std::thread::sleep(RETRY_PERIOD);
+            thread::sleep(RETRY_PERIOD);
         }
         Some(Self(root))
     }
@@ -66,5 +69,17 @@ pub fn close<T>(events: T) {
 
 pub fn close_in_background<T: Send + 'static>(events: T) {
     let hold = Hold::take();
-    let _ = std::thread::Builder::new().name("close".into()).spawn(move || close((events, hold)));
+    let mut latest = LATEST_CLOSER.lock().unwrap_or_else(PoisonError::into_inner);
+    let earlier = latest.take();
+    let closer = thread::Builder::new().name("close".into()).spawn(move || {
+        close((events, hold));
+        let _ = earlier.map(JoinHandle::join);
+    });
+    *latest = closer.ok();
+}
+
+/// What is still open when the process exits would be torn down out of turn.
+pub fn await_background() {
+    let latest = LATEST_CLOSER.lock().unwrap_or_else(PoisonError::into_inner).take();
+    let _ = latest.map(JoinHandle::join);
 }
