@@ -171,8 +171,9 @@ fn is_true(object: &Value, key: &str, truth: f64) {
 #[track_caller]
 fn check_that_no_half_second_loses_a_tenth(lab: &Lab, work: &str, option: &str) {
     let mut target = lab.start(&format!("probed {work}"));
-    let recorder = lab.attach(&target, option);
+    // It waits for its first breakpoint by itself.
     target.go();
+    let recorder = lab.attach(&target, option);
     let output = text(&target.finish().stdout);
     // The target has ended between two bursts, which is no failure of the tracer.
     let profile = lab.conclude(recorder);

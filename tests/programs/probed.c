@@ -35,7 +35,11 @@ static void jump(void (*call)(void), void *function, int rare_calls) {
     int original = first_word(function);
     meet("ready");
     while (first_word(function) == original) {
-        usleep(1000);
+        if (rare_calls > 0) {
+            usleep(1000);
+        } else {
+            call();
+        }
     }
     for (int round = 0; round < rare_calls; round++) {
         call();

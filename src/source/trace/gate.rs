@@ -31,7 +31,9 @@ const LEAST_SYSCALL_PAUSE: Nanos = Nanos::millis(800);
 const RECORDS_TO_READ: u64 = 4096;
 const STACKS_TO_READ: u64 = 4;
 /// A period that lasts longer costs little, and other stalltops are not kept waiting for its end.
-const LONGEST_BURST: Nanos = Nanos::millis(25);
+const LONGEST_FIRST_BURST: Nanos = Nanos::millis(25);
+/// The same once the target is known to be hot. It may only be waiting for a CPU meanwhile.
+const LONGEST_BURST: Nanos = Nanos::millis(200);
 /// The start of a period, up to this long, shows the rate of the pause before it.
 const HEAD: Nanos = Nanos::millis(200);
 
@@ -292,6 +294,7 @@ impl Gate {
         let turn = (self.tracer != Tracer::Syscalls).then(teardown::put_off);
         let hold = Hold::take();
         let mut machine_turn = if turn.is_some() && !on_exec { MachineTurn::for_burst() } else { None };
+        let longest_burst = if pause.is_some() { LONGEST_BURST } else { LONGEST_FIRST_BURST };
         let pause = pause.map(|pause| {
             let used = self.plug.cpu_time() - pause.cpu_time;
             (pause, used)
@@ -320,7 +323,7 @@ impl Gate {
             if self.allowance.is_spent() {
                 break Ending::Spent;
             }
-            if length >= LONGEST_BURST {
+            if length >= longest_burst {
                 machine_turn = None;
             }
             if length >= HEAD && period.head.is_none() {
