@@ -25,7 +25,10 @@ pub fn ends_in_command(line: &[u8]) -> bool {
     let is_count = |text: &[u8]| !text.is_empty() && text.iter().all(|byte| b"0123456789. \t".contains(byte));
     let last_word = after.rsplit(u8::is_ascii_whitespace).next().unwrap_or_default();
     let is_closed = is_count(after) || after.starts_with(b";") && is_count(last_word);
-    before.ends_with(b":") || !is_closed
+    let number = before.rsplit(|&byte| byte == b' ').next().unwrap_or_default();
+    let is_opening = before.strip_suffix(number).is_some_and(|rest| rest.ends_with(b"process "))
+        && number.strip_suffix(b":").is_some_and(is_count);
+    is_opening || !is_closed
 }
 
 /// `frames` are those of the processes, without the last closing quote.

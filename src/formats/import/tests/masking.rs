@@ -18,6 +18,10 @@ fn the_command_lines_in_py_spys_stacks_are_masked() {
             "process 1:\"python -c k = \"LEAK\"\n\nLEAK = 5\nf(k)\";f (a.py:3)",
             r#"process 1:"python -c *** *** *** *** *** 5 ***";f (a.py:3)"#,
         ),
+        (
+            r#"process 1:"python a.py --to LEAK:";f (a.py:3)"#,
+            r#"process 1:"python a.py --to ***";f (a.py:3)"#,
+        ),
         ("process input;parse", "process input;parse"),
     ] {
         assert_eq!(folded(format!("z;z 1\n{stack} 30\n")), format!("{masked} 30\nz;z 1\n"));
