@@ -6,6 +6,7 @@
 #![allow(unsafe_code)]
 
 pub mod bell;
+pub mod byte_lock;
 pub mod clock;
 pub mod limits;
 pub mod memory;

@@ -197,7 +197,11 @@ fn no_half_second_loses_a_tenth_while_other_stalltops_start_and_stop_tracing() {
     let Some(mut lab) = probed() else { return };
     let _alone = lab.exclude_others();
     std::thread::scope(|scope| {
-        let check = scope.spawn(|| check_that_no_half_second_loses_a_tenth(&lab, "hot tiny", "--time tiny"));
+        let check = scope.spawn(|| {
+            for work in ["hot tiny", "jump tiny"] {
+                check_that_no_half_second_loses_a_tenth(&lab, work, "--time tiny");
+            }
+        });
         while !check.is_finished() {
             lab.output("record -o other.stall --syscalls --alloc -- true");
         }

@@ -33,10 +33,6 @@ impl Budget {
         Arc::new(Self { total: percent / 100.0, demands: Mutex::default() })
     }
 
-    fn is_unlimited(&self) -> bool {
-        self.total >= 1.0
-    }
-
     fn demands(&self) -> MutexGuard<'_, BTreeMap<Tracer, f64>> {
         self.demands.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -112,8 +108,12 @@ impl Allowance {
         cost.seconds() <= earned
     }
 
+    pub fn is_unlimited(&self) -> bool {
+        self.budget.total >= 1.0
+    }
+
     pub fn is_spent(&self) -> bool {
-        self.credit < 0.0 && !self.budget.is_unlimited()
+        self.credit < 0.0 && !self.is_unlimited()
     }
 
     /// How long it takes to pay the debt and to save up for a burst.

@@ -13,7 +13,7 @@ use super::budget::{Allowance, Budget};
 use super::calibrate::{self, ProbeCalibrator, SyscallCalibrator};
 use super::plug::Plug;
 use super::tally::{self, Rate, Tally};
-use super::teardown::{self, MachineTurn};
+use super::teardown::{self, Announcement};
 use super::tracefs::Tracepoint;
 use crate::model::{Bracket, Hit, Nanos, Pid, Price, Prices, Tracer, Unseen};
 use crate::source::{beat, now};
@@ -30,9 +30,7 @@ const LEAST_SYSCALL_PAUSE: Nanos = Nanos::millis(800);
 /// The reader is woken early after so many records, which fill at most half of the smallest ring.
 const RECORDS_TO_READ: u64 = 4096;
 const STACKS_TO_READ: u64 = 4;
-/// A period that lasts longer costs little, and other stalltops are not kept waiting for its end.
-const LONGEST_FIRST_BURST: Nanos = Nanos::millis(25);
-/// The same once the target is known to be hot. It may only be waiting for a CPU meanwhile.
+/// A period that lasts longer is no burst. A hot target may only be waiting for a CPU until then.
 const LONGEST_BURST: Nanos = Nanos::millis(200);
 /// The start of a period, up to this long, shows the rate of the pause before it.
 const HEAD: Nanos = Nanos::millis(200);
@@ -132,6 +130,7 @@ pub struct Gate {
     /// The records since it was last woken.
     unread: u64,
     pids: Vec<Pid>,
+    is_launched: bool,
     is_late: bool,
     must_reopen: bool,
     is_stopped: bool,
@@ -170,6 +169,7 @@ impl Gate {
                     reader,
                     unread: 0,
                     pids: Vec::new(),
+                    is_launched: false,
                     is_late: false,
                     must_reopen: false,
                     is_stopped: false,
@@ -224,11 +224,11 @@ impl Gate {
     }
 
     fn run(&mut self) -> io::Result<()> {
-        let is_launched = self.await_start();
-        if is_launched {
+        self.is_launched = self.await_start();
+        if self.is_launched {
             self.allowance.grant(now());
         }
-        let mut on_exec = is_launched && !self.tracepoints.is_empty();
+        let mut on_exec = self.is_launched && !self.tracepoints.is_empty();
         if !on_exec {
             self.tell(News::Ready);
         }
@@ -293,8 +293,8 @@ impl Gate {
     fn trace(&mut self, pause: Option<Pause>, on_exec: bool) -> io::Result<(Ending, Pause)> {
         let turn = (self.tracer != Tracer::Syscalls).then(teardown::put_off);
         let hold = Hold::take();
-        let mut machine_turn = if turn.is_some() && !on_exec { MachineTurn::for_burst() } else { None };
-        let longest_burst = if pause.is_some() { LONGEST_BURST } else { LONGEST_FIRST_BURST };
+        let may_have_to_pause = turn.is_some() && !self.allowance.is_unlimited();
+        let mut announcement = if may_have_to_pause && !on_exec { Announcement::of_probing() } else { None };
         let pause = pause.map(|pause| {
             let used = self.plug.cpu_time() - pause.cpu_time;
             (pause, used)
@@ -323,8 +323,9 @@ impl Gate {
             if self.allowance.is_spent() {
                 break Ending::Spent;
             }
-            if length >= longest_burst {
-                machine_turn = None;
+            // A launched command is an experiment, for which an exact count of rare calls matters more.
+            if self.is_launched && length >= LONGEST_BURST {
+                announcement = None;
             }
             if length >= HEAD && period.head.is_none() {
                 self.account_for_pause(&mut period);
@@ -336,7 +337,9 @@ impl Gate {
             if self.is_stopped || self.must_reopen || standdown::is_wanted() {
                 break Ending::Interrupted;
             }
-            if turn.is_some() && teardown::is_waiting() {
+            let yields_to_others =
+                !self.is_launched && announcement.as_ref().is_some_and(Announcement::delays_teardown);
+            if yields_to_others || turn.is_some() && teardown::is_waiting() {
                 break Ending::Yielded;
             }
             if armed < self.tracepoints.len() || now() >= self.priced + calibrate::PERIOD {
@@ -354,7 +357,7 @@ impl Gate {
         self.tell(News::Paused(closing));
         self.plug.disarm();
         probing::set_realtime(false);
-        drop((machine_turn, turn));
+        drop((announcement, turn));
         // Until its events were closed, the target went on as it had before.
         let records = period.latest.records() - period.calm.records();
         let share =

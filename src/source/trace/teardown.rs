@@ -2,19 +2,20 @@
 //!
 //! Closing the last event of a tracepoint takes the kernel up to a tenth of a second, under a lock that
 //! taking a probe out needs too. A function that became hot meanwhile could not be let go in time.
-//! Our own probes make way for a teardown. A teardown and the bursts of other stalltops take turns.
+//! So a teardown waits until no stalltop has probes in, and those that have some take them out for it.
 
-use std::fs::{File, TryLockError};
+use std::fs::File;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{LazyLock, Mutex, PoisonError, RwLock, RwLockReadGuard};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use super::tracefs::Tracefs;
+use crate::sys::byte_lock;
 use crate::sys::standdown::Hold;
 
 /// Another stalltop may have been stopped during its turn, so it is waited for only so long.
-const PATIENCE: Duration = Duration::from_millis(500);
+const TIMEOUT: Duration = Duration::from_secs(1);
 const RETRY_PERIOD: Duration = Duration::from_millis(2);
 
 static TURN: RwLock<()> = RwLock::new(());
@@ -31,30 +32,64 @@ pub fn is_waiting() -> bool {
     WAITING.load(Ordering::Relaxed) > 0
 }
 
-/// A lock on the root of tracefs, which is the same file for every stalltop on the machine.
-pub struct MachineTurn(File);
+/// Each is the number of a byte in the root of tracefs, which is the same file for every stalltop on the machine.
+#[derive(Clone, Copy)]
+enum Activity {
+    Probing,
+    Teardown,
+}
 
-impl MachineTurn {
-    /// No other stalltop tears a tracepoint down until this is dropped.
-    pub fn for_burst() -> Option<Self> {
-        Self::take(File::try_lock_shared)
-    }
+/// Tells all stalltops on the machine what this one is doing, until it is dropped.
+pub struct Announcement {
+    root: File,
+    activity: Activity,
+}
 
-    fn take(lock: fn(&File) -> Result<(), TryLockError>) -> Option<Self> {
-        static TRACEFS: LazyLock<Option<Tracefs>> = LazyLock::new(|| Tracefs::open().ok());
-        let root = TRACEFS.as_ref()?.root().ok()?;
+impl Announcement {
+    /// Waits until no teardown is announced. Later ones wait until this is dropped.
+    pub fn of_probing() -> Option<Self> {
         let began = Instant::now();
-        while matches!(lock(&root), Err(TryLockError::WouldBlock)) && began.elapsed() < PATIENCE {
+        loop {
+            // Both sides announce before they look, so at least one of them sees the other.
+            let announcement = Self::new(Activity::Probing)?;
+            if !announcement.delays_teardown() || began.elapsed() >= TIMEOUT {
+                return Some(announcement);
+            }
+            drop(announcement);
             thread::sleep(RETRY_PERIOD);
         }
-        Some(Self(root))
+    }
+
+    /// Waits until nobody has probes in. No more go in until this is dropped.
+    fn of_teardown() -> Option<Self> {
+        let began = Instant::now();
+        let announcement = Self::new(Activity::Teardown)?;
+        while announcement.sees(Activity::Probing) && began.elapsed() < TIMEOUT {
+            thread::sleep(RETRY_PERIOD);
+        }
+        Some(announcement)
+    }
+
+    pub fn delays_teardown(&self) -> bool {
+        self.sees(Activity::Teardown)
+    }
+
+    fn new(activity: Activity) -> Option<Self> {
+        static TRACEFS: LazyLock<Option<Tracefs>> = LazyLock::new(|| Tracefs::open().ok());
+        let root = TRACEFS.as_ref()?.root().ok()?;
+        byte_lock::lock(&root, activity as u8).ok()?;
+        Some(Self { root, activity })
+    }
+
+    fn sees(&self, activity: Activity) -> bool {
+        byte_lock::is_locked_by_other(&self.root, activity as u8)
     }
 }
 
-impl Drop for MachineTurn {
-    /// Closing would not release it while a child that has not run its program yet has a copy.
+impl Drop for Announcement {
+    /// Closing would not release the lock while a child that has not run its program yet has a copy.
     fn drop(&mut self) {
-        let _ = self.0.unlock();
+        let _ = byte_lock::unlock(&self.root, self.activity as u8);
     }
 }
 
@@ -63,7 +98,7 @@ pub fn close<T>(events: T) {
     WAITING.fetch_add(1, Ordering::Relaxed);
     let _turn = TURN.write().unwrap_or_else(PoisonError::into_inner);
     WAITING.fetch_sub(1, Ordering::Relaxed);
-    let _machine_turn = MachineTurn::take(File::try_lock);
+    let _announcement = Announcement::of_teardown();
     drop(events);
 }
 
