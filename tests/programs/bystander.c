@@ -3,17 +3,20 @@
  * With "child", the signals come from the worker's children. Otherwise another process sends SIGWINCH. */
 #include "burn.h"
 #include <errno.h>
+#include <linux/io_uring.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <string.h>
 #include <sys/epoll.h>
 #include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 
 #define TIMEOUT_MS 500
 #define ROUNDS 3
 
-static atomic_int waiting = 2;
+static atomic_int waiting = 6;
 
 static void check(const char *call, int has_timed_out, double began) {
     double waited = wall_seconds() - began;
@@ -52,6 +55,84 @@ static void *wait_for_signals(void *unused) {
     return unused;
 }
 
+static void open_sockets(int ends[2], int option) {
+    struct timeval timeout = {0, TIMEOUT_MS * 1000};
+    if (socketpair(AF_UNIX, SOCK_STREAM, 0, ends) != 0 ||
+        setsockopt(ends[0], SOL_SOCKET, option, &timeout, sizeof timeout) != 0) {
+        abort();
+    }
+}
+
+/* The kernel counts a socket's timeout in clock ticks, so that it can end up to one tick early. */
+static double a_tick_ago(void) {
+    return wall_seconds() - 0.01;
+}
+
+static void *wait_to_receive(void *unused) {
+    int ends[2];
+    open_sockets(ends, SO_RCVTIMEO);
+    for (int round = 0; round < ROUNDS; round++) {
+        char byte;
+        double began = a_tick_ago();
+        check("recv", recv(ends[0], &byte, 1, 0) < 0 && errno == EAGAIN, began);
+    }
+    waiting--;
+    return unused;
+}
+
+static void *wait_to_send(void *unused) {
+    int ends[2];
+    open_sockets(ends, SO_SNDTIMEO);
+    while (send(ends[0], "x", 1, MSG_DONTWAIT) == 1) {
+    }
+    for (int round = 0; round < ROUNDS; round++) {
+        double began = a_tick_ago();
+        check("write", write(ends[0], "x", 1) < 0 && errno == EAGAIN, began);
+    }
+    waiting--;
+    return unused;
+}
+
+static int replies[2];
+
+static void *reply_late(void *unused) {
+    for (char round = 0; round < ROUNDS; round++) {
+        usleep(TIMEOUT_MS * 1000);
+        if (write(replies[1], &round, 1) != 1) {
+            abort();
+        }
+    }
+    return unused;
+}
+
+static void *wait_for_replies(void *unused) {
+    struct timeval timeout = {600, 0};
+    open_sockets(replies, SO_RCVTIMEO);
+    setsockopt(replies[0], SOL_SOCKET, SO_RCVTIMEO, &timeout, sizeof timeout);
+    start("replier", reply_late);
+    for (int round = 0; round < ROUNDS; round++) {
+        char byte = -1;
+        check("read", read(replies[0], &byte, 1) == 1 && byte == round, 0);
+    }
+    waiting--;
+    return unused;
+}
+
+/* It waits for nothing where io_uring is refused. */
+static void *wait_for_completions(void *unused) {
+    struct io_uring_params parameters = {0};
+    long ring = syscall(SYS_io_uring_setup, 1, &parameters);
+    for (int round = 0; round < ROUNDS && ring >= 0 && parameters.features & IORING_FEAT_EXT_ARG; round++) {
+        struct timespec timeout = {0, TIMEOUT_MS * 1000000};
+        struct io_uring_getevents_arg more = {.ts = (unsigned long)&timeout};
+        double began = wall_seconds();
+        long result = syscall(SYS_io_uring_enter, ring, 0, 1, IORING_ENTER_GETEVENTS | IORING_ENTER_EXT_ARG, &more, sizeof more);
+        check("io_uring_enter", result < 0 && errno == ETIME, began);
+    }
+    waiting--;
+    return unused;
+}
+
 FRAME static void work(void) {
     burn(0.003);
 }
@@ -62,6 +143,10 @@ int main(int count, char **arguments) {
     start("events", wait_for_events);
     start("signals", wait_for_signals);
     start("for ever", wait_for_ever);
+    start("receive", wait_to_receive);
+    start("send", wait_to_send);
+    start("replies", wait_for_replies);
+    start("completions", wait_for_completions);
     /* A pause that was planned before the threads began does not know of them. */
     usleep(100000);
     if (!has_children && fork() == 0) {

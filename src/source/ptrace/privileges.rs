@@ -4,54 +4,95 @@
 //! before the new program's first instruction. So it is made to repeat the call, once it has been let go.
 
 use std::ffi::OsStr;
+use std::fs::{self, Metadata};
+use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
-use std::{fs, io};
 
 use procfs::process::Process;
 use rustix::fs::getxattr;
 
 use super::transfer::words;
+use crate::model::Pid;
 use crate::sys::ptrace::{Registers, Tracee};
+use crate::target::process;
+
+/// The kernel follows up to five `#!` lines, and each puts an interpreter and an option before the script's path.
+const MAX_INTERPRETER_WORDS: u64 = 10;
 
 /// Does nothing unless the thread has just started a program without its privileges.
 pub fn restore(tracee: &Tracee, registers: &Registers) -> io::Result<()> {
     if !registers.are_new() {
         return Ok(());
     }
-    let folder = PathBuf::from(format!("/proc/{}", tracee.tid()));
-    let program = fs::metadata(folder.join("exe"))?;
-    let process = Process::new(tracee.tid()).map_err(io::Error::other)?;
-    let status = process.status().map_err(io::Error::other)?;
-    let has_capabilities = getxattr(folder.join("exe"), "security.capability", &mut [0; 64]).is_ok();
+    let pid = Pid(tracee.tid());
+    let link = format!("/proc/{pid}/exe");
+    let program = fs::metadata(&link)?;
+    let status = process::status(pid)?;
+    let has_capabilities = getxattr(&link, "security.capability", &mut [0; 64]).is_ok();
     let lacks_privileges = program.mode() & libc::S_ISUID != 0 && status.euid != program.uid()
         || program.mode() & libc::S_ISGID != 0 && status.egid != program.gid()
         || has_capabilities && status.capprm == 0;
-    if !lacks_privileges || process.stat().map_err(io::Error::other)?.startstack != registers.sp() {
+    if !lacks_privileges || process::stat(pid)?.startstack != registers.sp() {
         return Ok(());
     }
-    let auxiliary = process.auxv().map_err(io::Error::other)?;
-    let path_address = *auxiliary.get(&libc::AT_EXECFN).ok_or(io::ErrorKind::NotFound)?;
-    // The path of a script names another file than the program that runs it, and the arguments have been changed.
-    let named = fs::metadata(path_in(folder, tracee, path_address)?)?;
-    if (named.dev(), named.ino()) != (program.dev(), program.ino()) {
-        return Ok(());
-    }
+
     // A new stack holds the number of arguments, their addresses, a zero, and the addresses of the variables.
     let [count] = words(tracee, registers.sp()).ok_or(io::ErrorKind::InvalidData)?;
-    let arguments = registers.sp() + 8;
+    let mut arguments = registers.sp() + 8;
     let variables = arguments + 8 * (count + 1);
+    let auxiliary = Process::new(pid.0).and_then(|process| process.auxv()).map_err(io::Error::other)?;
+    let mut path_address = *auxiliary.get(&libc::AT_EXECFN).ok_or(io::ErrorKind::NotFound)?;
+    let path = string_at(tracee, path_address)?;
+    let is_program = |file: &Metadata| (file.dev(), file.ino()) == (program.dev(), program.ino());
+    match file_at(pid, &path) {
+        Ok(file) if is_program(&file) => {}
+        // The path is a script's. The kernel will put its interpreter before the arguments once more.
+        Ok(_) => {
+            let is_script = |&slot: &u64| {
+                words(tracee, slot)
+                    .is_some_and(|[word]| string_at(tracee, word).is_ok_and(|word| word == path))
+            };
+            let mut slots = (1..count.min(MAX_INTERPRETER_WORDS + 1)).map(|index| arguments + 8 * index);
+            arguments = slots.find(is_script).ok_or(io::ErrorKind::NotFound)?;
+        }
+        // The program was started by a descriptor, which the exec has closed.
+        Err(_) => {
+            let path = fs::read_link(&link)?.into_os_string();
+            if !is_program(&file_at(pid, path.as_bytes())?) {
+                return Ok(());
+            }
+            path_address = push_string(tracee, registers.sp(), path.as_bytes())?;
+        }
+    }
     tracee.replace_with_call(registers, libc::SYS_execve, [path_address, arguments, variables, 0, 0, 0])
 }
 
-/// The path at `address` as the process sees it, whose folder in `/proc` is `folder`.
-fn path_in(folder: PathBuf, tracee: &Tracee, address: u64) -> io::Result<PathBuf> {
+fn string_at(tracee: &Tracee, address: u64) -> io::Result<Vec<u8>> {
     let mut bytes = [0; libc::PATH_MAX as usize];
     tracee.read(address, &mut bytes)?;
-    let path = bytes.split(|&byte| byte == 0).next().unwrap_or_default();
-    Ok(match path.strip_prefix(b"/") {
-        Some(absolute) => folder.join("root").join(OsStr::from_bytes(absolute)),
-        None => folder.join("cwd").join(OsStr::from_bytes(path)),
-    })
+    Ok(bytes.split(|&byte| byte == 0).next().unwrap_or_default().to_vec())
+}
+
+/// Writes `text` and a zero below the stack pointer of a program that has not run yet. Returns the address.
+fn push_string(tracee: &Tracee, sp: u64, text: &[u8]) -> io::Result<u64> {
+    let mut padded = text.to_vec();
+    padded.resize((text.len() + 1).next_multiple_of(8), 0);
+    let words = Vec::from_iter(padded.as_chunks().0.iter().map(|&word| u64::from_ne_bytes(word)));
+    let address = sp - padded.len() as u64;
+    tracee.write_words(address, &words)?;
+    Ok(address)
+}
+
+/// The file that `path` names for the process. Through `/dev/fd` we would see our own descriptors.
+fn file_at(pid: Pid, path: &[u8]) -> io::Result<Metadata> {
+    let own_descriptor =
+        [&b"/dev/fd/"[..], b"/proc/self/fd/"].into_iter().find_map(|folder| path.strip_prefix(folder));
+    let (folder, rest) = match (own_descriptor, path.strip_prefix(b"/")) {
+        (Some(rest), _) => ("fd", rest),
+        (None, Some(rest)) => ("root", rest),
+        (None, None) => ("cwd", path),
+    };
+    fs::metadata(PathBuf::from(format!("/proc/{pid}/{folder}")).join(OsStr::from_bytes(rest)))
 }

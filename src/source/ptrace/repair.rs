@@ -7,7 +7,7 @@
 use std::io;
 
 use super::signals::Signals;
-use super::timeout::TimedWait;
+use super::timeout::{SocketWait, TimedWait};
 use super::transfer::{Call, Transfer, moves_data};
 use super::{claims, privileges};
 use crate::model::Nanos;
@@ -108,7 +108,7 @@ impl Paused {
         if is_leaving && may_be_cut && paused.is_our_stop()? && !paused.has_left_handler(before)? {
             paused.examine_call(waiting_since)?;
         }
-        if paused.transfer.is_none() {
+        if paused.transfer.is_none() && !paused.timed_wait.as_ref().is_some_and(TimedWait::takes_other_call) {
             paused.tracee.spare()?;
         }
         Ok(paused)
@@ -169,6 +169,9 @@ impl Paused {
             if self.timed_wait.is_some() {
                 return Ok(());
             }
+            if let Some(socket) = SocketWait::of(&self.tracee, call, self.registers.sp()) {
+                return self.examine_socket_wait(socket, since);
+            }
         }
         // `close` has released its descriptor even when it fails.
         if call.result == EINTR && call.number != libc::SYS_close || call.is_short_peek(&self.tracee) {
@@ -178,6 +181,16 @@ impl Paused {
         let transfer = Transfer::of(&self.tracee, call, self.registers.sp());
         self.transfer = transfer.filter(|transfer| transfer.next_part(&self.tracee).is_some());
         Ok(())
+    }
+
+    fn examine_socket_wait(&mut self, socket: SocketWait, since: Nanos) -> io::Result<()> {
+        if !self.enter_call(libc::SYS_getsockopt, socket.question())? {
+            // A real signal has come first, and ends the wait.
+            return self.tracee.set_registers(self.registers);
+        }
+        self.leave()?;
+        self.timed_wait = socket.timed(&self.tracee, since);
+        self.tracee.set_registers(self.registers.rewound(socket.arguments()))
     }
 
     /// Has the kernel restart the call once the thread goes on. Returns the result that the thread is left with.
@@ -201,7 +214,11 @@ impl Paused {
 
     /// Takes the thread to the entry of its call again. That fails if a real signal or stop comes first.
     fn enter(&mut self, arguments: [u64; 6]) -> io::Result<bool> {
-        self.tracee.set_registers(self.registers.rewound(arguments))?;
+        self.enter_call(self.registers.call_number(), arguments)
+    }
+
+    fn enter_call(&mut self, number: i64, arguments: [u64; 6]) -> io::Result<bool> {
+        self.tracee.set_registers(self.registers.with_call_number(number).rewound(arguments))?;
         while self.step()? != Stop::Call {
             if !self.is_our_stop()? {
                 return Ok(false);
@@ -222,8 +239,11 @@ impl Paused {
     /// Completes the call that the stop cut short, if there is one, and lets the thread go.
     pub fn finish(mut self) -> io::Result<()> {
         if let Some(wait) = self.timed_wait.take() {
-            let result = self.wait_out(&wait).unwrap_or(EINTR);
-            return self.tracee.set_registers(self.registers.with_result(result));
+            let registers = match self.wait_out(&wait).unwrap_or(Some(EINTR)) {
+                Some(result) => self.registers.with_result(result),
+                None => self.registers.rewound(wait.arguments()),
+            };
+            return self.tracee.set_registers(registers);
         }
         let Some(mut transfer) = self.transfer.take() else { return Ok(()) };
         let error = self.complete(&mut transfer);
@@ -239,15 +259,18 @@ impl Paused {
         }
     }
 
-    /// Waits for the time that is left, as often as ignored signals interrupt that. Returns the result.
-    fn wait_out(&mut self, wait: &TimedWait) -> io::Result<i64> {
-        while self.enter(wait.rest(&self.tracee)?)? {
+    /// Waits for the time that is left, as often as ignored signals interrupt that. Returns the [`TimedWait::outcome`].
+    fn wait_out(&mut self, wait: &TimedWait) -> io::Result<Option<i64>> {
+        loop {
+            let (number, arguments) = wait.rest(&self.tracee)?;
+            if !self.enter_call(number, arguments)? {
+                return Ok(Some(EINTR));
+            }
             let result = self.leave()?;
             if result != EINTR && !RESTARTS.contains(&result) {
-                return Ok(result);
+                return Ok(wait.outcome(result));
             }
         }
-        Ok(EINTR)
     }
 
     /// Makes calls until the transfer is complete, or ends as it would have alone. Returns the error that ended it.

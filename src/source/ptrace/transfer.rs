@@ -18,7 +18,7 @@ const FLAGS_OFFSET: u64 = 48;
 const LENGTH_OFFSET: u64 = 56;
 const IO_EVENT_BYTES: u64 = 32;
 pub const SYS_IO_PGETEVENTS: c_long = if cfg!(target_arch = "x86_64") { 333 } else { 292 };
-const SYS_SENDFILE: c_long = if cfg!(target_arch = "x86_64") { 40 } else { 71 };
+pub const SYS_SENDFILE: c_long = if cfg!(target_arch = "x86_64") { 40 } else { 71 };
 const IORING_ENTER_GETEVENTS: u64 = 1;
 /// Records for the kernel go this far below the stack pointer, beyond the 128 bytes that a function may use there.
 pub const SCRATCH_DEPTH: u64 = 128 + MMSGHDR_BYTES + IOVEC_BYTES;

@@ -62,7 +62,7 @@ impl Tracee {
         let mut code = [0; 8];
         code[..CALL_INSTRUCTION.len()].copy_from_slice(&CALL_INSTRUCTION);
         self.write_words(registers.pc(), &[u64::from_ne_bytes(code)])?;
-        self.set_registers(registers.after_call(number).rewound(arguments))
+        self.set_registers(registers.after_call().with_call_number(number).rewound(arguments))
     }
 
     fn has_call_instruction_at(&self, address: u64) -> bool {
@@ -93,10 +93,14 @@ impl Registers {
         self.0.rip
     }
 
-    /// As they would be had the next instruction been call `number`.
-    fn after_call(mut self, number: i64) -> Self {
-        self.0.orig_rax = number as u64;
+    /// As they would be had the next instruction been a call.
+    fn after_call(mut self) -> Self {
         self.0.rip += CALL_INSTRUCTION.len() as u64;
+        self
+    }
+
+    pub fn with_call_number(mut self, number: i64) -> Self {
+        self.0.orig_rax = number as u64;
         self
     }
 
@@ -173,10 +177,14 @@ impl Registers {
         self.0.pc
     }
 
-    /// As they would be had the next instruction been call `number`.
-    fn after_call(mut self, number: i64) -> Self {
-        self.0.regs[8] = number as u64;
+    /// As they would be had the next instruction been a call.
+    fn after_call(mut self) -> Self {
         self.0.pc += CALL_INSTRUCTION.len() as u64;
+        self
+    }
+
+    pub fn with_call_number(mut self, number: i64) -> Self {
+        self.0.regs[8] = number as u64;
         self
     }
 
