@@ -218,7 +218,7 @@ impl Collector {
             }
             EventKind::InStep { tid } => {
                 if let Some((_, task)) = self.threads.find(tid) {
-                    self.reconciler.is_in_step(task);
+                    self.reconciler.distrust_ticks(task);
                 }
             }
             EventKind::TotalCpu(total) => self.reconciler.set_total_cpu(total),

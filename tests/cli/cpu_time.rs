@@ -48,7 +48,8 @@ fn a_notice_says_when_the_kernel_keeps_no_total_of_brief_children() {
 fn user_shares_in_step(lab: &Lab, options: &str) -> [(f64, f64); 2] {
     lab.build("accounts", &[]);
     [800, 500].map(|phase| {
-        let (profile, printed) = lab.record_with_numbers(&format!("{options} -- ./accounts in-step {phase}"));
+        let (profile, printed) =
+            lab.record_with_numbers(&format!("{options} -- ./accounts in-step {phase} 2000"));
         let user = profile.number("/threads/0/user_pct") / profile.number("/threads/0/cpu_pct");
         (user * 100.0, printed[0] / (printed[0] + printed[1]) * 100.0)
     })

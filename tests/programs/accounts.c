@@ -39,11 +39,11 @@ static void brief(int as_processes) {
 
 /* Each millisecond, in step with the kernel's clock ticks: some work in user mode, and then some in the kernel.
  * Prints the time of each. */
-static void in_step(long phase) {
+static void in_step(long phase, long rounds) {
     static char zeros[1 << 20];
     int source = open("/dev/zero", O_RDONLY);
     double user = 0;
-    for (int round = 0; round < 2000; round++) {
+    for (int round = 0; round < rounds; round++) {
         long long due = ((long long)(wall_seconds() * 1000) + 1) * 1000000 + phase * 1000;
         struct timespec time = {due / 1000000000, due % 1000000000};
         clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &time, NULL);
@@ -116,8 +116,8 @@ static void subreaper(void) {
 
 int main(int count, char **arguments) {
     const char *mode = count > 1 ? arguments[1] : "";
-    if (strcmp(mode, "in-step") == 0 && count > 2) {
-        in_step(atol(arguments[2]));
+    if (strcmp(mode, "in-step") == 0 && count > 3) {
+        in_step(atol(arguments[2]), atol(arguments[3]));
     } else if (strcmp(mode, "overflow") == 0) {
         overflow();
     } else if (strcmp(mode, "exec") == 0) {

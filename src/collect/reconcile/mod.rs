@@ -53,7 +53,7 @@ struct OpenInterval {
     /// What its lost samples would have weighed, by estimate.
     lost: u64,
     has_no_events: bool,
-    /// The ptrace sampler has found that the ticks cannot be trusted.
+    /// The ptrace sampler has found that the thread works in step with the kernel's clock ticks.
     is_in_step: bool,
 }
 
@@ -192,7 +192,7 @@ impl Reconciler {
         self.open(task).has_no_events = true;
     }
 
-    pub fn is_in_step(&mut self, task: TaskId) {
+    pub fn distrust_ticks(&mut self, task: TaskId) {
         self.open(task).is_in_step = true;
     }
 

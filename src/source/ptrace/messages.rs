@@ -36,8 +36,10 @@ pub struct Request {
     pub wanted_end: u64,
     /// The size of the process's address space when the sampler looked.
     pub reserved: u64,
-    /// Present if the tracer is to find out whether the thread runs. With this many turns on a CPU, it has only been woken.
-    pub blind: Option<u64>,
+    /// The moment was chosen without a look at the thread's state, so the tracer has to find out whether it runs.
+    pub is_random: bool,
+    /// The turns that the thread had had on a CPU when it was last found asleep. With no more, it has only been woken.
+    pub asleep_after: u64,
     pub bystanders: Vec<Bystander>,
 }
 
@@ -45,22 +47,24 @@ impl Request {
     pub fn send(&self, out: impl Write) -> io::Result<()> {
         let count = self.bystanders.len() as u64;
         let (pid, tid) = (self.pid.0 as u64, self.tid.0 as u64);
-        let (is_blind, turns) = (u64::from(self.blind.is_some()), self.blind.unwrap_or(0));
-        let head = [pid, tid, self.main_stack, self.wanted_end, self.reserved, is_blind, turns, count];
+        let is_random = u64::from(self.is_random);
+        let head =
+            [pid, tid, self.main_stack, self.wanted_end, self.reserved, is_random, self.asleep_after, count];
         let bystanders =
             self.bystanders.iter().flat_map(|one| [one.tid.0 as u64, one.turns, one.idle_since.0]);
         write_words(out, head.into_iter().chain(bystanders))
     }
 
     pub fn receive(mut input: impl Read) -> io::Result<Self> {
-        let [pid, tid, main_stack, wanted_end, reserved, is_blind, turns, count] = read_words(&mut input)?;
-        let (pid, blind) = (Pid(pid as i32), (is_blind != 0).then_some(turns));
+        let [pid, tid, main_stack, wanted_end, reserved, is_random, asleep_after, count] =
+            read_words(&mut input)?;
+        let (pid, tid, is_random) = (Pid(pid as i32), Tid(tid as i32), is_random != 0);
         let mut bystanders = Vec::new();
         for _ in 0..count {
             let [tid, turns, idle_since] = read_words(&mut input)?;
             bystanders.push(Bystander { tid: Tid(tid as i32), turns, idle_since: Nanos(idle_since) });
         }
-        Ok(Self { pid, tid: Tid(tid as i32), main_stack, wanted_end, reserved, blind, bystanders })
+        Ok(Self { pid, tid, main_stack, wanted_end, reserved, is_random, asleep_after, bystanders })
     }
 }
 
@@ -74,7 +78,7 @@ pub struct Snapshot {
     /// The stop interrupted a call, which starts over.
     pub is_restarted: bool,
     /// The thread was on a CPU, at a moment that was chosen without regard to what it did.
-    pub is_fair: bool,
+    pub is_unbiased: bool,
 }
 
 #[derive(Debug, PartialEq)]
@@ -96,7 +100,7 @@ impl Reply {
         let about = [
             u64::from(snapshot.in_system_call),
             u64::from(snapshot.is_restarted),
-            u64::from(snapshot.is_fair),
+            u64::from(snapshot.is_unbiased),
             snapshot.stack.len() as u64,
         ];
         write_words(&mut out, head.into_iter().chain(about).chain(snapshot.registers.iter().copied()))?;
@@ -108,7 +112,7 @@ impl Reply {
         let mut reply =
             Self { snapshot: None, is_held: is_held != 0, cost: Nanos(cost), guard_cost: Nanos(guard_cost) };
         if has_snapshot != 0 {
-            let [in_system_call, is_restarted, is_fair, length] = read_words(&mut input)?;
+            let [in_system_call, is_restarted, is_unbiased, length] = read_words(&mut input)?;
             let registers = read_words::<REGISTERS>(&mut input)?.into();
             let mut stack = vec![0; length as usize];
             input.read_exact(&mut stack)?;
@@ -117,7 +121,7 @@ impl Reply {
                 stack,
                 in_system_call: in_system_call != 0,
                 is_restarted: is_restarted != 0,
-                is_fair: is_fair != 0,
+                is_unbiased: is_unbiased != 0,
             });
         }
         Ok(reply)

@@ -31,7 +31,7 @@ use self::leak_check::LeakChecks;
 use self::messages::{Bystander, Request, Snapshot};
 use self::pool::{Pool, Tracer};
 pub use self::pool::{helper_cpu, serve_as_helper};
-use self::thread::Thread;
+use self::thread::{Candidate, Thread};
 use self::ticks::Ticks;
 use super::maps::Maps;
 use super::schedstat::Schedstat;
@@ -102,7 +102,6 @@ impl PtraceSampler {
             maps: Maps::default(),
             leak_checks: LeakChecks::default(),
             ticks: Ticks::default(),
-            is_sample_fair: false,
             wishes,
         };
         let shared = Arc::downgrade(&mailbox);
@@ -132,6 +131,12 @@ struct Pause {
     snapshot: Option<Snapshot>,
 }
 
+struct Taken {
+    sample: Sample,
+    /// See [`Snapshot::is_unbiased`].
+    is_unbiased: bool,
+}
+
 struct Rounds {
     has_schedstat: bool,
     threads: FxHashMap<Tid, Thread>,
@@ -145,8 +150,6 @@ struct Rounds {
     maps: Maps,
     leak_checks: LeakChecks,
     ticks: Ticks,
-    /// Of the sample that was just made.
-    is_sample_fair: bool,
     wishes: Wishes,
 }
 
@@ -163,7 +166,7 @@ impl Rounds {
             let first = round as usize % tids.len().max(1);
             tids.rotate_left(first);
             for tid in tids {
-                let Some(sample) = self.sample(tid, round) else { continue };
+                let Some(Taken { sample, is_unbiased }) = self.sample(tid, round) else { continue };
                 let maps = match &sample.registers {
                     Some(registers) => self.maps.refresh(sample.pid, Some(registers)),
                     None => self.maps.refresh_if_old(sample.pid),
@@ -171,10 +174,9 @@ impl Rounds {
                 let Some(mailbox) = shared.upgrade() else { return };
                 let mut mailbox = lock(&mailbox);
                 mailbox.events.extend(maps.map(|maps| maps.at(now())));
-                let is_fair = std::mem::take(&mut self.is_sample_fair);
                 if mailbox.events.len() < MAX_QUEUED_EVENTS {
                     mailbox.events.push(EventKind::Sample(sample.into()).at(now()));
-                    mailbox.events.extend(is_fair.then(|| EventKind::InStep { tid }.at(now())));
+                    mailbox.events.extend(is_unbiased.then(|| EventKind::InStep { tid }.at(now())));
                 } else {
                     mailbox.lost += 1;
                 }
@@ -209,7 +211,7 @@ impl Rounds {
         self.ticks.retain(lives);
     }
 
-    fn sample(&mut self, tid: Tid, round: u64) -> Option<Sample> {
+    fn sample(&mut self, tid: Tid, round: u64) -> Option<Taken> {
         if let Some(pause) = self.pauses.remove(&tid) {
             self.threads.get_mut(&tid)?.look(round);
             let sample = self.collect(tid, pause, Duration::ZERO);
@@ -219,12 +221,13 @@ impl Rounds {
         }
         let thread = self.threads.get_mut(&tid)?;
         let pid = thread.pid;
-        let (stat, blind) =
+        let Candidate { stat, is_random, asleep_after } =
             thread.look_for_pause(round, &mut self.ticks).filter(|_| self.pauses.len() < MAX_PAUSES)?;
         // These have no stack that could be unwound, and what a pause did to them could not be repaired.
         let in_kernel = process::is_io_worker(&stat);
         if in_kernel || process::is_32_bit(&stat) {
-            return Some(Sample { in_kernel, ..sample(pid, tid, thread.weigh(false)?, None) });
+            let sample = Sample { in_kernel, ..sample(pid, tid, thread.weigh(false)?, None) };
+            return Some(Taken { sample, is_unbiased: false });
         }
         let has_bystanders = stat.num_threads > 1 && thread.is_addressee(&stat);
         if self.leak_checks.is_in(pid, &stat) {
@@ -244,7 +247,8 @@ impl Rounds {
             main_stack: stat.startstack,
             wanted_end,
             reserved: stat.vsize,
-            blind,
+            is_random,
+            asleep_after,
             bystanders,
         }) {
             Ok(tracer) => self.collect(tid, Pause { tracer, snapshot: None }, REPLY_TIMEOUT),
@@ -271,14 +275,14 @@ impl Rounds {
     }
 
     /// Makes a sample without a stack.
-    fn leave_alone(&mut self, tid: Tid, reason: &str) -> Option<Sample> {
+    fn leave_alone(&mut self, tid: Tid, reason: &str) -> Option<Taken> {
         self.notice = Some(reason.into());
         let thread = self.threads.get_mut(&tid)?;
-        Some(sample(thread.pid, tid, thread.weigh(false)?, None))
+        Some(Taken { sample: sample(thread.pid, tid, thread.weigh(false)?, None), is_unbiased: false })
     }
 
     /// Takes the tracer's next reply, if it comes within `timeout`, and makes a sample of where the thread is known to be.
-    fn collect(&mut self, tid: Tid, mut pause: Pause, timeout: Duration) -> Option<Sample> {
+    fn collect(&mut self, tid: Tid, mut pause: Pause, timeout: Duration) -> Option<Taken> {
         let thread = self.threads.get_mut(&tid)?;
         let reply = self.pool.reply(&pause.tracer, timeout).ok()?;
         if let Some(reply) = &reply {
@@ -286,19 +290,19 @@ impl Rounds {
             self.guards_rest_until = self.guards_rest_until.max(now()) + rest;
         }
         let is_over = reply.as_ref().is_some_and(|reply| !reply.is_held);
-        // A call that is still being completed is as fair a place as it was.
-        let mut is_fair = !is_over && pause.snapshot.as_ref().is_some_and(|snapshot| snapshot.is_fair);
+        // A call that is still being completed is as unbiased a place as it was.
+        let mut is_unbiased =
+            !is_over && pause.snapshot.as_ref().is_some_and(|snapshot| snapshot.is_unbiased);
         if let Some(snapshot) = reply.and_then(|reply| reply.snapshot) {
             thread.was_paused(snapshot.is_restarted);
-            is_fair = snapshot.is_fair;
+            is_unbiased = snapshot.is_unbiased;
             pause.snapshot = Some(snapshot);
         }
         let weight = match &pause.snapshot {
-            Some(_) if is_fair => thread.weigh_fair(),
+            Some(_) if is_unbiased => thread.weigh_unbiased(),
             Some(snapshot) => thread.weigh(snapshot.in_system_call),
             None => None,
         };
-        self.is_sample_fair = is_fair && weight.is_some();
         let snapshot = if is_over {
             self.pool.give_back(pause.tracer);
             pause.snapshot
@@ -307,7 +311,7 @@ impl Rounds {
             self.pauses.insert(tid, pause);
             copy
         };
-        Some(sample(thread.pid, tid, weight?, snapshot))
+        Some(Taken { sample: sample(thread.pid, tid, weight?, snapshot), is_unbiased })
     }
 }
 

@@ -12,10 +12,10 @@ use crate::source::schedstat::Schedstat;
 use crate::target::process;
 
 const MAX_UNCLAIMED: Nanos = Nanos::millis(200);
-/// A thread waits for a fair sample for this much of its CPU time. Where CPUs are scarce, none comes.
-const MAX_UNFAIR: Nanos = Nanos::millis(200);
-/// A fair sample takes one part in so many of the CPU time that has no sample yet.
-const FAIR_SPREAD: u64 = 4;
+/// A thread waits for an unbiased sample for this much of its CPU time. Where CPUs are scarce, none comes.
+const MAX_BIASED: Nanos = Nanos::millis(200);
+/// An unbiased sample takes one part in so many of the CPU time that has no sample yet.
+const UNBIASED_SPREAD: u64 = 4;
 /// A thread that stays idle is looked at ever less often, down to one round in this many.
 const MAX_IDLE_STRIDE: u64 = 20;
 /// After so many samples in a row have made a call start over, the thread is left alone until it has run in user mode.
@@ -44,8 +44,8 @@ pub struct Thread {
     /// Its system time at the last look, and how much of that no sample in the kernel has taken.
     system: Option<Nanos>,
     unclaimed: Nanos,
-    /// Its CPU time at its last fair sample, while the ticks are in step with it. The others then weigh nothing.
-    fair_at: Option<Nanos>,
+    /// Its CPU time at its last unbiased sample, while the ticks are in step with it. The others then weigh nothing.
+    unbiased_at: Option<Nanos>,
     /// The turns that it had had on a CPU when it was last found asleep.
     asleep_after: Option<u64>,
     /// Its user time at the last look, and the samples in a row that have made a call start over since that changed.
@@ -58,6 +58,13 @@ pub struct Thread {
     /// Where its process's first stack began at the last look. An exec moves that.
     first_stack: Option<u64>,
     rest: Rest,
+}
+
+/// A thread that is worth a pause. [`Request`](super::messages::Request) explains the last two fields.
+pub struct Candidate {
+    pub stat: Stat,
+    pub is_random: bool,
+    pub asleep_after: u64,
 }
 
 /// What is known of the time since a thread last ran.
@@ -81,7 +88,7 @@ impl Thread {
             idle_rounds: 0,
             system: None,
             unclaimed: Nanos::ZERO,
-            fair_at: None,
+            unbiased_at: None,
             asleep_after: None,
             user_ticks: 0,
             restarts: 0,
@@ -142,11 +149,11 @@ impl Thread {
         Some((stat, turns))
     }
 
-    /// Its state, if it should be paused now, and what [`Request::blind`](super::messages::Request::blind) is to be.
+    /// `None` unless it should be paused now.
     ///
     /// A pause makes a wait start over, and its timeout with it. That costs nothing when the wait has just
     /// begun, so the threads to leave alone are those that have been in one for long.
-    pub fn look_for_pause(&mut self, round: u64, ticks: &mut Ticks) -> Option<(Stat, Option<u64>)> {
+    pub fn look_for_pause(&mut self, round: u64, ticks: &mut Ticks) -> Option<Candidate> {
         let (stat, turns) = self.look(round)?;
         let is_in_step = turns.is_some() && ticks.are_in_step_with(self.pid);
         if stat.state != 'R' {
@@ -155,13 +162,15 @@ impl Thread {
         if process::is_ending(&stat) || stat.flags & PF_SIGNALED != 0 {
             return None;
         }
+        let asleep_after = self.asleep_after.unwrap_or(0);
         // A pause comes a while after this look, so one that depends on it misses the start of each spell of work.
         if is_in_step && self.restarts < MAX_RESTARTS {
-            return Some((stat, Some(self.asleep_after.unwrap_or(0))));
+            return Some(Candidate { stat, is_random: true, asleep_after });
         }
-        self.fair_at = None;
+        self.unbiased_at = None;
         let has_only_woken = turns.is_some() && turns == self.asleep_after;
-        (stat.state == 'R' && !has_only_woken && self.restarts < MAX_RESTARTS).then_some((stat, None))
+        let is_running = stat.state == 'R' && !has_only_woken && self.restarts < MAX_RESTARTS;
+        is_running.then_some(Candidate { stat, is_random: false, asleep_after })
     }
 
     /// Whether signals for the whole process are addressed to it: it is the first thread, or a parent.
@@ -192,13 +201,13 @@ impl Thread {
         self.restarted_at = self.seen;
     }
 
-    /// The CPU time that a fair sample taken just now stands for, if any.
+    /// The CPU time that an unbiased sample taken just now stands for, if any.
     ///
     /// The gaps between such samples are a matter of chance, so each one is spread over the next few.
-    pub fn weigh_fair(&mut self) -> Option<Nanos> {
+    pub fn weigh_unbiased(&mut self) -> Option<Nanos> {
         let cpu = self.progress()?.0;
-        let weight = Nanos((cpu - self.sampled).0 / FAIR_SPREAD);
-        self.fair_at = Some(cpu);
+        let weight = Nanos((cpu - self.sampled).0 / UNBIASED_SPREAD);
+        self.unbiased_at = Some(cpu);
         self.sampled += weight;
         (weight > Nanos::ZERO).then_some(weight)
     }
@@ -210,7 +219,7 @@ impl Thread {
     pub fn weigh(&mut self, in_kernel: bool) -> Option<Nanos> {
         // A stop brings its CPU time up to date, which is otherwise a clock tick behind.
         let cpu = self.progress()?.0;
-        if self.fair_at.is_some_and(|fair_at| cpu - fair_at < MAX_UNFAIR) {
+        if self.unbiased_at.is_some_and(|unbiased_at| cpu - unbiased_at < MAX_BIASED) {
             return None;
         }
         let mut weight = cpu - self.sampled;

@@ -46,12 +46,21 @@ struct Process {
     totals: Totals,
 }
 
-#[derive(Default)]
-pub struct Ticks(FxHashMap<Pid, Process>);
+pub struct Ticks {
+    /// The time between two ticks.
+    tick_seconds: f64,
+    processes: FxHashMap<Pid, Process>,
+}
+
+impl Default for Ticks {
+    fn default() -> Self {
+        Self { tick_seconds: clock::tick().as_secs_f64(), processes: FxHashMap::default() }
+    }
+}
 
 impl Ticks {
     pub fn are_in_step_with(&mut self, pid: Pid) -> bool {
-        let process = self.0.entry(pid).or_default();
+        let process = self.processes.entry(pid).or_default();
         if now() - process.read_at >= READ_PERIOD {
             let clocks = clock::cpu_of_process(pid.0).zip(clock::ticked_cpu_of_process(pid.0));
             let clocks = clocks.map(|(measured, ticked)| [measured, ticked].map(Nanos::from));
@@ -60,11 +69,11 @@ impl Ticks {
             }
             (process.clocks, process.read_at) = (clocks, now());
         }
-        process.totals.disagree(clock::tick().as_secs_f64())
+        process.totals.disagree(self.tick_seconds)
     }
 
     pub fn retain(&mut self, lives: impl Fn(Pid) -> bool) {
-        self.0.retain(|&pid, _| lives(pid));
+        self.processes.retain(|&pid, _| lives(pid));
     }
 }
 

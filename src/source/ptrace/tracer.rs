@@ -34,11 +34,11 @@ pub fn serve(socket: &UnixStream) -> io::Result<()> {
     // Only the end of this thread hands a process that died in a stop back to its parent.
     while !ptrace::has_tracee() {
         let request = Request::receive(socket)?;
-        let Some((paused, is_fair)) = pause(&request) else {
+        let Some((paused, is_unbiased)) = pause(&request) else {
             reply(None, false).send(socket)?;
             continue;
         };
-        let snapshot = Some(snapshot(&paused, &request, is_fair));
+        let snapshot = Some(snapshot(&paused, &request, is_unbiased));
         if paused.has_work_left() {
             let first = reply(snapshot, true);
             thread::scope(|scope| {
@@ -56,15 +56,15 @@ pub fn serve(socket: &UnixStream) -> io::Result<()> {
     Ok(())
 }
 
-/// Also tells whether the moment is [fair](Snapshot::is_fair).
+/// Also tells whether the moment is [unbiased](Snapshot::is_unbiased).
 fn pause(request: &Request) -> Option<(Paused, bool)> {
     let Request { pid, tid, .. } = *request;
     let guards = Guards::post(pid, &request.bystanders).ok()?;
-    let schedstat = request.blind.map(|_| Schedstat::new(pid, tid, true));
+    let schedstat = request.is_random.then(|| Schedstat::new(pid, tid, true));
     let turns = || Some(schedstat.as_ref()?.read()?[2]);
     let has_guards = !request.bystanders.is_empty();
     for look in 0..if has_guards { MAX_LOOKS } else { 1 } {
-        // Where CPUs are scarce, new guards get one just when the thread blocks, which is no fair moment for a sample.
+        // Where CPUs are scarce, new guards get one just when the thread blocks, which would bias the sample.
         if has_guards {
             thread::sleep(beat(LOOK_PERIOD));
         }
@@ -74,9 +74,10 @@ fn pause(request: &Request) -> Option<(Paused, bool)> {
         if leak_check::may_have_started(request.reserved, &stat) {
             return None;
         }
-        let may_pause = match request.blind {
-            Some(woken) => stat.state == 'R' && turns_before != Some(woken),
-            None => stat.state == 'R' || !has_guards,
+        let may_pause = if request.is_random {
+            stat.state == 'R' && turns_before != Some(request.asleep_after)
+        } else {
+            stat.state == 'R' || !has_guards
         };
         if may_pause {
             let paused = Paused::begin(pid.0, tid.0, guards).ok()?;
@@ -87,7 +88,7 @@ fn pause(request: &Request) -> Option<(Paused, bool)> {
     None
 }
 
-fn snapshot(paused: &Paused, request: &Request, is_fair: bool) -> Snapshot {
+fn snapshot(paused: &Paused, request: &Request, is_unbiased: bool) -> Snapshot {
     let Paused { tracee, registers, in_system_call, is_restarted, .. } = paused;
     // The C library puts its record of a thread at the top of that thread's stack.
     let top = match request.tid == request.pid.main_thread() {
@@ -107,6 +108,6 @@ fn snapshot(paused: &Paused, request: &Request, is_fair: bool) -> Snapshot {
         stack,
         in_system_call: *in_system_call,
         is_restarted: *is_restarted,
-        is_fair,
+        is_unbiased,
     }
 }
