@@ -4,6 +4,8 @@ use super::{Scope, Stalls};
 use crate::model::{Ability, Access, Figure, Nanos, Sampler, StallUnit, Stat, Usage};
 
 pub const NOT_IN_FILE: &str = "the imported file does not say";
+/// Less CPU time than this may pass without a sample or a clock tick.
+const LEAST_CPU_TO_SPLIT: Nanos = Nanos::millis(100);
 
 /// Times are percentages of one core over the whole scope; counts are per second.
 #[derive(Clone, Debug, PartialEq)]
@@ -97,7 +99,9 @@ impl Rates {
         // Samples and ticks give only the proportion. The total is known far better.
         let ticks = stat(Stat::User) + stat(Stat::System);
         let part = |mode: Stat| match ticks {
-            0.0 if cpu > 0.0 => Figure::absent("too little CPU time to split user from system"),
+            0.0 if cpu > 0.0 && cpu < LEAST_CPU_TO_SPLIT.0 as f64 => {
+                Figure::absent("too little CPU time to split user from system")
+            }
             _ if ticks < cpu / 2.0 => {
                 Figure::absent("most of its CPU time has no sample to tell user from system")
             }

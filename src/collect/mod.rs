@@ -216,9 +216,9 @@ impl Collector {
                     self.reconciler.has_no_events(task);
                 }
             }
-            EventKind::InStep { tid } => {
+            EventKind::InStep { tid, user, system } => {
                 if let Some((_, task)) = self.threads.find(tid) {
-                    self.reconciler.distrust_ticks(task);
+                    self.reconciler.replace_ticks(task, user, system);
                 }
             }
             EventKind::TotalCpu(total) => self.reconciler.set_total_cpu(total),

@@ -95,9 +95,12 @@ pub enum EventKind {
     Unsampled {
         tid: Tid,
     },
-    /// The thread works in step with the kernel's clock ticks, and its last sample tells its mode better than they do.
+    /// The thread works in step with the kernel's clock ticks, so their user and system time is wrong.
     InStep {
         tid: Tid,
+        /// The CPU time in each mode that unbiased samples have found since the last such event.
+        user: Nanos,
+        system: Nanos,
     },
     /// The CPU time of the whole target since the start, with the threads and children that ended unseen.
     TotalCpu(Nanos),

@@ -2,7 +2,7 @@
 
 use rustix::process::Signal;
 
-use crate::support::{Lab, Level, needs, text};
+use crate::support::{Lab, Level, needs, pin, text};
 
 #[test]
 fn threads_and_processes_that_end_within_a_period_are_in_the_flame_at_every_level() {
@@ -45,11 +45,11 @@ fn a_notice_says_when_the_kernel_keeps_no_total_of_brief_children() {
 }
 
 /// The percentage of user time as recorded and as it was, with the ticks in the user part and then in the kernel part.
-fn user_shares_in_step(lab: &Lab, options: &str) -> [(f64, f64); 2] {
+fn user_shares_in_step(lab: &Lab, options: &str, rounds: u32) -> [(f64, f64); 2] {
     lab.build("accounts", &[]);
     [800, 500].map(|phase| {
         let (profile, printed) =
-            lab.record_with_numbers(&format!("{options} -- ./accounts in-step {phase} 2000"));
+            lab.record_with_numbers(&format!("{options} -- ./accounts in-step {phase} {rounds}"));
         let user = profile.number("/threads/0/user_pct") / profile.number("/threads/0/cpu_pct");
         (user * 100.0, printed[0] / (printed[0] + printed[1]) * 100.0)
     })
@@ -59,22 +59,37 @@ fn user_shares_in_step(lab: &Lab, options: &str) -> [(f64, f64); 2] {
 fn work_in_step_with_the_clock_ticks_is_divided_into_user_and_system_within_10_points() {
     for level in [Level::Own, Level::User] {
         let Some(lab) = Lab::with_perf(level) else { continue };
-        for (user, truth) in user_shares_in_step(&lab, "") {
+        for (user, truth) in user_shares_in_step(&lab, "", 2000) {
             assert!((user - truth).abs() <= 10.0, "{level:?}: {user} for {truth}");
         }
     }
 }
 
-/// The ticks give one mode next to nothing. A hundred samples prove no more than that both have a good part.
+/// Each run has about a thousand samples, which leave a standard deviation of under 2 points.
 #[test]
-fn the_ptrace_sampler_finds_both_modes_in_work_that_is_in_step() {
+fn the_ptrace_sampler_divides_work_that_is_in_step_within_10_points() {
     if needs(std::thread::available_parallelism().unwrap().get() > 1, "a CPU for the tracer") {
         let mut lab = Lab::new(Level::Locked);
         let _alone = lab.exclude_others();
-        for (user, truth) in user_shares_in_step(&lab, "--sampler ptrace -F 1000") {
-            assert!((15.0..85.0).contains(&user), "{user} for {truth}");
+        for (user, truth) in user_shares_in_step(&lab, "--sampler ptrace -F 1000", 7000) {
+            assert!((user - truth).abs() <= 10.0, "{user} for {truth}");
         }
     }
+}
+
+#[test]
+fn on_one_cpu_the_ptrace_sampler_gives_no_user_time_for_work_that_is_in_step() {
+    let tick = rustix::time::clock_getres(rustix::time::ClockId::MonotonicCoarse);
+    if !needs(tick.tv_nsec % 1_000_000 == 0, "clock ticks of whole milliseconds") {
+        return;
+    }
+    let mut lab = Lab::new(Level::Locked);
+    lab.build("accounts", &[]);
+    let _alone = lab.exclude_others();
+    pin(0);
+    let (profile, _) = lab.record_with_numbers("--sampler ptrace -- ./accounts in-step 800 2000");
+    assert!(profile.report["threads"][0]["user_pct"].is_null(), "{profile}");
+    assert!(profile.report["notices"].to_string().contains("in step"), "{profile}");
 }
 
 #[test]

@@ -53,8 +53,8 @@ struct OpenInterval {
     /// What its lost samples would have weighed, by estimate.
     lost: u64,
     has_no_events: bool,
-    /// The ptrace sampler has found that the thread works in step with the kernel's clock ticks.
-    is_in_step: bool,
+    /// The user and system time that the ptrace sampler has found, if the kernel's clock ticks get them wrong.
+    modes: Option<(u64, u64)>,
 }
 
 /// How a thread's shortfall is entered.
@@ -135,9 +135,8 @@ impl Account {
             let scaled_kernel = part(settlement.scaled, open.sampled_kernel, open.sampled_user);
             usage[Stat::User] = open.sampled_user + settlement.scaled - scaled_kernel;
             usage[Stat::System] = open.sampled_kernel + scaled_kernel + settlement.kernel;
-        } else if open.is_in_step {
-            usage[Stat::System] = part(usage.cpu(), open.sampled_kernel, open.sampled_user);
-            usage[Stat::User] = usage.cpu() - usage[Stat::System];
+        } else if let Some(modes) = open.modes {
+            (usage[Stat::User], usage[Stat::System]) = modes;
         }
         settlement
     }
@@ -192,8 +191,9 @@ impl Reconciler {
         self.open(task).has_no_events = true;
     }
 
-    pub fn distrust_ticks(&mut self, task: TaskId) {
-        self.open(task).is_in_step = true;
+    pub fn replace_ticks(&mut self, task: TaskId, user: Nanos, system: Nanos) {
+        let modes = self.open(task).modes.get_or_insert_default();
+        *modes = (modes.0 + user.0, modes.1 + system.0);
     }
 
     pub fn set_total_cpu(&mut self, total: Nanos) {

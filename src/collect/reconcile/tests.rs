@@ -113,9 +113,13 @@ fn samples_divide_user_and_system_time_whatever_the_clock_ticks_say() {
     };
     let kernel: Vec<_> = samples(PID, 50).into_iter().map(in_kernel).collect();
     let paused = [samples(PID, 15), kernel[..25].to_vec(), totals.clone()].concat();
-    let in_step = vec![EventKind::InStep { tid: PID.main_thread() }];
+    let in_step = |user, system| {
+        let (user, system) = (Nanos::millis(user), Nanos::millis(system));
+        vec![EventKind::InStep { tid: PID.main_thread(), user, system }]
+    };
     assert_eq!(modes(&record(with(Sampler::Ptrace), std::slice::from_ref(&paused))), [80, 0]);
-    assert_eq!(modes(&record(with(Sampler::Ptrace), &[paused, in_step])), [30, 50]);
+    assert_eq!(modes(&record(with(Sampler::Ptrace), &[paused.clone(), in_step(0, 0)])), [0, 0]);
+    assert_eq!(modes(&record(with(Sampler::Ptrace), &[paused, in_step(30, 0), in_step(0, 50)])), [30, 50]);
     assert_eq!(
         modes(&record(with(Sampler::CpuClock), &[samples(PID, 30), kernel, totals.clone()])),
         [30, 50]

@@ -51,6 +51,7 @@ const REST: u32 = 20;
 /// No more threads than this are guarded during one pause.
 const MAX_BYSTANDERS: usize = 128;
 const TOO_MANY_BYSTANDERS: &str = "a process's first thread, or one with child processes, was not always paused, because too many other threads had system calls to protect; that CPU time is under [cut]";
+const SHARES_A_CPU: &str = "a thread works in step with the kernel's clock ticks and could not be paused while it was on a CPU, so the share of system calls in its flame is rough; a free CPU or perf events would measure it";
 const CHECKS_LEAKS: &str = "a process with LeakSanitizer was not paused, because its leak check fails under ptrace; its CPU time is under [cut]; for stacks, start it with LSAN_OPTIONS=detect_leaks=0 or allow perf events";
 
 /// Why `pid` cannot be traced, if it cannot. Finding out does not disturb it.
@@ -131,19 +132,13 @@ struct Pause {
     snapshot: Option<Snapshot>,
 }
 
-struct Taken {
-    sample: Sample,
-    /// See [`Snapshot::is_unbiased`].
-    is_unbiased: bool,
-}
-
 struct Rounds {
     has_schedstat: bool,
     threads: FxHashMap<Tid, Thread>,
     /// These are dropped before the pool, which waits for its tracers to end.
     pauses: FxHashMap<Tid, Pause>,
     pool: Pool,
-    /// Why a thread has gone without a stack in this round.
+    /// What fell short in this round.
     notice: Option<Text>,
     /// Guards cost far more than a pause. The threads that need them rest until then, so that the others keep their rate.
     guards_rest_until: Nanos,
@@ -166,7 +161,7 @@ impl Rounds {
             let first = round as usize % tids.len().max(1);
             tids.rotate_left(first);
             for tid in tids {
-                let Some(Taken { sample, is_unbiased }) = self.sample(tid, round) else { continue };
+                let Some(sample) = self.sample(tid, round) else { continue };
                 let maps = match &sample.registers {
                     Some(registers) => self.maps.refresh(sample.pid, Some(registers)),
                     None => self.maps.refresh_if_old(sample.pid),
@@ -176,13 +171,17 @@ impl Rounds {
                 mailbox.events.extend(maps.map(|maps| maps.at(now())));
                 if mailbox.events.len() < MAX_QUEUED_EVENTS {
                     mailbox.events.push(EventKind::Sample(sample.into()).at(now()));
-                    mailbox.events.extend(is_unbiased.then(|| EventKind::InStep { tid }.at(now())));
                 } else {
                     mailbox.lost += 1;
                 }
             }
-            if let Some((notice, mailbox)) = self.notice.take().zip(shared.upgrade()) {
-                lock(&mailbox).events.push(EventKind::Notice(notice).at(now()));
+            if let Some(mailbox) = shared.upgrade() {
+                let mut mailbox = lock(&mailbox);
+                if mailbox.events.len() < MAX_QUEUED_EVENTS {
+                    let reports = self.threads.values_mut().filter_map(Thread::report_in_step);
+                    let notice = self.notice.take().map(EventKind::Notice);
+                    mailbox.events.extend(reports.chain(notice).map(|kind| kind.at(now())));
+                }
             }
             let until_next = super::beat(period).saturating_sub((now() - started).into());
             std::thread::sleep(until_next.max(super::beat((self.cpu_time() - cpu) * REST)));
@@ -211,7 +210,7 @@ impl Rounds {
         self.ticks.retain(lives);
     }
 
-    fn sample(&mut self, tid: Tid, round: u64) -> Option<Taken> {
+    fn sample(&mut self, tid: Tid, round: u64) -> Option<Sample> {
         if let Some(pause) = self.pauses.remove(&tid) {
             self.threads.get_mut(&tid)?.look(round);
             let sample = self.collect(tid, pause, Duration::ZERO);
@@ -226,8 +225,7 @@ impl Rounds {
         // These have no stack that could be unwound, and what a pause did to them could not be repaired.
         let in_kernel = process::is_io_worker(&stat);
         if in_kernel || process::is_32_bit(&stat) {
-            let sample = Sample { in_kernel, ..sample(pid, tid, thread.weigh(false)?, None) };
-            return Some(Taken { sample, is_unbiased: false });
+            return Some(Sample { in_kernel, ..sample(pid, tid, thread.weigh(false)?, None) });
         }
         let has_bystanders = stat.num_threads > 1 && thread.is_addressee(&stat);
         if self.leak_checks.is_in(pid, &stat) {
@@ -275,14 +273,14 @@ impl Rounds {
     }
 
     /// Makes a sample without a stack.
-    fn leave_alone(&mut self, tid: Tid, reason: &str) -> Option<Taken> {
+    fn leave_alone(&mut self, tid: Tid, reason: &str) -> Option<Sample> {
         self.notice = Some(reason.into());
         let thread = self.threads.get_mut(&tid)?;
-        Some(Taken { sample: sample(thread.pid, tid, thread.weigh(false)?, None), is_unbiased: false })
+        Some(sample(thread.pid, tid, thread.weigh(false)?, None))
     }
 
     /// Takes the tracer's next reply, if it comes within `timeout`, and makes a sample of where the thread is known to be.
-    fn collect(&mut self, tid: Tid, mut pause: Pause, timeout: Duration) -> Option<Taken> {
+    fn collect(&mut self, tid: Tid, mut pause: Pause, timeout: Duration) -> Option<Sample> {
         let thread = self.threads.get_mut(&tid)?;
         let reply = self.pool.reply(&pause.tracer, timeout).ok()?;
         if let Some(reply) = &reply {
@@ -299,10 +297,13 @@ impl Rounds {
             pause.snapshot = Some(snapshot);
         }
         let weight = match &pause.snapshot {
-            Some(_) if is_unbiased => thread.weigh_unbiased(),
+            Some(snapshot) if is_unbiased => thread.weigh_unbiased(snapshot.in_system_call),
             Some(snapshot) => thread.weigh(snapshot.in_system_call),
             None => None,
         };
+        if thread.lacks_unbiased_samples() {
+            self.notice = Some(SHARES_A_CPU.into());
+        }
         let snapshot = if is_over {
             self.pool.give_back(pause.tracer);
             pause.snapshot
@@ -311,7 +312,7 @@ impl Rounds {
             self.pauses.insert(tid, pause);
             copy
         };
-        Some(Taken { sample: sample(thread.pid, tid, weight?, snapshot), is_unbiased })
+        Some(sample(thread.pid, tid, weight?, snapshot))
     }
 }
 

@@ -5,7 +5,7 @@ use procfs::process::Stat;
 use super::bystanders;
 use super::messages::Bystander;
 use super::ticks::Ticks;
-use crate::model::{Nanos, Pid, Tid};
+use crate::model::{EventKind, Nanos, Pid, Tid};
 use crate::source::now;
 use crate::source::poller::tick_times;
 use crate::source::schedstat::Schedstat;
@@ -16,6 +16,8 @@ const MAX_UNCLAIMED: Nanos = Nanos::millis(200);
 const MAX_BIASED: Nanos = Nanos::millis(200);
 /// An unbiased sample takes one part in so many of the CPU time that has no sample yet.
 const UNBIASED_SPREAD: u64 = 4;
+/// While a thread is in step with the ticks, the collector is told so this often.
+const IN_STEP_PERIOD: Nanos = Nanos::millis(20);
 /// A thread that stays idle is looked at ever less often, down to one round in this many.
 const MAX_IDLE_STRIDE: u64 = 20;
 /// After so many samples in a row have made a call start over, the thread is left alone until it has run in user mode.
@@ -44,8 +46,7 @@ pub struct Thread {
     /// Its system time at the last look, and how much of that no sample in the kernel has taken.
     system: Option<Nanos>,
     unclaimed: Nanos,
-    /// Its CPU time at its last unbiased sample, while the ticks are in step with it. The others then weigh nothing.
-    unbiased_at: Option<Nanos>,
+    in_step: Option<InStep>,
     /// The turns that it had had on a CPU when it was last found asleep.
     asleep_after: Option<u64>,
     /// Its user time at the last look, and the samples in a row that have made a call start over since that changed.
@@ -65,6 +66,19 @@ pub struct Candidate {
     pub stat: Stat,
     pub is_random: bool,
     pub asleep_after: u64,
+}
+
+/// What is known of a thread while it works in step with the ticks.
+#[derive(Default)]
+struct InStep {
+    /// Its CPU time at its last unbiased sample. Other samples weigh nothing for a while after that.
+    unbiased_at: Option<Nanos>,
+    /// What the other samples have weighed since then.
+    biased: Nanos,
+    /// What the unbiased samples have weighed since the last report.
+    user: Nanos,
+    system: Nanos,
+    reported_at: Nanos,
 }
 
 /// What is known of the time since a thread last ran.
@@ -88,7 +102,7 @@ impl Thread {
             idle_rounds: 0,
             system: None,
             unclaimed: Nanos::ZERO,
-            unbiased_at: None,
+            in_step: None,
             asleep_after: None,
             user_ticks: 0,
             restarts: 0,
@@ -156,6 +170,9 @@ impl Thread {
     pub fn look_for_pause(&mut self, round: u64, ticks: &mut Ticks) -> Option<Candidate> {
         let (stat, turns) = self.look(round)?;
         let is_in_step = turns.is_some() && ticks.are_in_step_with(self.pid);
+        if is_in_step != self.in_step.is_some() {
+            self.in_step = is_in_step.then(InStep::default);
+        }
         if stat.state != 'R' {
             self.asleep_after = turns;
         }
@@ -167,7 +184,6 @@ impl Thread {
         if is_in_step && self.restarts < MAX_RESTARTS {
             return Some(Candidate { stat, is_random: true, asleep_after });
         }
-        self.unbiased_at = None;
         let has_only_woken = turns.is_some() && turns == self.asleep_after;
         let is_running = stat.state == 'R' && !has_only_woken && self.restarts < MAX_RESTARTS;
         is_running.then_some(Candidate { stat, is_random: false, asleep_after })
@@ -201,13 +217,31 @@ impl Thread {
         self.restarted_at = self.seen;
     }
 
+    /// Tells the collector, now and then, that the thread is in step, and what its unbiased samples have found.
+    pub fn report_in_step(&mut self) -> Option<EventKind> {
+        let in_step = self.in_step.as_mut()?;
+        if self.rest.since - in_step.reported_at < IN_STEP_PERIOD {
+            return None;
+        }
+        in_step.reported_at = self.rest.since;
+        let (user, system) = (std::mem::take(&mut in_step.user), std::mem::take(&mut in_step.system));
+        Some(EventKind::InStep { tid: self.tid, user, system })
+    }
+
+    /// Whether it is in step, and has had to make do with biased samples for half a second of CPU time.
+    pub fn lacks_unbiased_samples(&self) -> bool {
+        self.in_step.as_ref().is_some_and(|in_step| in_step.biased > Nanos::millis(500))
+    }
+
     /// The CPU time that an unbiased sample taken just now stands for, if any.
     ///
     /// The gaps between such samples are a matter of chance, so each one is spread over the next few.
-    pub fn weigh_unbiased(&mut self) -> Option<Nanos> {
+    pub fn weigh_unbiased(&mut self, in_kernel: bool) -> Option<Nanos> {
         let cpu = self.progress()?.0;
+        let in_step = self.in_step.as_mut()?;
         let weight = Nanos((cpu - self.sampled).0 / UNBIASED_SPREAD);
-        self.unbiased_at = Some(cpu);
+        (in_step.unbiased_at, in_step.biased) = (Some(cpu), Nanos::ZERO);
+        *(if in_kernel { &mut in_step.system } else { &mut in_step.user }) += weight;
         self.sampled += weight;
         (weight > Nanos::ZERO).then_some(weight)
     }
@@ -215,15 +249,19 @@ impl Thread {
     /// The same for any other sample.
     ///
     /// A thread that waits for a CPU was mostly preempted in a system call, and so is found there far
-    /// too often. Such a sample takes no more than the system time; the rest goes to the next one.
+    /// too often. Such a sample takes no more than the system time, where the ticks have that right.
+    /// The rest goes to the next one.
     pub fn weigh(&mut self, in_kernel: bool) -> Option<Nanos> {
         // A stop brings its CPU time up to date, which is otherwise a clock tick behind.
         let cpu = self.progress()?.0;
-        if self.unbiased_at.is_some_and(|unbiased_at| cpu - unbiased_at < MAX_BIASED) {
+        let unbiased_at = self.in_step.as_ref().and_then(|in_step| in_step.unbiased_at);
+        if unbiased_at.is_some_and(|unbiased_at| cpu - unbiased_at < MAX_BIASED) {
             return None;
         }
         let mut weight = cpu - self.sampled;
-        if in_kernel {
+        if let Some(in_step) = &mut self.in_step {
+            in_step.biased += weight;
+        } else if in_kernel {
             weight = weight.min(self.unclaimed);
             self.unclaimed = self.unclaimed - weight;
         }

@@ -10,7 +10,7 @@ use crate::source::now;
 use crate::sys::clock;
 
 const READ_PERIOD: Nanos = Nanos::millis(40);
-/// What was counted this much CPU time ago has faded to 1/e.
+/// What was counted this much CPU time ago has faded to 1/e. A disagreement is remembered for as long.
 const MEMORY_SECONDS: f64 = 2.0;
 /// A difference must exceed this many standard deviations of chance.
 const DEVIATIONS: f64 = 3.0;
@@ -22,16 +22,26 @@ const LEAST_PART: f64 = 0.1;
 struct Totals {
     measured: f64,
     ticked: f64,
+    /// The CPU time for which the two must still agree before the ticks are trusted again.
+    ///
+    /// Work that has met every tick may shift and meet none. The totals then agree for a while, by accident.
+    probation: f64,
 }
 
 impl Totals {
-    fn add(&mut self, measured: f64, ticked: f64) {
+    /// `tick` is the time between two ticks.
+    fn add(&mut self, measured: f64, ticked: f64, tick: f64) {
         let kept = (-measured / MEMORY_SECONDS).exp();
         self.measured = self.measured * kept + measured;
         self.ticked = self.ticked * kept + ticked;
+        self.probation = if self.disagree(tick) { MEMORY_SECONDS } else { self.probation - measured };
     }
 
-    /// `tick` is the time between two ticks. By chance alone, their number has a Poisson distribution at worst.
+    fn is_in_step(&self) -> bool {
+        self.probation > 0.0
+    }
+
+    /// By chance alone, the number of ticks has a Poisson distribution at worst.
     fn disagree(&self, tick: f64) -> bool {
         let chance = DEVIATIONS * (self.measured * tick).sqrt() + tick;
         (self.ticked - self.measured).abs() > chance.max(LEAST_PART * self.measured)
@@ -65,11 +75,12 @@ impl Ticks {
             let clocks = clock::cpu_of_process(pid.0).zip(clock::ticked_cpu_of_process(pid.0));
             let clocks = clocks.map(|(measured, ticked)| [measured, ticked].map(Nanos::from));
             if let Some((before, after)) = process.clocks.zip(clocks) {
-                process.totals.add((after[0] - before[0]).seconds(), (after[1] - before[1]).seconds());
+                let [measured, ticked] = [0, 1].map(|clock| (after[clock] - before[clock]).seconds());
+                process.totals.add(measured, ticked, self.tick_seconds);
             }
             (process.clocks, process.read_at) = (clocks, now());
         }
-        process.totals.disagree(self.tick_seconds)
+        process.totals.is_in_step()
     }
 
     pub fn retain(&mut self, lives: impl Fn(Pid) -> bool) {
@@ -86,12 +97,12 @@ mod tests {
 
     const TICK: f64 = 0.004;
 
-    /// For each of 10,000 ticks, whether the totals disagree. The thread runs for `duty` of the time.
+    /// For each of 10,000 ticks, whether the work seems in step. The thread runs for `duty` of the time.
     fn verdicts(duty: f64, mut meets_tick: impl FnMut(usize) -> bool) -> Vec<bool> {
         let mut totals = Totals::default();
         let mut verdict = |index| {
-            totals.add(duty * TICK, if meets_tick(index) { TICK } else { 0.0 });
-            totals.disagree(TICK)
+            totals.add(duty * TICK, if meets_tick(index) { TICK } else { 0.0 }, TICK);
+            totals.is_in_step()
         };
         (0..10_000).map(&mut verdict).collect()
     }
@@ -99,8 +110,14 @@ mod tests {
     #[test]
     fn work_that_meets_every_tick_or_none_is_found_within_a_fifth_of_a_second() {
         for meets_tick in [true, false] {
-            assert!(verdicts(0.6, |_| meets_tick)[50..].iter().all(|&disagree| disagree));
+            assert!(verdicts(0.6, |_| meets_tick)[50..].iter().all(|&is_in_step| is_in_step));
         }
+    }
+
+    #[test]
+    fn work_that_shifts_between_every_tick_and_none_stays_in_step() {
+        let verdicts = verdicts(0.3, |index| index % 1400 < 400);
+        assert!(verdicts[50..].iter().all(|&is_in_step| is_in_step));
     }
 
     #[test]
@@ -115,6 +132,6 @@ mod tests {
     #[test]
     fn work_that_falls_out_of_step_is_cleared() {
         let verdicts = verdicts(0.5, |index| index < 5000 || index % 2 == 0);
-        assert!(verdicts[4999] && !verdicts[7500..].contains(&true));
+        assert!(verdicts[4999] && !verdicts[8500..].contains(&true));
     }
 }

@@ -77,8 +77,7 @@ pub fn median(mut values: Vec<f64>) -> Option<f64> {
     values.get(values.len() / 2).copied()
 }
 
-/// Whatever is started from now on runs on that one of the CPUs that we began with, or on the last.
-#[allow(dead_code, reason = "only the benchmarks use it")]
+/// Whatever this thread starts from now on runs on that one of the CPUs that we began with, or on the last.
 pub fn pin(nth: usize) {
     static ALLOWED: LazyLock<CpuSet> = LazyLock::new(|| sched_getaffinity(None).unwrap());
     let (cpus, mut set) = ((0..CpuSet::MAX_CPU).filter(|&cpu| ALLOWED.is_set(cpu)), CpuSet::new());
