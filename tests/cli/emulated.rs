@@ -145,9 +145,13 @@ fn no_system_call_returns_short_or_fails_under_ptrace() {
 
 #[test]
 fn an_ignored_signal_during_a_pause_interrupts_no_other_thread() {
-    let script = "show status su user -c 'stalltop record -o a.stall -- bystander child; echo status $?'; profile a.stall";
+    let script = "for call in recv epoll; do
+            show $call su user -c \"stalltop record -o a.stall -- bystander child $call; echo status \\$?\"
+        done; profile a.stall";
     let Some(guest) = Guest::run(0, script) else { return };
-    assert!(guest.shown("status").contains("status 0"), "{}", guest.console);
+    for call in ["recv", "epoll"] {
+        assert!(guest.shown(call).contains("status 0"), "{}", guest.console);
+    }
     let profile = guest.profile();
     assert!(profile.seconds(&["main;work"]) > profile.seconds(&["[cut]"]), "{profile}");
 }

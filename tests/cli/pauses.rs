@@ -66,9 +66,20 @@ fn a_set_user_id_program_that_starts_during_a_pause_has_its_privileges() {
 fn an_ignored_signal_during_a_pause_interrupts_no_other_thread() {
     let lab = Lab::new(Level::Locked);
     lab.build("bystander", &[]);
-    for sender in ["child", "stranger"] {
-        let profile = lab.record(&format!("--sampler ptrace -- ./bystander {sender}"));
-        assert!(profile.seconds(&["main;work"]) > profile.seconds(&["[cut]"]), "{sender}: {profile}");
+    let calls = ["epoll", "endless", "sigtimedwait", "recv", "write", "read"];
+    for (sender, call) in calls.map(|call| ("child", call)).into_iter().chain([("stranger", "epoll")]) {
+        let profile = lab.record(&format!("--sampler ptrace -- ./bystander {sender} {call}"));
+        assert!(profile.seconds(&["main;work"]) > profile.seconds(&["[cut]"]), "{sender}, {call}: {profile}");
+    }
+}
+
+#[test]
+fn an_ignored_signal_during_a_pause_leaves_io_urings_timeout_as_it_is() {
+    let lab = Lab::new(Level::Locked);
+    lab.build("bystander", &[]);
+    let output = lab.run("record -o out.stall --sampler ptrace -- ./bystander child io_uring");
+    if needs(output.status.code() != Some(77), "io_uring") {
+        assert!(output.status.success(), "{output:?}");
     }
 }
 

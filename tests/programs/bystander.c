@@ -1,6 +1,7 @@
-/* One thread works while ignored signals keep coming, and others wait in calls that a signal would end. Fails if
- * a wait is interrupted or ends early, and never ends if its timeout keeps starting over.
- * With "child", the signals come from the worker's children. Otherwise another process sends SIGWINCH. */
+/* One thread works while ignored signals keep coming, and another waits in a call that a signal would end. Fails if
+ * the wait is interrupted or ends early, or if its timeout keeps starting over.
+ * Usage: bystander SENDER CALL. If SENDER is "child", the signals come from the worker's children. Otherwise another
+ * process sends SIGWINCH. A run has one waiter, since the kernel gives every signal to the same thread while it can. */
 #include "burn.h"
 #include <errno.h>
 #include <linux/io_uring.h>
@@ -13,21 +14,31 @@
 #include <sys/syscall.h>
 #include <sys/wait.h>
 
-#define TIMEOUT_MS 500
-#define ROUNDS 3
+/* Several signals hit the waiter within its timeout. */
+#define TIMEOUT_SECONDS 3
+#define GIVE_UP_SECONDS 30
+/* The exit status where the kernel refuses io_uring. */
+#define NO_IO_URING 77
 
-static atomic_int waiting = 6;
+static atomic_int is_waiting = 1;
 
 static void check(const char *call, int has_timed_out, double began) {
     double waited = wall_seconds() - began;
-    if (!has_timed_out || waited < TIMEOUT_MS / 1000.0) {
+    if (!has_timed_out || waited < TIMEOUT_SECONDS) {
         fprintf(stderr, "%s after %f s: %s\n", call, waited, strerror(errno));
         exit(1);
     }
 }
 
+static void *end_later(void *unused) {
+    sleep(TIMEOUT_SECONDS);
+    is_waiting = 0;
+    return unused;
+}
+
 static void *wait_for_ever(void *unused) {
     struct epoll_event event;
+    start("timer", end_later);
     epoll_wait(epoll_create1(0), &event, 1, -1);
     check("the endless wait", 0, wall_seconds());
     return unused;
@@ -35,28 +46,24 @@ static void *wait_for_ever(void *unused) {
 
 static void *wait_for_events(void *unused) {
     struct epoll_event event;
-    for (int round = 0; round < ROUNDS; round++) {
-        double began = wall_seconds();
-        check("epoll_wait", epoll_wait(epoll_create1(0), &event, 1, TIMEOUT_MS) == 0, began);
-    }
-    waiting--;
+    double began = wall_seconds();
+    check("epoll_wait", epoll_wait(epoll_create1(0), &event, 1, TIMEOUT_SECONDS * 1000) == 0, began);
+    is_waiting = 0;
     return unused;
 }
 
 static void *wait_for_signals(void *unused) {
     sigset_t none;
     sigemptyset(&none);
-    for (int round = 0; round < ROUNDS; round++) {
-        struct timespec timeout = {0, TIMEOUT_MS * 1000000};
-        double began = wall_seconds();
-        check("sigtimedwait", sigtimedwait(&none, NULL, &timeout) < 0 && errno == EAGAIN, began);
-    }
-    waiting--;
+    struct timespec timeout = {TIMEOUT_SECONDS, 0};
+    double began = wall_seconds();
+    check("sigtimedwait", sigtimedwait(&none, NULL, &timeout) < 0 && errno == EAGAIN, began);
+    is_waiting = 0;
     return unused;
 }
 
 static void open_sockets(int ends[2], int option) {
-    struct timeval timeout = {0, TIMEOUT_MS * 1000};
+    struct timeval timeout = {TIMEOUT_SECONDS, 0};
     if (socketpair(AF_UNIX, SOCK_STREAM, 0, ends) != 0 ||
         setsockopt(ends[0], SOL_SOCKET, option, &timeout, sizeof timeout) != 0) {
         abort();
@@ -71,12 +78,10 @@ static double a_tick_ago(void) {
 static void *wait_to_receive(void *unused) {
     int ends[2];
     open_sockets(ends, SO_RCVTIMEO);
-    for (int round = 0; round < ROUNDS; round++) {
-        char byte;
-        double began = a_tick_ago();
-        check("recv", recv(ends[0], &byte, 1, 0) < 0 && errno == EAGAIN, began);
-    }
-    waiting--;
+    char byte;
+    double began = a_tick_ago();
+    check("recv", recv(ends[0], &byte, 1, 0) < 0 && errno == EAGAIN, began);
+    is_waiting = 0;
     return unused;
 }
 
@@ -85,22 +90,18 @@ static void *wait_to_send(void *unused) {
     open_sockets(ends, SO_SNDTIMEO);
     while (send(ends[0], "x", 1, MSG_DONTWAIT) == 1) {
     }
-    for (int round = 0; round < ROUNDS; round++) {
-        double began = a_tick_ago();
-        check("write", write(ends[0], "x", 1) < 0 && errno == EAGAIN, began);
-    }
-    waiting--;
+    double began = a_tick_ago();
+    check("write", write(ends[0], "x", 1) < 0 && errno == EAGAIN, began);
+    is_waiting = 0;
     return unused;
 }
 
 static int replies[2];
 
 static void *reply_late(void *unused) {
-    for (char round = 0; round < ROUNDS; round++) {
-        usleep(TIMEOUT_MS * 1000);
-        if (write(replies[1], &round, 1) != 1) {
-            abort();
-        }
+    sleep(TIMEOUT_SECONDS);
+    if (write(replies[1], "x", 1) != 1) {
+        abort();
     }
     return unused;
 }
@@ -110,26 +111,25 @@ static void *wait_for_replies(void *unused) {
     open_sockets(replies, SO_RCVTIMEO);
     setsockopt(replies[0], SOL_SOCKET, SO_RCVTIMEO, &timeout, sizeof timeout);
     start("replier", reply_late);
-    for (int round = 0; round < ROUNDS; round++) {
-        char byte = -1;
-        check("read", read(replies[0], &byte, 1) == 1 && byte == round, 0);
-    }
-    waiting--;
+    char byte = 0;
+    check("read", read(replies[0], &byte, 1) == 1 && byte == 'x', 0);
+    is_waiting = 0;
     return unused;
 }
 
-/* It waits for nothing where io_uring is refused. */
 static void *wait_for_completions(void *unused) {
     struct io_uring_params parameters = {0};
     long ring = syscall(SYS_io_uring_setup, 1, &parameters);
-    for (int round = 0; round < ROUNDS && ring >= 0 && parameters.features & IORING_FEAT_EXT_ARG; round++) {
-        struct timespec timeout = {0, TIMEOUT_MS * 1000000};
-        struct io_uring_getevents_arg more = {.ts = (unsigned long)&timeout};
-        double began = wall_seconds();
-        long result = syscall(SYS_io_uring_enter, ring, 0, 1, IORING_ENTER_GETEVENTS | IORING_ENTER_EXT_ARG, &more, sizeof more);
-        check("io_uring_enter", result < 0 && errno == ETIME, began);
+    if (ring < 0 || !(parameters.features & IORING_FEAT_EXT_ARG)) {
+        exit(NO_IO_URING);
     }
-    waiting--;
+    struct timespec timeout = {TIMEOUT_SECONDS, 0};
+    struct io_uring_getevents_arg more = {.ts = (unsigned long)&timeout};
+    int flags = IORING_ENTER_GETEVENTS | IORING_ENTER_EXT_ARG;
+    double began = wall_seconds();
+    long result = syscall(SYS_io_uring_enter, ring, 0, 1, flags, &more, sizeof more);
+    check("io_uring_enter", result < 0 && errno == ETIME, began);
+    is_waiting = 0;
     return unused;
 }
 
@@ -137,16 +137,25 @@ FRAME static void work(void) {
     burn(0.003);
 }
 
+static const struct {
+    const char *call;
+    void *(*wait)(void *);
+} WAITERS[] = {
+    {"epoll", wait_for_events}, {"endless", wait_for_ever},  {"sigtimedwait", wait_for_signals}, {"recv", wait_to_receive},
+    {"write", wait_to_send},    {"read", wait_for_replies}, {"io_uring", wait_for_completions},
+};
+
 int main(int count, char **arguments) {
-    int has_children = count > 1 && strcmp(arguments[1], "child") == 0;
+    size_t chosen = 0;
+    while (count < 3 || strcmp(WAITERS[chosen].call, arguments[2]) != 0) {
+        if (++chosen == sizeof WAITERS / sizeof *WAITERS) {
+            return 2;
+        }
+    }
+    int has_children = strcmp(arguments[1], "child") == 0;
+    alarm(GIVE_UP_SECONDS);
     /* No signal may come while pthread_create blocks them all: that interrupts a wait even alone. */
-    start("events", wait_for_events);
-    start("signals", wait_for_signals);
-    start("for ever", wait_for_ever);
-    start("receive", wait_to_receive);
-    start("send", wait_to_send);
-    start("replies", wait_for_replies);
-    start("completions", wait_for_completions);
+    start("waiter", WAITERS[chosen].wait);
     /* A pause that was planned before the threads began does not know of them. */
     usleep(100000);
     if (!has_children && fork() == 0) {
@@ -156,7 +165,7 @@ int main(int count, char **arguments) {
         }
         _exit(0);
     }
-    while (waiting > 0) {
+    while (is_waiting) {
         pid_t child = has_children ? fork() : -1;
         if (child == 0) {
             usleep(500);
