@@ -51,7 +51,7 @@ const REST: u32 = 20;
 /// No more threads than this are guarded during one pause.
 const MAX_BYSTANDERS: usize = 128;
 const TOO_MANY_BYSTANDERS: &str = "a process's first thread, or one with child processes, was not always paused, because too many other threads had system calls to protect; that CPU time is under [cut]";
-const SHARES_A_CPU: &str = "a thread works in step with the kernel's clock ticks and could not be paused while it was on a CPU, so the share of system calls in its flame is rough; a free CPU or perf events would measure it";
+const NO_UNBIASED_SAMPLES: &str = "a thread works in step with the kernel's clock ticks and could not be paused while it was on a CPU, so the share of system calls in its flame is rough; allow perf events to measure it";
 const CHECKS_LEAKS: &str = "a process with LeakSanitizer was not paused, because its leak check fails under ptrace; its CPU time is under [cut]; for stacks, start it with LSAN_OPTIONS=detect_leaks=0 or allow perf events";
 
 /// Why `pid` cannot be traced, if it cannot. Finding out does not disturb it.
@@ -302,7 +302,7 @@ impl Rounds {
             None => None,
         };
         if thread.lacks_unbiased_samples() {
-            self.notice = Some(SHARES_A_CPU.into());
+            self.notice = Some(NO_UNBIASED_SAMPLES.into());
         }
         let snapshot = if is_over {
             self.pool.give_back(pause.tracer);
