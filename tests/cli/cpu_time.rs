@@ -88,7 +88,7 @@ fn on_one_cpu_the_ptrace_sampler_gives_no_user_time_for_work_that_is_in_step() {
     let _alone = lab.exclude_others();
     pin(0);
     let (profile, _) = lab.record_with_numbers("--sampler ptrace -- ./accounts in-step 800 2000");
-    assert!(profile.report["threads"][0]["user_pct"].is_null(), "{profile}");
+    assert_eq!(profile.report.pointer("/threads/0/user_pct"), Some(&serde_json::Value::Null), "{profile}");
     assert!(profile.report["notices"].to_string().contains("in step"), "{profile}");
 }
 

@@ -138,7 +138,7 @@ struct Rounds {
     /// These are dropped before the pool, which waits for its tracers to end.
     pauses: FxHashMap<Tid, Pause>,
     pool: Pool,
-    /// What fell short in this round.
+    /// Why samples of this round are missing, rough or without a stack.
     notice: Option<Text>,
     /// Guards cost far more than a pause. The threads that need them rest until then, so that the others keep their rate.
     guards_rest_until: Nanos,

@@ -184,7 +184,7 @@ impl Paused {
     }
 
     fn examine_socket_wait(&mut self, socket: SocketWait, since: Nanos) -> io::Result<()> {
-        if !self.enter_call(libc::SYS_getsockopt, socket.question())? {
+        if !self.enter_call(libc::SYS_getsockopt, socket.getsockopt_arguments())? {
             // A real signal has come first, and ends the wait.
             return self.tracee.set_registers(self.registers);
         }

@@ -2,6 +2,7 @@
 
 use std::io;
 
+use crate::source::machine;
 use crate::target::process;
 
 const IGNORED_BY_DEFAULT: u64 =
@@ -24,16 +25,15 @@ impl Signals {
         let status = process::read(&format!("/proc/{tid}/status"))?;
         let status = String::from_utf8_lossy(&status);
         let set = |name: &str| {
-            let digits = status.lines().find_map(|line| line.strip_prefix(name));
-            digits
-                .and_then(|digits| u64::from_str_radix(digits.trim(), 16).ok())
+            machine::field(&status, name)
+                .and_then(|digits| u64::from_str_radix(digits, 16).ok())
                 .ok_or(io::ErrorKind::InvalidData)
         };
-        let caught = set("SigCgt:")?;
+        let caught = set("SigCgt")?;
         Ok(Self {
-            pending: set("SigPnd:")? | set("ShdPnd:")?,
-            blocked: set("SigBlk:")?,
-            ignored: set("SigIgn:")? | IGNORED_BY_DEFAULT & !caught,
+            pending: set("SigPnd")? | set("ShdPnd")?,
+            blocked: set("SigBlk")?,
+            ignored: set("SigIgn")? | IGNORED_BY_DEFAULT & !caught,
             caught,
         })
     }

@@ -14,10 +14,12 @@ use crate::target::process;
 const MAX_UNCLAIMED: Nanos = Nanos::millis(200);
 /// A thread waits for an unbiased sample for this much of its CPU time. Where CPUs are scarce, none comes.
 const MAX_BIASED: Nanos = Nanos::millis(200);
+/// A notice says when so much of a thread's CPU time in a row has had only biased samples.
+const BIASED_WORTH_A_NOTICE: Nanos = Nanos::millis(500);
 /// An unbiased sample takes one part in so many of the CPU time that has no sample yet.
 const UNBIASED_SPREAD: u64 = 4;
 /// While a thread is in step with the ticks, the collector is told so this often.
-const IN_STEP_PERIOD: Nanos = Nanos::millis(20);
+const IN_STEP_REPORT_PERIOD: Nanos = Nanos::millis(20);
 /// A thread that stays idle is looked at ever less often, down to one round in this many.
 const MAX_IDLE_STRIDE: u64 = 20;
 /// After so many samples in a row have made a call start over, the thread is left alone until it has run in user mode.
@@ -220,7 +222,7 @@ impl Thread {
     /// Tells the collector, now and then, that the thread is in step, and what its unbiased samples have found.
     pub fn report_in_step(&mut self) -> Option<EventKind> {
         let in_step = self.in_step.as_mut()?;
-        if self.rest.since - in_step.reported_at < IN_STEP_PERIOD {
+        if self.rest.since - in_step.reported_at < IN_STEP_REPORT_PERIOD {
             return None;
         }
         in_step.reported_at = self.rest.since;
@@ -228,9 +230,9 @@ impl Thread {
         Some(EventKind::InStep { tid: self.tid, user, system })
     }
 
-    /// Whether it is in step, and has had to make do with biased samples for half a second of CPU time.
+    /// Whether it is in step, and has had to make do with biased samples for long.
     pub fn lacks_unbiased_samples(&self) -> bool {
-        self.in_step.as_ref().is_some_and(|in_step| in_step.biased > Nanos::millis(500))
+        self.in_step.as_ref().is_some_and(|in_step| in_step.biased > BIASED_WORTH_A_NOTICE)
     }
 
     /// The CPU time that an unbiased sample taken just now stands for, if any.

@@ -25,7 +25,7 @@ struct Totals {
     /// The CPU time for which the two must still agree before the ticks are trusted again.
     ///
     /// Work that has met every tick may shift and meet none. The totals then agree for a while, by accident.
-    probation: f64,
+    distrust_left: f64,
 }
 
 impl Totals {
@@ -34,11 +34,11 @@ impl Totals {
         let kept = (-measured / MEMORY_SECONDS).exp();
         self.measured = self.measured * kept + measured;
         self.ticked = self.ticked * kept + ticked;
-        self.probation = if self.disagree(tick) { MEMORY_SECONDS } else { self.probation - measured };
+        self.distrust_left = if self.disagree(tick) { MEMORY_SECONDS } else { self.distrust_left - measured };
     }
 
     fn is_in_step(&self) -> bool {
-        self.probation > 0.0
+        self.distrust_left > 0.0
     }
 
     /// By chance alone, the number of ticks has a Poisson distribution at worst.

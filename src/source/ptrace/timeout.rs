@@ -6,9 +6,9 @@ use std::time::Duration;
 use libc::c_long;
 
 use super::descriptor::{Descriptor, Kind};
-use super::transfer::{Call, SCRATCH_DEPTH, SYS_IO_PGETEVENTS, SYS_SENDFILE, words};
+use super::transfer::{Call, SYS_IO_PGETEVENTS, SYS_SENDFILE, scratch_below, words};
 use crate::model::Nanos;
-use crate::source::now;
+use crate::source::{machine, now};
 use crate::sys::ptrace::Tracee;
 use crate::target::process;
 
@@ -38,10 +38,6 @@ pub struct TimedWait {
     began: Nanos,
     /// Where a shorter `timespec` goes, followed by any other record for the kernel.
     scratch: u64,
-}
-
-fn scratch_below(sp: u64) -> Option<u64> {
-    Some(sp.checked_sub(SCRATCH_DEPTH)? & !0xf)
 }
 
 fn timespec_at(tracee: &Tracee, address: u64) -> Option<Duration> {
@@ -164,13 +160,13 @@ impl SocketWait {
     }
 
     /// The arguments with which `getsockopt` reads the timeout.
-    pub fn question(&self) -> [u64; 6] {
+    pub fn getsockopt_arguments(&self) -> [u64; 6] {
         let option = if self.events == libc::POLLIN { libc::SO_RCVTIMEO } else { libc::SO_SNDTIMEO };
         let size_address = self.scratch + TIMESPEC_BYTES;
         [self.call.arguments[0], libc::SOL_SOCKET as u64, option as u64, self.scratch, size_address, 0]
     }
 
-    /// Takes the answer to [`Self::question`]. `None` if the socket has no timeout.
+    /// Reads the timeout that `getsockopt` has written. `None` if the socket has no timeout.
     pub fn timed(self, tracee: &Tracee, began: Nanos) -> Option<TimedWait> {
         let [seconds, micros] = words(tracee, self.scratch)?;
         let timeout = Duration::from_secs(seconds).checked_add(Duration::from_micros(micros))?;
@@ -185,10 +181,9 @@ impl SocketWait {
 fn may_make_our_calls(tid: i32) -> bool {
     let field = |thread: &str, name: &str| {
         let status = process::read(&format!("/proc/{thread}/status")).ok()?;
-        let status = String::from_utf8_lossy(&status);
-        status.lines().find_map(|line| line.strip_prefix(name))?.trim().parse::<u32>().ok()
+        machine::field(&String::from_utf8_lossy(&status), name)?.parse::<u32>().ok()
     };
     let tid = tid.to_string();
-    let filters = field(&tid, "Seccomp_filters:");
-    field(&tid, "Seccomp:") == Some(0) || filters.is_some() && filters == field("self", "Seccomp_filters:")
+    let filters = field(&tid, "Seccomp_filters");
+    field(&tid, "Seccomp") == Some(0) || filters.is_some() && filters == field("self", "Seccomp_filters")
 }

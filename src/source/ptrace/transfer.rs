@@ -21,7 +21,7 @@ pub const SYS_IO_PGETEVENTS: c_long = if cfg!(target_arch = "x86_64") { 333 } el
 pub const SYS_SENDFILE: c_long = if cfg!(target_arch = "x86_64") { 40 } else { 71 };
 const IORING_ENTER_GETEVENTS: u64 = 1;
 /// Records for the kernel go this far below the stack pointer, beyond the 128 bytes that a function may use there.
-pub const SCRATCH_DEPTH: u64 = 128 + MMSGHDR_BYTES + IOVEC_BYTES;
+const SCRATCH_DEPTH: u64 = 128 + MMSGHDR_BYTES + IOVEC_BYTES;
 
 /// A system call that has ended.
 #[derive(Clone, Copy, Debug)]
@@ -143,6 +143,11 @@ fn rest_of(buffers: &[(u64, u64)], done: u64, one_piece: bool) -> Option<Rest> {
         }
     }
     None
+}
+
+/// The address at which records for the kernel can go, in a thread whose stack pointer is `sp`.
+pub fn scratch_below(sp: u64) -> Option<u64> {
+    Some(sp.checked_sub(SCRATCH_DEPTH)? & !0xf)
 }
 
 /// Whether `number` is a call that moves data through the descriptor in its first argument.
@@ -277,7 +282,7 @@ impl Transfer {
             }
         }
         let socket = socket.map(|socket| socket.number);
-        let scratch = sp.checked_sub(SCRATCH_DEPTH)? & !15;
+        let scratch = scratch_below(sp)?;
         Some(Self { call, shape, socket, scratch, cleared: 0, is_over: false })
     }
 

@@ -323,7 +323,7 @@ impl Gate {
             if self.allowance.is_spent() {
                 break Ending::Spent;
             }
-            // A launched command is an experiment, for which an exact count of rare calls matters more.
+            // Probes on a launched command's rare functions stay in during others' teardowns, so that their counts are exact.
             if self.is_launched && length >= LONGEST_BURST {
                 announcement = None;
             }

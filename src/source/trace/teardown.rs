@@ -20,7 +20,7 @@ const RETRY_PERIOD: Duration = Duration::from_millis(2);
 
 static TURN: RwLock<()> = RwLock::new(());
 static WAITING: AtomicUsize = AtomicUsize::new(0);
-/// It ends only after all earlier ones.
+/// The newest thread that closes events in the background. It ends only after all earlier ones.
 static LATEST_CLOSER: Mutex<Option<JoinHandle<()>>> = Mutex::new(None);
 
 /// No tracepoint is torn down until this is dropped, which should be soon after [`is_waiting`].
