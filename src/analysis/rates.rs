@@ -178,6 +178,16 @@ impl Rates {
             backend,
         }
     }
+
+    /// The parts of a thread's bar, in percent of a core: user time without stalls, stalls, system time,
+    /// CPU time whose mode is not known, and time queued.
+    pub fn time_parts(&self) -> [f64; 5] {
+        let [cpu, queued, stalled] =
+            [&self.cpu, &self.queued, &self.stalled].map(|figure| figure.value().unwrap_or(0.0));
+        let Some(system) = self.system.value() else { return [0.0, 0.0, 0.0, cpu, queued] };
+        let stalls = (cpu - system) * stalled.min(100.0) / 100.0;
+        [cpu - system - stalls, stalls, system, 0.0, queued]
+    }
 }
 
 #[cfg(test)]
@@ -209,6 +219,13 @@ mod tests {
         );
         assert_eq!(partial.backend, Figure::absent("the counter did not count"));
         assert_eq!((partial.stalled.value(), partial.stall_unit), (None, "user_time"));
+    }
+
+    #[test]
+    fn cpu_time_whose_mode_is_not_known_is_not_drawn_as_user_time() {
+        assert_eq!(rates(StallUnit::Cycles, &[]).time_parts(), [0.0, 0.0, 0.0, 50.0, 0.0]);
+        let known = rates(StallUnit::Cycles, &[(Stat::User, 400_000_000), (Stat::System, 100_000_000)]);
+        assert_eq!(known.time_parts(), [40.0, 0.0, 10.0, 0.0, 0.0]);
     }
 
     #[test]

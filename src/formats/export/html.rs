@@ -56,19 +56,12 @@ fn threads(scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
         .filter(|_| scope.recording.has_threads())
         .filter_map(|row| {
             let (Group::Thread(key), rates) = (&row.group, &row.rates) else { return None };
-            let [cpu, system, queued, stalled] = [&rates.cpu, &rates.system, &rates.queued, &rates.stalled]
-                .map(|it| it.value().unwrap_or(0.0));
-            let stalled = (cpu - system) * stalled / 100.0;
+            let colours = ["good", "bad", "kernel", "faint", "warning"];
             Some([
                 key.tid.to_string(),
                 text(&row.name),
                 rates.cpu.show(Format::Share),
-                bar(&[
-                    (cpu - system - stalled, "good"),
-                    (stalled, "bad"),
-                    (system, "kernel"),
-                    (queued, "warning"),
-                ]),
+                bar(&Vec::from_iter(rates.time_parts().into_iter().zip(colours))),
                 rates.system.show(Format::Share),
                 rates.queued.show(Format::Share),
                 report::stalled(&rates.stalled, &rates.estimate, Format::Share),
@@ -76,7 +69,7 @@ fn threads(scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
                 rates.switches.show(Format::Count),
             ])
         });
-    let legend = " user, stalled, kernel, queued";
+    let legend = " user, stalled, kernel, unknown, queued";
     table(
         out,
         "Threads",

@@ -96,19 +96,16 @@ fn is_found(state: &State, row: &Row) -> bool {
 
 /// `full` is the percentage that fills it.
 fn bar(canvas: &Canvas, rates: &Rates, full: f64, width: usize) -> Line<'static> {
-    let share = |figure: &Figure| figure.value().unwrap_or(0.0) / full;
-    let user = share(&rates.cpu) - share(&rates.system);
-    let stalled = user * rates.stalled.value().unwrap_or(0.0).min(100.0) / 100.0;
-    let parts = [user - stalled, stalled, share(&rates.system), share(&rates.queued)];
-    let parts: Vec<_> =
-        parts.into_iter().zip(PARTS).map(|(share, (symbol, _, tone))| (share, symbol, tone)).collect();
+    let part = |(percent, (symbol, _, tone)): (f64, (_, &str, _))| (percent / full, symbol, tone);
+    let parts: Vec<_> = rates.time_parts().into_iter().zip(PARTS).map(part).collect();
     chart::bar(canvas, &parts, width)
 }
 
-const PARTS: [(&str, &str, Tone); 4] = [
+const PARTS: [(&str, &str, Tone); 5] = [
     ("█", "user", Tone::Good),
     ("▓", "stalled", Tone::Bad),
     ("▒", "kernel", Tone::Kernel),
+    ("·", "unknown", Tone::Faint),
     ("░", "queued", Tone::Warning),
 ];
 
@@ -120,7 +117,15 @@ pub fn list(state: &State, canvas: &mut Canvas, area: Rect) {
         Grouping::Process => ("Processes", "PID"),
     };
     let mut legend = Line::default();
-    for (symbol, meaning, tone) in PARTS.into_iter().filter(|part| has_stalls || part.2 != Tone::Bad) {
+    let has_unknown_mode = |row: &&Row| {
+        row.rates.system.value().is_none() && row.rates.cpu.value().is_some_and(|cpu| cpu >= 1.0)
+    };
+    let is_drawn = |tone| match tone {
+        Tone::Bad => has_stalls,
+        Tone::Faint => rows.iter().any(has_unknown_mode),
+        _ => true,
+    };
+    for (symbol, meaning, tone) in PARTS.into_iter().filter(|part| is_drawn(part.2)) {
         legend.extend((!legend.spans.is_empty()).then(|| Span::raw(" ")));
         legend.extend([
             canvas.span(canvas.theme.brick(symbol), tone),
