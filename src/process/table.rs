@@ -173,6 +173,11 @@ impl ProcessTable {
         self.add_listed(&threads, Arrival::Found);
     }
 
+    /// Whether there is a change that the sources have not heard of yet.
+    pub fn has_changes(&self) -> bool {
+        !self.changes.is_empty()
+    }
+
     /// Adds the processes that have entered the target's cgroup from outside.
     pub fn search_group(&mut self) {
         let threads_of = |pid| proc::threads(pid).map(move |tid| (pid, tid));

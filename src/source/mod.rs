@@ -129,9 +129,14 @@ impl Context {
     }
 }
 
+/// A random duration between zero and `whole`.
+fn random_part(whole: Duration) -> Duration {
+    whole * (RandomState::new().hash_one(0) % 1024) as u32 / 1024
+}
+
 /// Three to five quarters of `period`. An uneven rhythm cannot fall in step with a loop in the target.
 fn jitter(period: Duration) -> Duration {
-    period.mul_f64(0.75 + (RandomState::new().hash_one(0) % 512) as f64 / 1024.0)
+    period * 3 / 4 + random_part(period / 2)
 }
 
 /// Raises the limit on descriptors, and divides it.

@@ -69,8 +69,7 @@ fn work_in_step_with_the_clock_ticks_is_divided_into_user_and_system_within_10_p
 #[test]
 fn the_ptrace_sampler_divides_work_that_is_in_step_within_10_points() {
     if needs_hardware(std::thread::available_parallelism().unwrap().get() > 1, "a CPU for the tracer") {
-        let mut lab = Lab::new(Level::Locked);
-        let _alone = lab.exclude_others();
+        let lab = Lab::new(Level::Locked);
         for (user, truth) in user_shares_in_step(&lab, "--sampler ptrace -F 1000", 7000) {
             assert!((user - truth).abs() <= 10.0, "{user} for {truth}");
         }

@@ -39,6 +39,8 @@ pub struct Request {
     pub reserved: u64,
     /// The moment was chosen without regard to the thread's state, so the tracer has to find out whether it is running.
     pub is_random: bool,
+    /// The CPU that the thread last ran on.
+    pub last_cpu: usize,
     /// The timeslices that the thread had had when it was last found asleep. If it has had no more, it has only
     /// been woken, and is still in the run queue.
     pub asleep_after: u64,
@@ -47,29 +49,35 @@ pub struct Request {
 
 impl Request {
     pub fn send(&self, out: impl Write) -> io::Result<()> {
-        let count = self.bystanders.len() as u64;
-        let pid = self.pid.0 as u64;
-        let tid = self.tid.0 as u64;
-        let is_random = u64::from(self.is_random);
-        let head =
-            [pid, tid, self.main_stack, self.wanted_end, self.reserved, is_random, self.asleep_after, count];
+        let head = [
+            self.pid.0 as u64,
+            self.tid.0 as u64,
+            self.main_stack,
+            self.wanted_end,
+            self.reserved,
+            u64::from(self.is_random),
+            self.last_cpu as u64,
+            self.asleep_after,
+            self.bystanders.len() as u64,
+        ];
         let bystanders =
             self.bystanders.iter().flat_map(|one| [one.tid.0 as u64, one.timeslices, one.idle_since.0]);
         write_words(out, head.into_iter().chain(bystanders))
     }
 
     pub fn receive(mut input: impl Read) -> io::Result<Self> {
-        let [pid, tid, main_stack, wanted_end, reserved, is_random, asleep_after, count] =
+        let [pid, tid, main_stack, wanted_end, reserved, is_random, last_cpu, asleep_after, count] =
             read_words(&mut input)?;
         let pid = Pid(pid as i32);
         let tid = Tid(tid as i32);
         let is_random = is_random != 0;
+        let last_cpu = last_cpu as usize;
         let mut bystanders = Vec::new();
         for _ in 0..count {
             let [tid, timeslices, idle_since] = read_words(&mut input)?;
             bystanders.push(Bystander { tid: Tid(tid as i32), timeslices, idle_since: Nanos(idle_since) });
         }
-        Ok(Self { pid, tid, main_stack, wanted_end, reserved, is_random, asleep_after, bystanders })
+        Ok(Self { pid, tid, main_stack, wanted_end, reserved, is_random, last_cpu, asleep_after, bystanders })
     }
 }
 

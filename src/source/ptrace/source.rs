@@ -60,9 +60,8 @@ impl Source for PtraceSource {
     /// A thread is sampled only once it has been found, so the search does not wait for a poll.
     fn after_drain(&mut self, context: &mut Context) {
         let Some(sampler) = &self.sampler else { return };
-        let known = context.table.living().count();
         context.table.search();
-        if std::mem::take(&mut self.is_outdated) || context.table.living().count() != known {
+        if std::mem::take(&mut self.is_outdated) || context.table.has_changes() {
             sampler.follow(context.table.living().filter_map(|(tid, thread)| {
                 Some(TargetThread { pid: thread.pid, tid, start_time: thread.born? })
             }));

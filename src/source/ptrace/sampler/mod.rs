@@ -247,6 +247,7 @@ impl SamplingLoop {
             wanted_end,
             reserved: stat.vsize,
             is_random,
+            last_cpu: stat.processor.unwrap_or(0) as usize,
             asleep_after,
             bystanders,
         }) {

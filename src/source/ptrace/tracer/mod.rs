@@ -1,5 +1,6 @@
 //! A tracer: a thread that pauses the threads which the sampler names, one at a time, and copies their stacks.
 
+mod affinity;
 mod guards;
 
 use std::io;
@@ -7,14 +8,15 @@ use std::os::unix::net::UnixStream;
 use std::thread;
 use std::time::Duration;
 
+use self::affinity::Affinity;
 use self::guards::Guards;
 use super::leak_check;
 use super::messages::{Reply, Request, StackCapture};
 use super::repair::Paused;
 use crate::model::Nanos;
 use crate::process::proc;
-use crate::source::jitter;
 use crate::source::proc_files::schedstat::Schedstat;
+use crate::source::{jitter, random_part};
 use crate::sys::{clock, ptrace};
 
 /// This much is copied of a stack whose end is not known, such as a coroutine's.
@@ -25,6 +27,9 @@ const STACK_MARGIN: u64 = 256;
 /// After starting guards, a tracer checks up to this many times, this far apart, whether the thread is running.
 const MAX_CHECKS: usize = 4;
 const CHECK_PERIOD: Duration = Duration::from_millis(1);
+/// A tracer that had to wait for a CPU gets it at a clock tick, which is no random moment for work that is in step with
+/// the ticks. So it sleeps for up to this long first.
+const MAX_RANDOM_DELAY: Duration = Duration::from_millis(1);
 
 /// Answers requests until the sampler is gone. A system call that is being completed at that time is still finished.
 pub fn serve(socket: &UnixStream) -> io::Result<()> {
@@ -38,9 +43,12 @@ pub fn serve(socket: &UnixStream) -> io::Result<()> {
             guard_cost: guards::take_cost(),
         }
     };
+    let mut affinity = Affinity::of_this_thread();
     // A process that died in a ptrace stop is handed back to its parent only when this thread exits.
     while !ptrace::has_tracee() {
         let request = Request::receive(socket)?;
+        // On the thread's own CPU, a tracer would never find it running.
+        affinity.avoid(request.is_random.then_some(request.last_cpu));
         let Some((paused, is_unbiased)) = pause(&request) else {
             reply(None, false).send(socket)?;
             continue;
@@ -63,7 +71,7 @@ pub fn serve(socket: &UnixStream) -> io::Result<()> {
     Ok(())
 }
 
-/// Pauses the thread. Also tells whether the moment is [unbiased](Snapshot::is_unbiased).
+/// Pauses the thread. Also tells whether the moment is [unbiased](StackCapture::is_unbiased).
 fn pause(request: &Request) -> Option<(Paused, bool)> {
     let Request { pid, tid, .. } = *request;
     let guards = Guards::start(pid, &request.bystanders).ok()?;
@@ -74,6 +82,9 @@ fn pause(request: &Request) -> Option<(Paused, bool)> {
         // Where CPUs are scarce, new guards get one just when the thread blocks, which would bias the sample.
         if has_guards {
             thread::sleep(jitter(CHECK_PERIOD));
+        }
+        if request.is_random {
+            thread::sleep(random_part(MAX_RANDOM_DELAY));
         }
         let timeslices_before = timeslices();
         let stat = proc::thread_stat(pid, tid).ok()?;
