@@ -9,7 +9,8 @@ use crate::model::base::lookup::{Keyed, Lookup};
 use crate::model::{
     AccessedData, Activity, DataId, Entry, Flags, Frame, FrameId, Function, FunctionId, Id, Interval,
     LabelSet, LabelSetId, Listings, Location, Lock, LockId, Marker, Meta, Module, ModuleId, Nanos, Recording,
-    Series, SeriesId, Site, SourceLine, Spike, StackId, StackNode, Task, TaskId, Text, Track, Unnamed, Usage,
+    Series, SeriesId, Site, SourceLine, Spike, StackId, StackNode, Table, Task, TaskId, Text, Track, Unnamed,
+    Usage,
 };
 
 impl Keyed for Function {
@@ -274,55 +275,62 @@ impl Recorder {
         }
     }
 
-    /// Drops rare stacks and the least busy dead threads if the tables have outgrown their limits.
-    /// Every id changes then; the result gives the new id of each old task. Call it after a seal.
+    /// Drops the least busy dead threads, and also rare stacks if there are too many, once the tables have outgrown
+    /// their limits. Any id may change then; the result gives the new id of each old task. Call it after a seal.
     /// The stacks in `held` are kept, and given their new ids.
     pub fn compact<'a>(&mut self, held: impl IntoIterator<Item = &'a mut StackId>) -> Option<Vec<TaskId>> {
         if !self.log.is_empty() || !self.limits.exceeded_by(&self.recording) {
             return None;
         }
-        let mut fresh = Self { limits: self.limits, ..Self::default() };
-        fresh.recording.meta = self.recording.meta.clone();
-        fresh.recording.series = self.recording.series.clone();
-        fresh.recording.modules = self.recording.modules.clone();
-        fresh.label_sets = std::mem::take(&mut self.label_sets);
-        fresh.recording.label_sets = self.recording.label_sets.clone();
-        fresh.recording.locks = self.recording.locks.clone();
-        fresh.recording.data = self.recording.data.clone();
-        fresh.recording.spikes = self.recording.spikes.clone();
-        let tasks = retention::renumber_tasks(
-            &self.recording,
-            &mut fresh.recording.tasks,
-            self.limits.dead_tasks / 2,
-        );
-        let other = fresh.marker_stack(Marker::Other);
-        let mut stacks = FxHashMap::default();
-        let wanted = retention::stacks_of_spikes(&self.recording);
-        for stack in wanted.into_iter().chain(retention::stacks_by_weight(&self.recording.intervals)) {
-            if fresh.recording.stacks.len() >= self.limits.stacks / 2 {
-                break;
-            }
-            stacks.insert(stack, fresh.copy_stack(&self.recording, stack));
-        }
-        held.into_iter().for_each(|stack| *stack = fresh.copy_stack(&self.recording, *stack));
-        for old in &self.recording.intervals {
-            let mut interval = Interval::clone(old);
-            let renumber = |entry: Entry| Entry {
-                task: tasks[entry.task.index()],
-                stack: stacks.get(&entry.stack).copied().unwrap_or(other),
-                ..entry
-            };
+        let mut kept_tasks = Table::default();
+        let tasks = retention::renumber_tasks(&self.recording, &mut kept_tasks, self.limits.dead_tasks / 2);
+        self.recording.tasks = kept_tasks;
+        // Copying the stacks takes far longer than the rest, and a server may end thousands of threads a minute.
+        let has_too_many_stacks = self.recording.stacks.len() > self.limits.stacks;
+        let stacks = has_too_many_stacks.then(|| self.drop_rare_stacks(held));
+        let renumber = |entry: Entry| Entry {
+            task: tasks[entry.task.index()],
+            stack: stacks.as_ref().map_or(entry.stack, |stacks| stacks[entry.stack.index()]),
+            ..entry
+        };
+        for interval in &mut self.recording.intervals {
+            let interval = Arc::make_mut(interval);
             for track in &mut interval.tracks {
                 track.entries = track.entries.iter().map(renumber).collect();
             }
-            interval.activity.iter_mut().for_each(|row| row.0 = tasks[row.0.index()]);
+            for (task, _) in &mut interval.activity {
+                *task = tasks[task.index()];
+            }
             interval.fold();
-            fresh.recording.intervals.push(Arc::new(interval));
         }
-        fresh.recording.listings =
-            retention::listings_in_use(&self.recording.listings, &fresh.recording).into();
-        *self = fresh;
         Some(tasks)
+    }
+
+    /// Rebuilds the tables of stacks, frames and functions with only the heaviest stacks and those in `held`.
+    /// Returns the new id of each old stack, which is that of `[other]` for one that was dropped.
+    fn drop_rare_stacks<'a>(&mut self, held: impl IntoIterator<Item = &'a mut StackId>) -> Vec<StackId> {
+        let old = self.recording.clone();
+        self.recording.functions = Table::default();
+        self.recording.frames = Table::default();
+        self.recording.stacks = Table::default();
+        self.functions = Lookup::default();
+        self.frames = Lookup::default();
+        self.stacks = Lookup::default();
+        self.files.clear();
+        let mut stacks = vec![self.marker_stack(Marker::Other); old.stacks.len()];
+        for stack in
+            retention::stacks_of_spikes(&old).into_iter().chain(retention::stacks_by_weight(&old.intervals))
+        {
+            if self.recording.stacks.len() >= self.limits.stacks / 2 {
+                break;
+            }
+            stacks[stack.index()] = self.copy_stack(&old, stack);
+        }
+        for stack in held {
+            *stack = self.copy_stack(&old, *stack);
+        }
+        self.recording.listings = retention::listings_in_use(&old.listings, &self.recording).into();
+        stacks
     }
 
     fn copy_stack(&mut self, from: &Recording, stack: StackId) -> StackId {

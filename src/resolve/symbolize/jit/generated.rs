@@ -36,7 +36,8 @@ impl CodeOwner<'_> {
 
 #[derive(Default)]
 pub struct GeneratedCode {
-    code_map: CodeMap,
+    /// A child shares this with its parent until either adds to it. Most children exec at once.
+    code_map: Arc<CodeMap>,
     /// A jitdump if there is one, since it has times; otherwise the perf map.
     file: Option<JitFile>,
     /// The process's id in its own pid namespace, which is in the map's name, and the time at which it started.
@@ -169,11 +170,11 @@ impl GeneratedCode {
         let restarted = file.restarts(owner.rewrites_map());
         let loads = file.read();
         if restarted {
-            self.code_map = CodeMap::default();
+            self.code_map = Arc::default();
         } else if loads.is_empty() {
             return;
         }
-        self.code_map.add(loads, previous..now());
+        Arc::make_mut(&mut self.code_map).add(loads, previous..now());
         if restarted {
             for (location, name) in std::mem::take(&mut self.unconfirmed) {
                 if self.code_map.current(address(location)).is_some_and(|code| code.name != name) {
