@@ -143,8 +143,6 @@ impl EventLoop {
                     self.is_abandoned = true;
                     return Some(End::Stopped);
                 }
-                // It concerns the resolver, which the session has told.
-                Ok(Command::RequestPerfMaps) => continue,
                 Ok(Command::UsePtrace) => Message::StartPtrace,
                 Ok(Command::Time(function)) => Message::ToggleTiming(function),
                 Ok(Command::AdjustLoad(adjustment)) => Message::ChangeLoad(adjustment),

@@ -70,7 +70,6 @@ pub struct Settings {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Command {
     UsePtrace,
-    RequestPerfMaps,
     /// Starts timing a function, or stops.
     Time(Text),
     /// Changes the load's pace.
@@ -97,7 +96,7 @@ pub struct Status {
     pub recording: Arc<Recording>,
     /// There are no stacks, and [`Command::UsePtrace`] would give some.
     pub offers_ptrace: bool,
-    /// Java code has no names, and [`Command::RequestPerfMaps`] would give some.
+    /// Java code has no names, and [`Session::allow_map_requests`] would give some.
     pub offers_perf_maps: bool,
     pub end: Option<End>,
 }
@@ -225,11 +224,14 @@ impl Session {
         }
     }
 
+    /// Lets the resolver ask runtimes to write their perf maps.
+    pub fn allow_map_requests(&self) {
+        self.may_request_maps.store(true, Ordering::Relaxed);
+    }
+
     pub fn send(&self, command: Command) {
-        match command {
-            Command::RequestPerfMaps => self.may_request_maps.store(true, Ordering::Relaxed),
-            Command::Finish | Command::Stop => self.is_interrupted.store(true, Ordering::Relaxed),
-            _ => {}
+        if matches!(command, Command::Finish | Command::Stop) {
+            self.is_interrupted.store(true, Ordering::Relaxed);
         }
         self.commands.send(command);
     }

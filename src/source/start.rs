@@ -39,6 +39,26 @@ pub struct SourceSettings {
     pub sudo: Text,
 }
 
+#[cfg(test)]
+impl SourceSettings {
+    /// The defaults of `stalltop record -p PID`.
+    pub fn attached_to(pid: Pid) -> Self {
+        Self {
+            roots: vec![pid],
+            group: None,
+            is_held: false,
+            is_launched: false,
+            sampler: SamplerChoice::Auto,
+            frequency: None,
+            event: None,
+            counters: CounterChoice::Auto,
+            max_overhead: 2.0,
+            tracer_budget: TracerBudget::new(2.0),
+            sudo: Text::default(),
+        }
+    }
+}
+
 pub struct Started {
     /// Its first events describe everything that exists at the start.
     pub sources: Sources,
@@ -216,19 +236,7 @@ mod tests {
     fn a_poll_does_not_report_an_exit_ahead_of_the_records_before_it() {
         let mut child = Command::new("cat").stdin(Stdio::piped()).spawn().unwrap();
         let pid = Pid(child.id().cast_signed());
-        let settings = SourceSettings {
-            roots: vec![pid],
-            group: None,
-            is_held: false,
-            is_launched: false,
-            sampler: SamplerChoice::Auto,
-            frequency: None,
-            event: None,
-            counters: CounterChoice::Auto,
-            max_overhead: 1.0,
-            tracer_budget: TracerBudget::new(1.0),
-            sudo: Text::default(),
-        };
+        let settings = SourceSettings::attached_to(pid);
         let Started { mut sources, time, .. } = start(&settings, hint_channels().1, Vec::new()).unwrap();
         // This closes its input.
         child.wait().unwrap();

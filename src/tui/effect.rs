@@ -10,6 +10,7 @@ pub enum Effect {
     Quit,
     Repaint,
     Send(Command),
+    AllowMapRequests,
     Save(Arc<Recording>),
     Open(PathBuf),
     /// List the snapshots that are available. If `quick` is set and there is only one, open it instead.

@@ -190,6 +190,11 @@ fn show(
                         session.send(command);
                     }
                 }
+                Some(Effect::AllowMapRequests) => {
+                    if let Some(session) = session {
+                        session.allow_map_requests();
+                    }
+                }
                 Some(Effect::Save(shown)) => {
                     // What is shown may be a moment behind.
                     let recording =

@@ -135,7 +135,7 @@ fn act(state: &mut State, action: Action) -> Option<Effect> {
         }
         Action::Ptrace => return state.status.offers_ptrace.then_some(Effect::Send(Command::UsePtrace)),
         Action::RequestPerfMaps => {
-            return state.status.offers_perf_maps.then_some(Effect::Send(Command::RequestPerfMaps));
+            return state.status.offers_perf_maps.then_some(Effect::AllowMapRequests);
         }
         Action::Pause => state.paused = !state.paused && state.is_live(),
         Action::Search => {

@@ -9,9 +9,9 @@ use std::{env, fs, thread};
 
 use super::*;
 use crate::formats::report;
-use crate::model::{Caches, Machine, Resolved, Text};
+use crate::model::{Caches, Machine, Resolved};
 use crate::session::event_loop::EventLoop;
-use crate::source::{self, CounterChoice, SamplerChoice, SourceSettings, TracerBudget};
+use crate::source::{self, SourceSettings};
 
 const STORED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/src/session/tests/events.jsonl.zst");
 
@@ -47,19 +47,7 @@ fn meta() -> Meta {
 
 /// Records `pid` with the real sources and the real resolver.
 fn record_live(pid: Pid, duration: Nanos) -> Tee {
-    let settings = SourceSettings {
-        roots: vec![pid],
-        group: None,
-        is_held: false,
-        is_launched: false,
-        sampler: SamplerChoice::Auto,
-        frequency: None,
-        event: None,
-        counters: CounterChoice::Auto,
-        max_overhead: 2.0,
-        tracer_budget: TracerBudget::new(2.0),
-        sudo: Text::default(),
-    };
+    let settings = SourceSettings::attached_to(pid);
     let (hints, hint_receivers) = hint_channels();
     let started = source::start(&settings, hint_receivers, Vec::new()).unwrap();
     let settings = ResolverSettings { hints, ..resolver_settings(started.time) };
