@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use super::file::CodeLoad;
@@ -28,8 +27,8 @@ pub struct CodeRange {
 
 #[derive(Clone, Default)]
 pub struct CodeMap {
-    /// The key is the start address. A fork shares the map until one of the two changes.
-    current: Arc<BTreeMap<u64, CodeRange>>,
+    /// The key is the start address.
+    current: BTreeMap<u64, CodeRange>,
     /// The code that was overwritten, oldest first, each with the stretch of time within which it was overwritten.
     replaced: Vec<(CodeRange, Range<Nanos>)>,
 }
@@ -39,7 +38,7 @@ impl CodeMap {
     pub fn add(&mut self, loads: Vec<CodeLoad>, window: Range<Nanos>) {
         self.replaced.retain(|(_, gone)| gone.end + MAX_SAMPLE_DELAY > window.end);
         for CodeLoad { range, name, moved_from, time } in loads {
-            let current = Arc::make_mut(&mut self.current);
+            let current = &mut self.current;
             let window = time.map_or(window.clone(), |time| time..time);
             let Some(name) = name.or_else(|| Some(current.get(&moved_from)?.name.clone())) else { continue };
             let mut since = Nanos::ZERO;
