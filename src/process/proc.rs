@@ -79,6 +79,12 @@ pub fn thread_stat(pid: Pid, tid: Tid) -> io::Result<Stat> {
     parse(&thread_file(pid, tid, "stat"))
 }
 
+/// Whether the thread runs or is ready to. The answer is fresher than that of [`thread_stat`], which has to be parsed.
+pub fn is_running(pid: Pid, tid: Tid) -> bool {
+    let stat = read(&thread_file(pid, tid, "stat")).unwrap_or_default();
+    memchr::memrchr(b')', &stat).is_some_and(|name_end| stat[name_end..].starts_with(b") R"))
+}
+
 pub fn status(pid: Pid) -> io::Result<Status> {
     parse(&format!("/proc/{pid}/status"))
 }

@@ -44,35 +44,46 @@ fn a_notice_says_when_the_kernel_keeps_no_total_of_brief_children() {
     assert!(profile.report["notices"].to_string().contains("ignores SIGCHLD"), "{profile}");
 }
 
-/// The percentage of user time as recorded and as it was, with the ticks in the user part and then in the kernel part.
-fn user_shares_in_step(lab: &Lab, options: &str, rounds: u32) -> [(f64, f64); 2] {
+/// The phases, in microseconds, that put the clock ticks in the user part of the work and in its kernel part.
+const PHASES: [u32; 2] = [800, 500];
+
+#[track_caller]
+fn assert_user_share_within_10_points(lab: &Lab, options: &str, phase: u32, rounds: u32) {
     lab.build("accounts", &[]);
-    [800, 500].map(|phase| {
-        let (profile, printed) =
-            lab.record_with_numbers(&format!("{options} -- ./accounts in-step {phase} {rounds}"));
-        let user = profile.number("/threads/0/user_pct") / profile.number("/threads/0/cpu_pct");
-        (user * 100.0, printed[0] / (printed[0] + printed[1]) * 100.0)
-    })
+    let (profile, printed) =
+        lab.record_with_numbers(&format!("{options} -- ./accounts in-step {phase} {rounds}"));
+    let user = profile.number("/threads/0/user_pct") / profile.number("/threads/0/cpu_pct") * 100.0;
+    let truth = printed[0] / (printed[0] + printed[1]) * 100.0;
+    assert!((user - truth).abs() <= 10.0, "phase {phase}: {user} for {truth} in {profile}");
 }
 
 #[test]
 fn work_in_step_with_the_clock_ticks_is_divided_into_user_and_system_within_10_points() {
     for level in [Level::Own, Level::User] {
         let Some(lab) = Lab::with_perf(level) else { continue };
-        for (user, truth) in user_shares_in_step(&lab, "", 2000) {
-            assert!((user - truth).abs() <= 10.0, "{level:?}: {user} for {truth}");
+        for phase in PHASES {
+            assert_user_share_within_10_points(&lab, "", phase, 2000);
         }
     }
 }
 
-/// Each run has about a thousand samples, which leave a standard deviation of under 2 points.
+/// On a busy machine each run has about 650 samples, which leave a standard deviation of 2 points at most. The runs sleep most
+/// of the time, and so go side by side.
 #[test]
 fn the_ptrace_sampler_divides_work_that_is_in_step_within_10_points() {
     if needs_hardware(std::thread::available_parallelism().unwrap().get() > 1, "a CPU for the tracer") {
-        let lab = Lab::new(Level::Locked);
-        for (user, truth) in user_shares_in_step(&lab, "--sampler ptrace -F 1000", 7000) {
-            assert!((user - truth).abs() <= 10.0, "{user} for {truth}");
-        }
+        std::thread::scope(|scope| {
+            for phase in PHASES {
+                scope.spawn(move || {
+                    assert_user_share_within_10_points(
+                        &Lab::new(Level::Locked),
+                        "--sampler ptrace -F 1000",
+                        phase,
+                        14_000,
+                    )
+                });
+            }
+        });
     }
 }
 

@@ -2,10 +2,12 @@
 //! Both are the same executable, so numbers are sent in native byte order.
 
 use std::io::{self, Read, Write};
+use std::time::Duration;
 
 use crate::model::{Nanos, Pid, Registers, Tid};
 
 const REGISTERS: usize = Registers::PC as usize + 1;
+const NO_PHASE: u64 = u64::MAX;
 
 fn write_words(mut out: impl Write, words: impl IntoIterator<Item = u64>) -> io::Result<()> {
     out.write_all(&words.into_iter().flat_map(u64::to_ne_bytes).collect::<Vec<_>>())
@@ -37,8 +39,9 @@ pub struct Request {
     pub wanted_end: u64,
     /// The size of the process's address space when the sampler checked it.
     pub reserved: u64,
-    /// The moment was chosen without regard to the thread's state, so the tracer has to find out whether it is running.
-    pub is_random: bool,
+    /// How far into the period of the clock ticks to pause the thread. That moment has no regard to the thread's
+    /// state, so the tracer has to find out whether it is running.
+    pub phase: Option<Duration>,
     /// The CPU that the thread last ran on.
     pub last_cpu: usize,
     /// The timeslices that the thread had had when it was last found asleep. If it has had no more, it has only
@@ -55,7 +58,7 @@ impl Request {
             self.main_stack,
             self.wanted_end,
             self.reserved,
-            u64::from(self.is_random),
+            self.phase.map_or(NO_PHASE, |phase| Nanos::from(phase).0),
             self.last_cpu as u64,
             self.asleep_after,
             self.bystanders.len() as u64,
@@ -66,18 +69,18 @@ impl Request {
     }
 
     pub fn receive(mut input: impl Read) -> io::Result<Self> {
-        let [pid, tid, main_stack, wanted_end, reserved, is_random, last_cpu, asleep_after, count] =
+        let [pid, tid, main_stack, wanted_end, reserved, phase, last_cpu, asleep_after, count] =
             read_words(&mut input)?;
         let pid = Pid(pid as i32);
         let tid = Tid(tid as i32);
-        let is_random = is_random != 0;
+        let phase = (phase != NO_PHASE).then(|| Duration::from_nanos(phase));
         let last_cpu = last_cpu as usize;
         let mut bystanders = Vec::new();
         for _ in 0..count {
             let [tid, timeslices, idle_since] = read_words(&mut input)?;
             bystanders.push(Bystander { tid: Tid(tid as i32), timeslices, idle_since: Nanos(idle_since) });
         }
-        Ok(Self { pid, tid, main_stack, wanted_end, reserved, is_random, last_cpu, asleep_after, bystanders })
+        Ok(Self { pid, tid, main_stack, wanted_end, reserved, phase, last_cpu, asleep_after, bystanders })
     }
 }
 
@@ -99,6 +102,8 @@ pub struct Reply {
     pub capture: Option<StackCapture>,
     /// The thread is completing the system call that the capture shows. Another reply follows when it has.
     pub is_completing_call: bool,
+    /// The tracer looked at the thread in the phase that it was asked to.
+    pub was_on_time: bool,
     /// The tracer's CPU time since its last reply.
     pub cost: Nanos,
     /// The CPU time of the guards that have ended since any tracer's last reply.
@@ -110,6 +115,7 @@ impl Reply {
         let head = [
             u64::from(self.capture.is_some()),
             u64::from(self.is_completing_call),
+            u64::from(self.was_on_time),
             self.cost.0,
             self.guard_cost.0,
         ];
@@ -125,10 +131,11 @@ impl Reply {
     }
 
     pub fn receive(mut input: impl Read) -> io::Result<Self> {
-        let [has_capture, is_completing_call, cost, guard_cost] = read_words(&mut input)?;
+        let [has_capture, is_completing_call, was_on_time, cost, guard_cost] = read_words(&mut input)?;
         let mut reply = Self {
             capture: None,
             is_completing_call: is_completing_call != 0,
+            was_on_time: was_on_time != 0,
             cost: Nanos(cost),
             guard_cost: Nanos(guard_cost),
         };

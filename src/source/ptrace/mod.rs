@@ -9,6 +9,7 @@
 mod descriptor;
 mod leak_check;
 mod messages;
+mod phases;
 mod pool;
 mod refusal;
 mod repair;

@@ -220,7 +220,7 @@ impl SamplingLoop {
         }
         let thread = self.threads.get_mut(&tid)?;
         let pid = thread.pid;
-        let PauseCandidate { stat, is_random, asleep_after } =
+        let PauseCandidate { stat, phase, asleep_after } =
             thread.pause_candidate(round, &mut self.ticks).filter(|_| self.pauses.len() < MAX_PAUSES)?;
         // io_uring's workers and 32-bit threads have no stack that could be unwound, and what a pause did to them
         // could not be repaired.
@@ -246,7 +246,7 @@ impl SamplingLoop {
             main_stack: stat.startstack,
             wanted_end,
             reserved: stat.vsize,
-            is_random,
+            phase,
             last_cpu: stat.processor.unwrap_or(0) as usize,
             asleep_after,
             bystanders,
@@ -286,6 +286,9 @@ impl SamplingLoop {
         let thread = self.threads.get_mut(&tid)?;
         let reply = self.pool.reply(&pause.tracer, timeout).ok()?;
         if let Some(reply) = &reply {
+            if reply.was_on_time {
+                thread.phases.mark_used();
+            }
             let delay = Nanos::from(Duration::from(reply.guard_cost) * SLEEP_FACTOR);
             self.no_guards_until = self.no_guards_until.max(now()) + delay;
         }

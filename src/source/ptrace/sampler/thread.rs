@@ -1,5 +1,7 @@
 //! One thread of the target: when it is worth pausing, and how much CPU time a sample of it stands for.
 
+use std::time::Duration;
+
 use procfs::process::Stat;
 
 use super::bystanders;
@@ -10,6 +12,7 @@ use crate::process::proc::tick_times;
 use crate::source::now;
 use crate::source::proc_files::schedstat::Schedstat;
 use crate::source::ptrace::messages::Bystander;
+use crate::source::ptrace::phases::Phases;
 
 /// At most this much system time is saved up for later samples in the kernel.
 const MAX_UNCLAIMED: Nanos = Nanos::millis(200);
@@ -52,6 +55,7 @@ pub struct Thread {
     system: Option<Nanos>,
     unclaimed: Nanos,
     in_step: Option<InStep>,
+    pub phases: Phases,
     /// The timeslices that the thread had had when it was last found asleep.
     asleep_after: Option<u64>,
     /// The thread's user time at the last check, and the samples in a row that have restarted a system
@@ -70,7 +74,7 @@ pub struct Thread {
 /// A thread that is worth a pause. [`Request`](crate::source::ptrace::messages::Request) explains the last two fields.
 pub struct PauseCandidate {
     pub stat: Stat,
-    pub is_random: bool,
+    pub phase: Option<Duration>,
     pub asleep_after: u64,
 }
 
@@ -117,6 +121,7 @@ impl Thread {
             system: None,
             unclaimed: Nanos::ZERO,
             in_step: None,
+            phases: Phases::default(),
             asleep_after: None,
             user_ticks: 0,
             restarts: 0,
@@ -200,11 +205,11 @@ impl Thread {
         // A pause comes a while after this check, so a pause that depended on the check would miss the start of
         // each burst of work.
         if is_in_step && self.restarts < MAX_RESTARTS {
-            return Some(PauseCandidate { stat, is_random: true, asleep_after });
+            return Some(PauseCandidate { stat, phase: Some(self.phases.choose()), asleep_after });
         }
         let has_only_woken = timeslices.is_some() && timeslices == self.asleep_after;
         let is_running = stat.state == 'R' && !has_only_woken && self.restarts < MAX_RESTARTS;
-        is_running.then_some(PauseCandidate { stat, is_random: false, asleep_after })
+        is_running.then_some(PauseCandidate { stat, phase: None, asleep_after })
     }
 
     /// Whether signals for the whole process are addressed to this thread, because it is the main thread or a parent.

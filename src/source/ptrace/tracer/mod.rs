@@ -10,13 +10,13 @@ use std::time::Duration;
 
 use self::affinity::Affinity;
 use self::guards::Guards;
-use super::leak_check;
 use super::messages::{Reply, Request, StackCapture};
 use super::repair::Paused;
+use super::{leak_check, phases};
 use crate::model::Nanos;
 use crate::process::proc;
+use crate::source::jitter;
 use crate::source::proc_files::schedstat::Schedstat;
-use crate::source::{jitter, random_part};
 use crate::sys::{clock, ptrace};
 
 /// This much is copied of a stack whose end is not known, such as a coroutine's.
@@ -27,18 +27,16 @@ const STACK_MARGIN: u64 = 256;
 /// After starting guards, a tracer checks up to this many times, this far apart, whether the thread is running.
 const MAX_CHECKS: usize = 4;
 const CHECK_PERIOD: Duration = Duration::from_millis(1);
-/// A tracer that had to wait for a CPU gets it at a clock tick, which is no random moment for work that is in step with
-/// the ticks. So it sleeps for up to this long first.
-const MAX_RANDOM_DELAY: Duration = Duration::from_millis(1);
 
 /// Answers requests until the sampler is gone. A system call that is being completed at that time is still finished.
 pub fn serve(socket: &UnixStream) -> io::Result<()> {
     let mut spent = clock::thread_cpu();
-    let mut reply = |capture, is_completing_call| {
+    let mut reply = |capture, is_completing_call, was_on_time| {
         let before = std::mem::replace(&mut spent, clock::thread_cpu());
         Reply {
             capture,
             is_completing_call,
+            was_on_time,
             cost: Nanos::from(spent - before),
             guard_cost: guards::take_cost(),
         }
@@ -48,34 +46,36 @@ pub fn serve(socket: &UnixStream) -> io::Result<()> {
     while !ptrace::has_tracee() {
         let request = Request::receive(socket)?;
         // On the thread's own CPU, a tracer would never find it running.
-        affinity.avoid(request.is_random.then_some(request.last_cpu));
-        let Some((paused, is_unbiased)) = pause(&request) else {
-            reply(None, false).send(socket)?;
+        affinity.avoid(request.phase.map(|_| request.last_cpu));
+        let mut was_on_time = false;
+        let Some((paused, is_unbiased)) = pause(&request, &mut was_on_time) else {
+            reply(None, false, was_on_time).send(socket)?;
             continue;
         };
         let capture = Some(capture(&paused, &request, is_unbiased));
         if paused.has_work_left() {
-            let first = reply(capture, true);
+            let first = reply(capture, true, was_on_time);
             thread::scope(|scope| {
                 // The target must not wait for a sampler that is slow to read, or stopped.
                 let _ = thread::Builder::new().spawn_scoped(scope, || first.send(socket));
                 // This fails only if the target is killed.
                 let _ = paused.finish();
             });
-            reply(None, false).send(socket)?;
+            reply(None, false, false).send(socket)?;
         } else {
             drop(paused);
-            reply(capture, false).send(socket)?;
+            reply(capture, false, was_on_time).send(socket)?;
         }
     }
     Ok(())
 }
 
-/// Pauses the thread. Also tells whether the moment is [unbiased](StackCapture::is_unbiased).
-fn pause(request: &Request) -> Option<(Paused, bool)> {
+/// Pauses the thread. Also tells whether the moment is [unbiased](StackCapture::is_unbiased), and sets
+/// `was_on_time` if the thread was looked at in the phase that the request has asked for.
+fn pause(request: &Request, was_on_time: &mut bool) -> Option<(Paused, bool)> {
     let Request { pid, tid, .. } = *request;
     let guards = Guards::start(pid, &request.bystanders).ok()?;
-    let schedstat = request.is_random.then(|| Schedstat::new(pid, tid, true));
+    let schedstat = request.phase.map(|_| Schedstat::new(pid, tid, true));
     let timeslices = || Some(schedstat.as_ref()?.read()?[2]);
     let has_guards = !request.bystanders.is_empty();
     for check in 0..if has_guards { MAX_CHECKS } else { 1 } {
@@ -83,27 +83,26 @@ fn pause(request: &Request) -> Option<(Paused, bool)> {
         if has_guards {
             thread::sleep(jitter(CHECK_PERIOD));
         }
-        if request.is_random {
-            thread::sleep(random_part(MAX_RANDOM_DELAY));
+        if let Some(phase) = request.phase.filter(|_| check == 0) {
+            *was_on_time = phases::sleep_until(phase);
         }
-        let timeslices_before = timeslices();
         let stat = proc::thread_stat(pid, tid).ok()?;
         // A tracer may have waited for a CPU for as long as a brief program runs.
         if leak_check::may_have_started(request.reserved, &stat) {
             return None;
         }
-        let may_pause = if request.is_random {
-            stat.state == 'R' && timeslices_before != Some(request.asleep_after)
+        let timeslices_before = timeslices();
+        let may_pause = if request.phase.is_some() {
+            // No pause can fall in the start of a burst of work, for as long as it is from this check to the pause.
+            proc::is_running(pid, tid) && timeslices_before != Some(request.asleep_after)
         } else {
             stat.state == 'R' || !has_guards
         };
         if may_pause {
             let paused = Paused::begin(pid.0, tid.0, guards).ok()?;
             // A thread that was not on a CPU has needed another timeslice to reach its stop.
-            return Some((
-                paused,
-                check == 0 && timeslices_before.is_some() && timeslices() == timeslices_before,
-            ));
+            let was_on_cpu = timeslices_before.is_some() && timeslices() == timeslices_before;
+            return Some((paused, check == 0 && *was_on_time && was_on_cpu));
         }
     }
     None
