@@ -42,7 +42,7 @@ pub struct Request {
     /// How far into the period of the clock ticks to pause the thread. That moment has no regard to the thread's
     /// state, so the tracer has to find out whether it is running.
     pub phase: Option<Duration>,
-    /// The CPU that the thread last ran on.
+    /// The CPU that the thread last ran on, which a tracer keeps off if there is a phase.
     pub last_cpu: usize,
     /// The timeslices that the thread had had when it was last found asleep. If it has had no more, it has only
     /// been woken, and is still in the run queue.
