@@ -97,7 +97,7 @@ fn on_one_cpu_the_ptrace_sampler_gives_no_user_time_for_work_that_is_in_step() {
     lab.build("accounts", &[]);
     let _alone = lab.exclude_others();
     pin(0);
-    let (profile, _) = lab.record_with_numbers("--sampler ptrace -- ./accounts in-step 800 2000");
+    let (profile, _) = lab.record_with_numbers("--sampler ptrace -- ./accounts in-step 800 4000");
     assert_eq!(profile.report.pointer("/threads/0/user_pct"), Some(&serde_json::Value::Null), "{profile}");
     assert!(profile.report["notices"].to_string().contains("in step"), "{profile}");
 }

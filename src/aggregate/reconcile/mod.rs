@@ -24,6 +24,8 @@ const MAX_SURPLUS: Nanos = Nanos::millis(50);
 const BRIEF_PERIODS: u64 = 20;
 /// A thread that ran for this many periods in user mode without a sample has no working events.
 const SILENT_PERIODS: u64 = 30;
+/// On a busy machine, it can take this much CPU time to notice that work is in step with the clock ticks.
+const IN_STEP_UNNOTICED: Nanos = Nanos::millis(2000);
 /// The CPU time that goes without stacks for one cause before a notice names that cause.
 const WORTH_A_NOTICE: Nanos = Nanos::millis(100);
 
@@ -40,6 +42,8 @@ struct ThreadBalance {
     cpu_since_entry: u64,
     /// User time by the kernel's clock ticks since the last sample.
     silent_user_time: u64,
+    /// The CPU time since the thread was last known to be in step with those ticks.
+    ticked_cpu: u64,
     open: OpenInterval,
 }
 
@@ -258,6 +262,11 @@ impl Reconciler {
             let has_ended = recorder.recording().tasks[task].end.is_some();
             let mut usage = recorder.usage(task);
             let balance = thread.balance;
+            if thread.open.modes.is_none() {
+                thread.ticked_cpu += usage.cpu();
+            } else if thread.ticked_cpu > 0 {
+                recorder.forget_modes(task, std::mem::take(&mut thread.ticked_cpu).min(IN_STEP_UNNOTICED.0));
+            }
             let entered = thread.settle(&mut usage, limits, has_ended || is_last);
             if usage != recorder.usage(task) {
                 recorder.activity(task).usage = usage;

@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use crate::aggregate::Aggregator;
 use crate::aggregate::tests::{PID, collect, sample, with};
 use crate::model::{
-    Ability, Access, CgroupStats, Delay, Flags, Limitation, Nanos, Observation, Pid, Recording, Resolved,
-    ResolvedSample, SampledEvent, Sampler, Series, SeriesId, Stat, Switch, Usage, Weight,
+    Ability, Access, CgroupStats, Delay, Flags, Limitation, Meta, Nanos, Observation, Pid, Recording,
+    Resolved, ResolvedSample, SampledEvent, Sampler, Series, SeriesId, Stat, Switch, Usage, Weight,
 };
 
 const OTHER: Pid = Pid(PID.0 - 1);
@@ -131,6 +132,34 @@ fn samples_divide_user_and_system_time_whatever_the_clock_ticks_say() {
     let recording = record(user_only(), &[samples(PID, 30), totals]);
     assert_eq!(modes(&recording), [30, 50]);
     assert_eq!(millis(&recording), ["main;[cut] 30", "main;[kernel] 50"]);
+}
+
+#[test]
+fn the_ticks_from_just_before_work_was_found_to_be_in_step_are_taken_back() {
+    let mut events = Vec::new();
+    for second in 0..7 {
+        let mut kinds = used(PID, &[(Stat::Cpu, 900), (Stat::User, 900)]);
+        if matches!(second, 4 | 6) {
+            let (user, system) = (Nanos::millis(400), Nanos::millis(500));
+            kinds.push(Observation::InStep { tid: PID.main_thread(), user, system }.into());
+        }
+        events.extend(kinds.into_iter().map(|kind| (second * 1000 + 1, kind)));
+        events.push((second * 1000 + 1000, Resolved::Tick { cost: Nanos::ZERO }));
+    }
+    let mut aggregator = Aggregator::new(Meta::default());
+    aggregator.ingest(Resolved::from(Observation::Access(with(Sampler::Ptrace).into())).at(Nanos::ZERO));
+    aggregator.ingest(
+        Resolved::ThreadNamed { pid: PID, tid: PID.main_thread(), name: "main".into() }.at(Nanos::ZERO),
+    );
+    for (millis, kind) in events {
+        aggregator.ingest(kind.at(Nanos::millis(millis)));
+    }
+    let user = aggregator
+        .recording()
+        .intervals
+        .iter()
+        .map(|interval| interval.activity[0].1.usage[Stat::User] / 1_000_000);
+    assert_eq!(Vec::from_iter(user), [900, 900, 0, 0, 400, 0, 400]);
 }
 
 #[test]

@@ -9,8 +9,8 @@ use crate::model::base::lookup::{Keyed, Lookup};
 use crate::model::{
     AccessedData, Activity, DataId, Entry, Flags, Frame, FrameId, Function, FunctionId, Id, Interval,
     LabelSet, LabelSetId, Listings, Location, Lock, LockId, Marker, Meta, Module, ModuleId, Nanos, Recording,
-    Series, SeriesId, Site, SourceLine, Spike, StackId, StackNode, Table, Task, TaskId, Text, Track, Unnamed,
-    Usage,
+    Series, SeriesId, Site, SourceLine, Spike, StackId, StackNode, Stat, Table, Task, TaskId, Text, Track,
+    Unnamed, Usage,
 };
 
 impl Keyed for Function {
@@ -249,6 +249,19 @@ impl Recorder {
                 series,
                 Entry { task, stack, flags: Flags::SCALED, labels: LabelSetId::NONE, count: 0, weight },
             );
+        }
+    }
+
+    /// Takes back the user and system time of a thread's last sealed intervals, as far as they lie within `cpu` of
+    /// its CPU time.
+    pub fn forget_modes(&mut self, task: TaskId, mut cpu: u64) {
+        for interval in self.recording.intervals.iter_mut().rev() {
+            let Ok(row) = interval.activity.binary_search_by_key(&task, |row| row.0) else { continue };
+            let Some(left) = cpu.checked_sub(interval.activity[row].1.usage.cpu()) else { return };
+            let usage = &mut Arc::make_mut(interval).activity[row].1.usage;
+            usage[Stat::User] = 0;
+            usage[Stat::System] = 0;
+            cpu = left;
         }
     }
 
