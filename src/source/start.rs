@@ -41,7 +41,7 @@ pub struct SourceSettings {
 
 #[cfg(test)]
 impl SourceSettings {
-    /// The defaults of `stalltop record -p PID`.
+    /// Settings that attach to `pid`, with whichever sampler and counters the machine has.
     pub fn attached_to(pid: Pid) -> Self {
         Self {
             roots: vec![pid],

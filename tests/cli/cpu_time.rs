@@ -67,8 +67,8 @@ fn work_in_step_with_the_clock_ticks_is_divided_into_user_and_system_within_10_p
     }
 }
 
-/// On a busy machine each run has about 650 samples, which leave a standard deviation of 2 points at most. The runs sleep most
-/// of the time, and so go side by side.
+/// On a busy machine each run has about 650 samples, which leave a standard deviation of about 2 points. The runs
+/// sleep most of the time, and so go side by side.
 #[test]
 fn the_ptrace_sampler_divides_work_that_is_in_step_within_10_points() {
     if needs_hardware(std::thread::available_parallelism().unwrap().get() > 1, "a CPU for the tracer") {

@@ -42,7 +42,7 @@ struct ThreadBalance {
     cpu_since_entry: u64,
     /// User time by the kernel's clock ticks since the last sample.
     silent_user_time: u64,
-    /// The CPU time since the thread was last known to be in step with those ticks.
+    /// The CPU time that the kernel's clock ticks have divided since the thread was last known to be in step with them.
     ticked_cpu: u64,
     open: OpenInterval,
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use crate::model::{Nanos, Pid, Registers, Tid};
 
 const REGISTERS: usize = Registers::PC as usize + 1;
+/// A request that has no phase sends this instead.
 const NO_PHASE: u64 = u64::MAX;
 
 fn write_words(mut out: impl Write, words: impl IntoIterator<Item = u64>) -> io::Result<()> {

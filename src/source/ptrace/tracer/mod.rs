@@ -93,7 +93,7 @@ fn pause(request: &Request, was_on_time: &mut bool) -> Option<(Paused, bool)> {
         }
         let timeslices_before = timeslices();
         let may_pause = if request.phase.is_some() {
-            // Pauses miss as much of the start of each burst of work as it takes from this check to the pause.
+            // The time from this check to the pause must be short: no pause can land that early in a burst of work.
             proc::is_running(pid, tid) && timeslices_before != Some(request.asleep_after)
         } else {
             stat.state == 'R' || !has_guards
