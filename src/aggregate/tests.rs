@@ -8,11 +8,17 @@ use crate::model::{
 
 pub const PID: Pid = Pid(i32::MAX);
 const TID: Tid = Tid(i32::MAX);
-/// The one stack that [`collect`] defines.
+/// The one stack that [`feed`] defines.
 const CUT: UnwoundStack = UnwoundStack { key: StackKey(0), flags: Flags::CUT };
 
 /// Feeds one thread's `events`, timed in milliseconds, and ticks at 100.
-pub fn collect(access: Access, events: Vec<(u64, Resolved)>) -> Recording {
+pub fn collect(access: Access, mut events: Vec<(u64, Resolved)>) -> Recording {
+    events.push((100, Resolved::Tick { cost: Nanos::ZERO }));
+    feed(access, events)
+}
+
+/// Feeds one thread's `events`, timed in milliseconds, and no tick of its own.
+pub fn feed(access: Access, events: Vec<(u64, Resolved)>) -> Recording {
     let mut aggregator = Aggregator::new(Meta::default());
     let first = [
         Observation::Access(access.into()).into(),
@@ -20,8 +26,7 @@ pub fn collect(access: Access, events: Vec<(u64, Resolved)>) -> Recording {
         Resolved::Frame(Location::Marker(Marker::Cut)),
         Resolved::Stack { caller: None, frame: FrameKey(0) },
     ];
-    let last = (100, Resolved::Tick { cost: Nanos::ZERO });
-    for (millis, kind) in first.map(|kind| (0, kind)).into_iter().chain(events).chain([last]) {
+    for (millis, kind) in first.map(|kind| (0, kind)).into_iter().chain(events) {
         aggregator.ingest(kind.at(Nanos::millis(millis)));
     }
     aggregator.recording().clone()

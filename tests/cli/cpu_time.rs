@@ -54,7 +54,7 @@ fn assert_user_share_within_10_points(lab: &Lab, options: &str, phase: u32, roun
         lab.record_with_numbers(&format!("{options} -- ./accounts in-step {phase} {rounds}"));
     let user = profile.number("/threads/0/user_pct") / profile.number("/threads/0/cpu_pct") * 100.0;
     let truth = printed[0] / (printed[0] + printed[1]) * 100.0;
-    assert!((user - truth).abs() <= 10.0, "phase {phase}: {user} for {truth} in {profile}");
+    assert!((user - truth).abs() <= 10.0, "{:?}, phase {phase}: {user} for {truth} in {profile}", lab.level);
 }
 
 #[test]

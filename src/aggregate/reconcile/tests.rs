@@ -2,11 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use crate::aggregate::Aggregator;
-use crate::aggregate::tests::{PID, collect, sample, with};
+use crate::aggregate::tests::{PID, collect, feed, sample, with};
 use crate::model::{
-    Ability, Access, CgroupStats, Delay, Flags, Limitation, Meta, Nanos, Observation, Pid, Recording,
-    Resolved, ResolvedSample, SampledEvent, Sampler, Series, SeriesId, Stat, Switch, Usage, Weight,
+    Ability, Access, CgroupStats, Delay, Flags, Limitation, Nanos, Observation, Pid, Recording, Resolved,
+    ResolvedSample, SampledEvent, Sampler, Series, SeriesId, Stat, Switch, Usage, Weight,
 };
 
 const OTHER: Pid = Pid(PID.0 - 1);
@@ -146,19 +145,9 @@ fn the_ticks_from_just_before_work_was_found_to_be_in_step_are_taken_back() {
         events.extend(kinds.into_iter().map(|kind| (second * 1000 + 1, kind)));
         events.push((second * 1000 + 1000, Resolved::Tick { cost: Nanos::ZERO }));
     }
-    let mut aggregator = Aggregator::new(Meta::default());
-    aggregator.ingest(Resolved::from(Observation::Access(with(Sampler::Ptrace).into())).at(Nanos::ZERO));
-    aggregator.ingest(
-        Resolved::ThreadNamed { pid: PID, tid: PID.main_thread(), name: "main".into() }.at(Nanos::ZERO),
-    );
-    for (millis, kind) in events {
-        aggregator.ingest(kind.at(Nanos::millis(millis)));
-    }
-    let user = aggregator
-        .recording()
-        .intervals
-        .iter()
-        .map(|interval| interval.activity[0].1.usage[Stat::User] / 1_000_000);
+    let recording = feed(with(Sampler::Ptrace), events);
+    let user =
+        recording.intervals.iter().map(|interval| interval.activity[0].1.usage[Stat::User] / 1_000_000);
     assert_eq!(Vec::from_iter(user), [900, 900, 0, 0, 400, 0, 400]);
 }
 

@@ -103,7 +103,7 @@ pub enum Level {
 /// A temporary folder in which a test builds and runs programs, all at one level of access.
 pub struct Lab {
     folder: tempfile::TempDir,
-    level: Level,
+    pub level: Level,
     stalltop: PathBuf,
     /// Compiler flags for every C program. `burn.h` explains them.
     defines: &'static str,

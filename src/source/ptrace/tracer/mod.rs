@@ -31,12 +31,13 @@ const CHECK_PERIOD: Duration = Duration::from_millis(1);
 /// Answers requests until the sampler is gone. A system call that is being completed at that time is still finished.
 pub fn serve(socket: &UnixStream) -> io::Result<()> {
     let mut spent = clock::thread_cpu();
-    let mut reply = |capture, is_completing_call, was_on_time| {
+    // The costs are those since the reply before.
+    let mut empty_reply = || {
         let before = std::mem::replace(&mut spent, clock::thread_cpu());
         Reply {
-            capture,
-            is_completing_call,
-            was_on_time,
+            capture: None,
+            is_completing_call: false,
+            was_on_time: false,
             cost: Nanos::from(spent - before),
             guard_cost: guards::take_cost(),
         }
@@ -47,34 +48,43 @@ pub fn serve(socket: &UnixStream) -> io::Result<()> {
         let request = Request::receive(socket)?;
         // On the thread's own CPU, a tracer would never find it running.
         affinity.avoid(request.phase.map(|_| request.last_cpu));
-        let mut was_on_time = false;
-        let Some((paused, is_unbiased)) = pause(&request, &mut was_on_time) else {
-            reply(None, false, was_on_time).send(socket)?;
+        let Attempt { paused, was_on_time, is_unbiased } = pause(&request);
+        let Some(paused) = paused else {
+            Reply { was_on_time, ..empty_reply() }.send(socket)?;
             continue;
         };
         let capture = Some(capture(&paused, &request, is_unbiased));
         if paused.has_work_left() {
-            let first = reply(capture, true, was_on_time);
+            let first = Reply { capture, is_completing_call: true, was_on_time, ..empty_reply() };
             thread::scope(|scope| {
                 // The target must not wait for a sampler that is slow to read, or stopped.
                 let _ = thread::Builder::new().spawn_scoped(scope, || first.send(socket));
                 // This fails only if the target is killed.
                 let _ = paused.finish();
             });
-            reply(None, false, false).send(socket)?;
+            empty_reply().send(socket)?;
         } else {
             drop(paused);
-            reply(capture, false, was_on_time).send(socket)?;
+            Reply { capture, was_on_time, ..empty_reply() }.send(socket)?;
         }
     }
     Ok(())
 }
 
-/// Pauses the thread. Also tells whether the moment is [unbiased](StackCapture::is_unbiased), and sets
-/// `was_on_time` if the thread was looked at in the phase that the request has asked for.
-fn pause(request: &Request, was_on_time: &mut bool) -> Option<(Paused, bool)> {
+/// What came of an attempt to pause a thread.
+#[derive(Default)]
+struct Attempt {
+    paused: Option<Paused>,
+    /// The thread was looked at in the phase that the request has asked for.
+    was_on_time: bool,
+    /// See [`StackCapture::is_unbiased`].
+    is_unbiased: bool,
+}
+
+fn pause(request: &Request) -> Attempt {
     let Request { pid, tid, .. } = *request;
-    let guards = Guards::start(pid, &request.bystanders).ok()?;
+    let mut attempt = Attempt::default();
+    let Ok(guards) = Guards::start(pid, &request.bystanders) else { return attempt };
     let schedstat = request.phase.map(|_| Schedstat::new(pid, tid, true));
     let timeslices = || Some(schedstat.as_ref()?.read()?[2]);
     let has_guards = !request.bystanders.is_empty();
@@ -84,12 +94,12 @@ fn pause(request: &Request, was_on_time: &mut bool) -> Option<(Paused, bool)> {
             thread::sleep(jitter(CHECK_PERIOD));
         }
         if let Some(phase) = request.phase.filter(|_| check == 0) {
-            *was_on_time = phases::sleep_until(phase);
+            attempt.was_on_time = phases::sleep_until(phase);
         }
-        let stat = proc::thread_stat(pid, tid).ok()?;
+        let Ok(stat) = proc::thread_stat(pid, tid) else { break };
         // A tracer may have waited for a CPU for as long as a brief program runs.
         if leak_check::may_have_started(request.reserved, &stat) {
-            return None;
+            break;
         }
         let timeslices_before = timeslices();
         let may_pause = if request.phase.is_some() {
@@ -99,13 +109,14 @@ fn pause(request: &Request, was_on_time: &mut bool) -> Option<(Paused, bool)> {
             stat.state == 'R' || !has_guards
         };
         if may_pause {
-            let paused = Paused::begin(pid.0, tid.0, guards).ok()?;
+            attempt.paused = Paused::begin(pid.0, tid.0, guards).ok();
             // A thread that was not on a CPU has needed another timeslice to reach its stop.
             let was_on_cpu = timeslices_before.is_some() && timeslices() == timeslices_before;
-            return Some((paused, check == 0 && *was_on_time && was_on_cpu));
+            attempt.is_unbiased = check == 0 && attempt.was_on_time && was_on_cpu;
+            break;
         }
     }
-    None
+    attempt
 }
 
 fn capture(paused: &Paused, request: &Request, is_unbiased: bool) -> StackCapture {
