@@ -19,6 +19,10 @@ const MIN_BLOCK_SAMPLES: u64 = 16;
 const MAX_IMBALANCE: f64 = 4.0;
 /// Instructions retire unevenly, so a branch target must exceed this many times its block's baseline.
 const TARGET_BASELINES: f64 = 2.0;
+/// A block retires in one cycle if it has at most this many ordinary instructions and loads, and one address has this
+/// share of its weight.
+const MAX_SHORT_BLOCK: u16 = 4;
+const MIN_PEAK_SHARE: f64 = 0.8;
 
 /// Holds, for each address, the fraction of its samples that are stalls.
 pub struct StallEstimator {
@@ -41,6 +45,13 @@ struct AddressSamples {
     cached: f64,
 }
 
+impl AddressSamples {
+    /// The weight that did not wait for memory.
+    fn not_uncached(&self) -> f64 {
+        self.weight - self.uncached
+    }
+}
+
 /// The samples at one address whose instructions could be read.
 struct SampledSite<'a> {
     frame: FrameId,
@@ -59,10 +70,26 @@ struct Block {
     loads: u16,
     /// The weight that waited for cached loads.
     cached: f64,
+    is_short: bool,
+    weight: f64,
+    /// The largest weight of one address.
+    peak: f64,
 }
 
-/// For each address, the fraction of its weight that mispredictions caused. Waits for uncached data are left out.
-fn mispredictions(sites: &[SampledSite], blocks: &FxHashMap<Location, Block>) -> FxHashMap<FrameId, f64> {
+impl Block {
+    fn retires_at_once(&self) -> bool {
+        self.is_short && self.peak >= MIN_PEAK_SHARE * self.weight
+    }
+}
+
+/// The block that ends with the branch which leads to `sampled`.
+fn deciding_block(sampled: &SampledSite) -> Option<Location> {
+    let branch = sampled.site.target?.branch?;
+    Some(sampled.routine.at(sampled.site.routine.wrapping_add(branch.block.into())))
+}
+
+/// For each address after a branch's target, its weight beyond what the instructions around it get.
+fn excess_at_targets(sites: &[SampledSite], blocks: &FxHashMap<Location, Block>) -> FxHashMap<FrameId, f64> {
     type BranchKey = (Location, Option<Branch>);
     let mut by_branch = FxHashMap::<BranchKey, f64>::default();
     let mut by_target = FxHashMap::<(BranchKey, u32), f64>::default();
@@ -73,20 +100,52 @@ fn mispredictions(sites: &[SampledSite], blocks: &FxHashMap<Location, Block>) ->
         *by_target.entry((branch_key, target.offset)).or_default() += sampled.samples_at.weight;
     }
 
-    let mut fractions = FxHashMap::default();
-    let mut by_block = FxHashMap::<Location, f64>::default();
+    let mut excesses = FxHashMap::default();
     for (sampled, target) in targets() {
         let branch_key = (sampled.routine, target.branch);
-        let weight = sampled.samples_at.weight - sampled.samples_at.uncached;
         let own = by_target[&(branch_key, target.offset)];
         let most = MAX_IMBALANCE * (by_branch[&branch_key] - own) * sampled.samples_at.weight / own;
-        let cost = (weight - TARGET_BASELINES * blocks[&sampled.block].baseline).min(most);
-        if cost > 0.0 {
-            fractions.insert(sampled.frame, cost / weight);
-            if let Some(branch) = target.branch {
-                let block = sampled.routine.at(sampled.site.routine.wrapping_add(branch.block.into()));
-                *by_block.entry(block).or_default() += cost;
-            }
+        let excess = (sampled.samples_at.not_uncached() - TARGET_BASELINES * blocks[&sampled.block].baseline)
+            .min(most);
+        if excess > 0.0 {
+            excesses.insert(sampled.frame, excess);
+        }
+    }
+    excesses
+}
+
+/// For each address, the fraction of its weight that mispredictions caused. Waits for uncached data are left out.
+fn mispredictions(sites: &[SampledSite], blocks: &FxHashMap<Location, Block>) -> FxHashMap<FrameId, f64> {
+    let excesses = excess_at_targets(sites, blocks);
+    // For each block: the excess at the targets of its branch, and its own weight that has no other explanation.
+    let mut after_block = FxHashMap::<Location, f64>::default();
+    let mut in_block = FxHashMap::<Location, f64>::default();
+    for sampled in sites {
+        let excess = excesses.get(&sampled.frame).copied().unwrap_or(0.0);
+        *in_block.entry(sampled.block).or_default() += sampled.samples_at.not_uncached() - excess;
+        if let Some(block) = deciding_block(sampled) {
+            *after_block.entry(block).or_default() += excess;
+        }
+    }
+
+    // A wide core retires a short block at once, so that it has no baseline, and one address gets all of its samples.
+    // A predicted branch's targets then get about as many as its own block, which runs as often as they do together.
+    // They count from that many on, and in full from twice as many.
+    let counted_share = |block: Location| match blocks.get(&block) {
+        Some(sampled) if sampled.retires_at_once() => {
+            (after_block[&block] / in_block[&block].max(f64::MIN_POSITIVE) - 1.0).clamp(0.0, 1.0)
+        }
+        _ => 1.0,
+    };
+    let mut fractions = FxHashMap::default();
+    let mut by_block = FxHashMap::<Location, f64>::default();
+    for sampled in sites {
+        let Some(excess) = excesses.get(&sampled.frame) else { continue };
+        let block = deciding_block(sampled);
+        let cost = excess * block.map_or(1.0, counted_share);
+        fractions.insert(sampled.frame, cost / sampled.samples_at.not_uncached());
+        if let Some(block) = block {
+            *by_block.entry(block).or_default() += cost;
         }
     }
 
@@ -135,7 +194,10 @@ impl StallEstimator {
         for SampledSite { site, block, samples_at, .. } in &sites {
             let block = blocks.entry(*block).or_default();
             block.samples += samples_at.samples;
+            block.weight += samples_at.weight;
+            block.peak = block.peak.max(samples_at.weight);
             block.loads = site.loads;
+            block.is_short = site.ordinary.saturating_add(site.loads) <= MAX_SHORT_BLOCK;
             block.cached += samples_at.cached;
             if site.role == Role::Ordinary {
                 block.baseline += samples_at.weight / f64::from(site.ordinary.max(1));

@@ -68,7 +68,13 @@ fn a_branch_costs_its_targets_first_instructions_if_it_goes_both_ways() {
     assert_eq!(branch(Flags::CACHED, 0, [99, 0]), 0.0, "it goes one way");
     assert_eq!(branch(Flags::CACHED, 0, [97, 2]), 10.0, "it nearly always does");
     assert_eq!(branch(Flags::CACHED, 29, [35, 35]), 99.0, "the load that decides it is a part");
-    assert_eq!(branch(Flags::CACHED, 79, [10, 10]), 20.0, "that load is the larger part");
+    assert_eq!(
+        branch(Flags::CACHED, 59, [12, 28]),
+        0.0,
+        "its targets take no longer than its own short block"
+    );
+    assert_eq!(branch(Flags::CACHED, 39, [30, 30]), 30.0, "they take half as long again");
+    assert_eq!(branch(Flags::CACHED, 3, [2, 2]), 88.0, "its block's samples are not all at one address");
     assert_eq!(branch(Flags::UNCACHED, 29, [35, 35]), 70.0, "that load is a stall of its own");
 }
 
