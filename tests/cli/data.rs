@@ -76,7 +76,9 @@ fn the_ptrace_sampler_has_the_addresses_too() {
     lab.build("pairs", &["-g"]);
     let [easy, hard] = ["easy", "hard"].map(|data| lab.record(&format!("-F 300 -- ./pairs list {data} 1.5")));
     assert_eq!(hard.report["access"]["sampler"], "ptrace");
-    assert!(cause(&easy, "memory") <= 5.0 && cause(&hard, "memory") >= 70.0, "{}", hard.report["stall"]);
+    // The run also has the page faults that set the list up, which take from a twentieth to a third of it.
+    let memory = |profile: &Profile| profile.function("list")["stall"]["causes"]["memory"].as_f64().unwrap();
+    assert!(memory(&easy) <= 5.0 && memory(&hard) >= 70.0, "{} and {}", memory(&easy), memory(&hard));
     assert_eq!(hard.report["data"][0]["functions"][0], "list");
 }
 
