@@ -65,7 +65,8 @@ fn ptrace_copies_as_much_as_a_deep_stack_needs() {
 #[test]
 fn a_large_frame_above_a_changing_recursion_is_whole_under_ptrace_and_stitched_under_perf() {
     let lab = Lab::new(Level::Locked);
-    lab.build("wide", &[]);
+    // A pause takes effect at a system call if that comes before the interrupt, and is then no sample of user time.
+    lab.build("wide", &["-DSTEPS=1000000"]);
     for bytes in [70_000, 400_000, 3_000_000] {
         lab.record(&format!("-- ./wide {bytes}")).assert_whole(&["start_thread;wide_frame;recurse", "leaf"]);
     }
