@@ -109,7 +109,7 @@ impl Case {
             None => lab.spawn(lab.stalltop(&format!("record --jit on -o out.stall -- {}", self.plain))),
         };
         self.drive(lab, recorder, |_| {});
-        let profile = lab.profile("out.stall");
+        let profile = lab.selection("--interpreter-frames");
         let whole: f64 = profile
             .stacks
             .iter()

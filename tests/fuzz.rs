@@ -95,8 +95,8 @@ fn program(bytes: &[u8]) {
                 .collect();
         let at = resolve::Position { registers: registers.clone(), interrupted: true };
         let stack = resolve::Stack { address: 0x8000, bytes: &stack };
-        unwinder.unwind(&space, at, stack, |_, _| ());
-        unwinder.unwind_blocked(&space, registers, stack, &mut Vec::new());
+        unwinder.unwind(&mut resolve::Walk::new(&space, None), at, stack);
+        unwinder.unwind_blocked(&mut resolve::Walk::new(&space, None), registers, stack);
     }
 }
 

@@ -96,6 +96,8 @@ impl Aggregator {
                 });
             }
             Resolved::Site { frame, site } => recorder.set_site(self.frames[frame.index()], Some(*site)),
+            Resolved::Tier { frame, tier } => recorder.set_tier(self.frames[frame.index()], Some(tier)),
+            Resolved::GcPause { pid, length } => self.threads.paused(recorder, pid, length),
             Resolved::Symbols { location, chain } => recorder.name(location, chain),
             Resolved::ProvisionalSymbols { location, chain } => {
                 if recorder.awaits_name(location) {
@@ -110,6 +112,11 @@ impl Aggregator {
             }
             Resolved::Compact => self.compact(),
             Resolved::ThreadNamed { pid, tid, name } => self.threads.name(recorder, pid, tid, name, time),
+            Resolved::ThreadRenamed { tid, name } => {
+                if let Some(task) = self.threads.task(tid) {
+                    recorder.task_mut(task).name = name;
+                }
+            }
             Resolved::ThreadStarted { parent, pid, tid } => {
                 self.threads.fork(recorder, parent, pid, tid, time)
             }

@@ -88,6 +88,16 @@ impl Threads {
         thread.task
     }
 
+    /// Enters a collector's pause. It stops the whole process, so it counts once, for the oldest living thread.
+    pub fn paused(&self, recorder: &mut Recorder, pid: Pid, length: Nanos) {
+        let tasks = &recorder.recording().tasks;
+        let of_process =
+            || self.living.values().map(|thread| thread.task).filter(|&task| tasks[task].pid == pid).min();
+        if let Some(task) = self.task(pid.main_thread()).or_else(of_process) {
+            recorder.activity(task).timings.entry(Span::GcPause).or_default().histogram.record(length);
+        }
+    }
+
     pub fn task(&self, tid: Tid) -> Option<TaskId> {
         self.living.get(&tid).map(|thread| thread.task)
     }

@@ -85,7 +85,7 @@ struct ProfileOptions {
     /// How to sample stacks
     #[arg(long, value_enum, default_value_t, env = "STALLTOP_SAMPLER")]
     sampler: SamplerChoice,
-    /// When to switch on what Java, Node, Python and Ruby need to show their own functions
+    /// When to make Java, Node, Python and Ruby write perf maps, for where their memory cannot be read
     #[arg(long, value_enum, default_value_t, env = "STALLTOP_JIT")]
     jit: Jit,
 }

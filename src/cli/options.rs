@@ -83,7 +83,7 @@ pub struct SamplingOptions {
     /// How to sample stacks
     #[arg(long, value_enum, default_value_t, env = "STALLTOP_SAMPLER")]
     sampler: SamplerChoice,
-    /// When to switch on what Java, Node, Python and Ruby need to show their own functions
+    /// When to make Java, Node, Python and Ruby write perf maps, for where their memory cannot be read
     #[arg(long, value_enum, default_value_t, env = "STALLTOP_JIT")]
     jit: Jit,
     /// Look for debug files in this folder too, by build id and by name (repeatable)

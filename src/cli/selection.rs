@@ -38,6 +38,9 @@ pub struct Selection {
     /// Leave out threads' waits for work
     #[arg(long)]
     hide_idle: bool,
+    /// Keep an interpreter's own native frames among the functions that it runs
+    #[arg(long)]
+    interpreter_frames: bool,
     /// Start this long after the start of the recording
     #[arg(long, value_name = "TIME", value_parser = parse_start)]
     from: Option<Duration>,
@@ -122,7 +125,9 @@ impl Selection {
     /// Selects from `recording`. If `range` is given, it replaces `--from` and `--to`.
     pub fn within<'a>(&self, recording: &'a Recording, range: Option<Range>) -> Result<Scope<'a>> {
         let window = range.unwrap_or(Range { from: self.from, to: self.to }).window(recording)?;
-        let scope = Scope::new(recording, window).hiding_idle(self.hide_idle);
+        let scope = Scope::new(recording, window)
+            .hiding_idle(self.hide_idle)
+            .showing_interpreter(self.interpreter_frames);
         if let Some(function) = &self.slow {
             let missing = || {
                 untraced(recording, &Tracer::Calls(function.as_str().into()), &format!("--time {function}"))

@@ -181,7 +181,7 @@ impl Fixture {
         let mut run = Self::new();
         let [first, second, idle] = [1, 2, 3].map(|n| run.thread(100, 100 + n, &format!("worker-{n}")));
         let [hot, queue] = [(0x4040, Some("accounts".into())), (0x7f00_1000, None)].map(|(address, name)| {
-            let lock = run.recorder.add_lock(Lock { pid: Pid(100), address, name });
+            let lock = run.recorder.add_lock(Lock { pid: Pid(100), address, name, kind: LockKind::Futex });
             run.recorder.label_set(LabelSet::of_lock(lock))
         });
         for round in 0..20 {
@@ -333,6 +333,37 @@ impl Fixture {
         run.tick().finish()
     }
 
+    /// `score` runs on its lines 2 and 3, the latter in two tiers. It also waits for each of a runtime's own reasons.
+    pub fn interpreted() -> Recording {
+        let mut run = Self::new();
+        let task = run.thread(100, 101, "worker-1");
+        let [score, eval] = ["script`score", "python`eval"].map(|name| {
+            let stack = run.stack(name);
+            run.recorder.recording().stacks[stack].frame
+        });
+        let recording = run.recorder.recording();
+        let score = recording.functions[recording.frames[score].functions[0]].clone();
+        let lines = [(2, Tier::Interpreted, 40), (3, Tier::Interpreted, 30), (3, Tier::Baseline, 30)];
+        for (id, (line, tier, millis)) in (0..).zip(lines) {
+            let (frame, _) = run.recorder.frame(Location::Managed(id));
+            let line = SourceLine { file: "/src/shop.rb".into(), line };
+            run.recorder.name(Location::Managed(id), [(score.clone(), Some(line))]);
+            run.recorder.set_tier(frame, Some(tier));
+            let missing = run.recorder.marker_stack(Marker::Missing);
+            let caller = run.recorder.stack(Some(missing), frame);
+            let stack = run.recorder.stack(Some(caller), eval);
+            run.charge(task, stack, millis, false);
+        }
+        for (address, kind) in [(8, LockKind::Interpreter), (16, LockKind::Monitor)] {
+            let lock = run.recorder.add_lock(Lock { pid: Pid(100), address, name: None, kind });
+            let labels = run.recorder.label_set(LabelSet::of_lock(lock));
+            run.wait(task, "stdlib`serve;package`route", WaitReason::Lock, labels, 10);
+        }
+        run.wait(task, "script`score", WaitReason::Gc, LabelSetId::NONE, 10);
+        run.recorder.activity(task).timing(Span::GcPause).histogram.record_many(Nanos::millis(10), 1);
+        run.tick().finish()
+    }
+
     fn stack(&mut self, stack: &str) -> StackId {
         let mut id = None;
         for part in stack.split(';') {
@@ -340,6 +371,10 @@ impl Fixture {
             let origin = match module {
                 "shop" => Origin::Application,
                 "kernel" => Origin::Kernel,
+                "script" => Origin::ManagedProgram,
+                "package" => Origin::ManagedPackage,
+                "stdlib" => Origin::ManagedRuntime,
+                "python" => Origin::Interpreter,
                 _ => Origin::Library,
             };
             let function = self.recorder.function(Function {

@@ -18,7 +18,7 @@ pub use base::units::{
     DataId, FileOffset, FrameId, FrameKey, FunctionId, LockId, ModuleId, Nanos, NanosRange, Pid, SeriesId,
     StackId, StackKey, TaskId, Tid,
 };
-pub use code::frame::{Frame, Function, Location, Marker, Module, Origin, SourceLine, Unnamed};
+pub use code::frame::{Frame, Function, Location, Marker, Module, Origin, SourceLine, Tier, Unnamed};
 pub use code::listings::{Excerpt, Listings};
 pub use code::site::{Branch, BranchTarget, Cause, CodePattern, Role, Site};
 pub use events::hints::{
@@ -45,7 +45,7 @@ pub use measurements::reported_metric::{Better, ReportedMetric};
 pub use measurements::requests::Requests;
 pub use measurements::timing::{Coverage, LatencyBucket, MissedEvents, Span, Timing, Tracer};
 pub use measurements::usage::{Stat, Usage};
-pub use measurements::wait::{Lock, WaitReason};
+pub use measurements::wait::{Lock, LockKind, WaitReason};
 pub use recording::entries::{Entries, Entry, Flags};
 pub use recording::interval::{Activity, Interval, Track};
 pub use recording::labels::{LabelSet, LabelSetId};

@@ -5,6 +5,7 @@ use std::fs;
 use std::io;
 use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use procfs::FromRead;
@@ -107,6 +108,11 @@ pub fn namespace_pid_and_start(pid: Pid) -> Option<(Pid, SystemTime)> {
     Some((own_id, SystemTime::now() - uptime.saturating_sub(after_boot) - Duration::from_millis(20)))
 }
 
+/// The id that the thread has in its own pid namespace.
+pub fn namespace_tid(tid: Tid) -> Tid {
+    status(Pid(tid.0)).ok().and_then(|status| status.nspid?.last().copied()).map_or(tid, Tid)
+}
+
 /// Whether the thread has ended, or has begun to exit.
 pub fn is_ending(stat: &Stat) -> bool {
     const PF_EXITING: u32 = 0x4;
@@ -156,6 +162,12 @@ pub fn is_io_worker(stat: &Stat) -> bool {
 pub fn is_kernel_thread(stat: &Stat) -> bool {
     const PF_KTHREAD: u32 = 0x20_0000;
     stat.flags & PF_KTHREAD != 0
+}
+
+/// The process's working directory, as a path from its own root.
+pub fn working_folder(pid: Pid) -> Option<PathBuf> {
+    let [root, folder] = ["root", "cwd"].map(|link| fs::read_link(format!("/proc/{pid}/{link}")).ok());
+    Some(Path::new("/").join(folder?.strip_prefix(root?).ok()?))
 }
 
 pub fn command_line(pid: Pid) -> Vec<String> {

@@ -21,4 +21,4 @@ pub use live::{Resolver, ResolverSettings};
 pub use symbolize::debug::{DebugFileFinder, DebugInfo};
 pub use symbolize::jit;
 pub use symbolize::kernel::{KernelSymbols, kernel_address, kernel_addresses_are_visible};
-pub use unwind::{Position, Stack, UnwindEnd, Unwinder};
+pub use unwind::{Position, Stack, UnwindEnd, Unwinder, Walk};

@@ -14,7 +14,7 @@ use crate::process::Launch;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Jit {
-    /// Only for a launched java, whose engine and output stay the same
+    /// Only for a launched java that cannot be read from outside
     #[default]
     Auto,
     /// For all four and behind wrappers, which changes their speed; also ask an attached JVM for its names

@@ -5,18 +5,18 @@ use crate::model::{Function, Origin, SourceLine};
 /// A function, and the line at which it begins if that is known.
 pub type NamedCode = (Function, Option<SourceLine>);
 
-/// How a runtime executes a function. It is shown as the function's module.
+/// What a map says of how a function is executed. The name is shown as the function's module.
 #[derive(Clone, Copy)]
-pub struct Tier {
+pub struct CodeKind {
     pub name: &'static str,
     pub origin: Origin,
 }
 
-pub const INTERPRETED: Tier = Tier { name: "interpreted", origin: Origin::Interpreted };
-pub const STUBS: Tier = Tier { name: "stubs", origin: Origin::Interpreter };
-pub const COMPILED: Tier = Tier { name: "JIT", origin: Origin::Jit };
+pub const INTERPRETED: CodeKind = CodeKind { name: "interpreted", origin: Origin::Interpreted };
+pub const STUBS: CodeKind = CodeKind { name: "stubs", origin: Origin::Interpreter };
+pub const COMPILED: CodeKind = CodeKind { name: "JIT", origin: Origin::Jit };
 
-impl Tier {
+impl CodeKind {
     pub fn code(self, name: &str, line: Option<SourceLine>) -> NamedCode {
         (Function { name: name.into(), module: self.name.into(), origin: self.origin, unnamed: None }, line)
     }

@@ -1,36 +1,59 @@
-//! Managed runtimes: how to recognise each, how to name its code, and what it must be told at its start.
+//! Managed runtimes: how to recognise each, how to read its stacks from its memory, and how to use its perf map where
+//! that cannot be done.
 //!
 //! Each has a folder with one implementation of [`Runtime`], and a place in [`ALL`]. Nothing outside this module
 //! knows one runtime from another.
 //!
 //! May import `process`, `model` and `sys`.
 
+mod expiring;
+mod go;
+mod image;
+mod interpreter;
 mod jvm;
 mod launch;
 mod leftovers;
 mod map_entry;
 mod map_requests;
+mod memory;
 mod node;
+mod partial_frame;
 mod python;
+mod reader;
 mod ruby;
 
 use std::fs;
+use std::sync::Arc;
 
+use self::image::Symbols;
+pub use self::image::{BinaryFile, Image};
+pub use self::interpreter::Poller;
 use self::launch::Launcher;
 pub use self::launch::{AddedOptions, Jit, add_options};
 pub use self::leftovers::watch_leftovers;
 pub use self::map_entry::NamedCode;
 pub use self::map_requests::{MapRequests, remove_requested_maps};
+pub use self::memory::{Memory, memory_of};
+pub use self::reader::{
+    AttachError, Code, CompiledCode, InterpretedFrames, ManagedFrame, NativeFrame, Reader, StackWords, Step,
+    ThreadStack, WaitCause,
+};
 use crate::model::Pid;
 use crate::process::proc;
 
+/// The runtimes that can name their code in a perf map. Go needs none.
 const ALL: [&dyn Runtime; 4] = [&jvm::Jvm, &node::Node, &python::Python, &ruby::Ruby];
 
+/// A `main` that only calls the runtime's own is at most this long.
+const MAX_TRIVIAL_MAIN_BYTES: u64 = 32;
 /// Runtimes write their perf maps here, whatever `TMPDIR` says.
 const MAP_FOLDER: &str = "/tmp";
 
 pub trait Runtime: Sync {
     fn facts(&self) -> &'static Facts;
+
+    /// Starts reading a process that has loaded this runtime.
+    fn attach(&self, process: &Process) -> Result<Box<dyn Reader>, AttachError>;
 
     /// The function that an entry of a perf map or a jitdump stands for, if the entry is in this runtime's format.
     fn name_code(&self, entry: &str) -> Option<NamedCode>;
@@ -45,10 +68,25 @@ pub trait Runtime: Sync {
     fn advice(&self) -> String;
 }
 
+/// What a reader has of its process.
+pub struct Process {
+    pub memory: Arc<dyn Memory>,
+    pub image: Image,
+    pub poller: Poller,
+}
+
 /// What differs between runtimes, and needs no code.
 pub struct Facts {
     /// The language, as in "Java methods".
     pub language: &'static str,
+    /// A variable that only its binary defines, whatever that is called.
+    pub marker_symbol: &'static str,
+    /// How the symbols that its reader needs begin.
+    wanted_symbols: &'static [&'static [&'static str]],
+    /// Its functions are not native code, so that its reader has to find their frames.
+    pub has_own_frames: bool,
+    /// All of its binary counts as the interpreter, and not only [`Self::interpreter_symbols`].
+    is_all_interpreter: bool,
     /// The names of its programs and libraries, without their versions.
     file_stems: &'static [&'static str],
     /// How the symbols of its interpreter loop and its stubs begin.
@@ -74,6 +112,10 @@ pub struct Facts {
 impl Facts {
     const DEFAULT: Self = Self {
         language: "",
+        marker_symbol: "",
+        wanted_symbols: &[],
+        has_own_frames: true,
+        is_all_interpreter: false,
         file_stems: &[],
         interpreter_symbols: &[],
         variables: &[],
@@ -109,6 +151,59 @@ impl Evidence {
     fn is_map_missing(&self) -> bool {
         self.is_first_check && !self.has_names
     }
+}
+
+/// Whether the frames of runtimes can be read on this architecture.
+const CAN_READ_FRAMES: bool = cfg!(target_arch = "x86_64");
+
+/// Starts reading a process that has loaded `runtime`.
+pub fn attach(runtime: &dyn Runtime, process: &Process) -> Result<Box<dyn Reader>, AttachError> {
+    if runtime.facts().has_own_frames && !CAN_READ_FRAMES {
+        return Err(AttachError::Unsupported(format!(
+            "{} on {}",
+            runtime.facts().language,
+            std::env::consts::ARCH
+        )));
+    }
+    runtime.attach(process)
+}
+
+/// A program or library that holds a runtime.
+pub struct RuntimeBinary {
+    pub runtime: &'static dyn Runtime,
+    pub symbols: Arc<Symbols>,
+    /// The binary is a program whose `main` only calls the runtime's.
+    has_no_other_code: bool,
+}
+
+impl RuntimeBinary {
+    /// Whether all of its code is the interpreter's. A program that embeds the runtime has code of its own.
+    pub fn is_all_interpreter(&self, file_name: &str) -> bool {
+        let is_named_so = detect(file_name).is_some();
+        self.runtime.facts().is_all_interpreter && (is_named_so || self.has_no_other_code)
+    }
+}
+
+/// The runtime that `file` holds, by its symbols.
+pub fn recognise(file: &dyn BinaryFile) -> Option<RuntimeBinary> {
+    if let Some(section) = file.zeroed_section(go::SECTION) {
+        let symbols = Symbols::from([(go::SECTION.into(), section)]);
+        return Some(RuntimeBinary { runtime: &go::Go, symbols: symbols.into(), has_no_other_code: false });
+    }
+    if !file.mentions(&ALL.map(|runtime| runtime.facts().marker_symbol)) {
+        return None;
+    }
+    let mut symbols = Symbols::new();
+    let mut has_no_other_code = false;
+    let prefixes = Vec::from_iter(ALL.iter().flat_map(|runtime| runtime.facts().wanted_symbols.concat()));
+    file.each_symbol(&mut |name, range| {
+        has_no_other_code |= name == b"main" && range.end - range.start <= MAX_TRIVIAL_MAIN_BYTES;
+        if prefixes.iter().any(|prefix| name.starts_with(prefix.as_bytes())) {
+            symbols.insert(String::from_utf8_lossy(name).into(), range);
+        }
+    });
+    let runtime = ALL.into_iter().find(|runtime| symbols.contains_key(runtime.facts().marker_symbol))?;
+    Some(RuntimeBinary { runtime, symbols: symbols.into(), has_no_other_code })
 }
 
 /// The runtime that a program or a library belongs to, by a name such as `python3.12` or `libjvm.so`.

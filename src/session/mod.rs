@@ -32,7 +32,7 @@ use crate::model::{Ability, Nanos, Pid, Recording, Text, Tracer, hint_channels};
 use crate::process::cgroup::Cgroup;
 use crate::process::{Launch, Output, OutputLines};
 use crate::resolve::{Resolver, ResolverSettings};
-use crate::runtime::Jit;
+use crate::runtime::{self, Jit};
 use crate::source::{self, CounterChoice, EventChoice, SamplerChoice, SourceSettings, Started, TracerBudget};
 use crate::sys;
 
@@ -175,6 +175,7 @@ impl Session {
             chosen_event_traps: target.event.as_ref().is_some_and(EventChoice::traps),
             may_request_maps: may_request_maps.clone(),
             hints: hint_senders,
+            memory_of: runtime::memory_of,
         };
         let recording = Arc::new(Recording { meta: setup.meta.clone().into(), ..Recording::default() });
         let status = Arc::new(Mutex::new(Status { recording, offers_ptrace, ..Status::default() }));

@@ -20,10 +20,8 @@ mod thread_stats;
 pub mod tracefs;
 pub mod uprobe;
 
-use std::hash::{BuildHasher, RandomState};
 use std::os::fd::RawFd;
 use std::sync::{Arc, LazyLock};
-use std::time::Duration;
 
 pub use access::{Capabilities, SamplerChoice};
 pub use overhead::TracerBudget;
@@ -127,16 +125,6 @@ impl Context {
     pub fn notice(&mut self, notice: impl Into<Text>) {
         self.report(Observation::Notice(notice.into()));
     }
-}
-
-/// A random duration between zero and `whole`.
-fn random_part(whole: Duration) -> Duration {
-    whole * (RandomState::new().hash_one(0) % 1024) as u32 / 1024
-}
-
-/// Three to five quarters of `period`. An uneven rhythm cannot fall in step with a loop in the target.
-fn jitter(period: Duration) -> Duration {
-    period * 3 / 4 + random_part(period / 2)
 }
 
 /// Raises the limit on descriptors, and divides it.

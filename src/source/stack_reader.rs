@@ -9,8 +9,9 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
-use super::{Context, Source, jitter, now};
+use super::{Context, Source, now};
 use crate::model::{Event, EventKind, Observation, StackRanges, StackRead, StackRequest, Tid};
+use crate::sys::random::jitter;
 use crate::sys::{clock, ptrace};
 
 /// The average time between rounds. Callers that take turns faster than this cannot be told apart.

@@ -14,6 +14,7 @@ pub mod perf;
 pub mod probing;
 pub mod ptrace;
 pub mod pty;
+pub mod random;
 pub mod signals;
 pub mod spawn;
 pub mod suspend;

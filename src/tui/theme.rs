@@ -165,7 +165,7 @@ impl Theme {
         let shade = (FxBuildHasher.hash_one(name) % 251) as f64 / 250.0;
         let between = |from, to| blend(from, to, shade);
         let (rgb, basic, pattern) = match fill {
-            Fill::Class(FrameClass::Code(Origin::Application)) => {
+            Fill::Class(FrameClass::Code(Origin::Application | Origin::ManagedProgram)) => {
                 (between([244, 140, 78], [250, 200, 96]), Color::Yellow, '─')
             }
             Fill::Class(FrameClass::Code(Origin::Library)) => {
@@ -174,12 +174,12 @@ impl Theme {
             Fill::Class(FrameClass::Code(Origin::Kernel)) => {
                 (between([130, 156, 240], [176, 184, 250]), Color::Blue, '▒')
             }
-            Fill::Class(FrameClass::Code(Origin::Jit)) => {
+            Fill::Class(FrameClass::Code(Origin::Jit | Origin::ManagedPackage)) => {
                 (between([120, 196, 96], [184, 220, 110]), Color::Green, '+')
             }
-            Fill::Class(FrameClass::Code(Origin::Interpreter | Origin::Interpreted)) => {
-                (between([190, 204, 150], [222, 228, 170]), Color::Green, '~')
-            }
+            Fill::Class(FrameClass::Code(
+                Origin::Interpreter | Origin::Interpreted | Origin::ManagedRuntime,
+            )) => (between([190, 204, 150], [222, 228, 170]), Color::Green, '~'),
             Fill::Class(FrameClass::RuntimeWork(RuntimeWork::Gc)) => {
                 (between([232, 120, 124], [244, 164, 160]), Color::Red, '%')
             }

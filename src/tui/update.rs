@@ -162,6 +162,7 @@ fn act(state: &mut State, action: Action) -> Option<Effect> {
         }
         Action::Mode => cycle_series(state),
         Action::Idle => toggle_idle(state),
+        Action::InterpreterFrames => toggle_interpreter_frames(state),
         Action::AdjustLoad(adjustment) => {
             return views::load::adjust(state, adjustment)
                 .then_some(Effect::Send(Command::AdjustLoad(adjustment)));
@@ -231,6 +232,15 @@ fn toggle_idle(state: &mut State) {
         Tone::Faint,
         format!("waits for work are {what}{}", if has_waits { "" } else { "; m goes to the off-CPU flame" }),
     );
+}
+
+fn toggle_interpreter_frames(state: &mut State) {
+    if !state.data.window().can_fold() {
+        return state.say(Tone::Faint, "no Java, Python, Ruby or JavaScript functions have been recorded");
+    }
+    state.data.query_mut().shows_interpreter ^= true;
+    let what = if state.data.query().shows_interpreter { "shown" } else { "folded" };
+    state.say(Tone::Faint, format!("the interpreter's own frames are {what}"));
 }
 
 fn time_calls(state: &mut State) -> Option<Effect> {

@@ -28,6 +28,7 @@ mod loaded;
 mod names;
 mod old_snapshots;
 mod pauses;
+mod perf_maps;
 mod privacy;
 mod record;
 mod runtimes;

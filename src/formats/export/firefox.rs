@@ -18,10 +18,12 @@ use crate::query::{FrameClass, Scope};
 
 fn colour(class: FrameClass) -> CategoryColor {
     match class {
-        FrameClass::Code(Origin::Application) => CategoryColor::Yellow,
-        FrameClass::Code(Origin::Library) => CategoryColor::LightBlue,
+        FrameClass::Code(Origin::Application | Origin::ManagedProgram) => CategoryColor::Yellow,
+        FrameClass::Code(Origin::Library | Origin::ManagedPackage) => CategoryColor::LightBlue,
         FrameClass::Code(Origin::Kernel) => CategoryColor::Orange,
-        FrameClass::Code(Origin::Jit | Origin::Interpreter | Origin::Interpreted) => CategoryColor::Green,
+        FrameClass::Code(
+            Origin::Jit | Origin::Interpreter | Origin::Interpreted | Origin::ManagedRuntime,
+        ) => CategoryColor::Green,
         FrameClass::Wait => CategoryColor::Purple,
         FrameClass::Code(Origin::Marker) | FrameClass::RuntimeWork(_) => CategoryColor::Gray,
     }
@@ -91,7 +93,7 @@ pub fn write(scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
                 total / step * period.nanos() as f64
             };
             for &(entry, weight) in entries {
-                let mut frames = Vec::from_iter(recording.functions_of(entry.stack).map(|function| {
+                let mut frames = Vec::from_iter(scope.visible_functions(entry.stack).map(|function| {
                     let function = &recording.functions[function];
                     let class = FrameClass::of(function);
                     let category = *categories

@@ -30,7 +30,7 @@ pub fn stacks(scope: &Scope) -> BTreeMap<String, f64> {
     }
     let mut folded = BTreeMap::<String, f64>::new();
     for ((task, id), weight) in stacks {
-        let functions = recording.functions_of(id).map(|function| &recording.functions[function].name);
+        let functions = scope.visible_functions(id).map(|function| &recording.functions[function].name);
         let mut frames = Vec::from_iter(
             functions.chain(has_threads.then(|| &recording.tasks[task].name)).map(|name| frame(name)),
         );

@@ -93,8 +93,10 @@ pub fn write(scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
     let has_threads = recording.has_threads();
     let mut rest = 0.0;
     for ((task, stack), (count, weight)) in stacks {
+        let folds = scope.folds(stack);
         let locations = recording
             .callers(stack)
+            .filter(|&step| !(folds && scope.is_foldable(recording.chain(step)[0])))
             .map(|step| writer.location(recording, recording.stacks[step].frame))
             .collect();
         let task = &recording.tasks[task];

@@ -98,7 +98,8 @@ fn region(region: &HotRegion) -> Value {
     json!({
         "function": *region.function.name, "module": *region.function.module,
         "file": region.line.as_ref().map(|line| &*line.file), "line": region.line.as_ref().map(|line| line.line),
-        "from": format!("{:#x}", region.addresses.start()), "to": format!("{:#x}", region.addresses.end()),
+        "from": region.addresses.as_ref().map(|addresses| format!("{:#x}", addresses.start())),
+        "to": region.addresses.as_ref().map(|addresses| format!("{:#x}", addresses.end())),
         "self_pct": round(region.share), "stall": estimate(&region.stalls),
     })
 }

@@ -71,13 +71,14 @@ fn slow_calls(calls: &SlowCalls) -> Value {
 }
 
 pub fn latency(scope: &Scope, latencies: &Latencies) -> Value {
-    let mut all = json!({"runqueue": null, "wakeup": null, "blocked": null, "request": null, "service": null, "functions": {}, "syscalls": {}});
+    let mut all = json!({"runqueue": null, "wakeup": null, "blocked": null, "request": null, "service": null, "gc_pause": null, "functions": {}, "syscalls": {}});
     for (kind, found) in latencies {
         let mut object = json!(found.as_ref().ok().map(durations));
         let place = match (kind, found) {
             // The report has this latency under `load`.
             (Latency::Sent, _) => continue,
             (Latency::Requests, _) => &mut all["request"],
+            (Latency::Of(Span::GcPause), _) => &mut all["gc_pause"],
             (Latency::Of(Span::Runqueue), _) => &mut all["runqueue"],
             (Latency::Of(Span::Wakeup), _) => &mut all["wakeup"],
             (Latency::Of(Span::Blocked), _) => &mut all["blocked"],

@@ -102,10 +102,11 @@ pub fn write_regions(scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
         if at == 0 {
             writeln!(out, "\n    SELF%  {:<16}HOTTEST CODE", "STALL%")?;
         }
-        let place = region.line.as_ref().map_or_else(
-            || format!("{}+{:#x}", region.function.module, region.addresses.start()),
-            ToString::to_string,
-        );
+        let place = match (&region.line, &region.addresses) {
+            (Some(line), _) => line.to_string(),
+            (None, Some(addresses)) => format!("{}+{:#x}", region.function.module, addresses.start()),
+            (None, None) => region.function.module.to_string(),
+        };
         let stalled = stalled(&region.stalls.percent(), &region.stalls, Format::Share);
         writeln!(
             out,

@@ -185,6 +185,7 @@ fn write_frames(recording: &Recording, out: &mut CheckedWriter) -> io::Result<()
             files: frame.lines.iter().map(|line| line.as_ref().map_or(0, |line| files[&line.file])).collect(),
             lines: frame.lines.iter().map(|line| line.as_ref().map_or(0, |line| line.line)).collect(),
             site: frame.site.zip(frame.location.address()).map(|(found, address)| site(found, address)),
+            tier: frame.tier.as_ref().map(enums::tier::number),
         })
     });
     out.write(frames)
@@ -199,6 +200,7 @@ fn location(location: Location) -> schema::Location {
         Location::Jit { module, address, generation } => {
             schema::Location { kind: schema::Location::JIT, module: module.0, address, generation, ..empty }
         }
+        Location::Managed(id) => schema::Location { kind: schema::Location::MANAGED, address: id, ..empty },
         Location::Named(id) => schema::Location { kind: schema::Location::NAMED, function: id.0, ..empty },
         Location::Marker(kind) => {
             schema::Location { kind: schema::Location::MARKER, marker: Some(marker(kind)), ..empty }
@@ -253,7 +255,12 @@ fn task(task: &Task) -> Record {
 
 fn lock(lock: &Lock) -> Record {
     let name = lock.name.as_ref().map(Text::to_string);
-    Record::Lock(schema::Lock { pid: lock.pid.0, address: lock.address, name })
+    Record::Lock(schema::Lock {
+        pid: lock.pid.0,
+        address: lock.address,
+        name,
+        kind: enums::lock_kind::number(&lock.kind),
+    })
 }
 
 fn accessed_data(data: &AccessedData) -> Record {
@@ -317,7 +324,7 @@ fn timing((timed, timing): (&Span, &Timing)) -> schema::Timing {
 fn span(span: &Span) -> schema::Span {
     let name = match span {
         Span::Call(name) | Span::Syscall(name) => name.to_string(),
-        Span::Service | Span::Runqueue | Span::Wakeup | Span::Blocked => String::new(),
+        Span::Service | Span::GcPause | Span::Runqueue | Span::Wakeup | Span::Blocked => String::new(),
     };
     schema::Span { kind: enums::span::number(span), name }
 }

@@ -4,8 +4,8 @@
 //! or used again.
 
 use crate::model::{
-    Basis, Better, Cause, CodePattern, DataKind, Marker, Origin, Provenance, Role, Sampler, Span,
-    SpikeSubject, StallUnit, Text, Tracer, Unit, Unnamed, WaitReason,
+    Basis, Better, Cause, CodePattern, DataKind, LockKind, Marker, Origin, Provenance, Role, Sampler, Span,
+    SpikeSubject, StallUnit, Text, Tier, Tracer, Unit, Unnamed, WaitReason,
 };
 
 /// Defines a module with `number`, and with `variant`, which gives `None` for a number that this release does not know.
@@ -52,11 +52,13 @@ numbered!(better: Better { Lower = 0, Higher = 1 });
 numbered!(cause: Cause in Cause::ALL);
 numbered!(code_pattern: CodePattern { Plain = 0, Unoptimised = 1, SipHash = 2 });
 numbered!(data_kind: DataKind in DataKind::ALL);
+numbered!(lock_kind: LockKind in LockKind::ALL);
 numbered!(marker: Marker(reason: WaitReason) {
-    Cut = 0, Kernel = 1, Other = 2, Stitched = 3, Unsampled = 4, Wait(reason) = 5,
+    Cut = 0, Kernel = 1, Other = 2, Stitched = 3, Unsampled = 4, Wait(reason) = 5, Missing = 6,
 });
 numbered!(origin: Origin {
     Application = 0, Library = 1, Kernel = 2, Jit = 3, Marker = 4, Interpreter = 5, Interpreted = 6,
+    ManagedProgram = 7, ManagedPackage = 8, ManagedRuntime = 9,
 });
 numbered!(provenance: Provenance { Measured = 0, Estimated = 1 });
 numbered!(role: Role(cause: Option<Cause>) { Ordinary = 0, Unclear = 1, After(cause?) = 2, Within(cause?) = 3 });
@@ -64,10 +66,11 @@ numbered!(sampler: Sampler(per_second: u64) {
     None = 0, CpuClock = 1, Cycles { per_second } = 2, Ptrace = 3, Imported = 4,
 });
 numbered!(span: Span(name: Text) {
-    Runqueue = 0, Blocked = 1, Wakeup = 2, Service = 3, Call(name) = 4, Syscall(name) = 5,
+    Runqueue = 0, Blocked = 1, Wakeup = 2, Service = 3, Call(name) = 4, Syscall(name) = 5, GcPause = 6,
 });
 numbered!(spike_subject: SpikeSubject(span: Option<Span>) { Requests = 0, Span(span?) = 1, Cpu = 2, Blocked = 3 });
 numbered!(stall_unit: StallUnit { Cycles = 0, Slots = 1 });
+numbered!(tier: Tier in Tier::ALL);
 numbered!(tracer: Tracer(function: Text) { Switches = 0, Syscalls = 1, Allocations = 2, Calls(function) = 3 });
 numbered!(unit: Unit { Nanoseconds = 0, Count = 1, Bytes = 2 });
 numbered!(unnamed: Unnamed(marker: Option<Marker>) {

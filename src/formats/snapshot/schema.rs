@@ -170,6 +170,7 @@ pub struct Frame {
     #[prost(uint32, repeated, tag = 3)] pub files: Vec<u32>,
     #[prost(uint32, repeated, tag = 4)] pub lines: Vec<u32>,
     #[prost(message, optional, tag = 5)] pub site: Option<Site>,
+    #[prost(uint32, optional, tag = 6)] pub tier: Option<u32>,
 }
 
 /// `kind` says which of the other fields apply.
@@ -188,6 +189,8 @@ impl Location {
     pub const JIT: u32 = 1;
     pub const NAMED: u32 = 2;
     pub const MARKER: u32 = 3;
+    /// Its number is in `address`.
+    pub const MANAGED: u32 = 4;
 }
 
 /// Each place in the code is stored as its distance back from the frame's address, which keeps the numbers short.
@@ -240,6 +243,7 @@ pub struct Lock {
     #[prost(int32, tag = 1)] pub pid: i32,
     #[prost(uint64, tag = 2)] pub address: u64,
     #[prost(string, optional, tag = 3)] pub name: Option<String>,
+    #[prost(uint32, tag = 4)] pub kind: u32,
 }
 
 #[derive(Message)]

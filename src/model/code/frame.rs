@@ -17,8 +17,53 @@ pub enum Origin {
     Marker,
     /// A runtime's own interpreter loop and stubs.
     Interpreter,
-    /// A function of the program that a runtime interprets.
+    /// A function that a runtime interprets, according to a perf map or another tool.
     Interpreted,
+    /// These three are functions in a runtime's language that were read from its memory: the program's own, those of
+    /// its packages, and those that come with the runtime.
+    ManagedProgram,
+    ManagedPackage,
+    ManagedRuntime,
+}
+
+impl Origin {
+    /// Whether the code is written in the language that a runtime executes.
+    pub fn is_managed(self) -> bool {
+        matches!(
+            self,
+            Self::Jit
+                | Self::Interpreted
+                | Self::ManagedProgram
+                | Self::ManagedPackage
+                | Self::ManagedRuntime
+        )
+    }
+}
+
+/// How a runtime with compilers executed a function. Snapshots store these by number: add to the end only.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[cfg_attr(test, derive(serde::Serialize, serde::Deserialize))]
+pub enum Tier {
+    Interpreted,
+    /// HotSpot's C1, V8's Sparkplug, or YJIT.
+    Baseline,
+    /// V8's Maglev.
+    Intermediate,
+    /// HotSpot's C2, or V8's TurboFan.
+    Optimised,
+}
+
+impl Tier {
+    pub const ALL: [Self; 4] = [Self::Interpreted, Self::Baseline, Self::Intermediate, Self::Optimised];
+
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Interpreted => "interpreted",
+            Self::Baseline => "JIT baseline",
+            Self::Intermediate => "JIT mid-tier",
+            Self::Optimised => "JIT optimised",
+        }
+    }
 }
 
 /// Why a function has no name.
@@ -60,6 +105,9 @@ impl Unnamed {
             Self::Marker(Marker::Stitched) => {
                 "the callers above were found apart from the sample, by frame pointers or in memory"
             }
+            Self::Marker(Marker::Missing) => {
+                "interpreted functions here had returned before they could be read"
+            }
             Self::Marker(Marker::Kernel) => "kernel frames cannot be sampled at this level of access",
             Self::Marker(Marker::Unsampled) => "the kernel counted this CPU time, but no sample covers it",
             Self::Marker(Marker::Other) => "rare stacks of a long recording were folded together",
@@ -95,6 +143,13 @@ impl Function {
         Self { name, module: module.name.clone(), origin: module.origin, unnamed: None }
     }
 
+    /// The name with a line after it, as in `total (cart.rs:88)`. A script's function has its file there already.
+    pub fn name_at(&self, line: Option<&SourceLine>) -> String {
+        let Some(line) = line else { return self.name.to_string() };
+        let name = self.name.strip_suffix(&format!(" ({})", line.file_name())).unwrap_or(&self.name);
+        format!("{name} ({line})")
+    }
+
     pub fn wait_reason(&self) -> Option<WaitReason> {
         if let Some(Unnamed::Marker(Marker::Wait(reason))) = self.unnamed { Some(reason) } else { None }
     }
@@ -116,6 +171,8 @@ pub enum Marker {
     Stitched,
     /// The outer part of the stack is missing.
     Cut,
+    /// Some of the functions that a runtime interprets are missing here.
+    Missing,
     /// Time in the kernel, whose frames cannot be seen.
     Kernel,
     /// Rare stacks, folded together to bound a long recording.
@@ -131,6 +188,7 @@ impl Marker {
         let (name, module, origin) = match self {
             Self::Cut => ("cut", "[unknown]", Origin::Marker),
             Self::Stitched => ("stitched", "[unknown]", Origin::Marker),
+            Self::Missing => ("missing", "[unknown]", Origin::Marker),
             Self::Kernel => ("kernel", "kernel", Origin::Kernel),
             Self::Unsampled => ("unsampled", "[unknown]", Origin::Marker),
             Self::Other => ("other", "[unknown]", Origin::Marker),
@@ -156,6 +214,8 @@ pub enum Location {
         address: u64,
         generation: u32,
     },
+    /// A line of a function in a runtime's language. The number only tells it from other lines.
+    Managed(u64),
     /// Known by name alone.
     Named(FunctionId),
     Marker(Marker),
@@ -165,7 +225,7 @@ impl Location {
     pub fn address(self) -> Option<u64> {
         match self {
             Self::Native { address, .. } | Self::Jit { address, .. } => Some(address),
-            Self::Named(_) | Self::Marker(_) => None,
+            Self::Managed(_) | Self::Named(_) | Self::Marker(_) => None,
         }
     }
 
@@ -188,6 +248,8 @@ pub struct Frame {
     /// Present where a thread was interrupted in code that could be read. The functions and lines
     /// are then those of the site's culprit.
     pub site: Option<Site>,
+    /// Present in a function of a runtime that has several ways to execute it.
+    pub tier: Option<Tier>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

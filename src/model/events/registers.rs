@@ -8,6 +8,8 @@ impl Registers {
     pub const FP: u16 = 6;
     pub const SP: u16 = 7;
     pub const PC: u16 = 16;
+    /// A function leaves these as it found them: rbx, rbp, and r12 to r15.
+    pub const CALLEE_SAVED: &[u16] = &[3, 6, 12, 13, 14, 15];
 }
 
 #[cfg(target_arch = "aarch64")]
@@ -16,6 +18,8 @@ impl Registers {
     pub const LR: u16 = 30;
     pub const SP: u16 = 31;
     pub const PC: u16 = 32;
+    /// A function leaves these as it found them.
+    pub const CALLEE_SAVED: &[u16] = &[19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29];
 }
 
 const COUNT: usize = Registers::PC as usize + 1;
@@ -28,6 +32,11 @@ pub struct Registers {
 }
 
 impl Registers {
+    /// The three that every step of unwinding finds.
+    pub fn of_frame(pc: u64, sp: u64, fp: u64) -> Self {
+        [(Self::PC, pc), (Self::SP, sp), (Self::FP, fp)].into_iter().collect()
+    }
+
     pub fn get(&self, number: u16) -> Option<u64> {
         self.values.get(usize::from(number)).copied().filter(|_| self.known >> number & 1 == 1)
     }

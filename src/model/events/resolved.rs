@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use crate::model::{
     AccessedData, Event, Excerpt, Flags, FrameKey, Function, Imported, Location, Lock, Module, Nanos,
-    Observation, Pid, Site, SourceLine, StackKey, Text, Tid, WaitReason, Weight,
+    Observation, Pid, Site, SourceLine, StackKey, Text, Tid, Tier, WaitReason, Weight,
 };
 
 pub type ResolvedEvent = Event<Resolved>;
@@ -32,6 +32,11 @@ pub enum Resolved {
     Site {
         frame: FrameKey,
         site: Box<Site>,
+    },
+    /// How a runtime executed the function of a frame.
+    Tier {
+        frame: FrameKey,
+        tier: Tier,
     },
     /// Gives the frame at `location` a name, or a better one. The chain has its function, and then the functions that
     /// are inlined there.
@@ -63,6 +68,11 @@ pub enum Resolved {
         tid: Tid,
         name: Text,
     },
+    /// A runtime has a better name for a thread, if that still lives.
+    ThreadRenamed {
+        tid: Tid,
+        name: Text,
+    },
     ThreadStarted {
         parent: Tid,
         pid: Pid,
@@ -85,6 +95,11 @@ pub enum Resolved {
     },
     /// A thread was found blocked. It counts as blocked until its next such event or [`Observation::Moved`].
     Waiting(Box<ResolvedWait>),
+    /// The runtime of a process has stopped its threads for this long, to collect garbage.
+    GcPause {
+        pid: Pid,
+        length: Nanos,
+    },
     /// This descriptor is a connection that the process has accepted.
     AcceptedSocket {
         pid: Pid,

@@ -38,6 +38,8 @@ struct Keys {
     frame_lookup: Lookup<FrameKey>,
     stacks: Table<StackKey, StackIdentity>,
     stack_lookup: Lookup<StackKey>,
+    /// The stacks that were asked for last, by their depth. The next sample mostly has the same outer frames.
+    last_stacks: Vec<(StackIdentity, StackKey)>,
 }
 
 #[derive(Default)]
@@ -141,7 +143,17 @@ impl EventWriter {
 
     /// The stack in which `outer` calls `frames`, which are innermost first.
     pub fn stack_of(&mut self, outer: Option<StackKey>, frames: &[FrameKey]) -> Option<StackKey> {
-        frames.iter().rev().fold(outer, |caller, &frame| Some(self.stack(caller, frame)))
+        let mut caller = outer;
+        for (depth, &frame) in frames.iter().rev().enumerate() {
+            let identity = StackIdentity { caller, frame };
+            if self.keys.last_stacks.get(depth).is_none_or(|(last, _)| *last != identity) {
+                let stack = self.stack(caller, frame);
+                self.keys.last_stacks.truncate(depth);
+                self.keys.last_stacks.push((identity, stack));
+            }
+            caller = Some(self.keys.last_stacks[depth].1);
+        }
+        caller
     }
 
     /// Lets the recording drop its rare stacks. Every frame and stack key that was given out is invalid after this.

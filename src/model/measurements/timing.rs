@@ -32,6 +32,8 @@ pub enum Span {
     Service,
     /// A call of the function with this name. Of recursive calls, only the outermost counts.
     Call(Text),
+    /// A runtime had stopped its threads to collect garbage.
+    GcPause,
     /// From being preempted to running again.
     Runqueue,
     /// From being woken to running.
@@ -42,11 +44,13 @@ pub enum Span {
 }
 
 impl Span {
-    pub fn tracer(&self) -> Tracer {
+    /// A runtime times its pauses itself, so those have no tracer.
+    pub fn tracer(&self) -> Option<Tracer> {
         match self {
-            Self::Runqueue | Self::Wakeup | Self::Blocked => Tracer::Switches,
-            Self::Service | Self::Syscall(_) => Tracer::Syscalls,
-            Self::Call(function) => Tracer::Calls(function.clone()),
+            Self::Runqueue | Self::Wakeup | Self::Blocked => Some(Tracer::Switches),
+            Self::Service | Self::Syscall(_) => Some(Tracer::Syscalls),
+            Self::Call(function) => Some(Tracer::Calls(function.clone())),
+            Self::GcPause => None,
         }
     }
 }

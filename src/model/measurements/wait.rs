@@ -15,12 +15,13 @@ pub enum WaitReason {
     Child,
     Other,
     Cpu,
+    Gc,
 }
 
 impl WaitReason {
     /// Each with the name of its frame, and what that means.
     #[rustfmt::skip]
-    const TABLE: [(Self, &str, &str); 9] = [
+    const TABLE: [(Self, &str, &str); 10] = [
         (Self::Lock, "lock", "blocked on a mutex, a condition or a file lock"),
         (Self::Disk, "disk", "blocked on a file, or on a page that had to be read"),
         (Self::Network, "network", "blocked on a socket"),
@@ -30,6 +31,7 @@ impl WaitReason {
         (Self::Child, "child", "waiting for a process or a thread to end"),
         (Self::Other, "blocked", "blocked on something else, or too briefly to be seen"),
         (Self::Cpu, "waiting for a CPU", "ready to run, while others had the CPUs"),
+        (Self::Gc, "GC pause", "stopped by its runtime, which nearly always does so to collect garbage"),
     ];
     pub const COUNT: usize = Self::TABLE.len();
 
@@ -46,14 +48,31 @@ impl WaitReason {
     }
 }
 
-/// A futex that a thread has waited on.
+/// Snapshots store these by number: add to the end only.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(test, derive(serde::Serialize, serde::Deserialize))]
+pub enum LockKind {
+    /// Only the stacks of its waiters tell what it is.
+    Futex,
+    /// A thread needs it to run Python or Ruby code.
+    Interpreter,
+    /// The lock of a Java object.
+    Monitor,
+}
+
+impl LockKind {
+    pub const ALL: [Self; 3] = [Self::Futex, Self::Interpreter, Self::Monitor];
+}
+
+/// A lock that a thread has waited for.
 #[derive(Clone, Debug, PartialEq)]
 #[cfg_attr(test, derive(serde::Serialize, serde::Deserialize))]
 pub struct Lock {
     pub pid: Pid,
     pub address: u64,
-    /// Of the global variable that it is in.
+    /// What its runtime calls it, or the global variable that it is in.
     pub name: Option<Text>,
+    pub kind: LockKind,
 }
 
 impl std::fmt::Display for Lock {

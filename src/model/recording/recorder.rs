@@ -9,8 +9,8 @@ use crate::model::base::lookup::{Keyed, Lookup};
 use crate::model::{
     AccessedData, Activity, DataId, Entry, Flags, Frame, FrameId, Function, FunctionId, Id, Interval,
     LabelSet, LabelSetId, Listings, Location, Lock, LockId, Marker, Meta, Module, ModuleId, Nanos, Recording,
-    Series, SeriesId, Site, SourceLine, Spike, StackId, StackNode, Stat, Table, Task, TaskId, Text, Track,
-    Unnamed, Usage,
+    Series, SeriesId, Site, SourceLine, Spike, StackId, StackNode, Stat, Table, Task, TaskId, Text, Tier,
+    Track, Unnamed, Usage,
 };
 
 impl Keyed for Function {
@@ -129,10 +129,18 @@ impl Recorder {
             Location::Native { module, .. } | Location::Jit { module, .. } => {
                 self.function(Function::unnamed(&self.recording.modules[module], None, Unnamed::Pending))
             }
+            // A name follows at once.
+            Location::Managed(_) => self.function(Marker::Missing.function()),
             Location::Named(function) => function,
             Location::Marker(marker) => self.function(marker.function()),
         };
-        let frame = Frame { location, functions: Arc::new([function]), lines: Arc::default(), site: None };
+        let frame = Frame {
+            location,
+            functions: Arc::new([function]),
+            lines: Arc::default(),
+            site: None,
+            tier: None,
+        };
         (self.frames.add(&mut self.recording.frames, frame), true)
     }
 
@@ -169,6 +177,10 @@ impl Recorder {
 
     pub fn set_site(&mut self, frame: FrameId, site: Option<Site>) {
         self.recording.frames[frame].site = site;
+    }
+
+    pub fn set_tier(&mut self, frame: FrameId, tier: Option<Tier>) {
+        self.recording.frames[frame].tier = tier;
     }
 
     pub fn listings_mut(&mut self) -> &mut Listings {
@@ -358,6 +370,7 @@ impl Recorder {
             let (frame, new) = self.frame(location);
             if new {
                 self.set_site(frame, old.site);
+                self.set_tier(frame, old.tier);
                 let lines = old.lines.iter().cloned().chain(std::iter::repeat(None));
                 self.name(location, old.functions.iter().map(|&id| from.functions[id].clone()).zip(lines));
             }

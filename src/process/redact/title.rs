@@ -40,6 +40,20 @@ pub fn thread_name(pid: Pid, tid: Tid, name: Text) -> Text {
     mask_name(&name, tid == pid.main_thread(), &proc::command_line(pid)).into()
 }
 
+/// Masks the name that a program has given a thread in its runtime. It may be long, and some servers put the request
+/// that the thread is handling into it.
+pub fn runtime_thread_name(name: &str) -> Text {
+    let is_plain = |c: char| c.is_alphanumeric() || " ._-#()[]$<>".contains(c);
+    // Tomcat and others name a pool after its address, as in `http-nio-127.0.0.1:8080-exec-1`.
+    let is_before_digit = |at: usize| {
+        name[at..].strip_prefix(':').is_some_and(|rest| rest.starts_with(|c: char| c.is_ascii_digit()))
+    };
+    match name.char_indices().find(|&(at, c)| !is_plain(c) && !is_before_digit(at)) {
+        Some((at, _)) if !keeps_arguments() => format!("{}{MASK}", &name[..at]).into(),
+        _ => name.into(),
+    }
+}
+
 /// Masks the name of a thread in another tool's file, where the command line is not known.
 pub fn imported_thread_name(name: &Text) -> Text {
     if keeps_arguments() || !(has_value(name) || name.contains('=')) {
@@ -78,4 +92,18 @@ fn may_be_earlier_title(name: &str, is_main_thread: bool, command: &[String]) ->
     // The names of other threads often have spaces and brackets, as `GC Thread#0` does.
     let separators = if is_main_thread { ":=@ ,[(" } else { ":=" };
     has_value(name) || (may_set_titles && name.contains(|c| separators.contains(c)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_runtimes_name_for_a_thread_is_masked_from_where_a_request_may_begin() {
+        for plain in ["http-nio-127.0.0.1:8080-exec-12", "Thread-1 (nap)", "GC Thread#0"] {
+            assert_eq!(&*runtime_thread_name(plain), plain);
+        }
+        assert_eq!(*runtime_thread_name("qtp1-7 GET /reset?token=secret"), format!("qtp1-7 GET {MASK}"));
+        assert_eq!(*runtime_thread_name("session bob@example.org"), format!("session bob{MASK}"));
+    }
 }

@@ -34,6 +34,9 @@ const LIBRARY_FOLDERS: [&str; 6] =
 /// Whether `function` is the program's own code. `line` may be any of its lines. It is needed because inlined
 /// functions have no path in their name if the binary has only line tables.
 pub fn is_own(function: &Function, line: Option<&SourceLine>) -> bool {
+    if matches!(function.origin, Origin::ManagedProgram | Origin::ManagedPackage | Origin::ManagedRuntime) {
+        return function.origin == Origin::ManagedProgram;
+    }
     let name = function.name.trim_start_matches(['<', '&', '*']);
     // A trait method of a built-in type, such as `<usize as core::iter::Step>::forward`.
     let is_builtin_type = name.split_once(" as ").is_some_and(|(of, _)| !of.contains("::"));
@@ -49,5 +52,5 @@ pub fn is_own(function: &Function, line: Option<&SourceLine>) -> bool {
 /// Whether `function` is written in the language that a runtime executes. Such a function says more than the
 /// runtime's own.
 pub fn is_managed(function: &Function) -> bool {
-    function.unnamed.is_none() && matches!(function.origin, Origin::Jit | Origin::Interpreted)
+    function.unnamed.is_none() && function.origin.is_managed()
 }

@@ -44,11 +44,17 @@ pub fn author(recording: &Recording, stack: StackId) -> FunctionId {
 }
 
 pub fn author_and_line(recording: &Recording, stack: StackId) -> (FunctionId, Option<&SourceLine>) {
-    let is_user = |(function, _): &(FunctionId, _)| {
-        !matches!(recording.functions[*function].origin, Origin::Kernel | Origin::Marker)
+    let innermost = |is_wanted: &dyn Fn(Origin) -> bool| {
+        let mut all = recording.callers(stack).flat_map(|stack| lines_of(recording.leaf(stack)));
+        all.find(|&(function, _)| is_wanted(recording.functions[function].origin))
     };
-    let mut all = recording.callers(stack).flat_map(|stack| lines_of(recording.leaf(stack)));
-    let found = own_lines(recording, stack).next().or_else(|| all.find(is_user));
+    // Under a runtime, the program is what that runs, even if it has been installed as a package.
+    let managed = [Origin::ManagedProgram, Origin::ManagedPackage, Origin::ManagedRuntime];
+    let found = managed
+        .into_iter()
+        .find_map(|origin| innermost(&|found| found == origin))
+        .or_else(|| own_lines(recording, stack).next())
+        .or_else(|| innermost(&|origin| !matches!(origin, Origin::Kernel | Origin::Marker)));
     found.unwrap_or((recording.chain(stack)[0], None))
 }
 

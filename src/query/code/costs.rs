@@ -78,7 +78,7 @@ impl Costs {
     pub fn of(scope: &Scope) -> Self {
         let recording = scope.recording;
         let mut frames = FxHashMap::<_, Cost>::default();
-        let leaf = |entry: Entry| recording.stacks[entry.stack].frame;
+        let leaf = |entry: Entry| recording.stacks[scope.visible_tip(entry.stack)].frame;
         for (entry, stalls) in scope.stalls() {
             frames.entry(leaf(entry)).or_default().stalls += stalls;
         }

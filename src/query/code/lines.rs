@@ -22,7 +22,7 @@ pub fn busiest_lines(scope: &Scope) -> FxHashMap<Function, SourceLine> {
     // Own and total weight by stack. Callers have lower ids, so one pass downwards adds them up.
     let mut weights = FxHashMap::<_, Weights>::default();
     for (entry, weight) in scope.entries(scope.series) {
-        let sums = weights.entry(entry.stack).or_default();
+        let sums = weights.entry(scope.visible_tip(entry.stack)).or_default();
         sums.own += weight;
         sums.total += weight;
     }

@@ -87,11 +87,12 @@ fn frame_times(scope: &Scope, function: &Function) -> Vec<FrameTime> {
         else {
             continue;
         };
-        *frames.entry(recording.stacks[stack].frame).or_default() += if stack == entry.stack {
-            LineTime { own: weight, stalls, calls: 0.0 }
-        } else {
-            LineTime { calls: weight, ..LineTime::default() }
-        };
+        *frames.entry(recording.stacks[stack].frame).or_default() +=
+            if stack == entry.stack || stack == scope.visible_tip(entry.stack) {
+                LineTime { own: weight, stalls, calls: 0.0 }
+            } else {
+                LineTime { calls: weight, ..LineTime::default() }
+            };
     }
     let frame_time = |(frame, time): (FrameId, LineTime)| {
         let frame = &recording.frames[frame];

@@ -1,4 +1,4 @@
-//! The stretches of machine code that have the most samples.
+//! The stretches of machine code, and the interpreted source lines, that have the most samples.
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
@@ -16,9 +16,10 @@ const WARM: f64 = 0.001;
 
 #[derive(Clone, Debug)]
 pub struct HotRegion {
-    /// The region's hottest instruction.
+    /// The region's hottest instruction, or its line.
     pub peak: Location,
-    pub addresses: RangeInclusive<u64>,
+    /// An interpreted line has no addresses.
+    pub addresses: Option<RangeInclusive<u64>>,
     /// The innermost of the program's own functions at `peak`, or else the one that the rest were inlined into.
     pub function: Function,
     pub line: Option<SourceLine>,
@@ -29,13 +30,16 @@ pub struct HotRegion {
 
 impl HotRegion {
     pub fn contains(&self, location: Location) -> bool {
-        location
-            .address()
-            .is_some_and(|address| self.addresses.contains(&address) && self.peak.at(address) == location)
+        match (&self.addresses, location.address()) {
+            (Some(addresses), Some(address)) => {
+                addresses.contains(&address) && self.peak.at(address) == location
+            }
+            _ => self.peak == location,
+        }
     }
 }
 
-/// The samples that are attributed to one instruction.
+/// The samples that are attributed to one instruction, or to one interpreted line.
 struct InstructionTime {
     weight: f64,
     stalls: Stalls,
@@ -50,22 +54,32 @@ pub fn regions(scope: &Scope, most: usize) -> Vec<HotRegion> {
     let recording = scope.recording;
     let mut total = 0.0;
     let mut routines = FxHashMap::<Location, BTreeMap<u64, InstructionTime>>::default();
+    let mut lines = FxHashMap::default();
     for (entry, weight, stalls) in scope.weighed() {
         total += weight;
-        let frame = recording.leaf(entry.stack);
-        let Some(site) = frame.site else { continue };
-        let routine = routines.entry(frame.location.at(site.routine)).or_default();
-        let empty = InstructionTime {
-            weight: 0.0,
-            stalls: Stalls::default(),
-            frame: recording.stacks[entry.stack].frame,
+        let tip = scope.visible_tip(entry.stack);
+        let frame = recording.leaf(tip);
+        let empty =
+            InstructionTime { weight: 0.0, stalls: Stalls::default(), frame: recording.stacks[tip].frame };
+        let time = match (frame.site, frame.location, frame.lines.last()) {
+            (Some(site), ..) => {
+                let routine = routines.entry(frame.location.at(site.routine)).or_default();
+                routine.entry(site.culprit_address()).or_insert(empty)
+            }
+            (None, Location::Managed(_), Some(Some(line))) => {
+                lines.entry((&frame.functions, line)).or_insert(empty)
+            }
+            _ => continue,
         };
-        let time = routine.entry(site.culprit_address()).or_insert(empty);
         time.weight += weight;
         time.stalls += stalls;
     }
 
-    let mut runs = Vec::new();
+    let line_run = |time: InstructionTime| {
+        let location = recording.frames[time.frame].location;
+        (time, None, location)
+    };
+    let mut runs = Vec::from_iter(lines.into_values().map(line_run));
     for (start, instructions) in routines {
         let warm: Vec<_> = instructions.iter().filter(|(_, time)| time.weight >= total * WARM).collect();
         for run in warm.chunk_by(|(before, _), (after, _)| *after - *before <= GAP_BYTES) {
@@ -77,7 +91,7 @@ pub fn regions(scope: &Scope, most: usize) -> Vec<HotRegion> {
                 sum.weight += time.weight;
                 sum.stalls += time.stalls;
             }
-            runs.push((sum, addresses, start.at(peak)));
+            runs.push((sum, Some(addresses), start.at(peak)));
         }
     }
     runs.sort_by(|(a, ..), (b, ..)| b.weight.total_cmp(&a.weight).then(a.frame.cmp(&b.frame)));
@@ -87,4 +101,20 @@ pub fn regions(scope: &Scope, most: usize) -> Vec<HotRegion> {
         HotRegion { peak, addresses, function, line: line.cloned(), share: share(weight, total), stalls }
     };
     runs.into_iter().take(most).map(region).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::fixture::Fixture;
+
+    #[test]
+    fn an_interpreted_line_is_one_region_in_all_its_tiers() {
+        let recording = Fixture::interpreted();
+        let describe = |region: HotRegion| {
+            format!("{} {} {:.0}", region.function.name, region.line.unwrap(), region.share)
+        };
+        let found = Vec::from_iter(regions(&Scope::whole(&recording), 5).into_iter().map(describe));
+        assert_eq!(found, ["score shop.rb:3 60", "score shop.rb:2 40"]);
+    }
 }

@@ -65,7 +65,7 @@ impl MergedTree {
         // Add B first, so that a function is shown with its module in B.
         let [b, a] = [1, 0].map(|side| {
             let recording = scopes[side].recording;
-            let mut stack_nodes = StackNodes::of(recording);
+            let mut stack_nodes = StackNodes::of(scopes[side]);
             let mut merged_ids = vec![None; recording.functions.len()];
             let mut rename = |table: &mut Table<_, _>, id: FunctionId| {
                 *merged_ids[id.index()].get_or_insert_with(|| {
@@ -79,7 +79,7 @@ impl MergedTree {
             Vec::from_iter(blocks[side].iter().map(|block| {
                 let entries = block.entries(block.series);
                 Vec::from_iter(entries.map(|(entry, weight)| {
-                    (builder.node_of(recording, &mut stack_nodes, entry.stack, &mut rename), weight)
+                    (builder.node_of(scopes[side], &mut stack_nodes, entry.stack, &mut rename), weight)
                 }))
             }))
         });

@@ -69,6 +69,12 @@ fn walk(tree: &CallTree, lines: &FxHashMap<Function, SourceLine>) -> TimeByCateg
             if own && operation.is_none() && (is_managed(function) || !is_under_managed) {
                 author = Some(id);
             }
+            // A program that has been installed as a package has no other functions of its own.
+            let is_under_program =
+                author.is_some_and(|author| tree.functions[author].origin == Origin::ManagedProgram);
+            if function.origin == Origin::ManagedPackage && operation.is_none() && !is_under_program {
+                author = Some(id);
+            }
         }
         let is_kernel = tree.function(id).is_some_and(|function| function.origin == Origin::Kernel);
         let is_leaf = node.total < tree.total() * NEGLIGIBLE;

@@ -103,6 +103,15 @@ const RULES: &[Rule] = &[
     Rule::new("smt-shared", scheduling::smt_siblings),
 ];
 
+type WaitRule = (&'static str, fn(&Scope) -> Option<RuleMatch>);
+
+/// These apply however little the target runs.
+const WAIT_RULES: &[WaitRule] = &[
+    ("gil-contention", waits::interpreter_lock),
+    ("gc-pauses", waits::gc_pauses),
+    ("event-loop-blocked", waits::blocked_event_loop),
+];
+
 /// A rule that matched, before the findings are ranked.
 struct MatchedRule {
     id: &'static str,
@@ -118,9 +127,11 @@ pub const BACKEND_SATURATED: &str = "backend-saturated";
 
 /// The findings for `scope`, most important first. `tree` and `lines` must be computed from the same scope.
 pub fn findings(scope: &Scope, tree: &CallTree, lines: &FxHashMap<Function, SourceLine>) -> Vec<Finding> {
-    if scope.series != SeriesId::PRIMARY {
-        let scope = scope.clone().showing(SeriesId::PRIMARY);
-        return findings(&scope, &CallTree::of(&scope), &busiest_lines(&scope));
+    // An interpreter's own functions say what it spends its time on.
+    if scope.series != SeriesId::PRIMARY || scope.is_folding() {
+        let lines = busiest_lines(&scope.clone().showing(SeriesId::PRIMARY));
+        let scope = scope.clone().showing(SeriesId::PRIMARY).showing_interpreter(true);
+        return findings(&scope, &CallTree::of(&scope), &lines);
     }
     let mut all_matches = Vec::new();
     if let Some(facts) = Facts::of(scope, tree, lines) {
@@ -137,6 +148,9 @@ pub fn findings(scope: &Scope, tree: &CallTree, lines: &FxHashMap<Function, Sour
         }
         all_matches.push(MatchedRule { id: LOCK_CONTENTION, matched, explained_by: &[] });
     }
+    for &(id, check) in WAIT_RULES {
+        all_matches.extend(check(scope).map(|matched| MatchedRule { id, matched, explained_by: &[] }));
+    }
     if let Some((id, matched)) = load::limit(scope) {
         all_matches.push(MatchedRule { id, matched, explained_by: &[] });
     }
@@ -148,8 +162,7 @@ pub fn findings(scope: &Scope, tree: &CallTree, lines: &FxHashMap<Function, Sour
     let finding = |MatchedRule { id, matched, .. }| {
         let RuleMatch { function, line, evidence, detail, advice, .. } = matched;
         let place = function.as_ref().map(|function| {
-            let line = line.as_ref().or(lines.get(function)).map(|line| format!(" ({line})"));
-            format!(", above all in {}{}", function.name, line.unwrap_or_default())
+            format!(", above all in {}", function.name_at(line.as_ref().or(lines.get(function))))
         });
         let detail = detail.map(|detail| format!(" {detail}"));
         let evidence = format!("{evidence}{}.{}", place.unwrap_or_default(), detail.unwrap_or_default());

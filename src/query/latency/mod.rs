@@ -155,7 +155,7 @@ pub fn spans(scope: &Scope, tracer: Tracer) -> BTreeMap<Span, Durations> {
         for (span, timing) in scope
             .activity_in(interval)
             .flat_map(|row| &row.1.timings)
-            .filter(|found| found.0.tracer() == tracer)
+            .filter(|found| found.0.tracer().as_ref() == Some(&tracer))
         {
             sums.entry(span).or_default().add(timing, interval);
         }
@@ -172,6 +172,7 @@ impl Latency {
             Self::Requests => "requests".into(),
             Self::Sent | Self::Of(Span::Service) => "service time".into(),
             Self::Of(Span::Call(function)) => function.to_string(),
+            Self::Of(Span::GcPause) => "GC pauses".into(),
             Self::Of(Span::Runqueue) => "run-queue waits".into(),
             Self::Of(Span::Wakeup) => "wake-ups".into(),
             Self::Of(Span::Blocked) => "blocked time".into(),
@@ -191,6 +192,7 @@ impl Latency {
             Self::Sent => "sent until answered",
             Self::Of(Span::Service) => "read until the next write",
             Self::Of(Span::Call(_)) => "entry until return",
+            Self::Of(Span::GcPause) => "stopped until resumed",
             Self::Of(Span::Runqueue) => "preempted until running",
             Self::Of(Span::Wakeup) => "woken until running",
             Self::Of(Span::Blocked) => "asleep until running",
@@ -206,6 +208,14 @@ impl Latency {
     /// Whether this is the latency of a whole piece of work, rather than of one step in it.
     pub fn is_work(&self) -> bool {
         matches!(self, Self::Requests | Self::Of(Span::Service | Span::Call(_)))
+    }
+
+    pub fn histogram(&self, scope: &Scope) -> Histogram {
+        let mut histogram = Histogram::default();
+        for interval in scope.intervals {
+            histogram.merge(&self.within(scope, interval));
+        }
+        histogram
     }
 
     /// The histogram of the scope's threads during `interval`, which may lie outside of the scope.
@@ -231,13 +241,14 @@ impl Latency {
 
 fn requests(scope: &Scope, kind: &Latency) -> Result<Durations, Text> {
     scope.intervals.iter().find(|interval| interval.requests.is_some()).ok_or(NO_LOAD)?;
-    let mut histogram = Histogram::default();
-    for interval in scope.intervals {
-        histogram.merge(&kind.within(scope, interval));
-    }
+    Ok(untraced(scope, kind.histogram(scope)))
+}
+
+/// Durations that have all been timed, by the load generator or by a runtime.
+fn untraced(scope: &Scope, histogram: Histogram) -> Durations {
     let count = histogram.count() as f64;
     let per_second = Figure::ratio(count, scope.length().seconds(), 1.0, NO_LOAD);
-    Ok(Durations {
+    Durations {
         histogram,
         shortest: Histogram::default(),
         scale: 1.0,
@@ -247,7 +258,7 @@ fn requests(scope: &Scope, kind: &Latency) -> Result<Durations, Text> {
         missed: 0,
         nested: 0,
         duty_cycle: None,
-    })
+    }
 }
 
 /// Each kind of latency with its durations, or the reason why it has none. System calls come last, most frequent
@@ -272,12 +283,17 @@ pub fn latencies(scope: &Scope) -> Vec<(Latency, Result<Durations, Text>)> {
     }
     wanted.sort();
 
-    let tracers: BTreeSet<_> = wanted.iter().map(Span::tracer).collect();
+    let tracers: BTreeSet<_> = wanted.iter().filter_map(Span::tracer).collect();
     let mut found: BTreeMap<_, _> = tracers.into_iter().flat_map(|tracer| spans(scope, tracer)).collect();
     let sent = meta.settings.contains_key(&"rate".into()).then_some(Latency::Sent);
     let of_load = [Latency::Requests].into_iter().chain(sent);
     let mut all = Vec::from_iter(of_load.map(|kind| (kind.clone(), requests(scope, &kind))));
-    for span in wanted {
+    let pauses = Latency::Of(Span::GcPause);
+    let mut activity = recording.intervals.iter().flat_map(|interval| &interval.activity);
+    if activity.any(|(_, activity)| activity.timings.contains_key(&Span::GcPause)) {
+        all.push((pauses.clone(), Ok(untraced(scope, pauses.histogram(&scope.clone().only(None))))));
+    }
+    for (span, tracer) in wanted.into_iter().filter_map(|span| Some((span.clone(), span.tracer()?))) {
         let gap = match span {
             _ if !recording.has_latencies() => Some(NOT_IN_FILE.into()),
             Span::Runqueue | Span::Blocked => {
@@ -286,15 +302,10 @@ pub fn latencies(scope: &Scope) -> Vec<(Latency, Result<Durations, Text>)> {
             Span::Wakeup => {
                 meta.access.gap(Ability::Wakeups).map(|gap| format!("no wake-up records: {}", gap.reason))
             }
-            _ => {
-                meta.refusals.get(&span.tracer()).map(|why| format!("cannot {}: {why}", span.tracer().task()))
-            }
+            _ => meta.refusals.get(&tracer).map(|why| format!("cannot {}: {why}", tracer.task())),
         };
         let none = || {
-            gap.map_or_else(
-                || Ok(Sum::default().finish(&scope.duty_cycle(span.tracer()))),
-                |why| Err(why.into()),
-            )
+            gap.map_or_else(|| Ok(Sum::default().finish(&scope.duty_cycle(tracer))), |why| Err(why.into()))
         };
         all.push((Latency::Of(span.clone()), found.remove(&span).map_or_else(none, Ok)));
     }

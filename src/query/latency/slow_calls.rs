@@ -2,7 +2,7 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::model::{Figure, FunctionId, Histogram, LatencyBucket, Nanos, SeriesId, Span, Text};
+use crate::model::{Figure, FunctionId, Histogram, LatencyBucket, Nanos, SeriesId, Span, Text, Tracer};
 use crate::query::{
     Attribution, CallTree, Contributor, Durations, LabelFilter, Scope, author, own_functions, share, spans,
 };
@@ -51,14 +51,15 @@ impl SlowCalls {
     pub fn of(scope: &Scope, function: &str, threshold: Option<LatencyBucket>) -> Option<Self> {
         let series = scope.recording.calls_of(function)?;
         let span = Span::Call(Text::new(function));
-        let durations = spans(scope, span.tracer()).remove(&span);
+        let tracer = Tracer::Calls(Text::new(function));
+        let durations = spans(scope, tracer.clone()).remove(&span);
         let scale = durations.as_ref().map_or(1.0, |all| all.scale);
         let is_exact =
             durations.as_ref().is_none_or(|all| matches!(all.percentile(50.0), Some(Figure::Measured(_))));
         let are_bounds = durations.as_ref().is_some_and(Durations::are_upper_bounds);
         // If calls are shorter than their probes, the tail consists of interrupts that hit the probes.
         let noise = if are_bounds {
-            Nanos(scope.duty_cycle(span.tracer()).cost_per_record().0.saturating_mul(100))
+            Nanos(scope.duty_cycle(tracer).cost_per_record().0.saturating_mul(100))
         } else {
             Nanos::ZERO
         };

@@ -3,6 +3,7 @@
 mod describe;
 mod duty_cycle;
 mod filter;
+mod folding;
 mod wait_kind;
 
 use std::cell::{OnceCell, RefCell};
@@ -15,8 +16,8 @@ pub use self::duty_cycle::{DutyCycle, TracedAmount};
 pub use self::filter::{Group, LabelFilter, Window, pool_name};
 pub use self::wait_kind::WaitKind;
 use crate::model::{
-    Activity, Basis, CgroupStats, Entry, Flags, Id, Interval, Nanos, Recording, Series, SeriesId, StackId,
-    TaskId, Tracer, Unit, Usage,
+    Activity, Basis, CgroupStats, Entry, Flags, Id, Interval, LockKind, Nanos, Recording, Series, SeriesId,
+    StackId, TaskId, Tracer, Unit, Usage,
 };
 use crate::query::Stalls;
 use crate::query::stalls::StallEstimator;
@@ -29,6 +30,7 @@ const RANGE_TOLERANCE: Nanos = Nanos::millis(300);
 pub struct ScopeCache {
     estimator: Rc<OnceCell<StallEstimator>>,
     wait_kinds: Rc<RefCell<FxHashMap<StackId, WaitKind>>>,
+    can_fold: Rc<OnceCell<bool>>,
     sums: Rc<Sums>,
 }
 
@@ -53,6 +55,7 @@ pub struct Scope<'a> {
     /// Restricts that series to one lock, or to calls of certain durations.
     label_filter: Option<LabelFilter>,
     hides_idle: bool,
+    shows_interpreter: bool,
     cache: ScopeCache,
 }
 
@@ -83,6 +86,7 @@ impl<'a> Scope<'a> {
             series: recording.default_series(),
             label_filter: None,
             hides_idle: false,
+            shows_interpreter: false,
             cache: ScopeCache::default(),
         }
     }
@@ -133,6 +137,13 @@ impl<'a> Scope<'a> {
             .borrow_mut()
             .entry(stack)
             .or_insert_with(|| WaitKind::of(self.recording, stack))
+    }
+
+    /// Whether `entry` is a wait for work. A runtime's lock is made of conditions, and its waiters only look idle.
+    pub fn is_idle(&self, entry: &Entry) -> bool {
+        let lock = self.recording.labels(entry.labels).lock;
+        lock.is_none_or(|lock| self.recording.locks[lock].kind == LockKind::Futex)
+            && self.wait_kind(entry.stack) == WaitKind::Idle
     }
 
     pub fn duty_cycle(&self, tracer: Tracer) -> DutyCycle {
@@ -252,7 +263,7 @@ impl<'a> Scope<'a> {
             track
                 .entries
                 .among(|task| self.includes(task))
-                .filter(move |entry| !(hides_idle && self.wait_kind(entry.stack) == WaitKind::Idle))
+                .filter(move |entry| !(hides_idle && self.is_idle(entry)))
                 .map(move |entry| (entry, entry.weight as f64 * if entry.count > 0 { scale } else { 1.0 }))
         })
     }

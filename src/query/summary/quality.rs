@@ -32,8 +32,8 @@ impl Quality {
         };
         for (entry, _) in scope.entries(series) {
             let count = u64::from(entry.count);
-            let is_named = recording
-                .functions_of(entry.stack)
+            let is_named = scope
+                .visible_functions(entry.stack)
                 .next()
                 .is_some_and(|leaf| recording.functions[leaf].unnamed.is_none());
             samples += count;

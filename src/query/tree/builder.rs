@@ -3,7 +3,8 @@
 use rustc_hash::FxHashMap;
 
 use super::{Breakdown, CallTree, Node, NodeId};
-use crate::model::{Function, FunctionId, Id, Recording, StackId, Table};
+use crate::model::{Function, FunctionId, Id, StackId, Table};
+use crate::query::Scope;
 
 pub struct TreeBuilder {
     pub tree: CallTree,
@@ -11,11 +12,16 @@ pub struct TreeBuilder {
 }
 
 /// The node of each stack of one recording, or 0 until it has one.
-pub struct StackNodes(Vec<u32>);
+pub struct StackNodes {
+    whole: Vec<u32>,
+    /// The same for a stack as the outer part of one whose interpreter frames are left out.
+    folded: Vec<u32>,
+}
 
 impl StackNodes {
-    pub fn of(recording: &Recording) -> Self {
-        Self(vec![0; recording.stacks.len()])
+    pub fn of(scope: &Scope) -> Self {
+        let count = scope.recording.stacks.len();
+        Self { whole: vec![0; count], folded: vec![0; if scope.is_folding() { count } else { 0 }] }
     }
 }
 
@@ -39,18 +45,22 @@ impl TreeBuilder {
     /// Finds or adds the node of `stack`. `rename` maps each of the recording's functions to the tree's.
     pub fn node_of(
         &mut self,
-        recording: &Recording,
+        scope: &Scope,
         stack_nodes: &mut StackNodes,
         stack: StackId,
         mut rename: impl FnMut(&mut Table<FunctionId, Function>, FunctionId) -> FunctionId,
     ) -> NodeId {
-        let unplaced =
-            Vec::from_iter(recording.callers(stack).take_while(|stack| stack_nodes.0[stack.index()] == 0));
+        let recording = scope.recording;
+        let folds = scope.folds(stack);
+        let nodes = if folds { &mut stack_nodes.folded } else { &mut stack_nodes.whole };
+        let unplaced = Vec::from_iter(recording.callers(stack).take_while(|stack| nodes[stack.index()] == 0));
         let known = unplaced.last().map_or(Some(stack), |&outermost| recording.stacks[outermost].caller);
-        let mut node = known.map_or(0, |stack| stack_nodes.0[stack.index()]);
+        let mut node = known.map_or(0, |stack| nodes[stack.index()]);
 
         for stack in unplaced.into_iter().rev() {
-            for &function in recording.chain(stack) {
+            for &function in
+                recording.chain(stack).iter().filter(|&&function| !(folds && scope.is_foldable(function)))
+            {
                 let function = rename(&mut self.tree.functions, function);
                 let parent = node;
                 node = *self
@@ -58,7 +68,7 @@ impl TreeBuilder {
                     .entry((parent, function))
                     .or_insert_with(|| Self::add(&mut self.tree.nodes, parent, function));
             }
-            stack_nodes.0[stack.index()] = node;
+            nodes[stack.index()] = node;
         }
         node as NodeId
     }

@@ -16,7 +16,7 @@ pub use self::class::{FrameClass, RuntimeWork};
 pub use self::hot::{CallEdges, Hot, HotFunction, Neighbours};
 pub use self::search::{Matches, SearchIndex};
 pub use self::sources::{CodeSource, sources};
-use crate::model::{CodePattern, Function, FunctionId, Id, Origin, Table};
+use crate::model::{CodePattern, Function, FunctionId, Id, Origin, Table, Tier};
 use crate::query::{Scope, Stalls};
 
 pub type NodeId = usize;
@@ -48,6 +48,8 @@ impl Node {
 pub struct Breakdown {
     /// The time in each kind of [`RuntimeWork`].
     pub runtime_work: [f64; 2],
+    /// The time in the functions of each [`Tier`] of a runtime.
+    pub tiers: [f64; Tier::ALL.len()],
     pub stalls: Stalls,
     /// Code that looks like SipHash, whatever it was inlined into.
     pub hashing: f64,
@@ -56,6 +58,7 @@ pub struct Breakdown {
 impl AddAssign for Breakdown {
     fn add_assign(&mut self, other: Self) {
         self.runtime_work = [0, 1].map(|at| self.runtime_work[at] + other.runtime_work[at]);
+        self.tiers = std::array::from_fn(|tier| self.tiers[tier] + other.tiers[tier]);
         self.stalls += other.stalls;
         self.hashing += other.hashing;
     }
@@ -78,7 +81,7 @@ impl CallTree {
     pub fn of(scope: &Scope) -> Self {
         let recording = scope.recording;
         let mut builder = TreeBuilder::new(recording.functions.clone());
-        let mut stack_nodes = StackNodes::of(recording);
+        let mut stack_nodes = StackNodes::of(scope);
         let runtime_work =
             Vec::from_iter(recording.tasks.rows().map(|task| RuntimeWork::of_thread(&task.name)));
         for (entry, weight, stalls) in scope.weighed() {
@@ -87,8 +90,14 @@ impl CallTree {
             let part = |is_it| if is_it { weight } else { 0.0 };
             let runtime_work =
                 RuntimeWork::ALL.map(|work_kind| part(runtime_work[entry.task.index()] == Some(work_kind)));
-            let node = builder.node_of(recording, &mut stack_nodes, entry.stack, |_, function| function);
-            builder.charge(node, weight, Breakdown { stalls, hashing: part(is_hashing), runtime_work });
+            let tier = recording.leaf(scope.visible_tip(entry.stack)).tier;
+            let tiers = Tier::ALL.map(|each| part(tier == Some(each)));
+            let node = builder.node_of(scope, &mut stack_nodes, entry.stack, |_, function| function);
+            builder.charge(
+                node,
+                weight,
+                Breakdown { stalls, hashing: part(is_hashing), runtime_work, tiers },
+            );
         }
         // Everything below a function that does runtime work counts as that work.
         let mut below = Vec::<Option<RuntimeWork>>::new();

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use super::{CallTree, FrameClass, RuntimeWork};
-use crate::model::{Origin, Text};
+use crate::model::{Origin, Text, Tier};
 use crate::query::share;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -25,11 +25,18 @@ pub fn sources(tree: &CallTree) -> Vec<CodeSource> {
         } else {
             function.wait_reason().map_or(&*function.module, |reason| reason.name())
         };
-        *weights.entry((FrameClass::of(function), name)).or_default() +=
-            node.own - tree.own_breakdown(id).runtime_work.iter().sum::<f64>();
+        let class = FrameClass::of(function);
+        let breakdown = tree.own_breakdown(id);
+        let mut rest = node.own - breakdown.runtime_work.iter().sum::<f64>();
+        for (tier, weight) in Tier::ALL.into_iter().zip(breakdown.tiers) {
+            let weight = weight.min(rest);
+            *weights.entry((class, tier.name())).or_default() += weight;
+            rest -= weight;
+        }
+        *weights.entry((class, name)).or_default() += rest;
         for (work_kind, name) in RuntimeWork::ALL.into_iter().zip(["GC threads", "compiler threads"]) {
             *weights.entry((FrameClass::RuntimeWork(work_kind), name)).or_default() +=
-                tree.own_breakdown(id).runtime_work[work_kind as usize];
+                breakdown.runtime_work[work_kind as usize];
         }
     }
     // Drop tiny weights, which may be rounding errors from the subtraction above.

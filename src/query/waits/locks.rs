@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::model::{Cause, Lock, LockId, SeriesId, StackId, TaskId};
+use crate::model::{Cause, Lock, LockId, LockKind, SeriesId, StackId, TaskId};
 use crate::query::{Attribution, Contributor, Scope, WaitKind};
 
 pub struct Contention {
@@ -22,6 +22,8 @@ pub struct Contention {
 impl Contention {
     pub fn kind(&self) -> &'static str {
         match self.wait_kind {
+            _ if self.lock.kind == LockKind::Interpreter => "interpreter",
+            _ if self.lock.kind == LockKind::Monitor => "monitor",
             WaitKind::Contended => "mutex",
             WaitKind::Idle => "condition",
             WaitKind::Other => "futex",
@@ -48,20 +50,18 @@ pub fn locks(scope: &Scope) -> Vec<Contention> {
     }
     let mut locks = Vec::new();
     for (id, waits) in by_lock {
+        let lock = &scope.recording.locks[id];
+        let kind_of =
+            |stack| if lock.kind == LockKind::Futex { scope.wait_kind(stack) } else { WaitKind::Contended };
         let time = |wait_kind| {
-            waits
-                .stacks
-                .iter()
-                .filter(|wait| scope.wait_kind(*wait.0) == wait_kind)
-                .map(|wait| wait.1)
-                .sum::<f64>()
+            waits.stacks.iter().filter(|wait| kind_of(*wait.0) == wait_kind).map(|wait| wait.1).sum::<f64>()
         };
         let times = [WaitKind::Contended, WaitKind::Idle, WaitKind::Other]
             .map(|wait_kind| (wait_kind, time(wait_kind)));
         let waiters = Attribution::of_stacks(scope.recording, waits.stacks);
         locks.push(Contention {
             id,
-            lock: scope.recording.locks[id].clone(),
+            lock: lock.clone(),
             wait_kind: times.iter().max_by(|a, b| a.1.total_cmp(&b.1)).map_or(WaitKind::Other, |most| most.0),
             waited: times.iter().map(|time| time.1).sum(),
             threads: waits.tasks.len(),

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::model::{Interval, TaskId, WaitReason};
-use crate::query::{Scope, WaitKind};
+use crate::query::Scope;
 
 /// The time in each state, in nanoseconds.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -27,8 +27,7 @@ impl ThreadStates {
             for entry in track.iter().flat_map(|track| track.entries.of(task)) {
                 let reason = scope.recording.reason(entry.stack).unwrap_or(WaitReason::Other) as usize;
                 states.waits[reason] += entry.weight as f64;
-                states.idle[reason] +=
-                    if scope.wait_kind(entry.stack) == WaitKind::Idle { entry.weight as f64 } else { 0.0 };
+                states.idle[reason] += if scope.is_idle(&entry) { entry.weight as f64 } else { 0.0 };
             }
         }
         states

@@ -21,6 +21,7 @@ use super::symbols::{SymbolTable, SymbolTableBuilder};
 use crate::model::{FileOffset, Pid, SourceLine, Text};
 use crate::process::{Opener, TargetFile, proc};
 use crate::resolve::log_once::log_once;
+use crate::runtime::BinaryFile;
 
 /// The path of a binary, and the root that the path is in. Its debug files are looked for from there.
 pub struct BinaryPath {
@@ -289,6 +290,42 @@ impl Binary {
 
     pub(in crate::resolve) fn go(&self) -> Option<&GoTable> {
         self.go.get_or_init(|| GoTable::load(&self.elf)).as_ref()
+    }
+}
+
+impl BinaryFile for Binary {
+    fn mentions(&self, symbols: &[&str]) -> bool {
+        // Only a static program has no dynamic symbols.
+        let table = self
+            .elf
+            .section(".dynstr")
+            .filter(|names| names.len() > 1)
+            .or_else(|| self.elf.section(".strtab"));
+        table.is_some_and(|names| {
+            symbols
+                .iter()
+                .any(|symbol| memchr::memmem::find(&names, format!("{symbol}\0").as_bytes()).is_some())
+        })
+    }
+
+    fn each_symbol(&self, visit: &mut dyn FnMut(&[u8], Range<u64>)) {
+        self.elf.each_symbol(|name, _, range| visit(name, range));
+    }
+
+    fn zeroed_section(&self, name: &str) -> Option<Range<u64>> {
+        self.elf.zeroed_section(name)
+    }
+
+    fn constants(&self, address: u64, length: u64) -> Option<Vec<u8>> {
+        self.elf.loaded_bytes(address, length)
+    }
+
+    fn function_range(&self, address: u64) -> Option<Range<u64>> {
+        self.function_range(address)
+    }
+
+    fn is_entry(&self, address: u64) -> bool {
+        self.is_entry(address)
     }
 }
 

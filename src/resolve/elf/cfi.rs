@@ -212,6 +212,16 @@ impl Cfi {
         }
     }
 
+    /// The registers that the function at `address` has saved, each with its offset from the caller's stack pointer.
+    pub fn saved_registers(&self, address: u64, context: &mut Context) -> Vec<(u16, i64)> {
+        let Some((_, row)) = self.row(address, context) else { return Vec::new() };
+        let saved = row.registers().filter_map(|(register, rule)| match rule {
+            RegisterRule::Offset(offset) => Some((register.0, *offset)),
+            _ => None,
+        });
+        saved.collect()
+    }
+
     /// Whether the stack holds nothing of the function at `address` but its return address.
     pub fn has_no_frame(&self, address: u64) -> bool {
         let offset = if cfg!(target_arch = "x86_64") { 8 } else { 0 };

@@ -60,6 +60,8 @@ pub struct Elf {
     pub segments: Vec<Segment>,
     /// The sections that have bytes in the file.
     sections: Vec<Section>,
+    /// The name and the addresses of each section that has no bytes in the file.
+    zeroed_sections: Vec<(Box<[u8]>, Range<u64>)>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -160,6 +162,15 @@ impl Elf {
                 compressed: section.sh_flags(LE).contains(elf::SHF_COMPRESSED),
             })
         });
+        let zeroed =
+            table.iter().filter(|section| section.sh_type(LE) == elf::SHT_NOBITS).filter_map(|section| {
+                let start = section.sh_addr(LE);
+                Some((
+                    table.section_name(LE, section).ok()?.into(),
+                    start..start.checked_add(section.sh_size(LE))?,
+                ))
+            });
+        let zeroed_sections = zeroed.collect();
         let code = code.collect();
         let sections = sections.collect();
         let entry = header.e_entry(LE);
@@ -173,7 +184,18 @@ impl Elf {
                 .then(|| (note.desc().to_vec(), FileRange { offset, size, address: section.sh_addr(LE) }))
         });
         let (build_id, build_id_note) = note.unzip();
-        Some(Self { file, metadata, build_id, build_id_note, entry, image, code, segments, sections })
+        Some(Self {
+            file,
+            metadata,
+            build_id,
+            build_id_note,
+            entry,
+            image,
+            code,
+            segments,
+            sections,
+            zeroed_sections,
+        })
     }
 
     pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
@@ -232,12 +254,29 @@ impl Elf {
         })
     }
 
+    /// Reads up to `length` bytes of whichever section is loaded at `address`.
+    pub fn loaded_bytes(&self, address: u64, length: u64) -> Option<Vec<u8>> {
+        let mut extents =
+            self.sections.iter().map(|section| section.extent).filter(|extent| extent.address != 0);
+        let extent = extents.find(|extent| address.wrapping_sub(extent.address) < extent.size)?;
+        let skipped = address.wrapping_sub(extent.address);
+        self.read(FileRange {
+            offset: extent.offset.checked_add(skipped)?,
+            size: length.min(extent.size - skipped),
+            address,
+        })
+    }
+
     fn find(&self, name: &str) -> Option<&Section> {
         self.sections.iter().find(|section| *section.name == *name.as_bytes())
     }
 
     pub fn extent(&self, name: &str) -> Option<FileRange> {
         self.find(name).map(|section| section.extent)
+    }
+
+    pub fn zeroed_section(&self, name: &str) -> Option<Range<u64>> {
+        Some(self.zeroed_sections.iter().find(|(known, _)| **known == *name.as_bytes())?.1.clone())
     }
 
     pub fn has_dwarf(&self) -> bool {

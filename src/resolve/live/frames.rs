@@ -3,14 +3,17 @@
 use rustc_hash::FxHashMap;
 
 use super::process_image::ProcessImage;
+use super::runtime_link::{MemoryOf, RuntimeAccess};
 use super::sites::{CodeAddress, Sites};
 use crate::model::{
-    EventWriter, FrameKey, Function, Location, Module, ModuleId, Nanos, Origin, Role, Site, Text,
+    EventWriter, FrameKey, Function, Location, Module, ModuleId, Nanos, Origin, Resolved, Role, Site, Text,
 };
-use crate::resolve::address_space::{AddressSpace, Backing, Region};
+use crate::resolve::address_space::{Backing, Region};
 use crate::resolve::disasm::MemoryAccess;
 use crate::resolve::symbolize::Symbolizer;
 use crate::resolve::symbolize::jit::{CodeOwner, GeneratedCode};
+use crate::resolve::unwind::{Walk, WalkedFrame};
+use crate::runtime::{CompiledCode, ManagedFrame, Poller};
 
 /// How a thread came to be seen at its innermost frame in user mode.
 #[derive(Clone, Copy, PartialEq)]
@@ -21,21 +24,42 @@ pub enum StopCause {
     Trap,
 }
 
+/// The machine code that a sample has interrupted.
+#[derive(Clone)]
+pub struct SampledCode {
+    pub location: Location,
+    /// This is present if a runtime's reader has found the code. `location` then has its generation.
+    pub compiled: Option<CompiledCode>,
+}
+
+impl SampledCode {
+    pub fn of(frame: &WalkedFrame) -> Self {
+        let compiled = frame.step.as_ref().and_then(|step| step.code.clone());
+        let mut location = frame.location;
+        if let (Location::Jit { generation, .. }, Some(compiled)) = (&mut location, &compiled) {
+            *generation = compiled.generation;
+        }
+        Self { location, compiled }
+    }
+}
+
 pub struct FrameResolver {
     pub symbolizer: Symbolizer,
     pub sites: Sites,
+    runtimes: RuntimeAccess,
     kernel: ModuleId,
     /// The site of each frame that has one.
     frame_sites: FxHashMap<FrameKey, Site>,
 }
 
 impl FrameResolver {
-    pub fn new(symbolizer: Symbolizer, out: &mut EventWriter) -> Self {
+    pub fn new(symbolizer: Symbolizer, memory_of: MemoryOf, out: &mut EventWriter) -> Self {
         let kernel =
             Module { name: "kernel".into(), path: Text::default(), build_id: None, origin: Origin::Kernel };
         Self {
             symbolizer,
             sites: Sites::default(),
+            runtimes: RuntimeAccess { memory_of, poller: Poller::default() },
             kernel: out.add_module(kernel),
             frame_sites: FxHashMap::default(),
         }
@@ -59,18 +83,29 @@ impl FrameResolver {
         self.frame_sites.clear();
     }
 
-    /// Returns a resolver for the frames of `process` at `time` on the monotonic clock, and its address space.
+    /// Returns a resolver for the frames of `process` at `time` on the monotonic clock, and a walk through its code.
     pub fn of_process<'a>(
         &'a mut self,
         out: &'a mut EventWriter,
         process: &'a mut ProcessImage,
         time: Nanos,
-    ) -> (ProcessFrames<'a>, &'a AddressSpace) {
-        let owner = CodeOwner { pid: process.pid, opener: process.opener.as_ref(), runtime: process.runtime };
-        (
-            ProcessFrames { resolver: self, out, generated: &mut process.generated, owner, time },
-            &process.space,
-        )
+    ) -> (ProcessFrames<'a>, Walk<'a, 'a>) {
+        let guide = process.link.as_mut().and_then(|link| link.guide(out, &self.runtimes, time));
+        let owner = CodeOwner {
+            pid: process.pid,
+            opener: process.opener.as_ref(),
+            runtime: process.runtime,
+            is_read: guide.is_some(),
+        };
+        let frames = ProcessFrames {
+            resolver: self,
+            out,
+            generated: &mut process.generated,
+            owner,
+            time,
+            compiled: None,
+        };
+        (frames, Walk::new(&process.space, guide))
     }
 }
 
@@ -81,11 +116,14 @@ pub struct ProcessFrames<'a> {
     generated: &'a mut GeneratedCode,
     owner: CodeOwner<'a>,
     time: Nanos,
+    /// The code that the innermost frame is in, if a runtime's reader has found it.
+    compiled: Option<CompiledCode>,
 }
 
 impl ProcessFrames<'_> {
     fn code_address<'r>(&self, region: &'r Region, location: Location) -> CodeAddress<'r> {
-        let bounds = location.address().and_then(|address| self.generated.bounds(address));
+        let compiled = self.compiled.as_ref().map(|code| code.range.clone());
+        let bounds = compiled.or_else(|| self.generated.bounds(location.address()?));
         CodeAddress { pid: self.owner.pid, region, location, bounds }
     }
 
@@ -94,18 +132,62 @@ impl ProcessFrames<'_> {
         self.resolver.sites.find(&self.code_address(region, location))
     }
 
-    /// The access of the instruction at `culprit`, as samples at `location` see it.
+    /// The access of the instruction at `culprit`, as the samples of the innermost frame `sampled` see it.
     pub fn memory_access(
         &mut self,
         region: &Region,
-        location: Location,
+        sampled: &SampledCode,
         culprit: u64,
     ) -> Option<MemoryAccess> {
-        let location = match location {
-            Location::Jit { .. } => self.generated.locate(location, self.time),
-            _ => location,
+        self.compiled = sampled.compiled.clone();
+        let location = match sampled.location {
+            Location::Jit { .. } if sampled.compiled.is_none() => {
+                self.generated.locate(sampled.location, self.time)
+            }
+            location => location,
         };
         self.resolver.sites.memory_access(&self.code_address(region, location), culprit)
+    }
+
+    /// The frame of a place in a runtime's function.
+    pub fn managed(&mut self, managed: &ManagedFrame) -> FrameKey {
+        self.name_managed(Location::Managed(managed.id), managed).0
+    }
+
+    /// The frame at `location`, which is named after `managed`, and whether it is new.
+    fn name_managed(&mut self, location: Location, managed: &ManagedFrame) -> (FrameKey, bool) {
+        let (frame, is_new) = self.out.frame(location);
+        if is_new {
+            self.out.name(location, managed.chain.iter().cloned());
+            if let Some(tier) = managed.tier {
+                self.out.define(Resolved::Tier { frame, tier });
+            }
+        }
+        (frame, is_new)
+    }
+
+    /// The innermost frame, in a function that a runtime has compiled. It keeps its address, for its instructions.
+    pub fn innermost_compiled(
+        &mut self,
+        region: &Region,
+        sampled: &SampledCode,
+        managed: &ManagedFrame,
+    ) -> FrameKey {
+        let (frame, is_new) = self.name_managed(sampled.location, managed);
+        if is_new {
+            self.compiled = sampled.compiled.clone();
+            let site = self.decode(region, sampled.location).map(|(site, _)| site);
+            self.compiled = None;
+            self.set_site(frame, site);
+        }
+        frame
+    }
+
+    fn set_site(&mut self, frame: FrameKey, site: Option<Site>) {
+        if let Some(site) = site {
+            self.out.set_site(frame, site);
+            self.resolver.frame_sites.insert(frame, site);
+        }
     }
 
     pub fn caller(&mut self, region: &Region, location: Location) -> FrameKey {
@@ -141,10 +223,7 @@ impl ProcessFrames<'_> {
             return frame;
         }
         let site = find_site(self, location);
-        if let Some(site) = site {
-            self.out.set_site(frame, site);
-            self.resolver.frame_sites.insert(frame, site);
-        }
+        self.set_site(frame, site);
         match &region.backing {
             Backing::File { binary: Ok(binary), .. } => {
                 if let Some(opener) = self.owner.opener {

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -11,6 +11,7 @@ use super::sites::Sites;
 use crate::model::{
     Basis, EventWriter, Excerpt, FrameId, Location, Pid, Recording, Resolved, SourceLine, Text,
 };
+use crate::process::proc;
 use crate::resolve::log_once::log_once;
 
 /// Code is hot if it has this share of the samples.
@@ -26,6 +27,9 @@ const MAX_LINE_BYTES: usize = 200;
 const CALM_INTERVALS: usize = 4;
 /// This many lines are kept on either side of one that has samples.
 const CONTEXT_LINES: u32 = 4;
+/// The sources of a JVM's classes are looked for in these folders of its working directory.
+const JVM_SOURCE_FOLDERS: [&str; 5] = ["", "src", "src/main/java", "src/main/kotlin", "src/main/scala"];
+const JVM_EXTENSIONS: [&str; 3] = ["java", "kt", "scala"];
 
 #[derive(Default)]
 pub struct HotCodeCapture {
@@ -88,19 +92,48 @@ fn threshold(total: u64, spent: usize, budget: usize) -> u64 {
 
 struct SourceFile {
     text: Vec<u8>,
-    /// The file was changed after the binary that names it.
+    /// The file was changed after the binary that names it, or after the start of the runtime that does.
     is_newer: bool,
+}
+
+/// Where a file of a runtime's function may be. Java names only its package's folder, and a script may be named as it
+/// was typed.
+fn managed_source_paths(pid: Pid, path: &Path) -> Vec<PathBuf> {
+    if path.is_absolute() {
+        return vec![path.into()];
+    }
+    let Some(folder) = proc::working_folder(pid) else { return Vec::new() };
+    let below: &[&str] = if path.extension().is_some_and(|it| JVM_EXTENSIONS.iter().any(|jvm| it == *jvm)) {
+        &JVM_SOURCE_FOLDERS
+    } else {
+        &[""]
+    };
+    below.iter().map(|below| folder.join(below).join(path)).collect()
 }
 
 /// The file is read with the rights of `pid`, which ran the code at `location`.
 fn read_source(processes: &Processes, pid: Pid, location: Location, path: &Path) -> Option<SourceFile> {
-    let Location::Native { module, .. } = location else { return None };
-    let binary = processes.modules.binary(module)?;
-    let opener = processes.opener(pid).filter(|_| path.is_absolute())?;
+    let (paths, built) = match location {
+        Location::Native { module, .. } if path.is_absolute() => {
+            (vec![path.into()], Some(processes.modules.binary(module)?.modified()))
+        }
+        Location::Managed(_) | Location::Jit { .. } => {
+            (managed_source_paths(pid, path), proc::namespace_pid_and_start(pid).map(|(_, start)| start))
+        }
+        _ => return None,
+    };
+    let opener = processes.opener(pid)?;
     let read = || -> io::Result<SourceFile> {
-        let file = opener.open(path)?;
-        let is_newer = file.metadata()?.modified > binary.modified();
-        Ok(SourceFile { text: file.read_start(MAX_SOURCE_BYTES)?, is_newer })
+        let file = paths
+            .iter()
+            .map(|path| opener.open(path))
+            .reduce(Result::or)
+            .ok_or(io::ErrorKind::NotFound)??;
+        let modified = file.metadata()?.modified;
+        Ok(SourceFile {
+            text: file.read_start(MAX_SOURCE_BYTES)?,
+            is_newer: built.is_some_and(|built| modified > built),
+        })
     };
     let source = read()
         .inspect_err(|error| log_once!(Warn, "cannot read the source file {}: {error}", path.display()));

@@ -3,7 +3,7 @@
 use rustc_hash::FxHashMap;
 
 use super::process_image::ProcessImage;
-use crate::model::{Lock, Pid, Text};
+use crate::model::{Lock, LockKind, Pid, Text};
 
 /// All names are forgotten once there are more.
 const MAX_NAMES: usize = 4096;
@@ -23,6 +23,6 @@ impl LockNames {
             self.0.clear();
         }
         let name = self.0.entry((pid, address)).or_insert_with(|| variable_at(process?, address));
-        Lock { pid, address, name: name.clone() }
+        Lock { pid, address, name: name.clone(), kind: LockKind::Futex }
     }
 }

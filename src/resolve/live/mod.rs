@@ -3,6 +3,7 @@
 
 mod capture_needs;
 mod data;
+mod frame_list;
 mod frames;
 mod hot_code;
 mod locks;
@@ -10,6 +11,7 @@ mod module_cache;
 mod partial_stack;
 mod process_image;
 mod processes;
+mod runtime_link;
 mod sites;
 mod sockets;
 mod stacks;
@@ -26,16 +28,17 @@ use self::frames::FrameResolver;
 use self::hot_code::HotCodeCapture;
 use self::locks::LockNames;
 use self::processes::Processes;
+use self::runtime_link::MemoryOf;
 use self::sockets::AcceptedSockets;
 use self::stacks::{SampleKind, StackResolver};
 use super::symbolize::Symbolizer;
 use crate::model::{
-    Ability, Event, EventKind, EventWriter, Function, HintSenders, Meta, Nanos, Observation, Origin,
+    Ability, Event, EventKind, EventWriter, Function, HintSenders, Lock, Meta, Nanos, Observation, Origin,
     Recording, Registers, Resolved, ResolvedEvent, ResolvedSample, ResolvedWait, Sample, SampledEvent, Wait,
-    Weight,
+    WaitReason, Weight,
 };
 use crate::process::{redact, stalled_mounts};
-use crate::runtime::MapRequests;
+use crate::runtime::{MapRequests, WaitCause};
 
 /// How long the end of an interval waits for symbols, so that a frame seldom shows without its name.
 const SYMBOL_TIMEOUT: Duration = Duration::from_millis(40);
@@ -53,6 +56,8 @@ pub struct ResolverSettings {
     /// The user has agreed that runtimes are asked to write their perf maps.
     pub may_request_maps: Arc<AtomicBool>,
     pub hints: HintSenders,
+    /// The memory that runtimes are read from.
+    pub memory_of: MemoryOf,
 }
 
 pub struct Resolver {
@@ -78,7 +83,7 @@ impl Resolver {
             start: settings.start,
             chosen_event_traps: settings.chosen_event_traps,
             may_request_maps: settings.may_request_maps,
-            frames: FrameResolver::new(symbolizer, &mut out),
+            frames: FrameResolver::new(symbolizer, settings.memory_of, &mut out),
             out,
             processes: Processes::new(&meta.pids, settings.max_files),
             stacks: StackResolver::new(settings.debug_folders, settings.hints),
@@ -101,12 +106,14 @@ impl Resolver {
                 if event.time < self.start => {}
             EventKind::Named { pid, tid, name } => {
                 out.push(time, Resolved::ThreadNamed { pid, tid, name: redact::thread_name(pid, tid, name) });
+                self.processes.note_thread(pid, tid);
             }
             EventKind::Fork { parent_pid, parent_tid, pid, tid } => {
                 out.push(time, Resolved::ThreadStarted { parent: parent_tid, pid, tid });
                 if pid != parent_pid {
                     self.processes.fork(parent_pid, pid);
                 }
+                self.processes.note_thread(pid, tid);
             }
             EventKind::Exec { pid } => {
                 if let Some(process) = self.processes.get(pid) {
@@ -184,7 +191,8 @@ impl Resolver {
     fn wait(&mut self, wait: &Wait, clock_time: Nanos) {
         let out = &mut self.out;
         let process = self.processes.get_mut(wait.pid);
-        let user_stack = self.stacks.unwind_blocked(out, &mut self.frames, process, wait, clock_time);
+        let (user_stack, cause) =
+            self.stacks.unwind_blocked(out, &mut self.frames, process, wait, clock_time);
         let mut full_stack = user_stack.key;
         for name in wait.kernel.iter().rev() {
             let function = Function {
@@ -197,14 +205,15 @@ impl Resolver {
             full_stack = out.stack(Some(full_stack), frame);
         }
         let process = self.processes.get(wait.pid);
-        let resolved = ResolvedWait {
-            tid: wait.tid,
-            reason: wait.reason,
-            lock: wait.futex.map(|address| self.locks.name(wait.pid, process, address)),
-            user_stack,
-            full_stack,
-            period: wait.period,
+        let (reason, lock) = match cause {
+            Some(WaitCause::Collection) => (WaitReason::Gc, None),
+            Some(WaitCause::Lock { address, name, kind }) => {
+                (WaitReason::Lock, Some(Lock { pid: wait.pid, address, name: Some(name), kind }))
+            }
+            None => (wait.reason, wait.futex.map(|address| self.locks.name(wait.pid, process, address))),
         };
+        let resolved =
+            ResolvedWait { tid: wait.tid, reason, lock, user_stack, full_stack, period: wait.period };
         out.push(clock_time - self.start, Resolved::Waiting(resolved.into()));
     }
 
@@ -223,6 +232,9 @@ impl Resolver {
     fn tick(&mut self, end: Nanos, cost: Nanos, clock_time: Nanos) {
         self.stacks.tick(&mut self.out, clock_time);
         self.check_runtimes();
+        for link in self.processes.living_mut().filter_map(|process| process.link.as_mut()) {
+            link.tick(&mut self.out, end);
+        }
         if self.may_request_maps.load(Ordering::Relaxed) {
             for notice in self.map_requests.poll() {
                 self.out.notice(notice);

@@ -7,12 +7,13 @@ use std::time::{Duration, SystemTime};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::process_image::ProcessImage;
+use super::runtime_link::RuntimeLink;
 use crate::model::{EventWriter, FileId, Mapping, Module, ModuleId, Nanos, Origin, Resolved, Text, Unnamed};
 use crate::process::{FileMetadata, Opener, TargetFile};
 use crate::resolve::address_space::{Backing, Region};
 use crate::resolve::elf::{Binary, BinaryPath, is_32_bit};
 use crate::resolve::log_once::log_once;
-use crate::runtime;
+use crate::runtime::{self, Image, RuntimeBinary};
 use crate::sys::clock;
 
 /// Binaries that nothing maps are kept for the next process that does, up to this many in all.
@@ -31,6 +32,8 @@ struct ModuleKey {
 pub struct ModuleCache {
     modules: FxHashMap<ModuleKey, ModuleId>,
     binaries: FxHashMap<ModuleId, Arc<Binary>>,
+    /// The modules that hold a runtime.
+    runtimes: FxHashMap<ModuleId, RuntimeBinary>,
     /// Each binary holds a descriptor, and this is how many may.
     max_files: usize,
     /// The modules that there was no descriptor for, and the notice that counts them.
@@ -93,6 +96,7 @@ impl ModuleCache {
         Self {
             modules: FxHashMap::default(),
             binaries: FxHashMap::default(),
+            runtimes: FxHashMap::default(),
             max_files,
             unread: FxHashSet::default(),
             unread_notice: None,
@@ -113,13 +117,6 @@ impl ModuleCache {
         }
         let name = mapping.file_name();
         let file = open(process, mapping, mapped);
-        if process.runtime.is_none()
-            && let Some(runtime) = runtime::detect(&name)
-        {
-            log::info!("process {} runs {}, since it maps {name}", process.pid, runtime.facts().language);
-            process.runtime = Some(runtime);
-            process.space.has_trampolines = runtime.facts().has_trampolines;
-        }
         if is_jitdump(&name) {
             if let Ok(file) = file {
                 process.generated.follow_dump(file);
@@ -138,10 +135,31 @@ impl ModuleCache {
             _ => file_backing(process, mapping, binary, mapped.is_some()),
         };
         let region = Region { range: mapping.range.clone(), module, backing };
+        self.link_runtime(process, &region, &name);
         if !is_library(&name) && region.binary().is_some_and(|binary| binary.is_program()) {
             process.program = name.into();
         }
         process.space.map(region);
+    }
+
+    /// Notes which runtime the process runs, if `region` is the first to tell.
+    fn link_runtime(&self, process: &mut ProcessImage, region: &Region, file_name: &str) {
+        let pid = process.pid;
+        let mut runtime = process.runtime.or_else(|| runtime::detect(file_name));
+        if process.link.is_none()
+            && let Some(found) = self.runtimes.get(&region.module)
+            && let Backing::File { bias, binary: Ok(binary) } = &region.backing
+        {
+            log::info!(
+                "process {pid} runs {}, by the symbols of {file_name}",
+                found.runtime.facts().language
+            );
+            let image = Image { file: binary.clone(), symbols: found.symbols.clone(), bias: *bias };
+            process.link = Some(RuntimeLink::new(pid, found.runtime, region.module, image));
+            runtime = Some(found.runtime);
+        }
+        process.runtime = runtime;
+        process.space.has_trampolines = runtime.is_some_and(|runtime| runtime.facts().has_trampolines);
     }
 
     /// The module that `mapping` belongs to, and its binary or the reason that it has none.
@@ -189,15 +207,24 @@ impl ModuleCache {
         }
         let name = mapping.file_name();
         let build_id = binary.as_ref().ok().and_then(Binary::build_id);
+        let is_new = !self.modules.contains_key(&key);
+        let found = binary.as_ref().ok().filter(|_| is_new).and_then(|binary| runtime::recognise(binary));
         let module = if is_surplus {
             let key = ModuleKey { path: "other".into(), ..ModuleKey::default() };
             self.module(out, key, "other", Origin::Application, None)
         } else if mapping.file.inode == 0 {
             self.module(out, key, name.trim_matches(['[', ']']), Origin::Library, build_id)
         } else {
-            let origin = if is_library(&name) { Origin::Library } else { Origin::Application };
+            let origin = match &found {
+                Some(found) if found.is_all_interpreter(&name) => Origin::Interpreter,
+                _ if is_library(&name) => Origin::Library,
+                _ => Origin::Application,
+            };
             self.module(out, key, &name, origin, build_id)
         };
+        if let Some(found) = found {
+            self.runtimes.insert(module, found);
+        }
         if lacks_descriptor {
             self.unread.insert(module);
         }

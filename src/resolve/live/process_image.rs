@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use crate::model::{EventWriter, Pid, Text};
+use super::runtime_link::RuntimeLink;
+use crate::model::{EventWriter, Pid, Text, Tid};
 use crate::process::Opener;
 use crate::resolve::address_space::AddressSpace;
 use crate::resolve::symbolize::jit::{CodeOwner, GeneratedCode};
@@ -18,6 +19,8 @@ pub struct ProcessImage {
     pub space: AddressSpace,
     pub generated: GeneratedCode,
     pub runtime: Option<&'static dyn Runtime>,
+    /// This is present once the binary that holds the runtime has been recognised by its symbols.
+    pub link: Option<RuntimeLink>,
     /// The samples since the runtime's options were last checked, and those of them whose stacks were cut.
     pub samples: u64,
     pub cut_stacks: u64,
@@ -38,6 +41,7 @@ impl ProcessImage {
             space: AddressSpace::default(),
             generated: GeneratedCode::default(),
             runtime: None,
+            link: None,
             samples: 0,
             cut_stacks: 0,
             were_options_checked: false,
@@ -53,16 +57,27 @@ impl ProcessImage {
             space: self.space.clone(),
             generated: self.generated.forked(),
             runtime: self.runtime,
+            link: self.link.as_ref().map(|link| link.for_child(child)),
             were_options_checked: self.were_options_checked,
             has_own_opener: self.has_own_opener,
             ..Self::new(child, self.opener.as_ref().map(|opener| Arc::new(opener.for_child(child))))
         }
     }
 
+    /// The id by which its runtime knows the thread `tid`.
+    pub fn own_tid(&mut self, tid: Tid) -> Tid {
+        self.link.as_mut().map_or(tid, |link| link.own_tid(tid))
+    }
+
     /// Names what its perf map has gained, and says so if its runtime was started without the options it needs.
     pub fn check_runtime(&mut self, out: &mut EventWriter, is_alive: bool) {
-        let owner = CodeOwner { pid: self.pid, opener: self.opener.as_ref(), runtime: self.runtime };
+        let is_read = self.link.as_ref().is_some_and(RuntimeLink::finds_frames);
+        let owner = CodeOwner { pid: self.pid, opener: self.opener.as_ref(), runtime: self.runtime, is_read };
         self.generated.refresh(out, owner);
+        if owner.is_read {
+            self.generated.wants_names = false;
+            return;
+        }
         let Some(runtime) = self.runtime.filter(|_| self.samples >= SAMPLES_TO_ADVISE) else { return };
         let evidence = Evidence {
             samples: std::mem::take(&mut self.samples),

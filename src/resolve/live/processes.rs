@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 
 use super::module_cache::ModuleCache;
 use super::process_image::ProcessImage;
-use crate::model::{EventWriter, Mapping, Nanos, Pid};
+use crate::model::{EventWriter, Mapping, Nanos, Pid, Tid};
 use crate::process::Opener;
 use crate::resolve::address_space::AddressSpace;
 use crate::resolve::elf::moved;
@@ -62,6 +62,13 @@ impl Processes {
         self.living.insert(child, copy.unwrap_or_else(|| ProcessImage::new(child, None)));
     }
 
+    /// Tells the process's runtime that a thread is new, or has been renamed.
+    pub fn note_thread(&mut self, pid: Pid, tid: Tid) {
+        if let Some(link) = self.living.get_mut(&pid).and_then(|process| process.link.as_mut()) {
+            link.note_thread(tid);
+        }
+    }
+
     pub fn exec(&mut self, pid: Pid) {
         let process = image(&mut self.living, pid);
         let has_run = process.has_run;
@@ -86,6 +93,8 @@ impl Processes {
     pub fn map_all(&mut self, out: &mut EventWriter, pid: Pid, mappings: &[Mapping]) {
         let process = image(&mut self.living, pid);
         process.space = AddressSpace::default();
+        // Without perf's records, an exec shows only in that the runtime's binary is gone or has moved.
+        let link = process.link.take();
         process.runtime = None;
         process.has_own_opener = false;
         // The largest come first, in case there are descriptors for only some.
@@ -94,6 +103,11 @@ impl Processes {
             .sort_by_key(|mapping| (!mapping.is_vdso(), Reverse(mapping.range.end - mapping.range.start)));
         for mapping in &mappings {
             self.modules.map(out, process, mapping, None);
+        }
+        if let Some(link) =
+            link.filter(|old| process.link.as_ref().is_some_and(|new| new.is_at_same_place(old)))
+        {
+            process.link = Some(link);
         }
         if mappings.iter().any(|mapping| moved::may_be_copy(mapping)) {
             restore_moved_code(&mut self.modules, out, process);

@@ -6,16 +6,18 @@ use std::path::PathBuf;
 use rustc_hash::FxHashMap;
 
 use super::capture_needs::CaptureEstimator;
-use super::frames::{FrameResolver, StopCause};
+use super::frame_list::{self, FrameList, Moment};
+use super::frames::{FrameResolver, SampledCode, StopCause};
 use super::partial_stack::PartialStack;
 use super::process_image::ProcessImage;
 use super::processes::Processes;
 use super::stitch::{DeepSample, Stitcher};
 use crate::model::{
-    EventWriter, Flags, FrameKey, HintSenders, Location, Marker, Nanos, Pid, Registers, Resolved, Sample,
-    StackKey, StackRead, StackRequest, Tid, UnwoundStack, Wait, Weight,
+    EventWriter, Flags, FrameKey, HintSenders, Marker, Nanos, Pid, Registers, Resolved, Sample, StackKey,
+    StackRead, StackRequest, Tid, UnwoundStack, Wait, Weight,
 };
 use crate::resolve::unwind::{Position, Stack, UnwindEnd, Unwinder};
+use crate::runtime::WaitCause;
 
 /// Reads of a stack begin this far inside the sample, since the next sample may not be quite as deep.
 const READ_OVERLAP: u64 = 16 << 10;
@@ -49,9 +51,9 @@ pub struct StackResolver {
     hints: HintSenders,
     deep: FxHashMap<Tid, DeepThread>,
     capture: CaptureEstimator,
-    /// The frames of the last sample, innermost first, and the locations of those in user mode.
+    /// The frames of the last sample, innermost first, and the code that it stopped in user mode.
     frames: Vec<FrameKey>,
-    locations: Vec<Location>,
+    sampled: Option<SampledCode>,
 }
 
 /// Puts `frames`, which are innermost first, under an `outer` part that had to be rebuilt, or could not be.
@@ -97,13 +99,13 @@ impl StackResolver {
             deep: FxHashMap::default(),
             capture: CaptureEstimator::default(),
             frames: Vec::new(),
-            locations: Vec::new(),
+            sampled: None,
         }
     }
 
     /// The innermost frame of the sample that was unwound last.
-    pub fn innermost_frame(&self) -> Option<FrameKey> {
-        self.frames.first().copied()
+    pub fn innermost_frame(&self) -> Option<(FrameKey, &SampledCode)> {
+        self.frames.first().copied().zip(self.sampled.as_ref())
     }
 
     /// Returns no stack for a sample that has to wait for the rest of it. `time` counts from the start of the
@@ -117,9 +119,9 @@ impl StackResolver {
         kind: SampleKind,
         (time, clock_time): (Nanos, Nanos),
     ) -> Option<UnwoundStack> {
-        let Self { frames, locations, .. } = self;
+        let frames = &mut self.frames;
         frames.clear();
-        locations.clear();
+        self.sampled = None;
         for (depth, &address) in sample.kernel.iter().enumerate() {
             // A caller's frame is inside its call instruction.
             frames.push(resolver.kernel_frame(out, address.wrapping_sub(u64::from(depth > 0))));
@@ -132,28 +134,32 @@ impl StackResolver {
         };
         process.has_run = true;
         process.samples += u64::from(kind != SampleKind::InnermostFrameOnly);
-        let (mut user, space) = resolver.of_process(out, process, clock_time);
+        let own_tid = process.own_tid(sample.tid);
+        let (mut user, mut walk) = resolver.of_process(out, process, clock_time);
+        let space = walk.space;
         let is_trap = sample.in_kernel || matches!(kind, SampleKind::Trap | SampleKind::Probe);
-        let stop = if is_trap { StopCause::Trap } else { StopCause::Interrupt };
+        let stop = Some(if is_trap { StopCause::Trap } else { StopCause::Interrupt });
+        let start = Position { registers, interrupted: true };
+        let copy = Stack { address: start.sp(), bytes: &sample.stack };
         if kind == SampleKind::InnermostFrameOnly {
             if frames.is_empty() {
-                let (region, location) = space.locate(registers.get(Registers::PC)?, true)?;
-                frames.push(user.innermost(region, location, stop));
+                self.unwinder.unwind(&mut walk, start, Stack { bytes: &[], ..copy });
+                FrameList { frames, stop, exact_frames: None }.add(
+                    &mut user,
+                    walk.frames.get(..1)?,
+                    Vec::new(),
+                );
             }
             return Some(whole(out, &frames[..1], Flags::NONE));
         }
 
-        let start = Position { registers, interrupted: true };
-        let copy = Stack { address: start.sp(), bytes: &sample.stack };
-        let mut walk_end = self.unwinder.unwind(space, start, copy, |region, location| {
-            let is_innermost = locations.is_empty();
-            frames.push(if is_innermost {
-                user.innermost(region, location, stop)
-            } else {
-                user.caller(region, location)
-            });
-            locations.push(location);
-        });
+        let mut walk_end = self.unwinder.unwind(&mut walk, start, copy);
+        let cpu_time = if let Weight::Time(cpu_time) = sample.weight { cpu_time } else { Nanos::ZERO };
+        let moment = Moment { own_tid, time: clock_time, cpu_time, words: &|address| copy.word(address) };
+        let interpreted = frame_list::interpreted_frames(&mut self.unwinder, &mut walk, moment);
+        let flags = FrameList { frames, stop, exact_frames: None }.add(&mut user, &walk.frames, interpreted);
+        walk_end = frame_list::revised_end(&mut walk, walk_end);
+        self.sampled = walk.frames.first().map(SampledCode::of);
         // Nothing is copied while the stack pointer is in a page that has not been touched yet.
         if sample.stack.is_empty() && matches!(walk_end, UnwindEnd::Short(_)) {
             walk_end = UnwindEnd::Cut;
@@ -165,16 +171,20 @@ impl StackResolver {
             }
         }
         if let UnwindEnd::Whole(_) = walk_end {
-            return Some(whole(out, frames, Flags::NONE));
+            return Some(whole(out, frames, flags));
         }
-        if let Some(rest) = self.unwinder.rest_of_chain(space, locations, &sample.callers) {
+        // A chain has only return addresses, which are not enough for a runtime's frames.
+        let locations = Vec::from_iter(walk.frames.iter().map(|frame| frame.location));
+        if walk.guide.is_none()
+            && let Some(rest) = self.unwinder.rest_of_chain(space, &locations, &sample.callers)
+        {
             let rest =
                 Vec::from_iter(rest.into_iter().map(|(region, location)| user.caller(region, location)));
             let outer = out.stack_of(None, &rest);
             return Some(join(out, outer, frames));
         }
         // Stitching goes by how long a thread ran, which only samples of time tell.
-        if let (UnwindEnd::Short(last), Weight::Time(cpu_time)) = (walk_end, sample.weight)
+        if let (UnwindEnd::Short(last), Weight::Time(_)) = (walk_end, sample.weight)
             && (self.deep.len() < MAX_DEEP_THREADS || self.deep.contains_key(&sample.tid))
         {
             let range = missing_range(copy, &last);
@@ -199,7 +209,8 @@ impl StackResolver {
         thread.stitcher.hold(deep);
     }
 
-    /// The stack of a blocked thread in user mode. `time` is on the monotonic clock.
+    /// The stack of a blocked thread in user mode, and what its runtime says that it waits for. `time` is on the
+    /// monotonic clock.
     pub fn unwind_blocked(
         &mut self,
         out: &mut EventWriter,
@@ -207,37 +218,29 @@ impl StackResolver {
         process: Option<&mut ProcessImage>,
         wait: &Wait,
         time: Nanos,
-    ) -> UnwoundStack {
+    ) -> (UnwoundStack, Option<WaitCause>) {
         let Some((registers, process)) = wait.registers.clone().zip(process) else {
-            return join(out, None, &[]);
+            return (join(out, None, &[]), None);
         };
         process.has_run = true;
-        let (mut user, space) = resolver.of_process(out, process, time);
+        let own_tid = process.own_tid(wait.tid);
+        let (mut user, mut walk) = resolver.of_process(out, process, time);
         let copy = Stack { address: registers.get(Registers::SP).unwrap_or(0), bytes: &wait.stack };
-        let mut found = Vec::new();
-        let (walk_end, exact_frames) = self.unwinder.unwind_blocked(space, registers, copy, &mut found);
+        let (walk_end, exact_frames) = self.unwinder.unwind_blocked(&mut walk, registers, copy);
+        let moment = Moment { own_tid, time, cpu_time: Nanos::ZERO, words: &|address| copy.word(address) };
+        let interpreted = frame_list::interpreted_frames(&mut self.unwinder, &mut walk, moment);
+        let walk_end = frame_list::revised_end(&mut walk, walk_end);
+        let cause = wait.futex.and_then(|futex| frame_list::explain_wait(&mut walk, moment, futex));
         let mut frames = Vec::new();
-        for (region, location) in found {
-            let is_innermost = frames.is_empty();
-            frames.push(if is_innermost {
-                user.innermost(region, location, StopCause::Trap)
-            } else {
-                user.caller(region, location)
-            });
+        let list = FrameList { frames: &mut frames, stop: Some(StopCause::Trap), exact_frames };
+        let flags = list.add(&mut user, &walk.frames, interpreted);
+        if let UnwindEnd::Whole(_) = walk_end {
+            return (whole(out, &frames, flags), cause);
         }
-        match (walk_end, exact_frames) {
-            (UnwindEnd::Whole(_), None) => whole(out, &frames, Flags::NONE),
-            (UnwindEnd::Whole(_), Some(exact_frames)) => {
-                frames.insert(exact_frames, out.marker(Marker::Stitched));
-                whole(out, &frames, Flags::STITCHED)
-            }
-            (walk_end, _) => {
-                if matches!(walk_end, UnwindEnd::Short(_)) && !wait.stack.is_empty() {
-                    let _ = self.hints.deep_waits.send(wait.tid);
-                }
-                join(out, None, &frames)
-            }
+        if matches!(walk_end, UnwindEnd::Short(_)) && !wait.stack.is_empty() {
+            let _ = self.hints.deep_waits.send(wait.tid);
         }
+        (join(out, None, &frames), cause)
     }
 
     /// Completes the samples of `tid` that have waited for `read`, which ended at `time` on the monotonic clock.
@@ -252,7 +255,8 @@ impl StackResolver {
     ) {
         let Some(thread) = self.deep.get_mut(&tid) else { return };
         let Some(process) = processes.get_mut(thread.pid) else { return };
-        let (mut user, space) = resolver.of_process(out, process, time);
+        let own_tid = process.own_tid(tid);
+        let (mut user, mut walk) = resolver.of_process(out, process, time);
         let settled = thread.stitcher.take_read(read, time, |from, read| {
             let stack = PartialStack::new(&read.parts);
             // The frame must still be there: on x86-64, its return address lies just below it.
@@ -260,10 +264,9 @@ impl StackResolver {
             if is_return && stack.word(from.sp().wrapping_sub(8)).is_some_and(|word| word != from.pc()) {
                 return None;
             }
-            let mut outer = Vec::new();
-            let visit = |region, location| outer.push((region, location));
+            walk.frames.clear();
             let walk_end =
-                self.unwinder.unwind_sparse(space, from.clone(), |address| stack.word(address), visit);
+                self.unwinder.unwind_sparse(&mut walk, from.clone(), |address| stack.word(address));
             if stack.has_met_gap() || matches!(walk_end, UnwindEnd::Short(_)) {
                 if let Some(range) = stack.range_to_add() {
                     thread.requested = Some(time);
@@ -272,8 +275,15 @@ impl StackResolver {
                 return None;
             }
             let UnwindEnd::Whole(_) = walk_end else { return None };
-            let callers = outer.into_iter().skip(1).map(|(region, location)| user.caller(region, location));
-            let callers = Vec::from_iter(callers);
+            let moment =
+                Moment { own_tid, time, cpu_time: Nanos::ZERO, words: &|address| stack.word(address) };
+            let interpreted = frame_list::interpreted_frames(&mut self.unwinder, &mut walk, moment);
+            let mut callers = Vec::new();
+            FrameList { frames: &mut callers, stop: None, exact_frames: None }.add(
+                &mut user,
+                &walk.frames,
+                interpreted,
+            );
             user.out.stack_of(None, &callers)
         });
         for (sample, outer) in settled {

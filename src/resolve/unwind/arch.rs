@@ -3,13 +3,13 @@
 use framehop::UnwindRegsNative;
 
 pub(super) use self::native::*;
-use super::{ReadWord, frame_of};
+use super::ReadWord;
 use crate::model::Registers;
 
 /// Reads the registers of the code that a signal interrupted from the context that the kernel saved on the stack.
 pub(super) fn leave_signal(registers: &Registers, read: &impl ReadWord) -> Option<Registers> {
     let [pc, sp, fp] = SIGNAL_CONTEXT.map(|offset| read(registers.get(Registers::SP)?.checked_add(offset)?));
-    Some(frame_of(pc?, sp?, fp?))
+    Some(Registers::of_frame(pc?, sp?, fp?))
 }
 
 #[cfg(target_arch = "x86_64")]
@@ -35,7 +35,7 @@ mod native {
     /// The caller of code that has not touched the stack, such as lld's PLT stubs.
     pub fn leave_stub(registers: &Registers, read: &impl Fn(u64) -> Option<u64>) -> Option<Registers> {
         let sp = registers.get(Registers::SP)?;
-        Some(frame_of(read(sp)?, sp.checked_add(8)?, registers.get(Registers::FP)?))
+        Some(Registers::of_frame(read(sp)?, sp.checked_add(8)?, registers.get(Registers::FP)?))
     }
 
     pub use crate::resolve::unwind::tableless::ends_in_call;
@@ -68,7 +68,7 @@ mod native {
 
     /// The caller of code that has not touched the stack, such as PLT stubs.
     pub fn leave_stub(registers: &Registers, _read: &impl Fn(u64) -> Option<u64>) -> Option<Registers> {
-        Some(frame_of(
+        Some(Registers::of_frame(
             registers.get(Registers::LR)?,
             registers.get(Registers::SP)?,
             registers.get(Registers::FP)?,

@@ -6,9 +6,9 @@
 use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, OpKind, Register};
 use rustc_hash::FxHashMap;
 
-use super::{Position, Stack, UnwindEnd, Unwinder};
+use super::{Position, Stack, UnwindEnd, Unwinder, Walk};
 use crate::model::{Location, Registers};
-use crate::resolve::{AddressSpace, Binary, Region};
+use crate::resolve::{AddressSpace, Binary};
 
 const MAX_FRAME_SIZES: usize = 10_000;
 const MAX_FUNCTION_BYTES: u64 = 128 << 10;
@@ -71,38 +71,27 @@ fn calls(binary: &Binary, address: u64, target: u64) -> bool {
 
 impl Unwinder {
     /// Works as [`Self::unwind`] does, and also returns the number of frames after which the rest had to be rebuilt.
-    pub fn unwind_blocked<'a>(
+    pub fn unwind_blocked(
         &mut self,
-        space: &'a AddressSpace,
+        walk: &mut Walk,
         registers: Registers,
         stack: Stack,
-        frames: &mut Vec<(&'a Region, Location)>,
     ) -> (UnwindEnd, Option<usize>) {
-        let mut at = Position { registers, interrupted: true };
-        let end = self.walk(
-            space,
-            &mut at,
-            |address| stack.word(address),
-            |region, location| frames.push((region, location)),
-        );
+        let end = self.unwind(walk, Position { registers, interrupted: true }, stack);
+        let Some(mut at) = walk.frames.last().map(|last| last.position.clone()) else { return (end, None) };
         let lacks_fp = at.registers.get(Registers::FP).is_none_or(|fp| fp == 0);
         let is_stuck = cfg!(target_arch = "x86_64") && end == UnwindEnd::Cut && lacks_fp;
-        let Some(fp) = is_stuck.then(|| self.frame_pointer(space, &at, stack)).flatten() else {
+        let Some(fp) = is_stuck.then(|| self.frame_pointer(walk.space, &at, stack)).flatten() else {
             return (end, None);
         };
         at.registers.set(Registers::FP, Some(fp));
-        let exact = frames.len();
-        frames.pop();
-        match self.walk(
-            space,
-            &mut at,
-            |address| stack.word(address),
-            |region, location| frames.push((region, location)),
-        ) {
+        let exact = walk.frames.len();
+        walk.frames.pop();
+        match self.unwind(walk, at, stack) {
             whole @ UnwindEnd::Whole(_) => (whole, Some(exact)),
             // Reaching a root is the last of the checks.
             other => {
-                frames.truncate(exact);
+                walk.frames.truncate(exact);
                 (other, None)
             }
         }

@@ -3,6 +3,7 @@
 mod arch;
 mod blocked;
 mod rules;
+mod saved_registers;
 pub(super) mod tableless;
 
 use std::cell::Cell;
@@ -12,10 +13,13 @@ use framehop::{CacheNative, FrameAddress, MayAllocateDuringUnwind, Unwinder as _
 
 use self::rules::RuleCache;
 use super::{AddressSpace, Backing, Region};
-use crate::model::{Location, Registers, Unnamed};
+use crate::model::{Location, ModuleId, Registers, Unnamed};
 use crate::resolve::elf::cfi::{Cfi, Context, FrameLayout, RegisterOffset, UnwindRule};
+use crate::runtime::{Code, NativeFrame, Reader, Step};
 
 const MAX_FRAMES: usize = 16_384;
+/// A walk has room for this many frames from the start. They are large, and so are slow to move.
+const USUAL_FRAMES: usize = 128;
 /// An address further above the stack pointer than this is not in the stack, but a wrong guess.
 const MAX_FRAME_BYTES: u64 = 8 << 20;
 /// How far start-up code that never returns may be from the return address into the entry point.
@@ -58,6 +62,45 @@ impl Position {
     }
 }
 
+/// A frame that a walk has found.
+pub struct WalkedFrame<'a> {
+    pub region: &'a Region,
+    pub location: Location,
+    pub position: Position,
+    /// What the process's runtime says of it, if it has made the frame.
+    pub step: Option<Box<Step>>,
+}
+
+/// The reader of a process's runtime, and the module that holds that runtime.
+pub struct RuntimeGuide<'a> {
+    pub reader: &'a mut dyn Reader,
+    pub module: ModuleId,
+}
+
+impl RuntimeGuide<'_> {
+    pub fn native_frame(&self, location: Location, at: &Position) -> NativeFrame {
+        let code = match location {
+            Location::Native { module, address } if module == self.module => Code::Runtime(address),
+            Location::Jit { .. } => Code::Generated,
+            _ => Code::Other,
+        };
+        NativeFrame { code, registers: at.registers.clone(), is_interrupted: at.interrupted }
+    }
+}
+
+/// What a walk goes through, and the frames that it has found, innermost first.
+pub struct Walk<'a, 'guide> {
+    pub space: &'a AddressSpace,
+    pub guide: Option<RuntimeGuide<'guide>>,
+    pub frames: Vec<WalkedFrame<'a>>,
+}
+
+impl<'a, 'guide> Walk<'a, 'guide> {
+    pub fn new(space: &'a AddressSpace, guide: Option<RuntimeGuide<'guide>>) -> Self {
+        Self { space, guide, frames: Vec::with_capacity(USUAL_FRAMES) }
+    }
+}
+
 /// How far a walk got.
 #[derive(Clone, Debug, PartialEq)]
 pub enum UnwindEnd {
@@ -73,6 +116,7 @@ pub enum UnwindEnd {
 pub struct Unwinder {
     rules: RuleCache,
     frame_sizes: blocked::FrameSizes,
+    saved_registers: saved_registers::SavedRegisters,
     context: Context,
     cache: CacheNative<MayAllocateDuringUnwind>,
 }
@@ -89,63 +133,43 @@ impl Unwinder {
         unwinder
     }
 
-    /// Calls `visit` with each frame's region and address, innermost first.
-    pub fn unwind<'a>(
-        &mut self,
-        space: &'a AddressSpace,
-        mut at: Position,
-        stack: Stack,
-        visit: impl FnMut(&'a Region, Location),
-    ) -> UnwindEnd {
-        self.walk(space, &mut at, |address| stack.word(address), visit)
+    /// Adds the frames from `at` outwards to `walk`.
+    pub fn unwind(&mut self, walk: &mut Walk, at: Position, stack: Stack) -> UnwindEnd {
+        self.unwind_sparse(walk, at, |address| stack.word(address))
     }
 
     /// Works as [`Self::unwind`] does, on a stack that is not in one piece. `word` reads it.
-    pub fn unwind_sparse<'a>(
+    pub fn unwind_sparse(
         &mut self,
-        space: &'a AddressSpace,
+        walk: &mut Walk,
         mut at: Position,
         word: impl Fn(u64) -> Option<u64>,
-        visit: impl FnMut(&'a Region, Location),
-    ) -> UnwindEnd {
-        self.walk(space, &mut at, word, visit)
-    }
-
-    /// Leaves `at` on the frame where the walk stopped.
-    fn walk<'a>(
-        &mut self,
-        space: &'a AddressSpace,
-        at: &mut Position,
-        word: impl ReadWord,
-        mut visit: impl FnMut(&'a Region, Location),
     ) -> UnwindEnd {
         let missed = Cell::new(None);
         let read = |address: u64| word(address).ok_or_else(|| missed.set(Some(address))).ok();
         for _ in 0..MAX_FRAMES {
-            let Some((region, location)) = space.locate(at.pc(), at.interrupted) else { break };
-            visit(region, location);
+            let Some((region, location)) = walk.space.locate(at.pc(), at.interrupted) else { break };
             missed.set(None);
-            let rule = self.rules.of(region, location, at.interrupted);
-            let cfi = region.binary().and_then(|binary| binary.cfi_of_known(location.address()?));
-            let caller = match (rule, cfi, location) {
-                (UnwindRule::Root, ..) => return UnwindEnd::Whole(at.sp()),
-                (UnwindRule::Known(layout), ..) => apply(layout, &at.registers, &read),
-                (UnwindRule::Sigreturn, ..) => arch::leave_signal(&at.registers, &read),
-                (
-                    UnwindRule::Ordinary | UnwindRule::Computed | UnwindRule::Signal,
-                    Some(cfi),
-                    Location::Native { address, .. },
-                ) => {
-                    let quick = (rule == UnwindRule::Ordinary)
-                        .then(|| self.step_with_framehop(cfi, address, at, &read));
-                    quick.flatten().or_else(|| cfi.evaluate(address, &at.registers, &read, &mut self.context))
-                }
-                _ => self.guess_caller(space, region, rule, at, &read),
+            let mut step = walk.guide.as_mut().and_then(|guide| {
+                let frame = guide.native_frame(location, &at);
+                guide.reader.step(&frame, &read).map(Box::new)
+            });
+            let rule = match step {
+                Some(_) => UnwindRule::Missing,
+                None => self.rules.of(region, location, at.interrupted),
             };
+            let caller = match &mut step {
+                Some(step) => step.caller.take(),
+                None => self.step_by_rule(walk.space, region, location, rule, &at, &read),
+            };
+            walk.frames.push(WalkedFrame { region, location, position: at.clone(), step });
+            if rule == UnwindRule::Root {
+                return UnwindEnd::Whole(at.sp());
+            }
             let Some(registers) = caller else {
                 let is_stack =
                     missed.get().is_some_and(|address| address.wrapping_sub(at.sp()) < MAX_FRAME_BYTES);
-                return if is_stack { UnwindEnd::Short(at.clone().into()) } else { UnwindEnd::Cut };
+                return if is_stack { UnwindEnd::Short(at.into()) } else { UnwindEnd::Cut };
             };
             let caller = Position {
                 registers,
@@ -155,9 +179,37 @@ impl Unwinder {
             if !caller.interrupted && (caller.sp() < at.sp() || (caller.sp() == at.sp() && !at.interrupted)) {
                 break;
             }
-            *at = caller;
+            at = caller;
         }
         UnwindEnd::Cut
+    }
+
+    /// The registers of the caller of a frame that no runtime knows.
+    fn step_by_rule(
+        &mut self,
+        space: &AddressSpace,
+        region: &Region,
+        location: Location,
+        rule: UnwindRule,
+        at: &Position,
+        read: &impl ReadWord,
+    ) -> Option<Registers> {
+        let cfi = region.binary().and_then(|binary| binary.cfi_of_known(location.address()?));
+        match (rule, cfi, location) {
+            (UnwindRule::Root, ..) => None,
+            (UnwindRule::Known(layout), ..) => apply(layout, &at.registers, read),
+            (UnwindRule::Sigreturn, ..) => arch::leave_signal(&at.registers, read),
+            (
+                UnwindRule::Ordinary | UnwindRule::Computed | UnwindRule::Signal,
+                Some(cfi),
+                Location::Native { address, .. },
+            ) => {
+                let quick =
+                    (rule == UnwindRule::Ordinary).then(|| self.step_with_framehop(cfi, address, at, read));
+                quick.flatten().or_else(|| cfi.evaluate(address, &at.registers, read, &mut self.context))
+            }
+            _ => self.guess_caller(space, region, rule, at, read),
+        }
     }
 
     /// The frames beyond `inner` in a chain of frame pointers, if it has the last of `inner` and
@@ -252,12 +304,8 @@ impl Unwinder {
         let mut state = arch::to_framehop(&at.registers)?;
         let mut read = |address| read(address).ok_or(());
         let pc = cfi.framehop.unwind_frame(frame, &mut state, &mut self.cache, &mut read).ok()??;
-        Some(frame_of(pc, state.sp(), arch::frame_pointer(&state)))
+        Some(Registers::of_frame(pc, state.sp(), arch::frame_pointer(&state)))
     }
-}
-
-fn frame_of(pc: u64, sp: u64, fp: u64) -> Registers {
-    [(Registers::PC, pc), (Registers::SP, sp), (Registers::FP, fp)].into_iter().collect()
 }
 
 /// Reads the caller's registers from a frame that has this layout.
@@ -267,7 +315,7 @@ fn apply(layout: FrameLayout, registers: &Registers, read: &impl ReadWord) -> Op
     let returns = address(layout.returns)?;
     let pc = read(returns)?;
     let fp = layout.fp.map_or(registers.get(Registers::FP), |place| read(address(place)?));
-    Some(frame_of(pc, returns.checked_add(8)?, fp.unwrap_or(0)))
+    Some(Registers::of_frame(pc, returns.checked_add(8)?, fp.unwrap_or(0)))
 }
 
 #[cfg(test)]
@@ -280,17 +328,10 @@ mod tests {
         let mut space = AddressSpace::default();
         space.map(Region { range: 0x1000..0x2000, module: ModuleId(0), backing: Backing::Generated });
         let bytes: Vec<u8> = words.iter().flat_map(|word| word.to_ne_bytes()).collect();
-        let mut addresses = Vec::new();
-        let start = Position { registers: frame_of(0x1100, 0x8000, 0x8000), interrupted: true };
-        let end = Unwinder::default().unwind(
-            &space,
-            start,
-            Stack { address: 0x8000, bytes: &bytes },
-            |_, location| {
-                let Location::Jit { address, .. } = location else { panic!("{location:?}") };
-                addresses.push(address);
-            },
-        );
+        let start = Position { registers: Registers::of_frame(0x1100, 0x8000, 0x8000), interrupted: true };
+        let mut walk = Walk::new(&space, None);
+        let end = Unwinder::default().unwind(&mut walk, start, Stack { address: 0x8000, bytes: &bytes });
+        let addresses = walk.frames.iter().map(|frame| frame.location.address().unwrap()).collect();
         (addresses, end)
     }
 
@@ -307,7 +348,7 @@ mod tests {
 
     #[test]
     fn a_walk_that_outruns_its_copy_says_where_to_go_on() {
-        let last = Position { registers: frame_of(0x1201, 0x8010, 0x9000), interrupted: false };
+        let last = Position { registers: Registers::of_frame(0x1201, 0x8010, 0x9000), interrupted: false };
         assert_eq!(walk(&[0x9000, 0x1201]), (vec![0x1100, 0x1200], UnwindEnd::Short(last.into())));
     }
 }

@@ -1,15 +1,30 @@
-//! HotSpot. It writes a perf map only when it is asked to, and keeps frame pointers only when it is told to.
+//! HotSpot. It describes its own structures, so its frames can be read without a table for each version.
+//!
+//! Where its memory cannot be read, it has to keep frame pointers, and to be asked for a perf map.
 
+mod authorship;
+mod code_cache;
+mod compiled;
+mod counters;
+mod heap;
 mod jcmd;
+mod methods;
+mod reader;
+mod stream;
+mod threads;
+mod vm_structs;
+mod walker;
 
 use std::ffi::OsStr;
 use std::path::PathBuf;
 use std::{env, fs};
 
+use self::reader::{JvmReader, MONITOR_FUNCTIONS, SAFEPOINT_FUNCTIONS, VERSIONS};
 use super::launch::{Launcher, parse_version};
 use super::map_entry::{COMPILED, NamedCode, STUBS};
-use super::{Evidence, Facts, Runtime, start_options};
+use super::{AttachError, CAN_READ_FRAMES, Evidence, Facts, Process, Reader, Runtime, start_options};
 use crate::model::Pid;
+use crate::process::proc;
 
 /// The same compilers run, and keep a frame pointer as a C compiler does with `-fno-omit-frame-pointer`.
 const FRAME_OPTION: &str = "-XX:+PreserveFramePointer";
@@ -19,6 +34,9 @@ const NAME_OPTIONS: &str = "-XX:+StartAttachListener -XX:+UnlockDiagnosticVMOpti
 
 const FACTS: Facts = Facts {
     language: "Java",
+    marker_symbol: "gHotSpotVMStructs",
+    wanted_symbols: &[&["gHotSpotVM"], &MONITOR_FUNCTIONS, &SAFEPOINT_FUNCTIONS],
+    interpreter_symbols: &["JavaCalls::call", "jni_invoke_"],
     file_stems: &["java", "libjvm"],
     variables: &["JAVA_TOOL_OPTIONS", "JDK_JAVA_OPTIONS", "_JAVA_OPTIONS"],
     map_options: &["+DumpPerfMapAtExit"],
@@ -33,6 +51,10 @@ pub struct Jvm;
 impl Runtime for Jvm {
     fn facts(&self) -> &'static Facts {
         &FACTS
+    }
+
+    fn attach(&self, process: &Process) -> Result<Box<dyn Reader>, AttachError> {
+        Ok(Box::new(JvmReader::attach(process)?))
     }
 
     /// A method reads `long shop.Cart.total(int)`. Any other entry is the interpreter or a stub.
@@ -51,7 +73,7 @@ impl Runtime for Jvm {
             let names = if launcher.can_write_map() { NAME_OPTIONS } else { "" };
             let options = format!("-XX:+IgnoreUnrecognizedVMOptions {FRAME_OPTION} {names}");
             launcher.add_to_variable(options.trim_end());
-        } else if launcher.is_command {
+        } else if launcher.is_command && !can_be_read(&launcher.launch.program) {
             launcher.add_arguments(FRAME_OPTION);
             let has_maps = version(&launcher.launch.program) >= Some((17, 0));
             if has_maps && !launcher.user_asks_for_map() && launcher.can_write_map() {
@@ -69,6 +91,12 @@ impl Runtime for Jvm {
     fn advice(&self) -> String {
         format!("Java stacks are cut; launch the JVM under --jit on, or restart it with {FRAME_OPTION}")
     }
+}
+
+/// A JVM that does not say which version it is gets the benefit of the doubt. A sandbox may forbid all reading.
+fn can_be_read(program: &OsStr) -> bool {
+    let may_read = proc::read_memory(proc::own_pid(), FRAME_OPTION.as_ptr() as u64, &mut [0]).is_ok();
+    CAN_READ_FRAMES && may_read && version(program).is_none_or(|(major, _)| major <= *VERSIONS.end())
 }
 
 fn find_program(program: &OsStr) -> Option<PathBuf> {

@@ -1,8 +1,17 @@
-//! Node, and the other programs that embed V8.
+//! Node, and the other programs that embed V8 with its constants for debuggers.
 
+mod code;
+mod functions;
+mod heap;
+mod layout;
+mod positions;
+mod reader;
+
+use self::layout::VERSION_SYMBOL;
+use self::reader::V8Reader;
 use super::launch::Launcher;
-use super::map_entry::{COMPILED, INTERPRETED, NamedCode, STUBS, Tier, base_name, source_line};
-use super::{Evidence, Facts, Runtime, advice_with_side_effect, start_options};
+use super::map_entry::{COMPILED, CodeKind, INTERPRETED, NamedCode, STUBS, base_name, source_line};
+use super::{AttachError, Evidence, Facts, Process, Reader, Runtime, advice_with_side_effect, start_options};
 use crate::model::{Origin, Pid};
 
 /// Plain `--perf-basic-prof` would also make Node 20 and earlier open a log in the working directory.
@@ -13,8 +22,14 @@ const NO_LOG_OPTIONS: &str = "--logfile=+ --no-logfile-per-isolate";
 
 const FACTS: Facts = Facts {
     language: "JavaScript",
+    marker_symbol: "v8dbg_SmiTag",
+    wanted_symbols: &[&["v8dbg_", VERSION_SYMBOL]],
     file_stems: &["node", "nodejs", "libnode"],
-    interpreter_symbols: &["Builtins_"],
+    interpreter_symbols: &[
+        "Builtins_",
+        "v8::internal::Execution::",
+        "v8::internal::(anonymous namespace)::Invoke",
+    ],
     variables: &["NODE_OPTIONS"],
     map_options: &["--perf-basic-prof", "--perf_basic_prof"],
     log_writer: Some(log_writer),
@@ -26,6 +41,10 @@ pub struct Node;
 impl Runtime for Node {
     fn facts(&self) -> &'static Facts {
         &FACTS
+    }
+
+    fn attach(&self, process: &Process) -> Result<Box<dyn Reader>, AttachError> {
+        Ok(Box::new(V8Reader::attach(process)?))
     }
 
     fn name_code(&self, entry: &str) -> Option<NamedCode> {
@@ -67,7 +86,7 @@ impl Runtime for Node {
 
 /// Parses `*handle /srv/app.js:12:3`, where the first sign is the tier.
 fn name_function(entry: &str) -> NamedCode {
-    let compiled = |name| Tier { name, origin: Origin::Jit };
+    let compiled = |name| CodeKind { name, origin: Origin::Jit };
     let tier = match entry.chars().next() {
         Some('~') => INTERPRETED,
         Some('^') => compiled("JIT baseline"),

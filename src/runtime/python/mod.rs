@@ -1,14 +1,40 @@
-//! CPython. From 3.12 on it can call each function through a trampoline, which its perf map names.
+//! CPython. Where its memory cannot be read, 3.12 and later can call each function through a trampoline, which their
+//! perf map names.
 
+mod code;
+mod fields;
+mod interpreter;
+mod layout;
+mod lines;
+mod objects;
+mod offsets;
+mod reader;
+
+use self::interpreter::LOOP_FUNCTIONS;
+use self::reader::PythonReader;
 use super::launch::Launcher;
 use super::map_entry::{INTERPRETED, NamedCode, base_name};
-use super::{Evidence, Facts, Runtime, advice_with_side_effect};
+use super::{AttachError, Evidence, Facts, Process, Reader, Runtime, advice_with_side_effect};
 use crate::model::Pid;
 
 const VARIABLE: &str = "PYTHONPERFSUPPORT";
 
 const FACTS: Facts = Facts {
     language: "Python",
+    marker_symbol: "_PyRuntime",
+    wanted_symbols: &[
+        &[
+            "_PyRuntime",
+            "Py_Version",
+            "PyCode_Type",
+            "PyUnicode_Type",
+            "PyBytes_Type",
+            "PyAIter_Check",
+            "PyFrame_GetBack",
+        ],
+        &LOOP_FUNCTIONS,
+    ],
+    is_all_interpreter: true,
     file_stems: &["python", "libpython"],
     interpreter_symbols: &["_PyEval_EvalFrame", "_TAIL_CALL_"],
     variables: &[VARIABLE],
@@ -23,6 +49,10 @@ pub struct Python;
 impl Runtime for Python {
     fn facts(&self) -> &'static Facts {
         &FACTS
+    }
+
+    fn attach(&self, process: &Process) -> Result<Box<dyn Reader>, AttachError> {
+        Ok(Box::new(PythonReader::attach(process)?))
     }
 
     /// Parses `py::Cart.total:/srv/cart.py`, a trampoline that only marks which function is interpreted.

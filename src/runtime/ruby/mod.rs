@@ -1,4 +1,12 @@
-//! CRuby. From 3.3 on, YJIT can write a perf map of the methods that it compiles.
+//! CRuby. Where its memory cannot be read, YJIT in 3.3 and later can write a perf map of the methods that it compiles.
+
+mod fields;
+mod interpreter;
+mod iseq;
+mod layout;
+mod objects;
+mod offsets;
+mod reader;
 
 use std::ffi::OsStr;
 use std::fs::Permissions;
@@ -7,9 +15,13 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::process::Command;
 
+use self::reader::RubyReader;
 use super::launch::{Launcher, parse_version};
 use super::map_entry::{COMPILED, NamedCode, source_line};
-use super::{Evidence, Facts, MAP_FOLDER, Runtime, advice_with_side_effect, start_options};
+use super::{
+    AttachError, Evidence, Facts, MAP_FOLDER, Process, Reader, Runtime, advice_with_side_effect,
+    start_options,
+};
 use crate::model::Pid;
 use crate::process::{Launch, confine};
 
@@ -18,6 +30,9 @@ const SCRIPT: &str = include_str!("yjit_perf.rb");
 
 const FACTS: Facts = Facts {
     language: "Ruby",
+    marker_symbol: "ruby_api_version",
+    wanted_symbols: &[&["ruby_api_version", "ruby_version", "vm_exec_core"]],
+    is_all_interpreter: true,
     file_stems: &["ruby", "libruby"],
     interpreter_symbols: &["vm_exec_core"],
     variables: &["RUBYOPT"],
@@ -31,6 +46,10 @@ pub struct Ruby;
 impl Runtime for Ruby {
     fn facts(&self) -> &'static Facts {
         &FACTS
+    }
+
+    fn attach(&self, process: &Process) -> Result<Box<dyn Reader>, AttachError> {
+        Ok(Box::new(RubyReader::attach(process)?))
     }
 
     /// Parses `[JIT] total@/srv/cart.rb:12`.

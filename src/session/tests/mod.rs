@@ -1,11 +1,13 @@
 //! The resolver and the aggregator together, on synthetic and on stored events.
 
+mod garbage;
 mod replay;
 mod scale;
 
 use std::sync::{Arc, mpsc};
 
 use super::End;
+use super::event_loop::EventLoop;
 use super::pipeline::{self, Downstream, LastBatch};
 use crate::aggregate::Aggregator;
 use crate::formats::json;
@@ -16,6 +18,8 @@ use crate::model::{
 };
 use crate::query::Scope;
 use crate::resolve::{Resolver, ResolverSettings};
+use crate::runtime::{self, Memory};
+use crate::source::{self, SourceSettings};
 
 pub const PID: Pid = Pid(i32::MAX);
 
@@ -44,6 +48,32 @@ fn resolver_settings(start: Nanos) -> ResolverSettings {
         chosen_event_traps: false,
         may_request_maps: Arc::default(),
         hints: hint_channels().0,
+        memory_of: runtime::memory_of,
+    }
+}
+
+/// Records the first process of `meta` with the real sources and the real resolver.
+fn record_live(
+    meta: &Meta,
+    duration: Nanos,
+    memory_of: fn(Pid) -> Arc<dyn Memory>,
+    downstream: &mut impl Downstream,
+) {
+    let (hints, hint_receivers) = hint_channels();
+    let started =
+        source::start(&SourceSettings::attached_to(meta.pids[0]), hint_receivers, Vec::new()).unwrap();
+    let mut resolver =
+        Resolver::new(meta, ResolverSettings { hints, memory_of, ..resolver_settings(started.time) })
+            .unwrap();
+    let (event_loop, _commands) =
+        EventLoop::new(started.sources, None, None, started.time, Some(duration)).unwrap();
+    let (sender, batches) = mpsc::sync_channel(64);
+    std::thread::spawn(move || event_loop.run(&sender));
+    for batch in batches {
+        pipeline::resolve(&mut resolver, batch.events, downstream);
+        if let Some(last) = batch.last {
+            pipeline::finish(&mut resolver, last, downstream);
+        }
     }
 }
 

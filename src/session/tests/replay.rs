@@ -4,14 +4,11 @@
 //! `STORE_EVENTS_OF=PID cargo test a_live_recording` and then `INSTA_UPDATE=always cargo test stored_events`.
 
 use std::process::{Command, Stdio};
-use std::sync::mpsc;
-use std::{env, fs, thread};
+use std::{env, fs};
 
 use super::*;
 use crate::formats::report;
 use crate::model::{Caches, Machine, Resolved};
-use crate::session::event_loop::EventLoop;
-use crate::source::{self, SourceSettings};
 
 const STORED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/src/session/tests/events.jsonl.zst");
 
@@ -45,24 +42,9 @@ fn meta() -> Meta {
     Meta { name: "shop".into(), machine, ..Meta::default() }
 }
 
-/// Records `pid` with the real sources and the real resolver.
 fn record_live(pid: Pid, duration: Nanos) -> Tee {
-    let settings = SourceSettings::attached_to(pid);
-    let (hints, hint_receivers) = hint_channels();
-    let started = source::start(&settings, hint_receivers, Vec::new()).unwrap();
-    let settings = ResolverSettings { hints, ..resolver_settings(started.time) };
-    let mut resolver = Resolver::new(&Meta { pids: vec![pid], ..meta() }, settings).unwrap();
-    let (event_loop, _commands) =
-        EventLoop::new(started.sources, None, None, started.time, Some(duration)).unwrap();
-    let (sender, batches) = mpsc::sync_channel(64);
-    thread::spawn(move || event_loop.run(&sender));
     let mut tee = Tee { aggregator: Aggregator::new(meta()), lines: String::new() };
-    for batch in batches {
-        pipeline::resolve(&mut resolver, batch.events, &mut tee);
-        if let Some(last) = batch.last {
-            pipeline::finish(&mut resolver, last, &mut tee);
-        }
-    }
+    super::record_live(&Meta { pids: vec![pid], ..meta() }, duration, runtime::memory_of, &mut tee);
     tee
 }
 

@@ -16,10 +16,11 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use self::backoff::Backoff;
 use self::sampled_thread::{SampleCache, SampledThread, ThreadState};
 use super::proc_files::maps::Maps;
-use super::{Context, Source, descriptors, jitter, now};
+use super::{Context, Source, descriptors, now};
 use crate::model::{Event, EventKind, Nanos, Observation, Pid, Tid};
 use crate::process::{Change, ProcessTable};
 use crate::sys::clock;
+use crate::sys::random::jitter;
 
 /// The average time between rounds, by the number of whole seconds since a thread was last found in a new wait.
 const PERIODS: [Duration; 4] = [

@@ -5,8 +5,8 @@
 
 use std::time::Duration;
 
-use crate::source::random_part;
 use crate::sys::clock;
+use crate::sys::random::random_part;
 
 /// The time between two ticks is divided into one slot for each bit of [`Phases::used`].
 const SLOTS: u32 = u32::BITS;

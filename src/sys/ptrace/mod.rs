@@ -45,6 +45,20 @@ pub fn read_memory(tid: i32, address: u64, buffer: &mut [u8]) -> io::Result<usiz
     check(unsafe { libc::process_vm_readv(tid, &local, 1, &remote, 1, 0) }).map(|length| length as usize)
 }
 
+/// Works as [`read_memory`] does for several addresses, in their order and in one system call.
+pub fn read_memory_parts(tid: i32, parts: &mut [(u64, &mut [u8])]) -> io::Result<usize> {
+    let mut local = Vec::new();
+    let mut remote = Vec::new();
+    for (address, buffer) in parts {
+        local.push(libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() });
+        remote.push(libc::iovec { iov_base: *address as *mut c_void, iov_len: buffer.len() });
+    }
+    let count = local.len() as libc::c_ulong;
+    // SAFETY: `local` describes the buffers of `parts`; `remote` is checked by the kernel in the other process.
+    check(unsafe { libc::process_vm_readv(tid, local.as_ptr(), count, remote.as_ptr(), count, 0) })
+        .map(|length| length as usize)
+}
+
 /// Whether the calling thread still traces something, such as a process that was killed while it was stopped.
 pub fn has_tracee() -> bool {
     wait(libc::P_ALL, 0, OWN_TRACEES | libc::WNOHANG | libc::WNOWAIT).is_ok()

@@ -196,10 +196,14 @@ impl Data {
 
     /// The selected range or else the window, without the thread filter.
     pub fn window(&self) -> Scope<'_> {
-        let Query { series, label_filter, hides_idle, .. } = &self.query;
+        let Query { series, label_filter, hides_idle, shows_interpreter, .. } = &self.query;
         let scope = Scope::new(&self.recording, self.query.time()).with_cache(&self.results.cache);
         let series = *self.results.series.get_or_init(|| series.unwrap_or_else(|| initial_series(&scope)));
-        scope.showing(series).labelled(label_filter.clone()).hiding_idle(*hides_idle)
+        scope
+            .showing(series)
+            .labelled(label_filter.clone())
+            .hiding_idle(*hides_idle)
+            .showing_interpreter(*shows_interpreter)
     }
 
     /// The window, widened to hold the range.
@@ -387,7 +391,9 @@ impl Data {
     /// The scopes of A and B. Thread and process ids differ between runs, so across runs only a pool filters both.
     pub fn sides(&self) -> Option<[Scope<'_>; 2]> {
         let baseline = self.baseline.as_ref()?;
-        let a = Scope::new(&baseline.recording, baseline.window).hiding_idle(self.query.hides_idle);
+        let a = Scope::new(&baseline.recording, baseline.window)
+            .hiding_idle(self.query.hides_idle)
+            .showing_interpreter(self.query.shows_interpreter);
         Some([a, self.window()].map(|scope| scope.only(self.shared_filter())))
     }
 

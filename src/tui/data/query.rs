@@ -52,6 +52,7 @@ pub struct Query {
     /// Restricts that series to one lock, or to the slow calls.
     pub label_filter: Option<LabelFilter>,
     pub hides_idle: bool,
+    pub shows_interpreter: bool,
     pub inverted: bool,
     pub grouping: Grouping,
     pub search: String,
@@ -68,6 +69,7 @@ impl Query {
             series: None,
             label_filter: None,
             hides_idle: false,
+            shows_interpreter: false,
             inverted: false,
             grouping: Grouping::Thread,
             search: String::new(),
@@ -92,6 +94,7 @@ impl Query {
                 it.series,
                 it.label_filter.as_ref(),
                 it.hides_idle && recording.waits().is_some(),
+                it.shows_interpreter,
             )
         });
         mine == theirs

@@ -62,10 +62,12 @@ fn cursor(state: &State, functions: &[&HotFunction]) -> usize {
 
 fn tone(class: FrameClass) -> Tone {
     match class {
-        FrameClass::Code(Origin::Application) => Tone::Warning,
-        FrameClass::Code(Origin::Library) => Tone::Accent,
+        FrameClass::Code(Origin::Application | Origin::ManagedProgram) => Tone::Warning,
+        FrameClass::Code(Origin::Library | Origin::ManagedPackage) => Tone::Accent,
         FrameClass::Code(Origin::Kernel) => Tone::Kernel,
-        FrameClass::Code(Origin::Jit | Origin::Interpreter | Origin::Interpreted) => Tone::Good,
+        FrameClass::Code(
+            Origin::Jit | Origin::Interpreter | Origin::Interpreted | Origin::ManagedRuntime,
+        ) => Tone::Good,
         FrameClass::Code(Origin::Marker) => Tone::Faint,
         FrameClass::RuntimeWork(_) => Tone::Bad,
         FrameClass::Wait => Tone::Faint,

@@ -16,7 +16,7 @@ const LOCKS: [Column; 7] = [
     Column::number("WAITED", 8, 0),
     Column::graphic("", 8, 20, 3),
     Column::number("THR", 3, 2),
-    Column::text("KIND", 9, 9, 1),
+    Column::text("KIND", 11, 11, 1),
     Column::text("LOCK", 14, 30, 0),
     Column::text("WAITER", 12, 60, 0),
     Column::number("PID", 7, 4),

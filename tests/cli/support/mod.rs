@@ -9,6 +9,7 @@ mod profile;
 mod requirements;
 mod runtime;
 pub mod server;
+mod shop;
 mod terminal;
 pub mod web;
 
@@ -36,6 +37,7 @@ pub use self::requirements::{
 };
 pub use self::runtime::Workload;
 pub use self::server::Server;
+pub use self::shop::{Language, Shop};
 pub use self::terminal::Terminal;
 
 pub const SOURCES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs");
@@ -107,6 +109,8 @@ pub struct Lab {
     stalltop: PathBuf,
     /// Compiler flags for every C program. `burn.h` explains them.
     defines: &'static str,
+    /// No process may read another's memory, as under Yama.
+    refuses_memory_reads: bool,
 }
 
 /// Every test with a lab holds this lock for reading, and one that must run alone holds it for writing.
@@ -130,7 +134,7 @@ impl Lab {
             share.get_or_insert_with(|| MACHINE.read().unwrap_or_else(PoisonError::into_inner));
         });
         let stalltop = env!("CARGO_BIN_EXE_stalltop").into();
-        let mut lab = Self { folder, level, stalltop, defines: "" };
+        let mut lab = Self { folder, level, stalltop, defines: "", refuses_memory_reads: false };
         if lab.changes_user() {
             lab.stalltop = lab.copy(&lab.stalltop);
         }
@@ -147,6 +151,11 @@ impl Lab {
     pub fn with_perf(level: Level) -> Option<Self> {
         let lab = Self { defines: "-DSKIP_PAUSES", ..Self::new(level) };
         needs(lab.doctor()["level"] != "locked", "perf events, which are refused here").then_some(lab)
+    }
+
+    /// The same lab, in which a runtime's functions can have only the names that it writes to a perf map.
+    pub fn without_memory_reads(self) -> Self {
+        Self { refuses_memory_reads: true, ..self }
     }
 
     /// A lab for a test that needs uprobes and tracepoints, or `None` if they cannot be had.
@@ -243,6 +252,7 @@ impl Lab {
     /// children, so the filtered levels start it from a thread of its own.
     pub fn spawn(&self, mut command: Command) -> Process {
         let refused: &[i64] = match self.level {
+            Level::Own | Level::User if self.refuses_memory_reads => &[libc::SYS_process_vm_readv],
             Level::Own | Level::User => return Process::new(command.spawn().unwrap()),
             Level::Locked => &[libc::SYS_perf_event_open],
             Level::Sealed => &[libc::SYS_perf_event_open, libc::SYS_ptrace],

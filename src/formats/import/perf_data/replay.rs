@@ -15,7 +15,7 @@ use crate::model::{
     Column, FrameKey, Location, Marker, ModuleId, Origin, Pid, Registers, StackKey, SummedSamples, Text, Tid,
     Unnamed,
 };
-use crate::resolve::{AddressSpace, Backing, Position, Region, Stack, UnwindEnd, Unwinder};
+use crate::resolve::{AddressSpace, Backing, Position, Region, Stack, UnwindEnd, Unwinder, Walk};
 
 /// The kernel's mappings are kept under this id, and a sample that names no process has it too.
 const NO_PID: Pid = Pid(-1);
@@ -150,13 +150,15 @@ impl<'a> Replay<'a> {
         let stack = Stack { address: registers.get(Registers::SP)?, bytes: sample.stack };
         let position = Position { registers, interrupted: true };
         let mut frames = Vec::new();
-        let reach = self.unwinder.as_mut()?.unwind(self.spaces.get(&pid)?, position, stack, |_, location| {
+        let mut walk = Walk::new(self.spaces.get(&pid)?, None);
+        let reach = self.unwinder.as_mut()?.unwind(&mut walk, position, stack);
+        for location in walk.frames.iter().map(|frame| frame.location) {
             let (frame, is_new) = self.import.frame(location);
             if is_new {
                 self.locations.push(location);
             }
             frames.push(frame);
-        });
+        }
         frames.truncate(MAX_DEPTH / 2);
         if !matches!(reach, UnwindEnd::Whole(_)) {
             frames.push(self.import.frame(Location::Marker(Marker::Cut)).0);

@@ -128,7 +128,8 @@ impl Decoder {
             Some((stored, address)) => Some(site(stored, address)?),
             None => None,
         };
-        self.recording.frames.push(Frame { location, functions, lines: lines.into(), site });
+        let tier = stored.tier.and_then(enums::tier::variant);
+        self.recording.frames.push(Frame { location, functions, lines: lines.into(), site, tier });
         Some(())
     }
 
@@ -139,6 +140,7 @@ impl Decoder {
         Some(match stored.kind {
             schema::Location::NATIVE => Some(Location::Native { module: module?, address }),
             schema::Location::JIT => Some(Location::Jit { module: module?, address, generation }),
+            schema::Location::MANAGED => Some(Location::Managed(address)),
             schema::Location::NAMED => {
                 Some(Location::Named(id_in(&self.recording.functions, stored.function)?))
             }

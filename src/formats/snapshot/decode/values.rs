@@ -3,8 +3,8 @@
 use crate::formats::snapshot::{enums, schema};
 use crate::model::{
     Ability, Access, Branch, BranchTarget, Caches, CgroupStats, Coverage, Cpu, Function, Histogram,
-    Limitation, Lock, Machine, Marker, Meta, MissedEvents, Module, Nanos, Origin, Pid, ReportedMetric,
-    Requests, Role, Site, Span, Task, TaskKey, Text, Tid, Tracer, WaitReason,
+    Limitation, Lock, LockKind, Machine, Marker, Meta, MissedEvents, Module, Nanos, Origin, Pid,
+    ReportedMetric, Requests, Role, Site, Span, Task, TaskKey, Text, Tid, Tracer, WaitReason,
 };
 
 pub fn meta(stored: schema::Meta) -> Meta {
@@ -117,7 +117,8 @@ pub fn task(stored: schema::Task) -> Task {
 }
 
 pub fn lock(stored: schema::Lock) -> Lock {
-    Lock { pid: Pid(stored.pid), address: stored.address, name: stored.name.map(Text::from) }
+    let kind = enums::lock_kind::variant(stored.kind).unwrap_or(LockKind::Futex);
+    Lock { pid: Pid(stored.pid), address: stored.address, name: stored.name.map(Text::from), kind }
 }
 
 pub fn span(stored: schema::Span) -> Option<Span> {

@@ -27,7 +27,12 @@ fn version_1() -> Fixture {
     meta.machine.arch = "x86_64".into();
     meta.machine.caches = None;
     run.access = Default::default();
-    let lock = run.recorder.add_lock(Lock { pid: Pid(100), address: 0x4040, name: Some("accounts".into()) });
+    let lock = run.recorder.add_lock(Lock {
+        pid: Pid(100),
+        address: 0x4040,
+        name: Some("accounts".into()),
+        kind: LockKind::Futex,
+    });
     let lock = run.recorder.label_set(LabelSet::of_lock(lock));
     let excerpt = Excerpt { lines: [(11, "node = node.next;".into())].into(), is_newer: true };
     run.recorder.listings_mut().sources.insert("/src/shop.rs".into(), excerpt.into());
@@ -198,6 +203,12 @@ fn add_figures(run: &mut Fixture, task: TaskId) {
 fn a_file_of_each_version_opens_whole() {
     assert_eq!(opened(VERSION_1), version_1().finish());
     assert_eq!(opened(VERSION_2), version_2());
+}
+
+#[test]
+fn a_file_with_a_runtimes_frames_locks_and_pauses_opens_whole() {
+    let stored = opened(include_bytes!("../../../../tests/snapshots/0.2.0/interpreted.stall"));
+    assert_eq!(stored, Recording { meta: stored.meta.clone(), ..Fixture::interpreted() });
 }
 
 #[test]

@@ -10,11 +10,12 @@ mod working_set;
 use rustc_hash::FxHashMap;
 
 use self::classifier::{AccessClassifier, SampledAccess};
-use super::frames::FrameResolver;
+use super::frames::{FrameResolver, SampledCode};
 use super::process_image::ProcessImage;
 use super::processes::Processes;
 use crate::model::{Cause, EventWriter, FrameKey, Nanos, Pid, Registers, Resolved, Role, Sample};
 use crate::resolve::disasm::{Address, MemoryAccess};
+use crate::resolve::unwind::Walk;
 
 /// All instructions are forgotten once there are more, and decoded again as they are sampled.
 const MAX_INSTRUCTIONS: usize = 8192;
@@ -66,7 +67,7 @@ impl DataAccesses {
         frames: &mut FrameResolver,
         process: &mut ProcessImage,
         sample: &Sample,
-        frame: FrameKey,
+        (frame, sampled): (FrameKey, &SampledCode),
         (time, clock_time): (Nanos, Nanos),
     ) -> Option<()> {
         let weight = Nanos(sample.weight.period());
@@ -81,7 +82,7 @@ impl DataAccesses {
         if cause.is_none() && site.target.is_none() {
             return None;
         }
-        let (mut user, space) = frames.of_process(out, process, clock_time);
+        let (mut user, Walk { space, .. }) = frames.of_process(out, process, clock_time);
         let registers = sample.registers.as_ref()?;
         let pc = registers.get(Registers::PC)?;
         let (region, location) = space.locate(pc, true)?;
@@ -91,7 +92,7 @@ impl DataAccesses {
         let instruction = self.instructions.entry(frame).or_insert_with(|| {
             let access = match cause {
                 Some(Cause::Memory | Cause::Atomic | Cause::Spin) => {
-                    user.memory_access(region, location, site.culprit_address())
+                    user.memory_access(region, sampled, site.culprit_address())
                 }
                 _ => None,
             };
@@ -99,6 +100,7 @@ impl DataAccesses {
         });
         instruction.samples = instruction.samples.saturating_add(1);
         if instruction.samples == SAMPLES_TO_NAME_A_BRANCH
+            && sampled.compiled.is_none()
             && let Some(branch) = site.branch_address()
         {
             user.caller(region, location.at(branch));

@@ -6,7 +6,7 @@ use std::time::SystemTime;
 
 use super::code_map::{self, CodeMap};
 use super::file::JitFile;
-use crate::model::{EventWriter, Function, Location, Nanos, Pid, Text, Unnamed};
+use crate::model::{EventWriter, Function, Location, Nanos, Origin, Pid, SourceLine, Text, Unnamed};
 use crate::process::{Opener, TargetFile, proc};
 use crate::resolve::log_once::log_once;
 use crate::runtime::{self, Runtime};
@@ -25,9 +25,21 @@ pub struct CodeOwner<'a> {
     /// The opener to use once the process has ended.
     pub opener: Option<&'a Arc<Opener>>,
     pub runtime: Option<&'static dyn Runtime>,
+    /// The runtime's functions are read from the process's memory.
+    pub is_read: bool,
 }
 
 impl CodeOwner<'_> {
+    fn name(&self, entry: &str) -> (Function, Option<SourceLine>) {
+        let (mut function, line) = runtime::name_code(self.runtime, entry);
+        // A trampoline would show a second time the function that has been read from memory.
+        if self.is_read && function.origin == Origin::Interpreted {
+            function.name = "trampoline".into();
+            function.origin = Origin::Interpreter;
+        }
+        (function, line)
+    }
+
     /// The process writes its whole map anew each time that it is asked to.
     fn rewrites_map(&self) -> bool {
         self.runtime.is_some_and(|runtime| runtime.facts().request_map.is_some())
@@ -113,7 +125,7 @@ impl GeneratedCode {
     ) {
         match self.code_map.find(address(location), time) {
             Ok(code) => {
-                out.name(location, [runtime::name_code(owner.runtime, &code.name)]);
+                out.name(location, [owner.name(&code.name)]);
                 if owner.rewrites_map() && self.unconfirmed.len() < MAX_REMEMBERED_FRAMES {
                     self.unconfirmed.push((location, code.name.clone()));
                 }
@@ -184,7 +196,7 @@ impl GeneratedCode {
         }
         self.unnamed.retain(|&location| {
             match self.code_map.find(address(location), Nanos::ZERO) {
-                Ok(code) => out.name(location, [runtime::name_code(owner.runtime, &code.name)]),
+                Ok(code) => out.name(location, [owner.name(&code.name)]),
                 Err(Unnamed::Reused) => leave_unnamed(out, location, Unnamed::Reused),
                 Err(_) => return true,
             }

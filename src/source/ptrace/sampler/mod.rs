@@ -26,7 +26,8 @@ use crate::model::{
 use crate::process::proc;
 use crate::source::proc_files::maps::Maps;
 use crate::source::proc_files::schedstat::Schedstat;
-use crate::source::{descriptors, jitter, now};
+use crate::source::{descriptors, now};
+use crate::sys::random::jitter;
 use crate::sys::{self, clock};
 
 const MAX_QUEUED_EVENTS: usize = 1024;

@@ -15,8 +15,8 @@ use super::repair::Paused;
 use super::{leak_check, phases};
 use crate::model::Nanos;
 use crate::process::proc;
-use crate::source::jitter;
 use crate::source::proc_files::schedstat::Schedstat;
+use crate::sys::random::jitter;
 use crate::sys::{clock, ptrace};
 
 /// This much is copied of a stack whose end is not known, such as a coroutine's.

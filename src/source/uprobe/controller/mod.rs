@@ -18,8 +18,9 @@ use super::events::TracepointEvents;
 use super::messages::{ControllerCommand, ControllerHandle, ControllerStatus};
 use super::tracepoint::Tracepoint;
 use crate::model::{Hit, HitCost, Nanos, NanosRange, Pid, Tracer};
+use crate::source::now;
 use crate::source::overhead::{Allowance, TracerBudget};
-use crate::source::{jitter, now};
+use crate::sys::random::jitter;
 use crate::sys::waker::Waker;
 use crate::sys::{self, pending_suspend};
 

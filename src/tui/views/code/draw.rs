@@ -73,15 +73,11 @@ fn regions(state: &State, canvas: &mut Canvas, area: Rect, cursor: Option<usize>
                     region.line.as_ref().map_or(region.function.module.to_string(), ToString::to_string);
                 canvas.span(names::cut(&place, width), Tone::Faint).into()
             }
-            _ => canvas
-                .span(
-                    names::cut(
-                        &format!("{:x}-{:x}", region.addresses.start(), region.addresses.end()),
-                        width,
-                    ),
-                    Tone::Faint,
-                )
-                .into(),
+            _ => {
+                let addresses =
+                    region.addresses.as_ref().map(|range| format!("{:x}-{:x}", range.start(), range.end()));
+                canvas.span(names::cut(&addresses.unwrap_or_default(), width), Tone::Faint).into()
+            }
         }
     });
 }
@@ -236,6 +232,9 @@ pub fn draw(state: &State, canvas: &mut Canvas, area: Rect) {
     let sizes = [List::Source, List::Instructions].map(size);
     match (shown.listing.source.is_empty(), area.width >= WIDE) {
         (true, _) => listing(state, canvas, lower, &shown, List::Instructions),
+        (false, _) if shown.function.origin.is_managed() && shown.listing.instructions.is_empty() => {
+            listing(state, canvas, lower, &shown, List::Source)
+        }
         (false, is_wide) => {
             let [first, second] =
                 if is_wide { Layout::horizontal(sizes) } else { Layout::vertical(sizes) }.areas(lower);

@@ -51,7 +51,7 @@ fn selection(state: &State) -> Option<CodeCursors> {
         })
         .or_else(|| hottest(&listing.instructions, |_| true))
         .unwrap_or(0);
-    let location = code.location.or_else(|| listing.instructions.get(instruction)?.location);
+    let location = code.location.or_else(|| listing.instructions.get(instruction)?.location).or(location);
     let region = regions.iter().position(|region| location.is_some_and(|location| region.contains(location)));
     Some(CodeCursors { function: function.clone(), listing, region, line, instruction })
 }

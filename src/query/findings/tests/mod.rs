@@ -1,5 +1,7 @@
 //! For each rule, a recording that triggers it and a similar one that does not.
 
+mod runtimes;
+
 use super::*;
 use crate::model::fixture::Fixture;
 use crate::model::{
@@ -392,8 +394,9 @@ fn findings_are_ranked_and_an_idle_target_has_none() {
 
 #[test]
 fn the_manual_has_every_rule() {
-    let manual = include_str!("../../../docs/findings.md");
-    assert!(RULES.iter().all(|rule| manual.contains(&format!("| `{}` |", rule.id))));
+    let manual = include_str!("../../../../docs/findings.md");
+    let mut ids = RULES.iter().map(|rule| rule.id).chain(WAIT_RULES.iter().map(|rule| rule.0));
+    assert!(ids.all(|id| manual.contains(&format!("| `{id}` |"))));
 }
 
 #[test]

@@ -1,0 +1,47 @@
+//! Reads a running CPython.
+
+use super::interpreter::CPython;
+use super::layout::Layout;
+use crate::model::{LockKind, Tid};
+use crate::runtime::interpreter::Joiner;
+use crate::runtime::{AttachError, InterpretedFrames, Process, Reader, ThreadStack, WaitCause};
+
+pub struct PythonReader(Joiner<CPython>);
+
+impl PythonReader {
+    pub fn attach(process: &Process) -> Result<Self, AttachError> {
+        let python = CPython::new(process, Layout::of(process)?);
+        Ok(Self(Joiner::new(python, process.memory.clone(), process.poller.clone())))
+    }
+}
+
+impl Reader for PythonReader {
+    fn has_own_stack(&self) -> bool {
+        true
+    }
+
+    fn interpreted_frames(&mut self, stack: &ThreadStack) -> Vec<InterpretedFrames> {
+        self.0.interpreted_frames(stack)
+    }
+
+    /// The GIL is two mutexes and two conditions, each with futexes of its own.
+    fn explain_wait(&mut self, stack: &ThreadStack, futex: u64) -> Option<WaitCause> {
+        // A thread that is about to run its first function has no frames yet.
+        let gil = self
+            .0
+            .with(|python, threads| python.gil(*threads.get(&stack.tid).or(threads.values().next())?))?;
+        gil.contains(&futex).then(|| WaitCause::Lock {
+            address: gil.start,
+            name: "GIL".into(),
+            kind: LockKind::Interpreter,
+        })
+    }
+
+    fn thread_name(&mut self, tid: Tid) -> Option<String> {
+        self.0.with(|python, threads| python.thread_name(*threads.get(&tid)?))
+    }
+
+    fn expire(&mut self) {
+        self.0.expire();
+    }
+}

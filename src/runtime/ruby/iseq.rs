@@ -1,0 +1,188 @@
+//! Reads Ruby's instruction sequences: the bytecode of a method, a block or a file.
+
+use std::hash::BuildHasher;
+use std::sync::Arc;
+
+use rustc_hash::{FxBuildHasher, FxHashMap};
+
+use super::layout::Layout;
+use super::objects::{ISEQ, METHOD_ENTRY, is_internal};
+use crate::model::{Function, Origin};
+use crate::runtime::expiring::ExpiringCache;
+use crate::runtime::interpreter::{Bytecode, FrameHome};
+use crate::runtime::map_entry::base_name;
+use crate::runtime::memory::{Fields, Memory, Remote};
+
+/// The type of a method's instruction sequence, which is the first field of its body.
+const METHOD_TYPE: u32 = 1;
+/// An environment has its flags at its pointer, the next environment out before that, and its method before that.
+const IS_LOCAL: u64 = 2;
+const MAX_ENVIRONMENTS: usize = 32;
+/// A method is named without its class once so many of its frames had returned before their class was read.
+const MAX_CLASS_MISSES: u8 = 3;
+const MAX_WORDS: u32 = 1 << 20;
+const MAX_MISSED: usize = 10_000;
+
+/// The fields of a body that are read.
+#[derive(Hash, PartialEq)]
+struct Header {
+    body: u64,
+    code: u64,
+    words: u32,
+    label: u64,
+}
+
+#[derive(Default)]
+pub struct Iseqs {
+    cache: ExpiringCache<u64, Header, Arc<Bytecode>>,
+    class_misses: FxHashMap<u64, u8>,
+}
+
+fn function(name: String, file: &str) -> Function {
+    let (origin, module) = match file.rsplit_once("/gems/") {
+        Some((_, path)) => {
+            let folder = path.split('/').next().unwrap_or(path);
+            let version = folder
+                .match_indices('-')
+                .find(|(at, _)| folder[at + 1..].starts_with(|c: char| c.is_ascii_digit()));
+            (Origin::ManagedPackage, version.map_or(folder, |(at, _)| &folder[..at]))
+        }
+        None if file.starts_with("<internal:") || file.contains("/lib/ruby/") => {
+            (Origin::ManagedRuntime, "Ruby's library")
+        }
+        None => (Origin::ManagedProgram, "Ruby"),
+    };
+    Function { name: name.into(), module: module.into(), origin, unnamed: None }
+}
+
+/// The indexes of the words at which the entries of a line table begin, from Ruby's succinct bit vector.
+///
+/// Its first 54 positions have their ranks, nine of seven bits to a word. Each further 512 have two words of ranks,
+/// and then a bit each.
+fn line_starts(vector: Remote, words: u32) -> Option<Vec<u32>> {
+    const RANKED: u32 = 54;
+    const RANK_WORDS: u32 = RANKED / 9;
+    let blocks = words.saturating_sub(RANKED).div_ceil(512);
+    let vector = vector.copy_words((words.min(RANKED).div_ceil(9) + blocks * 10).into())?;
+    let rank = |position: u32| vector[position as usize / 9] >> (position % 9 * 7) & 0x7f;
+    let is_start = |&position: &u32| match position.checked_sub(RANKED) {
+        None => rank(position) > position.checked_sub(1).map_or(0, rank),
+        Some(bit) => {
+            vector[(RANK_WORDS + bit / 512 * 10 + 2 + bit % 512 / 64) as usize] >> (bit % 64) & 1 == 1
+        }
+    };
+    Some((0..words).filter(is_start).collect())
+}
+
+fn lines(layout: &Layout, body: Remote, words: u32) -> Option<Vec<(u32, u32)>> {
+    let offsets = &layout.offsets;
+    let count = u64::from(body.u32(offsets.body_line_count)?);
+    let entries = body.follow(offsets.body_lines)?.copy(count * offsets.line_bytes)?;
+    let starts =
+        if count == 1 { vec![0] } else { line_starts(body.follow(offsets.body_line_starts)?, words)? };
+    let lines = entries
+        .chunks(offsets.line_bytes as usize)
+        .map(|entry| entry.i32(0).unwrap_or(0).max(0).cast_unsigned());
+    (starts.len() as u64 == count).then(|| starts.into_iter().map(|word| word * 8).zip(lines).collect())
+}
+
+/// The class or module that defines `method`, by the environment of one of its frames, which may have returned.
+fn owner<'a>(layout: &Layout, method: u64, mut environment: Remote<'a>) -> Option<Remote<'a>> {
+    let offsets = &layout.offsets;
+    for _ in 0..MAX_ENVIRONMENTS {
+        let [entry, outer, flags] =
+            environment.inner(16_u64.wrapping_neg()).copy_words(3)?.try_into().ok()?;
+        if flags & IS_LOCAL != 0 {
+            let mut entry = environment.elsewhere(entry);
+            // A method that has matched a pattern has an object for `$~` there, which points to its entry.
+            if !is_internal(entry.u64(0)?, METHOD_ENTRY) {
+                entry = entry.follow(8)?;
+            }
+            let is_its_entry = is_internal(entry.u64(0)?, METHOD_ENTRY)
+                && entry.follow(offsets.method_definition)?.u64(offsets.definition_iseq)? == method;
+            return entry.follow(offsets.method_owner).filter(|_| is_its_entry);
+        }
+        environment = environment.elsewhere(outer & !3);
+    }
+    None
+}
+
+impl Iseqs {
+    /// An instruction sequence does not know its class, so one that is new needs the `environment` of a frame.
+    pub fn get(
+        &mut self,
+        memory: &dyn Memory,
+        layout: &Layout,
+        address: u64,
+        environment: Option<u64>,
+    ) -> Option<Arc<Bytecode>> {
+        let offsets = &layout.offsets;
+        let read_header = || {
+            let iseq = memory.at(address).copy(offsets.iseq_body + 8)?;
+            let body = iseq
+                .pointer(offsets.iseq_body)
+                .filter(|_| iseq.u64(0).is_some_and(|flags| is_internal(flags, ISEQ)))?;
+            let fields = memory.at(body).copy(offsets.body_label + 8)?;
+            let words = fields.u32(offsets.body_length).filter(|words| (1..MAX_WORDS).contains(words))?;
+            Some(Header {
+                body,
+                code: fields.pointer(offsets.body_code)?,
+                words,
+                label: fields.pointer(offsets.body_label)?,
+            })
+        };
+        self.cache.get(address, read_header, |header| {
+            let body = memory.at(header.body);
+            let label = layout.string(memory.at(header.label))?;
+            let file = layout.path(body.follow(offsets.body_path)?)?;
+            let method = body.follow(offsets.body_method)?;
+            let name = if method.follow(offsets.iseq_body)?.u32(0)? == METHOD_TYPE {
+                let owner = owner(layout, method.address, memory.at(environment?));
+                if owner.is_none() {
+                    let misses = self.class_misses.entry(address).or_default();
+                    *misses = misses.saturating_add(1);
+                    (*misses >= MAX_CLASS_MISSES).then_some(())?;
+                }
+                let base = layout.string(body.follow(offsets.body_base_label)?)?;
+                let prefix = owner.and_then(|owner| layout.method_prefix(owner)).unwrap_or_default();
+                format!("{}{prefix}{base}", label.strip_suffix(&base)?)
+            } else {
+                format!("{label} ({})", base_name(&file))
+            };
+            Some(Arc::new(Bytecode {
+                id: FxBuildHasher.hash_one((address, header)),
+                object: address,
+                range: header.code..header.code.checked_add(u64::from(header.words) * 8)?,
+                function: function(name, &file),
+                file: file.into(),
+                lines: lines(layout, body, header.words).unwrap_or_default(),
+                frames: FrameHome::Stack,
+                frame_bytes: offsets.frame_bytes,
+            }))
+        })
+    }
+
+    pub fn expire(&mut self) {
+        self.cache.expire();
+        if self.class_misses.len() > MAX_MISSED {
+            self.class_misses.clear();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_methods_path_tells_whose_it_is() {
+        let files = [
+            "/srv/app.rb",
+            "/usr/lib/ruby/gems/3.3.0/gems/rack-test-2.1.0/lib/a.rb",
+            "/usr/lib/ruby/3.1.0/set.rb",
+            "<internal:kernel>",
+        ];
+        let modules = files.map(|file| function("run".into(), file).module.to_string());
+        assert_eq!(modules, ["Ruby", "rack-test", "Ruby's library", "Ruby's library"]);
+    }
+}
