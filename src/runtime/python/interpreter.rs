@@ -1,4 +1,4 @@
-//! Reads the threads and the frames of a running CPython.
+//! Reads the threads of a running CPython.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -6,11 +6,10 @@ use std::sync::Arc;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::code::CodeObjects;
+use super::frames;
 use super::layout::Layout;
 use super::objects::untagged;
-use crate::runtime::interpreter::{
-    Anchor, Bytecode, FrameHome, Interpreter, MAX_DEPTH, MainLoop, ReadFrame, Snapshot, StackRead, Windows,
-};
+use crate::runtime::interpreter::{Anchor, Bytecode, Interpreter, MainLoop, StackRead, Windows};
 use crate::runtime::memory::{Fields, Memory, Remote};
 use crate::runtime::{Process, ThreadStack};
 
@@ -20,11 +19,6 @@ const MAX_THREADS: usize = 10_000;
 const MAX_INTERPRETERS: usize = 64;
 /// The interval at which the GIL changes hands is its first field, in microseconds.
 const GIL_INTERVALS: Range<u64> = 1..1 << 40;
-/// From 3.13 on, a frame of the interpreter's own lies between a constructor and its caller. It has this file name.
-const CONSTRUCTOR_SHIM: &str = "__init__";
-/// The stack of frames is made of chunks of whole pages. The first frame of one is at most this far into it.
-const CHUNK_HEADER_BYTES: u64 = 32;
-const PAGE: u64 = 4096;
 
 pub struct CPython {
     memory: Arc<dyn Memory>,
@@ -39,11 +33,6 @@ pub struct CPython {
 
 fn list(first: Option<Remote>, next: u64, limit: usize) -> impl Iterator<Item = Remote> {
     std::iter::successors(first, move |item| item.follow(next)).take(limit)
-}
-
-/// Whether a frame at `callee` is the next on the stack after one of `code` at `caller`.
-fn are_adjacent(caller: u64, code: &Bytecode, callee: u64) -> bool {
-    callee == caller.wrapping_add(code.frame_bytes) || callee % PAGE <= CHUNK_HEADER_BYTES
 }
 
 impl CPython {
@@ -129,71 +118,13 @@ impl Interpreter for CPython {
     }
 
     fn read_stack(&mut self, thread: u64) -> Option<StackRead> {
-        let Self { memory, layout, code: code_objects, .. } = self;
-        let offsets = &layout.offsets;
-        let field = thread.checked_add(offsets.current_frame)?;
-        // 3.11 and 3.12 keep the pointer on the native stack, in the innermost call of the loop.
-        let c_frame = matches!(layout.minor, 11 | 12).then(|| memory.at(field).pointer(0)).flatten();
-        let pointer = c_frame.map_or(field, |c_frame| c_frame.wrapping_add(offsets.c_frame_current));
-        let windows = self.windows.entry(thread).or_default();
-        let (mut snapshot, pointers) = Snapshot::take(&**memory, windows, [field, pointer])?;
-        if c_frame.is_some_and(|c_frame| [pointers.before[0], pointers.after[0]] != [c_frame; 2]) {
-            return None;
-        }
-        // If the thread has called or returned meanwhile, only the outer of its two frames has been there throughout.
-        let mut is_top = pointers.before == pointers.after;
-        let mut address = pointers.before[1].min(pointers.after[1]);
-
-        let frame_bytes = offsets.frame_instruction.max(offsets.frame_owner).max(offsets.frame_previous) + 8;
-        let mut frames = StackRead::new();
-        // The last frame that was on the stack, unless native code has called it.
-        let mut callee_on_stack = None;
-        for _ in 0..MAX_DEPTH {
-            if address == 0 {
-                self.windows.insert(thread, snapshot.next_windows());
-                // A frame that has just yielded or returned has no caller, although native code has not called it.
-                return frames.last().is_none_or(|outermost| outermost.is_entry).then_some(frames);
-            }
-            let frame = snapshot.bytes(address, frame_bytes)?;
-            let this = std::mem::replace(&mut address, frame.u64(offsets.frame_previous)?);
-            let owner = u64::from(frame.u8(offsets.frame_owner)?);
-            if layout.minor >= 12 && owner >= offsets.first_shim_owner {
-                if let Some(callee) = frames.last_mut() {
-                    callee.is_entry = true;
-                    is_top = true;
-                }
-                callee_on_stack = None;
-                continue;
-            }
-            let code = code_objects.get(&**memory, layout, untagged(frame.u64(offsets.frame_code)?))?;
-            if &*code.file == CONSTRUCTOR_SHIM {
-                callee_on_stack = None;
-                continue;
-            }
-            // Another function may have taken this frame's place during the snapshot. The frames so far are then stale.
-            if code.frames == FrameHome::Stack
-                && callee_on_stack.replace(this).is_some_and(|callee| !are_adjacent(this, &code, callee))
-            {
-                frames.clear();
-                is_top = false;
-            }
-            let offset = match layout.minor {
-                9 => frame.i32(offsets.frame_instruction)?.into(),
-                10 => i64::from(frame.i32(offsets.frame_instruction)?) * 2,
-                _ => frame.u64(offsets.frame_instruction)?.wrapping_sub(code.range.start).cast_signed(),
-            };
-            // A frame that has not begun points just before its code.
-            let instruction = code
-                .range
-                .start
-                .checked_add_signed(offset.max(0))
-                .filter(|at| offset >= -2 && code.range.contains(at))?;
-            let is_entry = layout.minor <= 10 || (layout.minor == 11 && owner != 0);
-            frames.push(ReadFrame { address: this, code, instruction, is_entry, is_top });
-            is_top = is_entry;
-            callee_on_stack = callee_on_stack.filter(|_| !is_entry);
-        }
-        None
+        frames::read(
+            &*self.memory,
+            &self.layout,
+            &mut self.code,
+            self.windows.entry(thread).or_default(),
+            thread,
+        )
     }
 
     fn bytecode(&mut self, address: u64) -> Option<Arc<Bytecode>> {

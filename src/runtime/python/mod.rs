@@ -3,6 +3,7 @@
 
 mod code;
 mod fields;
+mod frames;
 mod interpreter;
 mod layout;
 mod lines;
