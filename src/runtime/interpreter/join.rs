@@ -274,7 +274,14 @@ impl<I: Interpreter> State<I> {
                     Some(frame).filter(|&frame| self.history.at_address(frame, Nanos::ZERO).next().is_some());
                 self.known_code(instruction).or_else(|| self.interpreter.discover(frame, instruction))
             } else {
-                self.known_code(instruction).filter(|code| self.history.has_seen(thread, frame, code))
+                let known = self.known_code(instruction);
+                known.filter(|code| code.is_shared || self.history.has_seen(thread, frame, code))
+            };
+            let code = match code {
+                Some(code) if code.is_shared && !self.history.has_seen(thread, frame, &code) => {
+                    self.interpreter.discover(frame, instruction)
+                }
+                code => code,
             };
             if let Some(code) = code {
                 self.history.add_code(&code);

@@ -65,6 +65,8 @@ pub struct Bytecode {
     /// The address of the object that owns it.
     pub object: u64,
     pub range: Range<u64>,
+    /// Other functions may run the same range, so only a frame tells which of them it is.
+    pub is_shared: bool,
     pub function: Function,
     pub file: Text,
     /// The offset in bytes at which each line begins, and the line, sorted. Code that has no line has 0.

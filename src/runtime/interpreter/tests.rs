@@ -14,10 +14,14 @@ const FRAME_BYTES: u64 = 0x80;
 /// The loop has its frame and its instruction in these registers.
 const FRAME: u16 = 3;
 const INSTRUCTION: u16 = 12;
-const NAMES: [&str; 5] = ["main", "left", "right", "leaf", "rare"];
+const NAMES: [&str; 6] = ["main", "left", "right", "leaf", "rare", "getter"];
+/// This function runs the very same bytecode as `getter`, in a frame at this depth.
+const TWIN: &str = "twin";
+const TWIN_DEPTH: u64 = 5;
 
 fn bytecode(name: &str) -> Arc<Bytecode> {
-    let start = (NAMES.iter().position(|known| *known == name).unwrap() as u64 + 1) << 16;
+    let owner = if name == TWIN { "getter" } else { name };
+    let start = (NAMES.iter().position(|known| *known == owner).unwrap() as u64 + 1) << 16;
     let function = Function {
         name: name.into(),
         module: "script".into(),
@@ -26,9 +30,10 @@ fn bytecode(name: &str) -> Arc<Bytecode> {
     };
     let lines = vec![(0, 1), (64, 2)];
     Arc::new(Bytecode {
-        id: start,
+        id: start + u64::from(name == TWIN),
         object: start,
         range: start..start + 128,
+        is_shared: owner == "getter",
         function,
         file: "a.py".into(),
         lines,
@@ -83,8 +88,12 @@ impl Interpreter for Scripted {
         NAMES.into_iter().map(bytecode).find(|code| code.range.contains(&address))
     }
 
-    fn discover(&mut self, _: u64, instruction: u64) -> Option<Arc<Bytecode>> {
-        self.bytecode(instruction)
+    fn discover(&mut self, frame: u64, instruction: u64) -> Option<Arc<Bytecode>> {
+        if frame == STACK + TWIN_DEPTH * FRAME_BYTES {
+            Some(bytecode(TWIN))
+        } else {
+            self.bytecode(instruction)
+        }
     }
 
     fn expire(&mut self) {}
@@ -166,6 +175,14 @@ fn a_frame_that_no_read_has_shown_is_rebuilt_only_from_calls_that_have_been_seen
     assert_eq!(sample(&joiner, 3, "leaf", 1), "main:1 right:1 left:1 leaf:1");
     assert_eq!(sample(&joiner, 9, "leaf", 1), "? leaf:1");
     assert_eq!(sample(&joiner, 2, "rare", 1), "? rare:1");
+}
+
+#[test]
+fn functions_that_share_their_bytecode_are_told_apart_by_their_frames() {
+    let joiner = trained();
+    read(&joiner, &["main", "getter"]);
+    assert_eq!(sample(&joiner, 1, "getter", 1), "main:1 getter:1");
+    assert_eq!(sample(&joiner, TWIN_DEPTH, TWIN, 1), "? twin:1");
 }
 
 #[test]

@@ -105,6 +105,8 @@ impl CodeObjects {
                 id: FxBuildHasher.hash_one((address, header)),
                 object: address,
                 range: start.address..start.address.checked_add(length)?,
+                // The compiler gives equal `bytes` of one module the same object, which then has several references.
+                is_shared: !is_inline && memory.at(header.bytecode).u64(0)? > 1,
                 function: function(&name, &file),
                 file: file.into(),
                 lines: lines::decode(

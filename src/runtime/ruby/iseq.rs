@@ -153,6 +153,7 @@ impl Iseqs {
                 id: FxBuildHasher.hash_one((address, header)),
                 object: address,
                 range: header.code..header.code.checked_add(u64::from(header.words) * 8)?,
+                is_shared: false,
                 function: function(name, &file),
                 file: file.into(),
                 lines: lines(layout, body, header.words).unwrap_or_default(),
