@@ -210,7 +210,7 @@ impl<I: Interpreter> State<I> {
                     } else if has_evidence {
                         evidence.allows(node)
                     } else {
-                        anchor.words().any(|(_, word)| word == node.address)
+                        anchor.has_word(node.address)
                     }
                 })
                 .or_else(|| self.find_top(thread?, stack.time, anchor, &all_evidence[position..]));
@@ -277,8 +277,10 @@ impl<I: Interpreter> State<I> {
                 let known = self.known_code(instruction);
                 known.filter(|code| code.is_shared || self.history.has_seen(thread, frame, code))
             };
+            let is_its_owner =
+                |code: &Bytecode| anchor.has_word(code.object) || self.history.has_seen(thread, frame, code);
             let code = match code {
-                Some(code) if code.is_shared && !self.history.has_seen(thread, frame, &code) => {
+                Some(code) if code.is_shared && !is_its_owner(&code) => {
                     self.interpreter.discover(frame, instruction)
                 }
                 code => code,
@@ -342,9 +344,12 @@ impl<I: Interpreter> State<I> {
                 let with_frame =
                     || self.history.of_thread(thread, time).take(MAX_SEARCHED).filter_map(in_read);
                 let has_code = |node: &Arc<Node>| {
-                    words.iter().any(|word| node.code.range.contains(&word.wrapping_sub(1)))
+                    words.contains(&node.code.object)
+                        || words.iter().any(|word| node.code.range.contains(&word.wrapping_sub(1)))
                 };
-                with_frame().find(has_code).or_else(|| with_frame().next())
+                // A frame on the heap is used again by any function, in any part of the program.
+                let is_on_stack = |node: &Arc<Node>| node.code.frames == FrameHome::Stack;
+                with_frame().find(has_code).or_else(|| with_frame().find(is_on_stack))
             }
         }
     }

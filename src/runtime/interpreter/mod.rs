@@ -65,7 +65,7 @@ pub struct Bytecode {
     /// The address of the object that owns it.
     pub object: u64,
     pub range: Range<u64>,
-    /// Other functions may run the same range, so only a frame tells which of them it is.
+    /// Other functions may run the same range, so only a frame or a pointer to the object tells which of them it is.
     pub is_shared: bool,
     pub function: Function,
     pub file: Text,

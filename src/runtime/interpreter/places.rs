@@ -80,6 +80,10 @@ impl<'a> Anchor<'a> {
         let places = (0..Registers::PC).map(Place::Register).chain((saved + 1..=slots).map(Place::Slot));
         places.filter_map(|place| Some((place, self.word(place)?)))
     }
+
+    pub fn has_word(&self, wanted: u64) -> bool {
+        self.words().any(|(_, word)| word == wanted)
+    }
 }
 
 /// Where the pointer to the frame is, and the pointer into the bytecode.

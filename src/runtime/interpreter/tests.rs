@@ -14,10 +14,14 @@ const FRAME_BYTES: u64 = 0x80;
 /// The loop has its frame and its instruction in these registers.
 const FRAME: u16 = 3;
 const INSTRUCTION: u16 = 12;
-const NAMES: [&str; 6] = ["main", "left", "right", "leaf", "rare", "getter"];
+const OBJECT: u16 = 13;
+const NAMES: [&str; 7] = ["main", "left", "right", "leaf", "rare", "getter", ON_HEAP];
+const ON_HEAP: &str = "generator";
 /// This function runs the very same bytecode as `getter`, in a frame at this depth.
 const TWIN: &str = "twin";
 const TWIN_DEPTH: u64 = 5;
+/// Another function has taken the frame at this depth by the time that a sample is resolved.
+const REUSED_DEPTH: u64 = 6;
 
 fn bytecode(name: &str) -> Arc<Bytecode> {
     let owner = if name == TWIN { "getter" } else { name };
@@ -37,7 +41,7 @@ fn bytecode(name: &str) -> Arc<Bytecode> {
         function,
         file: "a.py".into(),
         lines,
-        frames: FrameHome::Stack,
+        frames: if name == ON_HEAP { FrameHome::Heap } else { FrameHome::Stack },
         frame_bytes: FRAME_BYTES,
     })
 }
@@ -89,10 +93,10 @@ impl Interpreter for Scripted {
     }
 
     fn discover(&mut self, frame: u64, instruction: u64) -> Option<Arc<Bytecode>> {
-        if frame == STACK + TWIN_DEPTH * FRAME_BYTES {
-            Some(bytecode(TWIN))
-        } else {
-            self.bytecode(instruction)
+        match (frame - STACK) / FRAME_BYTES {
+            TWIN_DEPTH => Some(bytecode(TWIN)),
+            REUSED_DEPTH => None,
+            _ => self.bytecode(instruction),
         }
     }
 
@@ -116,9 +120,15 @@ fn read(joiner: &Joiner<Scripted>, names: &[&'static str]) {
 
 /// The functions of a sample that is taken now, `offset` into `name` at this depth, outermost first.
 fn sample(joiner: &Joiner<Scripted>, depth: u64, name: &str, offset: u64) -> String {
+    sample_with(joiner, depth, &[(INSTRUCTION, bytecode(name).range.start + offset)])
+}
+
+fn sample_with(joiner: &Joiner<Scripted>, depth: u64, other_registers: &[(u16, u64)]) -> String {
     let mut registers = Registers::of_frame(0, 0x8000, 0);
     registers.set(FRAME, Some(STACK + depth * FRAME_BYTES));
-    registers.set(INSTRUCTION, Some(bytecode(name).range.start + offset));
+    for &(register, value) in other_registers {
+        registers.set(register, Some(value));
+    }
     let frames = [registers, Registers::of_frame(0, 0x8008, 0)].map(|registers| NativeFrame {
         code: Code::Other,
         registers,
@@ -183,6 +193,25 @@ fn functions_that_share_their_bytecode_are_told_apart_by_their_frames() {
     read(&joiner, &["main", "getter"]);
     assert_eq!(sample(&joiner, 1, "getter", 1), "main:1 getter:1");
     assert_eq!(sample(&joiner, TWIN_DEPTH, TWIN, 1), "? twin:1");
+}
+
+#[test]
+fn shared_bytecode_in_a_frame_that_has_been_reused_is_named_only_with_a_pointer_to_its_object() {
+    let joiner = trained();
+    read(&joiner, &["main", "getter"]);
+    let getter = bytecode("getter");
+    let instruction = (INSTRUCTION, getter.range.start + 1);
+    assert_eq!(sample_with(&joiner, REUSED_DEPTH, &[instruction]), "?");
+    assert_eq!(sample_with(&joiner, REUSED_DEPTH, &[instruction, (OBJECT, getter.object)]), "? getter:1");
+}
+
+#[test]
+fn the_address_of_a_frame_on_the_heap_does_not_tell_its_function() {
+    let joiner = trained();
+    read(&joiner, &["main", "left", "right", ON_HEAP]);
+    assert_eq!(sample_with(&joiner, 3, &[]), "?");
+    let with_object = sample_with(&joiner, 3, &[(OBJECT, bytecode(ON_HEAP).object)]);
+    assert_eq!(with_object, "main:1 left:1 right:1 generator:1");
 }
 
 #[test]
