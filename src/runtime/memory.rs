@@ -36,6 +36,29 @@ impl Memory for ProcessMemory {
     }
 }
 
+/// The memory of a process that a test lays out by itself.
+#[cfg(test)]
+pub struct TestMemory(pub Vec<u8>);
+
+#[cfg(test)]
+impl Memory for TestMemory {
+    fn read(&self, address: u64, buffer: &mut [u8]) -> Option<()> {
+        buffer.copy_from_slice(self.0.get(address as usize..)?.get(..buffer.len())?);
+        Some(())
+    }
+}
+
+#[cfg(test)]
+impl TestMemory {
+    pub fn write(&mut self, address: u64, bytes: &[u8]) {
+        self.0[address as usize..][..bytes.len()].copy_from_slice(bytes);
+    }
+
+    pub fn write_word(&mut self, address: u64, word: u64) {
+        self.write(address, &word.to_le_bytes());
+    }
+}
+
 /// The fields of a structure, whether it is in the process or has been copied.
 pub trait Fields {
     fn array<const LENGTH: usize>(&self, offset: u64) -> Option<[u8; LENGTH]>;

@@ -96,6 +96,7 @@ mod tests {
     use super::super::objects::{LENGTH, TYPE};
     use super::super::offsets::VERSIONS;
     use super::*;
+    use crate::runtime::memory::TestMemory;
 
     const THREAD: u64 = 0x100;
     const C_FRAME: u64 = 0x200;
@@ -109,16 +110,9 @@ mod tests {
 
     /// The memory of a Python 3.12 that has one thread.
     struct Heap {
-        bytes: Vec<u8>,
+        memory: TestMemory,
         layout: Layout,
         next_object: u64,
-    }
-
-    impl Memory for Heap {
-        fn read(&self, address: u64, buffer: &mut [u8]) -> Option<()> {
-            buffer.copy_from_slice(self.bytes.get(address as usize..)?.get(..buffer.len())?);
-            Some(())
-        }
     }
 
     impl Heap {
@@ -130,34 +124,26 @@ mod tests {
             });
             let offsets = offsets.unwrap();
             let layout = Layout { minor, offsets, runtime: 0, code_type: 1, string_type: 2, bytes_type: 3 };
-            let mut heap = Self { bytes: vec![0; 0x4000], layout, next_object: FIRST_OBJECT };
-            heap.write_word(THREAD + offsets.current_frame, C_FRAME);
-            heap.write(SHIM + offsets.frame_owner, &[offsets.first_shim_owner as u8]);
+            let mut heap = Self { memory: TestMemory(vec![0; 0x4000]), layout, next_object: FIRST_OBJECT };
+            heap.memory.write_word(THREAD + offsets.current_frame, C_FRAME);
+            heap.memory.write(SHIM + offsets.frame_owner, &[offsets.first_shim_owner as u8]);
             heap
-        }
-
-        fn write(&mut self, address: u64, bytes: &[u8]) {
-            self.bytes[address as usize..][..bytes.len()].copy_from_slice(bytes);
-        }
-
-        fn write_word(&mut self, address: u64, word: u64) {
-            self.write(address, &word.to_le_bytes());
         }
 
         /// Makes an object that has one reference.
         fn object(&mut self, class: u64, length: u64) -> u64 {
             let object = self.next_object;
             self.next_object += OBJECT_BYTES;
-            self.write_word(object, 1);
-            self.write_word(object + TYPE, class);
-            self.write_word(object + LENGTH, length);
+            self.memory.write_word(object, 1);
+            self.memory.write_word(object + TYPE, class);
+            self.memory.write_word(object + LENGTH, length);
             object
         }
 
         fn string(&mut self, text: &str) -> u64 {
             let string = self.object(self.layout.string_type, text.len() as u64);
-            self.write(string + self.layout.offsets.string_state, &[ASCII_STATE]);
-            self.write(string + self.layout.offsets.ascii_data, text.as_bytes());
+            self.memory.write(string + self.layout.offsets.string_state, &[ASCII_STATE]);
+            self.memory.write(string + self.layout.offsets.ascii_data, text.as_bytes());
             string
         }
 
@@ -175,15 +161,16 @@ mod tests {
                 (C_FRAME + offsets.c_frame_current, frame),
             ];
             for (address, word) in fields {
-                self.write_word(address, word);
+                self.memory.write_word(address, word);
             }
-            self.write(code + offsets.code_local_words, &variables.to_le_bytes());
+            self.memory.write(code + offsets.code_local_words, &variables.to_le_bytes());
             frame + offsets.frame_locals + u64::from(variables) * 8
         }
 
         /// The name of each frame that is read, and whether it is known to be the innermost.
         fn stack(&self) -> Option<Vec<(String, bool)>> {
-            let frames = read(self, &self.layout, &mut CodeObjects::default(), &mut Windows::new(), THREAD)?;
+            let frames =
+                read(&self.memory, &self.layout, &mut CodeObjects::default(), &mut Windows::new(), THREAD)?;
             Some(
                 frames
                     .iter()
@@ -204,7 +191,7 @@ mod tests {
 
         // `parse` returns and `render` is called, after the pointer to the current frame has been read.
         heap.call("render", 3, second, FIRST_FRAME);
-        heap.write_word(C_FRAME + heap.layout.offsets.c_frame_current, third);
+        heap.memory.write_word(C_FRAME + heap.layout.offsets.c_frame_current, third);
         assert_eq!(heap.stack(), Some(vec![("render".into(), false), ("main".into(), false)]));
     }
 

@@ -20,6 +20,8 @@ const IS_LOCAL: u64 = 2;
 const MAX_ENVIRONMENTS: usize = 32;
 /// A method is named without its class once so many of its frames had returned before their class was read.
 const MAX_CLASS_MISSES: u8 = 3;
+/// It gets its class from a later frame, of which this many are tried.
+const MAX_CLASS_TRIES: u8 = 250;
 const MAX_WORDS: u32 = 1 << 20;
 const MAX_MISSED: usize = 10_000;
 
@@ -32,10 +34,16 @@ struct Header {
     label: u64,
 }
 
+/// The search for the class of a method, or of a block in it.
+struct ClassSearch {
+    method: u64,
+    misses: u8,
+}
+
 #[derive(Default)]
 pub struct Iseqs {
     cache: ExpiringCache<u64, Header, Arc<Bytecode>>,
-    class_misses: FxHashMap<u64, u8>,
+    class_searches: FxHashMap<u64, ClassSearch>,
 }
 
 fn function(name: String, file: &str) -> Function {
@@ -108,6 +116,19 @@ fn owner<'a>(layout: &Layout, method: u64, mut environment: Remote<'a>) -> Optio
 }
 
 impl Iseqs {
+    /// Tries one more frame for an instruction sequence that has been named without its class.
+    fn late_owner<'a>(
+        &mut self,
+        layout: &Layout,
+        address: u64,
+        environment: Remote<'a>,
+    ) -> Option<Remote<'a>> {
+        let search = self.class_searches.get_mut(&address)?;
+        (MAX_CLASS_MISSES..MAX_CLASS_TRIES).contains(&search.misses).then_some(())?;
+        search.misses += 1;
+        owner(layout, search.method, environment)
+    }
+
     /// An instruction sequence does not know its class, so one that is new needs the `environment` of a frame.
     pub fn get(
         &mut self,
@@ -131,17 +152,24 @@ impl Iseqs {
                 label: fields.pointer(offsets.body_label)?,
             })
         };
+        let environment = environment.map(|environment| memory.at(environment));
+        let late_owner = environment.and_then(|environment| self.late_owner(layout, address, environment));
+        if late_owner.is_some() {
+            self.cache.forget(&address);
+        }
         self.cache.get(address, read_header, |header| {
             let body = memory.at(header.body);
             let label = layout.string(memory.at(header.label))?;
             let file = layout.path(body.follow(offsets.body_path)?)?;
             let method = body.follow(offsets.body_method)?;
             let name = if method.follow(offsets.iseq_body)?.u32(0)? == METHOD_TYPE {
-                let owner = owner(layout, method.address, memory.at(environment?));
+                let environment = environment?;
+                let owner = late_owner.or_else(|| owner(layout, method.address, environment));
+                let search = self.class_searches.remove(&address);
                 if owner.is_none() {
-                    let misses = self.class_misses.entry(address).or_default();
-                    *misses = misses.saturating_add(1);
-                    (*misses >= MAX_CLASS_MISSES).then_some(())?;
+                    let misses = search.map_or(0, |search| search.misses).min(MAX_CLASS_MISSES) + 1;
+                    self.class_searches.insert(address, ClassSearch { method: method.address, misses });
+                    (misses >= MAX_CLASS_MISSES).then_some(())?;
                 }
                 let base = layout.string(body.follow(offsets.body_base_label)?)?;
                 let prefix = owner.and_then(|owner| layout.method_prefix(owner)).unwrap_or_default();
@@ -150,7 +178,7 @@ impl Iseqs {
                 format!("{label} ({})", base_name(&file))
             };
             Some(Arc::new(Bytecode {
-                id: FxBuildHasher.hash_one((address, header)),
+                id: FxBuildHasher.hash_one((address, header, &name)),
                 object: address,
                 range: header.code..header.code.checked_add(u64::from(header.words) * 8)?,
                 is_shared: false,
@@ -165,15 +193,72 @@ impl Iseqs {
 
     pub fn expire(&mut self) {
         self.cache.expire();
-        if self.class_misses.len() > MAX_MISSED {
-            self.class_misses.clear();
+        if self.class_searches.len() > MAX_MISSED {
+            self.class_searches.clear();
         }
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use super::super::objects::{BODY, CLASS, STRING};
+    use super::super::offsets::VERSIONS;
     use super::*;
+    use crate::runtime::memory::TestMemory;
+
+    const METHOD: u64 = 0x100;
+    const ENVIRONMENT: u64 = 0x200;
+    const ENTRY: u64 = 0x300;
+
+    /// The memory of a Ruby 3.4 that has the method `Cart#total`, and an environment without the method's entry.
+    fn heap() -> (TestMemory, Layout) {
+        let (_, offsets) = *VERSIONS.iter().find(|(since, _)| *since == [3, 4, 0]).unwrap();
+        let [body, definition, class, label, path, class_name] = [0x400, 0x600, 0x700, 0x800, 0x900, 0xa00];
+        let mut memory = TestMemory(vec![0; 0x1000]);
+        for (string, text) in [(label, "total"), (path, "cart.rb"), (class_name, "Cart")] {
+            memory.write_word(string, STRING);
+            memory.write_word(string + BODY, text.len() as u64);
+            memory.write(string + BODY + 8, text.as_bytes());
+        }
+        let words = [
+            (METHOD, ISEQ),
+            (METHOD + offsets.iseq_body, body),
+            (body, METHOD_TYPE.into()),
+            (body + offsets.body_code, 0xb00),
+            (body + offsets.body_path, path),
+            (body + offsets.body_label, label),
+            (body + offsets.body_base_label, label),
+            (body + offsets.body_method, METHOD),
+            (ENVIRONMENT, IS_LOCAL),
+            (ENTRY, METHOD_ENTRY),
+            (ENTRY + offsets.method_definition, definition),
+            (ENTRY + offsets.method_owner, class),
+            (definition + offsets.definition_iseq, METHOD),
+            (class, CLASS),
+            (class + offsets.class_path, class_name),
+        ];
+        for (address, word) in words {
+            memory.write_word(address, word);
+        }
+        memory.write(body + offsets.body_length, &[4]);
+        (memory, Layout { version: [3, 4], offsets })
+    }
+
+    #[test]
+    fn a_method_that_was_named_without_its_class_gets_it_from_a_later_frame() {
+        let (mut memory, layout) = heap();
+        let mut iseqs = Iseqs::default();
+        let mut name = |memory: &TestMemory| {
+            iseqs.get(memory, &layout, METHOD, Some(ENVIRONMENT)).map(|code| code.function.name.to_string())
+        };
+        let early = [(); 4].map(|()| name(&memory));
+        assert_eq!(early, [None, None, Some("total".into()), Some("total".into())]);
+
+        memory.write_word(ENVIRONMENT - 16, ENTRY);
+        assert_eq!(name(&memory).unwrap(), "Cart#total");
+        memory.write_word(ENVIRONMENT - 16, 0);
+        assert_eq!(name(&memory).unwrap(), "Cart#total");
+    }
 
     #[test]
     fn a_methods_path_tells_whose_it_is() {

@@ -5,9 +5,9 @@ use crate::runtime::memory::{Fields, MAX_NAME_BYTES, Remote, checked_name};
 
 /// An object's first word has its type in these bits.
 const TYPE_MASK: u64 = 0x1f;
-const CLASS: u64 = 2;
+pub const CLASS: u64 = 2;
 const MODULE: u64 = 3;
-const STRING: u64 = 5;
+pub const STRING: u64 = 5;
 const ARRAY: u64 = 7;
 /// The virtual machine's own objects have this type, and their kind in four more bits.
 const INTERNAL: u64 = 0x1a;
@@ -17,7 +17,7 @@ pub const ISEQ: u64 = 7 << 12 | INTERNAL;
 /// This flag says that a string has its contents elsewhere, and that an array has them in itself.
 const STORAGE_FLAG: u64 = 1 << 13;
 /// An object's own fields begin here.
-const BODY: u64 = 16;
+pub const BODY: u64 = 16;
 
 pub fn is_internal(flags: u64, kind: u64) -> bool {
     flags & INTERNAL_MASK == kind
