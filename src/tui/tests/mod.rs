@@ -69,7 +69,8 @@ fn the_data_pane_ranks_objects_and_leads_to_the_code_that_waits() {
     let mut ui = Ui::new(Fixture::stalled_on_data());
     insta::assert_snapshot!(["6", "l", "j"].map(|keys| ui.press(keys)).join("\n"));
     has(&ui.press("\n"), &["Source: bump", "!Waiting for"]);
-    has(&ui.press("hhjj"), &["Source: checksum", "cached"]);
+    // The cursor of the hottest code has followed to `bump`, which is just below `checksum`.
+    has(&ui.press("hhk"), &["Source: checksum", "cached"]);
 }
 
 #[test]
