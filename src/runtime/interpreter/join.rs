@@ -269,21 +269,20 @@ impl<I: Interpreter> State<I> {
             // The pointer has moved past the instruction that is running.
             let instruction = next.wrapping_sub(1);
             // Only the best places are trusted with a frame that no read has shown.
-            let code = if rank == 0 {
+            let is_best = rank == 0;
+            if is_best {
                 best_frame =
                     Some(frame).filter(|&frame| self.history.at_address(frame, Nanos::ZERO).next().is_some());
-                self.known_code(instruction).or_else(|| self.interpreter.discover(frame, instruction))
-            } else {
-                let known = self.known_code(instruction);
-                known.filter(|code| code.is_shared || self.history.has_seen(thread, frame, code))
-            };
-            let is_its_owner =
-                |code: &Bytecode| anchor.has_word(code.object) || self.history.has_seen(thread, frame, code);
-            let code = match code {
-                Some(code) if code.is_shared && !is_its_owner(&code) => {
-                    self.interpreter.discover(frame, instruction)
+            }
+            let code = match self.known_code(instruction) {
+                Some(code) if code.is_shared => {
+                    let is_running =
+                        anchor.has_word(code.object) || self.history.has_seen(thread, frame, &code);
+                    if is_running { Some(code) } else { self.interpreter.discover(frame, instruction) }
                 }
-                code => code,
+                Some(code) => (is_best || self.history.has_seen(thread, frame, &code)).then_some(code),
+                None if is_best => self.interpreter.discover(frame, instruction),
+                None => None,
             };
             if let Some(code) = code {
                 self.history.add_code(&code);

@@ -14,8 +14,10 @@ const FRAME_BYTES: u64 = 0x80;
 /// The loop has its frame and its instruction in these registers.
 const FRAME: u16 = 3;
 const INSTRUCTION: u16 = 12;
+/// Some samples also have the code object in this register.
 const OBJECT: u16 = 13;
 const NAMES: [&str; 7] = ["main", "left", "right", "leaf", "rare", "getter", ON_HEAP];
+/// This function has its frames on the heap.
 const ON_HEAP: &str = "generator";
 /// This function runs the very same bytecode as `getter`, in a frame at this depth.
 const TWIN: &str = "twin";

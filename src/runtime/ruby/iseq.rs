@@ -20,10 +20,10 @@ const IS_LOCAL: u64 = 2;
 const MAX_ENVIRONMENTS: usize = 32;
 /// A method is named without its class once so many of its frames had returned before their class was read.
 const MAX_CLASS_MISSES: u8 = 3;
-/// It gets its class from a later frame, of which this many are tried.
+/// Such a method gets its class from a later frame, until this many frames have been tried in all.
 const MAX_CLASS_TRIES: u8 = 250;
 const MAX_WORDS: u32 = 1 << 20;
-const MAX_MISSED: usize = 10_000;
+const MAX_CLASS_SEARCHES: usize = 10_000;
 
 /// The fields of a body that are read.
 #[derive(Hash, PartialEq)]
@@ -193,7 +193,7 @@ impl Iseqs {
 
     pub fn expire(&mut self) {
         self.cache.expire();
-        if self.class_searches.len() > MAX_MISSED {
+        if self.class_searches.len() > MAX_CLASS_SEARCHES {
             self.class_searches.clear();
         }
     }
