@@ -49,10 +49,6 @@ impl<Key: Eq + Hash, Check: PartialEq, Value: Clone> ExpiringCache<Key, Check, V
         Some(value)
     }
 
-    pub fn forget(&mut self, key: &Key) {
-        self.entries.remove(key);
-    }
-
     /// Begins a new epoch.
     pub fn expire(&mut self) {
         self.epoch = self.epoch.wrapping_add(1);

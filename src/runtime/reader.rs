@@ -47,6 +47,11 @@ pub trait Reader: Send {
         Vec::new()
     }
 
+    /// The frames that have got a better name since the last call. Each has the id that it was first given with.
+    fn renamed_frames(&mut self) -> Vec<ManagedFrame> {
+        Vec::new()
+    }
+
     /// From now on, whatever has been read before is checked again before it is used. Code may have been freed.
     fn expire(&mut self);
 }
@@ -110,7 +115,7 @@ pub struct ThreadStack<'a> {
 /// A place in a function of the program, or in one of the runtime's generated stubs.
 #[derive(Debug, PartialEq)]
 pub struct ManagedFrame {
-    /// This is the same for equal frames, in whichever process they are.
+    /// This is the same for equal frames, in whichever process they are, unless they may yet be renamed.
     pub id: u64,
     /// The function, and then those that are inlined there.
     pub chain: Box<[NamedCode]>,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use crate::model::{EventWriter, ModuleId, Nanos, Pid, Resolved, Tid};
+use crate::model::{EventWriter, Location, ModuleId, Nanos, Pid, Resolved, Tid};
 use crate::process::{proc, redact};
 use crate::resolve::unwind::RuntimeGuide;
 use crate::runtime::{self, AttachError, Image, Memory, Poller, Process, Reader, Runtime};
@@ -58,6 +58,15 @@ pub struct RuntimeLink {
 /// Tries whether the memory of the process can be read.
 fn probe(pid: Pid, runtime: &dyn Runtime, image: &Image) -> io::Result<usize> {
     proc::read_memory(pid, image.variable(runtime.facts().marker_symbol).unwrap_or(0), &mut [0])
+}
+
+fn report_pauses_and_renames(reader: &mut dyn Reader, pid: Pid, out: &mut EventWriter) {
+    for length in reader.pauses() {
+        out.define(Resolved::GcPause { pid, length });
+    }
+    for frame in reader.renamed_frames() {
+        out.name(Location::Managed(frame.id), frame.chain);
+    }
 }
 
 impl RuntimeLink {
@@ -145,9 +154,7 @@ impl RuntimeLink {
                         reader.expire();
                     }
                     self.due = time + TRUST_PERIOD;
-                    for length in reader.pauses() {
-                        out.define(Resolved::GcPause { pid: self.pid, length });
-                    }
+                    report_pauses_and_renames(&mut **reader, self.pid, out);
                 }
                 State::Failed => {}
             }
@@ -185,9 +192,7 @@ impl RuntimeLink {
     pub fn tick(&mut self, out: &mut EventWriter, time: Nanos) {
         let State::Reading(reader) = &mut self.state else { return };
         let pid = self.pid;
-        for length in reader.pauses() {
-            out.define(Resolved::GcPause { pid, length });
-        }
+        report_pauses_and_renames(&mut **reader, pid, out);
         if time >= self.naming_due && self.finds_frames() {
             self.unnamed = proc::threads(pid).map(|tid| (tid, NAMING_TRIES)).collect();
             self.naming_due =

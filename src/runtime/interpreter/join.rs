@@ -4,11 +4,12 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rustc_hash::FxHashMap;
 
+use super::frame_cache::FrameCache;
 use super::history::{History, Node};
 use super::places::{Anchor, LoopPlaces, PlacePair};
 use super::poller::{Pace, Poller, Subject};
 use super::{Bytecode, FrameHome, Interpreter};
-use crate::model::{Nanos, SourceLine, Tid, Tier};
+use crate::model::{Nanos, Tid, Tier};
 use crate::runtime::memory::Memory;
 use crate::runtime::reader::{InterpretedFrames, ManagedFrame, ThreadStack};
 use crate::sys::clock;
@@ -56,7 +57,7 @@ struct State<I> {
     history: History,
     places: LoopPlaces,
     threads: FxHashMap<Tid, u64>,
-    frames: FxHashMap<(u64, Option<u32>, Option<Tier>), Arc<ManagedFrame>>,
+    frames: FrameCache,
     /// While the process is polled: the thread that was sampled last, and when.
     polled: Option<(u64, Nanos)>,
     /// The share of recent samples that have had a gap.
@@ -104,7 +105,7 @@ impl<I: Interpreter> Joiner<I> {
             history: History::default(),
             places: LoopPlaces::default(),
             threads: FxHashMap::default(),
-            frames: FxHashMap::default(),
+            frames: FrameCache::default(),
             polled: None,
             gaps: 1.0,
             eager_reads_left: EAGER_READS,
@@ -135,6 +136,10 @@ impl<I: Interpreter> Joiner<I> {
         groups
     }
 
+    pub fn renamed_frames(&self) -> Vec<ManagedFrame> {
+        self.shared.lock().frames.take_renamed()
+    }
+
     #[cfg(test)]
     pub(super) fn read_now(&self, thread: u64) {
         self.shared.lock().read(thread);
@@ -144,7 +149,7 @@ impl<I: Interpreter> Joiner<I> {
         let mut state = self.shared.lock();
         state.interpreter.expire();
         if state.frames.len() + state.threads.len() > MAX_CACHED {
-            state.frames.clear();
+            state.frames = FrameCache::default();
             state.threads.clear();
         }
     }
@@ -221,7 +226,7 @@ impl<I: Interpreter> State<I> {
             });
             let mut group = InterpretedFrames { native: anchor.index, frames: Vec::new(), has_gap: true };
             if let Some((code, instruction)) = &evidence.code {
-                group.frames.push(self.frame(code, *instruction, tier));
+                group.frames.push(self.frames.frame(code, *instruction, tier));
                 group.has_gap = code.frames != FrameHome::HeapWithOwnLoop;
             }
             if let Some(top) = top {
@@ -233,7 +238,7 @@ impl<I: Interpreter> State<I> {
                         break;
                     }
                     if depth >= group.frames.len() {
-                        group.frames.push(self.frame(&node.code, node.instruction, tier));
+                        group.frames.push(self.frames.frame(&node.code, node.instruction, tier));
                     }
                     if outer_frame.is_none() && node.is_entry {
                         carried = node.caller.clone();
@@ -351,21 +356,6 @@ impl<I: Interpreter> State<I> {
                 with_frame().find(has_code).or_else(|| with_frame().find(is_on_stack))
             }
         }
-    }
-
-    fn frame(&mut self, code: &Bytecode, instruction: u64, tier: Option<Tier>) -> Arc<ManagedFrame> {
-        let mut line = code.line_at(instruction);
-        // Compiled code writes its program counter only before a call.
-        if tier == Some(Tier::Baseline) {
-            line = line.or_else(|| code.line_at(code.range.start));
-        }
-        let new = || {
-            ManagedFrame::new(
-                [(code.function.clone(), line.map(|line| SourceLine { file: code.file.clone(), line }))],
-                tier,
-            )
-        };
-        self.frames.entry((code.id, line, tier)).or_insert_with(new).clone()
     }
 }
 

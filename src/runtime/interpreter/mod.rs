@@ -5,6 +5,7 @@
 //! its bytecode in registers or stack slots, and `places` learns which. `poller` reads the stack at other moments,
 //! and `history` supplies the callers from a read that found the same function in the same frame.
 
+mod frame_cache;
 mod history;
 mod join;
 mod main_loop;
@@ -13,7 +14,7 @@ mod poller;
 mod snapshot;
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 pub use self::join::Joiner;
 pub use self::main_loop::MainLoop;
@@ -68,6 +69,8 @@ pub struct Bytecode {
     /// Other functions may run the same range, so only a frame or a pointer to the object tells which of them it is.
     pub is_shared: bool,
     pub function: Function,
+    /// This is present if `function` was named without its class, and is set once the class has been read.
+    pub with_class: Option<OnceLock<Function>>,
     pub file: Text,
     /// The offset in bytes at which each line begins, and the line, sorted. Code that has no line has 0.
     pub lines: Vec<(u32, u32)>,
@@ -88,6 +91,15 @@ pub enum FrameHome {
 }
 
 impl Bytecode {
+    pub fn best_function(&self) -> &Function {
+        self.with_class.as_ref().and_then(OnceLock::get).unwrap_or(&self.function)
+    }
+
+    /// Whether the function's class has yet to be read.
+    pub fn lacks_class(&self) -> bool {
+        self.with_class.as_ref().is_some_and(|function| function.get().is_none())
+    }
+
     pub fn line_at(&self, address: u64) -> Option<u32> {
         let offset = address.checked_sub(self.range.start).filter(|_| address < self.range.end)?;
         let line =

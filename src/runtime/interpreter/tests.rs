@@ -41,6 +41,7 @@ fn bytecode(name: &str) -> Arc<Bytecode> {
         range: start..start + 128,
         is_shared: owner == "getter",
         function,
+        with_class: None,
         file: "a.py".into(),
         lines,
         frames: if name == ON_HEAP { FrameHome::Heap } else { FrameHome::Stack },
@@ -237,4 +238,25 @@ fn a_blocked_thread_without_registers_is_read_only_if_its_native_stack_has_not_c
     };
     assert_eq!(functions_if_stack_has(0), "main:1 right:1");
     assert_eq!(functions_if_stack_has(1), "?");
+}
+
+#[test]
+fn a_frame_that_was_named_without_its_class_is_renamed_once_the_class_is_read() {
+    let without_class = |id| {
+        let code = Arc::into_inner(bytecode("leaf")).unwrap();
+        Arc::new(Bytecode { id, with_class: Some(OnceLock::new()), ..code })
+    };
+    let [code, namesake] = [1, 2].map(without_class);
+    let mut cache = frame_cache::FrameCache::default();
+    let [early, of_namesake] = [&code, &namesake].map(|code| cache.frame(code, code.range.start, None));
+    assert_ne!(early.id, of_namesake.id);
+    assert_eq!(cache.take_renamed(), []);
+
+    let function = Function { name: "Tree#leaf".into(), ..code.function.clone() };
+    code.with_class.as_ref().unwrap().set(function.clone()).unwrap();
+    let renamed = cache.take_renamed();
+    let names = Vec::from_iter(renamed.iter().map(|frame| (frame.id, &frame.chain[0].0)));
+    assert_eq!(names, [(early.id, &function)]);
+    assert_eq!(cache.take_renamed(), []);
+    assert_eq!(cache.frame(&code, code.range.start, None).chain, renamed[0].chain);
 }

@@ -108,6 +108,7 @@ impl CodeObjects {
                 // The compiler gives equal `bytes` of one module the same object, which then has several references.
                 is_shared: !is_inline && memory.at(header.bytecode).u64(0)? > 1,
                 function: function(&name, &file),
+                with_class: None,
                 file: file.into(),
                 lines: lines::decode(
                     layout.minor,

@@ -232,6 +232,7 @@ impl Interpreter for CRuby {
                 is_top = false;
                 continue;
             };
+            iseqs.add_class(&**memory, layout, &code, environment);
             // Compiled code does not always write its program counter.
             let instruction = frame.u64(PC)?.wrapping_sub(1);
             let is_entry = flags & FINISH != 0;

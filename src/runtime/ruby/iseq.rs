@@ -1,7 +1,8 @@
 //! Reads Ruby's instruction sequences: the bytecode of a method, a block or a file.
 
+use std::collections::BTreeSet;
 use std::hash::BuildHasher;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
@@ -22,8 +23,10 @@ const MAX_ENVIRONMENTS: usize = 32;
 const MAX_CLASS_MISSES: u8 = 3;
 /// Such a method gets its class from a later frame, until this many frames have been tried in all.
 const MAX_CLASS_TRIES: u8 = 250;
+/// Each of those tries looks this often at the place of the method's entry, within some microseconds.
+const LOOKS_PER_TRY: usize = 64;
 const MAX_WORDS: u32 = 1 << 20;
-const MAX_CLASS_SEARCHES: usize = 10_000;
+const MAX_COUNTED_METHODS: usize = 10_000;
 
 /// The fields of a body that are read.
 #[derive(Hash, PartialEq)]
@@ -34,16 +37,34 @@ struct Header {
     label: u64,
 }
 
-/// The search for the class of a method, or of a block in it.
-struct ClassSearch {
-    method: u64,
-    misses: u8,
+impl Header {
+    fn read(layout: &Layout, iseq: Remote) -> Option<Self> {
+        let offsets = &layout.offsets;
+        let object = iseq.copy(offsets.iseq_body + 8)?;
+        let body = object
+            .pointer(offsets.iseq_body)
+            .filter(|_| object.u64(0).is_some_and(|flags| is_internal(flags, ISEQ)))?;
+        let fields = iseq.elsewhere(body).copy(offsets.body_label + 8)?;
+        let words = fields.u32(offsets.body_length).filter(|words| (1..MAX_WORDS).contains(words))?;
+        Some(Self {
+            body,
+            code: fields.pointer(offsets.body_code)?,
+            words,
+            label: fields.pointer(offsets.body_label)?,
+        })
+    }
+
+    /// The id of the bytecode of the instruction sequence at `address`.
+    fn id(&self, address: u64) -> u64 {
+        FxBuildHasher.hash_one((address, self))
+    }
 }
 
 #[derive(Default)]
 pub struct Iseqs {
     cache: ExpiringCache<u64, Header, Arc<Bytecode>>,
-    class_searches: FxHashMap<u64, ClassSearch>,
+    /// How many frames of each bytecode have been tried for its class, by its id.
+    class_tries: FxHashMap<u64, u8>,
 }
 
 fn function(name: String, file: &str) -> Function {
@@ -94,41 +115,46 @@ fn lines(layout: &Layout, body: Remote, words: u32) -> Option<Vec<(u32, u32)>> {
     (starts.len() as u64 == count).then(|| starts.into_iter().map(|word| word * 8).zip(lines).collect())
 }
 
-/// The class or module that defines `method`, by the environment of one of its frames, which may have returned.
-fn owner<'a>(layout: &Layout, method: u64, mut environment: Remote<'a>) -> Option<Remote<'a>> {
-    let offsets = &layout.offsets;
+/// Where the method's entry is, by the environment of a frame of that method or of a block in it.
+fn entry_slot(mut environment: Remote) -> Option<Remote> {
     for _ in 0..MAX_ENVIRONMENTS {
-        let [entry, outer, flags] =
-            environment.inner(16_u64.wrapping_neg()).copy_words(3)?.try_into().ok()?;
+        let slot = environment.inner(16_u64.wrapping_neg());
+        let [_, outer, flags] = slot.copy_words(3)?.try_into().ok()?;
         if flags & IS_LOCAL != 0 {
-            let mut entry = environment.elsewhere(entry);
-            // A method that has matched a pattern has an object for `$~` there, which points to its entry.
-            if !is_internal(entry.u64(0)?, METHOD_ENTRY) {
-                entry = entry.follow(8)?;
-            }
-            let is_its_entry = is_internal(entry.u64(0)?, METHOD_ENTRY)
-                && entry.follow(offsets.method_definition)?.u64(offsets.definition_iseq)? == method;
-            return entry.follow(offsets.method_owner).filter(|_| is_its_entry);
+            return Some(slot);
         }
         environment = environment.elsewhere(outer & !3);
     }
     None
 }
 
-impl Iseqs {
-    /// Tries one more frame for an instruction sequence that has been named without its class.
-    fn late_owner<'a>(
-        &mut self,
-        layout: &Layout,
-        address: u64,
-        environment: Remote<'a>,
-    ) -> Option<Remote<'a>> {
-        let search = self.class_searches.get_mut(&address)?;
-        (MAX_CLASS_MISSES..MAX_CLASS_TRIES).contains(&search.misses).then_some(())?;
-        search.misses += 1;
-        owner(layout, search.method, environment)
+/// The class or module that defines `method`, if `entry` is that method's. Another frame may have taken its slot.
+fn owner<'a>(layout: &Layout, method: u64, mut entry: Remote<'a>) -> Option<Remote<'a>> {
+    let offsets = &layout.offsets;
+    // A method that has matched a pattern has an object for `$~` in the slot, which points to its entry.
+    if !is_internal(entry.u64(0)?, METHOD_ENTRY) {
+        entry = entry.follow(8)?;
     }
+    let is_its_entry = is_internal(entry.u64(0)?, METHOD_ENTRY)
+        && entry.follow(offsets.method_definition)?.u64(offsets.definition_iseq)? == method;
+    entry.follow(offsets.method_owner).filter(|_| is_its_entry)
+}
 
+/// The different words that `slot` holds during one system call.
+fn watch(memory: &dyn Memory, slot: u64) -> Option<BTreeSet<u64>> {
+    let mut words = [[0; 8]; LOOKS_PER_TRY];
+    memory.read_parts(&mut words.each_mut().map(|word| (slot, &mut word[..])))?;
+    Some(words.into_iter().map(u64::from_le_bytes).collect())
+}
+
+/// The name of the method or block that has this `body` and `label`, with the class of `owner` if there is one.
+fn method_name(layout: &Layout, body: Remote, label: &str, owner: Option<Remote>) -> Option<String> {
+    let base = layout.string(body.follow(layout.offsets.body_base_label)?)?;
+    let prefix = owner.and_then(|owner| layout.method_prefix(owner)).unwrap_or_default();
+    Some(format!("{}{prefix}{base}", label.strip_suffix(&base)?))
+}
+
+impl Iseqs {
     /// An instruction sequence does not know its class, so one that is new needs the `environment` of a frame.
     pub fn get(
         &mut self,
@@ -138,63 +164,71 @@ impl Iseqs {
         environment: Option<u64>,
     ) -> Option<Arc<Bytecode>> {
         let offsets = &layout.offsets;
-        let read_header = || {
-            let iseq = memory.at(address).copy(offsets.iseq_body + 8)?;
-            let body = iseq
-                .pointer(offsets.iseq_body)
-                .filter(|_| iseq.u64(0).is_some_and(|flags| is_internal(flags, ISEQ)))?;
-            let fields = memory.at(body).copy(offsets.body_label + 8)?;
-            let words = fields.u32(offsets.body_length).filter(|words| (1..MAX_WORDS).contains(words))?;
-            Some(Header {
-                body,
-                code: fields.pointer(offsets.body_code)?,
-                words,
-                label: fields.pointer(offsets.body_label)?,
-            })
-        };
-        let environment = environment.map(|environment| memory.at(environment));
-        let late_owner = environment.and_then(|environment| self.late_owner(layout, address, environment));
-        if late_owner.is_some() {
-            self.cache.forget(&address);
-        }
-        self.cache.get(address, read_header, |header| {
+        let read_bytecode = |header: &Header| {
+            let id = header.id(address);
             let body = memory.at(header.body);
             let label = layout.string(memory.at(header.label))?;
             let file = layout.path(body.follow(offsets.body_path)?)?;
             let method = body.follow(offsets.body_method)?;
+            let mut with_class = None;
             let name = if method.follow(offsets.iseq_body)?.u32(0)? == METHOD_TYPE {
-                let environment = environment?;
-                let owner = late_owner.or_else(|| owner(layout, method.address, environment));
-                let search = self.class_searches.remove(&address);
+                let entry = entry_slot(memory.at(environment?)).and_then(|slot| slot.follow(0));
+                let owner = entry.and_then(|entry| owner(layout, method.address, entry));
                 if owner.is_none() {
-                    let misses = search.map_or(0, |search| search.misses).min(MAX_CLASS_MISSES) + 1;
-                    self.class_searches.insert(address, ClassSearch { method: method.address, misses });
-                    (misses >= MAX_CLASS_MISSES).then_some(())?;
+                    let tries = self.class_tries.entry(id).or_default();
+                    *tries = tries.saturating_add(1);
+                    (*tries >= MAX_CLASS_MISSES).then_some(())?;
+                    with_class = Some(OnceLock::new());
                 }
-                let base = layout.string(body.follow(offsets.body_base_label)?)?;
-                let prefix = owner.and_then(|owner| layout.method_prefix(owner)).unwrap_or_default();
-                format!("{}{prefix}{base}", label.strip_suffix(&base)?)
+                method_name(layout, body, &label, owner)?
             } else {
                 format!("{label} ({})", base_name(&file))
             };
             Some(Arc::new(Bytecode {
-                id: FxBuildHasher.hash_one((address, header, &name)),
+                id,
                 object: address,
                 range: header.code..header.code.checked_add(u64::from(header.words) * 8)?,
                 is_shared: false,
                 function: function(name, &file),
+                with_class,
                 file: file.into(),
                 lines: lines(layout, body, header.words).unwrap_or_default(),
                 frames: FrameHome::Stack,
                 frame_bytes: offsets.frame_bytes,
             }))
-        })
+        };
+        self.cache.get(address, || Header::read(layout, memory.at(address)), read_bytecode)
+    }
+
+    /// Searches for the class of `code`, if it has been named without one. `memory` must be the running process's.
+    ///
+    /// The method is too brief for a snapshot to have both its frame and its `environment`. But it has been seen, so it
+    /// is probably called often, and its entry keeps returning to the same place.
+    pub fn add_class(
+        &mut self,
+        memory: &dyn Memory,
+        layout: &Layout,
+        code: &Bytecode,
+        environment: u64,
+    ) -> Option<()> {
+        let with_class = code.with_class.as_ref().filter(|_| code.lacks_class())?;
+        let tries = self.class_tries.entry(code.id).or_default();
+        (*tries < MAX_CLASS_TRIES).then(|| *tries += 1)?;
+        let entries = watch(memory, entry_slot(memory.at(environment))?.address)?;
+        // Another instruction sequence may have taken the address since it was cached.
+        let header = Header::read(layout, memory.at(code.object))
+            .filter(|header| header.id(code.object) == code.id)?;
+        let body = memory.at(header.body);
+        let method = body.pointer(layout.offsets.body_method)?;
+        let owner = entries.into_iter().find_map(|entry| owner(layout, method, memory.at(entry)))?;
+        let name = method_name(layout, body, &code.function.name, Some(owner))?;
+        with_class.set(function(name, &code.file)).ok()
     }
 
     pub fn expire(&mut self) {
         self.cache.expire();
-        if self.class_searches.len() > MAX_CLASS_SEARCHES {
-            self.class_searches.clear();
+        if self.class_tries.len() > MAX_COUNTED_METHODS {
+            self.class_tries.clear();
         }
     }
 }
@@ -249,7 +283,9 @@ mod tests {
         let (mut memory, layout) = heap();
         let mut iseqs = Iseqs::default();
         let mut name = |memory: &TestMemory| {
-            iseqs.get(memory, &layout, METHOD, Some(ENVIRONMENT)).map(|code| code.function.name.to_string())
+            let code = iseqs.get(memory, &layout, METHOD, Some(ENVIRONMENT))?;
+            iseqs.add_class(memory, &layout, &code, ENVIRONMENT);
+            Some(code.best_function().name.to_string())
         };
         let early = [(); 4].map(|()| name(&memory));
         assert_eq!(early, [None, None, Some("total".into()), Some("total".into())]);

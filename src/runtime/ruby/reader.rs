@@ -111,6 +111,10 @@ impl Reader for RubyReader {
         self.joiner.interpreted_frames(stack)
     }
 
+    fn renamed_frames(&mut self) -> Vec<ManagedFrame> {
+        self.joiner.renamed_frames()
+    }
+
     /// A fiber has its virtual machine's stack above its native one, and up to 3.2 a thread has it in one of its first
     /// frames. That is a megabyte, which no sample can hold.
     fn is_thread_start(&mut self, frame: &NativeFrame) -> bool {
