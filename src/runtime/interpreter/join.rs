@@ -9,7 +9,7 @@ use super::history::{History, Node};
 use super::places::{Anchor, LoopPlaces, PlacePair};
 use super::poller::{Pace, Poller, Subject};
 use super::{Bytecode, FrameHome, Interpreter};
-use crate::model::{Nanos, Tid, Tier};
+use crate::model::{Nanos, Registers, Tid, Tier};
 use crate::runtime::memory::Memory;
 use crate::runtime::reader::{InterpretedFrames, ManagedFrame, ThreadStack};
 use crate::sys::clock;
@@ -27,6 +27,8 @@ const EAGER_READS: u32 = 8000;
 /// Only this many reads near a sample are searched.
 const MAX_SEARCHED: usize = 48;
 const MAX_CACHED: usize = 30_000;
+/// The first samples of a process are resolved after only a read or two. This many are checked for unseen functions.
+const EARLY_SAMPLES: u32 = 200;
 
 /// What a sample says of the innermost function that one native frame interprets.
 #[derive(Default)]
@@ -63,6 +65,7 @@ struct State<I> {
     /// The share of recent samples that have had a gap.
     gaps: f64,
     eager_reads_left: u32,
+    early_samples_left: u32,
 }
 
 struct Shared<I>(Mutex<State<I>>);
@@ -109,6 +112,7 @@ impl<I: Interpreter> Joiner<I> {
             polled: None,
             gaps: 1.0,
             eager_reads_left: EAGER_READS,
+            early_samples_left: EARLY_SAMPLES,
         };
         Self { shared: Arc::new(Shared(Mutex::new(state))), poller }
     }
@@ -195,7 +199,12 @@ impl<I: Interpreter> State<I> {
             Some(frame) => Evidence { frame: Some(frame), is_compiled: true, ..Evidence::default() },
             None => thread.map(|thread| self.evidence(thread, anchor)).unwrap_or_default(),
         };
-        let all_evidence = Vec::from_iter(anchors.iter().map(evidence_of));
+        let mut all_evidence = Vec::from_iter(anchors.iter().map(evidence_of));
+        if let Some((anchor, evidence)) = anchors.first().zip(all_evidence.first_mut())
+            && let Some(code) = self.unseen_code(anchor, evidence)
+        {
+            *evidence = Evidence { code: Some(code), ..Evidence::default() };
+        }
         let mut groups = Vec::new();
         // The caller of the last group, in the read that this came from.
         let mut carried: Option<Arc<Node>> = None;
@@ -260,6 +269,25 @@ impl<I: Interpreter> State<I> {
         }
         self.history.forget_code(&code);
         None
+    }
+
+    /// The bytecode that a register of `anchor` points into, if no read has shown it and `evidence` has missed it.
+    ///
+    /// The loop keeps pointers to the first function that it was called for. If the few reads so far have found only
+    /// that one, every sample would seem to be in it.
+    fn unseen_code(&mut self, anchor: &Anchor, evidence: &Evidence) -> Option<(Arc<Bytecode>, u64)> {
+        self.early_samples_left = self.early_samples_left.checked_sub(1)?;
+        let words =
+            Registers::CALLEE_SAVED.iter().filter_map(|&register| anchor.frame.registers.get(register));
+        let instructions = Vec::from_iter(words.map(|next| next.wrapping_sub(1)));
+        if let Some((code, _)) = &evidence.code
+            && instructions.iter().any(|instruction| code.range.contains(instruction))
+        {
+            return None;
+        }
+        let mut unseen =
+            instructions.into_iter().filter(|&instruction| self.history.code_at(instruction).is_none());
+        unseen.find_map(|instruction| Some((self.interpreter.discover(0, instruction)?, instruction)))
     }
 
     /// Reads the frame and the instruction of `anchor` from the places that have been learnt.
@@ -334,6 +362,7 @@ impl<I: Interpreter> State<I> {
                 best(&mut self.history.with_code(thread, frame, code, time))
                     .or_else(|| self.history.rebuild(thread, frame, code, is_outer))
             }
+            (None, Some(_)) => None,
             _ if evidence.is_unseen => None,
             (Some(frame), None) => best(&mut self.history.at_address(frame, time)),
             _ => {

@@ -52,7 +52,7 @@ pub trait Interpreter: Send + 'static {
     /// The bytecode of the object at `address`, if that still has any.
     fn bytecode(&mut self, address: u64) -> Option<Arc<Bytecode>>;
 
-    /// The bytecode around `instruction`, which no read has shown. `frame` is where its frame was.
+    /// The bytecode around `instruction`, which no read has shown. `frame` is where its frame was, or 0.
     fn discover(&mut self, frame: u64, instruction: u64) -> Option<Arc<Bytecode>>;
 
     fn expire(&mut self);

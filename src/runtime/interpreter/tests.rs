@@ -96,7 +96,7 @@ impl Interpreter for Scripted {
     }
 
     fn discover(&mut self, frame: u64, instruction: u64) -> Option<Arc<Bytecode>> {
-        match (frame - STACK) / FRAME_BYTES {
+        match frame.saturating_sub(STACK) / FRAME_BYTES {
             TWIN_DEPTH => Some(bytecode(TWIN)),
             REUSED_DEPTH => None,
             _ => self.bytecode(instruction),
@@ -171,6 +171,14 @@ fn the_sample_names_the_running_function_and_its_line_whatever_was_read_last() {
     read(&joiner, &["main", "right"]);
     assert_eq!(sample(&joiner, 2, "leaf", 100), "main:1 left:1 leaf:2");
     assert_eq!(sample(&joiner, 1, "left", 100), "main:1 left:2");
+}
+
+#[test]
+fn a_first_read_that_finds_only_the_outermost_function_does_not_name_the_samples_of_others() {
+    let joiner = Joiner::new(Scripted::default(), Arc::new(Filled(0)), Poller::default());
+    read(&joiner, &["main"]);
+    let registers = [(INSTRUCTION, bytecode("leaf").range.start + 100), (OBJECT, STACK)];
+    assert_eq!(sample_with(&joiner, 2, &registers), "? leaf:2");
 }
 
 #[test]
