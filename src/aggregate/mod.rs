@@ -10,6 +10,7 @@
 mod calls;
 mod coverage;
 mod data;
+mod goroutines;
 mod imported;
 mod offcpu;
 mod probe_costs;
@@ -19,17 +20,20 @@ mod syscalls;
 mod threads;
 mod traces;
 mod uncounted;
+mod unfreed;
 
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
 use self::data::DataLabels;
+use self::goroutines::Goroutines;
 use self::imported::ImportedSamples;
-use self::offcpu::Waits;
+use self::offcpu::{Sighting, Waits};
 use self::reconcile::Reconciler;
 use self::threads::Threads;
 use self::traces::Traces;
+use self::unfreed::Block;
 use crate::model::{
     FrameId, Hit, Id, Interval, Location, Meta, Nanos, Observation, Recorder, Recording, Resolved,
     ResolvedEvent, ResolvedSample, SampledEvent, StackId, TaskId, Text, Tid, Tracer, Tracing, Usage, Weight,
@@ -48,6 +52,7 @@ pub struct Aggregator {
     /// The task of each thread that has samples whose stacks are yet to come. The thread may end before they do.
     awaiting_stacks: FxHashMap<Tid, TaskId>,
     waits: Waits,
+    goroutines: Goroutines,
     traces: Traces,
     data: DataLabels,
     reconciler: Reconciler,
@@ -126,6 +131,18 @@ impl Aggregator {
                 }
                 self.threads.exit(recorder, tid, time);
             }
+            Resolved::Exec { pid } => {
+                self.goroutines.forget(pid);
+                self.traces.unfreed.forget(pid);
+            }
+            Resolved::ProcessState { pid, state } => {
+                if let Some(task) = self.threads.representative(recorder, pid) {
+                    recorder.activity(task).process = Some(state);
+                }
+            }
+            Resolved::Goroutines { pid, groups } => {
+                self.goroutines.replace(recorder, &mut self.waits, &self.stacks, pid, groups);
+            }
             Resolved::Sample(sample) => self.sample(&sample, time),
             Resolved::LateStack { tid, cpu_time, stack } => {
                 if let Some(&task) = self.awaiting_stacks.get(&tid) {
@@ -136,8 +153,19 @@ impl Aggregator {
             Resolved::DataAccess { tid, verdict } => self.data.add(recorder, tid, time, *verdict),
             Resolved::Waiting(wait) => {
                 if let Some(task) = self.threads.task(wait.tid) {
-                    let blocked_since = self.threads.blocked_since(wait.tid);
-                    self.waits.seen(recorder, task, *wait, &self.stacks, blocked_since, time);
+                    let joined = wait.joined.and_then(|tid| self.threads.task(tid));
+                    let began = self.threads.blocked_since(wait.tid);
+                    self.waits.seen(
+                        recorder,
+                        Sighting { task, joined, began, seen: time },
+                        *wait,
+                        &self.stacks,
+                    );
+                }
+            }
+            Resolved::LockOwners(readings) => {
+                for reading in readings {
+                    self.waits.owned(reading, reading.owner.and_then(|tid| self.threads.task(tid)), time);
                 }
             }
             Resolved::AcceptedSocket { pid, descriptor } => self.traces.syscalls.accepted(pid, descriptor),
@@ -174,9 +202,13 @@ impl Aggregator {
             }
             Observation::HitCosts(costs) => self.traces.costs.prices.extend(costs),
             Observation::MissedEvents { tracer, unseen } => {
+                // Without a pause, this says that some threads or some code had no probes.
+                if tracer == Tracer::Allocations && unseen.pause == Nanos::ZERO {
+                    self.traces.unfreed.restart(time);
+                }
                 self.traces.coverage.of(tracer).unseen.merge(&unseen)
             }
-            Observation::LostTraces { tracer, count } => self.traces.lose(recorder, tracer, count),
+            Observation::LostTraces { tracer, count } => self.traces.lose(recorder, tracer, count, time),
             Observation::Used { tid, usage, cpu } => {
                 self.threads.used(recorder, &mut self.waits, tid, &usage, cpu, time);
             }
@@ -201,7 +233,7 @@ impl Aggregator {
             Observation::Missed { tid, weight } => self.missed(tid, weight),
             Observation::LostSwitches(count) => {
                 self.open.lost_switches += count;
-                self.traces.lose(recorder, Tracer::Switches, count);
+                self.traces.lose(recorder, Tracer::Switches, count, time);
                 self.threads.forget_switches();
             }
             Observation::ReportedMetric(metric) => metric.update(&mut self.open.readings),
@@ -244,6 +276,11 @@ impl Aggregator {
         if let Some(stack) = sample.stack {
             let id = self.stacks[stack.key.index()];
             samples::enter(recorder, time, task, id, stack.flags, sample.weight);
+            if let (Weight::Count(SampledEvent::Allocated, bytes), Some(frame)) =
+                (sample.weight, sample.stack_pointer)
+            {
+                self.traces.unfreed.requested(frame, Block { task, stack: id, flags: stack.flags, bytes });
+            }
         } else {
             self.awaiting_stacks.insert(sample.tid, task);
         }
@@ -259,19 +296,27 @@ impl Aggregator {
         let off_cpu = samples::off_cpu_series(recorder);
         self.waits.tick(recorder, off_cpu, end);
         self.traces.tick(recorder, off_cpu, end);
+        interval.start = recorder.recording().duration();
+        self.goroutines.tick(recorder, &self.threads, &interval);
+        let of_blocks = self.traces.unfreed.tick(recorder, &self.threads, &interval);
         interval.touched = self.data.tick(recorder);
         recorder.seal(interval);
         let spikes = self.spikes.observe(recorder.recording());
         recorder.keep_spikes(spikes);
-        if let Some(notice) = self.reconciler.notice(recorder.recording().meta.access.sampler) {
-            self.notify(notice.into());
+        let of_samples = self.reconciler.notice(recorder.recording().meta.access.sampler);
+        for notice in of_samples.map(Text::from).into_iter().chain(of_blocks.map(Text::from)) {
+            self.notify(notice);
         }
     }
 
     fn compact(&mut self) {
         self.frames.clear();
         self.stacks.clear();
-        if let Some(tasks) = self.recorder.compact(self.waits.held().chain(self.traces.calls.held())) {
+        let of_traces = self.traces.calls.held().chain(self.traces.unfreed.held());
+        if let Some(tasks) =
+            self.recorder.compact(self.waits.held().chain(self.goroutines.held()).chain(of_traces))
+        {
+            self.traces.unfreed.renumber(&tasks);
             self.threads.renumber(&tasks);
             self.waits.renumber(&tasks);
             self.reconciler.renumber(&tasks);

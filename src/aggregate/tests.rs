@@ -5,6 +5,7 @@ use crate::model::{
     Access, Basis, CallEdge, Flags, FrameKey, Function, Marker, Module, ModuleId, Observation, Origin, Pid,
     ResolvedWait, Sampler, Span, StackKey, Stat, Switch, Trace, UnwoundStack, WaitReason,
 };
+use crate::query::Scope;
 
 pub const PID: Pid = Pid(i32::MAX);
 const TID: Tid = Tid(i32::MAX);
@@ -111,7 +112,17 @@ fn a_late_stack_reaches_its_sample_after_the_thread_has_ended() {
 fn waiting(reason: WaitReason) -> Resolved {
     let period = Nanos::millis(10);
     Resolved::Waiting(
-        ResolvedWait { tid: TID, reason, lock: None, user_stack: CUT, full_stack: CUT.key, period }.into(),
+        ResolvedWait {
+            tid: TID,
+            reason,
+            lock: None,
+            endpoint: None,
+            joined: None,
+            user_stack: CUT,
+            full_stack: CUT.key,
+            period,
+        }
+        .into(),
     )
 }
 
@@ -240,4 +251,52 @@ fn a_symbol_table_names_a_new_frame_but_does_not_replace_a_better_name() {
     );
     assert_eq!(name_after(vec![Resolved::Symbols { location, chain: chain("debug") }]), "debug");
     assert_eq!(name_after(vec![Resolved::Compact, Resolved::Frame(location), provisional()]), "debug");
+}
+
+fn traced(trace: Trace) -> Resolved {
+    Observation::Traced { pid: PID, tid: TID, trace }.into()
+}
+
+/// The events of one allocation at this time, and of the return of an inner function before its own.
+fn allocate(millis: u64, bytes: u64, address: u64) -> Vec<(u64, Resolved)> {
+    let Resolved::Sample(mut call) = sample(PID, Weight::Count(SampledEvent::Allocated, bytes)) else {
+        unreachable!()
+    };
+    call.stack_pointer = Some(0x9000);
+    let returned = |frame, address| traced(Trace::Allocated { address, frame, hit: Hit::Return });
+    [Resolved::Sample(call), returned(0x8000, 0xdead_0000), returned(0x9000, address)]
+        .map(|event| (millis, event))
+        .into()
+}
+
+#[test]
+fn unfreed_bytes_come_only_from_spans_in_which_every_free_was_seen() {
+    let tracing =
+        |millis, state| vec![(millis, Observation::Tracing { tracer: Tracer::Allocations, state }.into())];
+    let tick = |millis| vec![(millis, Resolved::Tick { cost: Nanos::ZERO })];
+    let free = |millis, address| vec![(millis, traced(Trace::Freed { address, hit: Hit::Stepped }))];
+    let events = [
+        [
+            tracing(0, Tracing::On),
+            allocate(1, 100, 0x10000),
+            allocate(2, 20, 0x20000),
+            free(3, 0x20000),
+            tick(500),
+        ]
+        .concat(),
+        [tracing(600, Tracing::Paused), tracing(700, Tracing::On), allocate(800, 7, 0x30000), tick(1000)]
+            .concat(),
+        tick(2000),
+        [free(2100, 0x30000), tick(2500)].concat(),
+    ];
+    let recording = feed(with(Sampler::CpuClock), events.concat());
+    let held = |interval| {
+        let whole = Scope::whole(&recording).showing(recording.series_of(Basis::Unfreed).unwrap());
+        let scope = whole.during(interval);
+        scope.unfreed_gap().is_none().then(|| scope.total().abs())
+    };
+    assert_eq!(
+        Vec::from_iter(recording.intervals.iter().map(held)),
+        [Some(100.0), None, Some(7.0), Some(0.0)]
+    );
 }

@@ -88,12 +88,17 @@ impl Threads {
         thread.task
     }
 
-    /// Enters a collector's pause. It stops the whole process, so it counts once, for the oldest living thread.
-    pub fn paused(&self, recorder: &mut Recorder, pid: Pid, length: Nanos) {
+    /// The task that holds what is about a whole process: its main thread, or else its oldest living one.
+    pub fn representative(&self, recorder: &Recorder, pid: Pid) -> Option<TaskId> {
         let tasks = &recorder.recording().tasks;
-        let of_process =
+        let oldest =
             || self.living.values().map(|thread| thread.task).filter(|&task| tasks[task].pid == pid).min();
-        if let Some(task) = self.task(pid.main_thread()).or_else(of_process) {
+        self.task(pid.main_thread()).or_else(oldest)
+    }
+
+    /// Enters a collector's pause. It stops the whole process, so it counts once.
+    pub fn paused(&self, recorder: &mut Recorder, pid: Pid, length: Nanos) {
+        if let Some(task) = self.representative(recorder, pid) {
             recorder.activity(task).timings.entry(Span::GcPause).or_default().histogram.record(length);
         }
     }
@@ -119,11 +124,12 @@ impl Threads {
         switch: Switch,
         time: Nanos,
     ) {
+        let waker = if let Switch::WokenBy(waker) = switch { self.task(waker) } else { None };
         let Some(thread) = self.living.get_mut(&tid) else { return };
-        if matches!(switch, Switch::Woken | Switch::In) {
-            waits.woke(thread.task, time);
+        if switch.is_wakeup() || switch == Switch::In {
+            waits.woke(thread.task, waker, time);
         }
-        if switch == Switch::Woken {
+        if switch.is_wakeup() {
             if let Some((Switch::Blocked, _)) = thread.last_switch {
                 thread.woken.get_or_insert(time);
             }

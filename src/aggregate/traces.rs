@@ -6,6 +6,7 @@ use super::probe_costs::{ProbeCosts, Stamp};
 use super::samples::allocation_series;
 use super::syscalls::Syscalls;
 use super::threads::Threads;
+use super::unfreed::{Unfreed, unfreed_series};
 use crate::model::{Hit, Nanos, Pid, Recorder, SeriesId, Span, TaskId, Tid, Trace, Tracer, Tracing};
 
 #[derive(Default)]
@@ -14,13 +15,16 @@ pub struct Traces {
     pub calls: Calls,
     pub costs: ProbeCosts,
     pub syscalls: Syscalls,
+    pub unfreed: Unfreed,
 }
 
 impl Traces {
     /// Counts one record, and what it cost its thread.
     pub fn charge(&mut self, tracer: Tracer, tid: Tid, hit: Hit, time: Nanos) -> Stamp {
+        let is_counted = tracer != Tracer::Allocations || hit == Hit::Allocation;
         let coverage = self.coverage.of(tracer);
-        coverage.kept += 1;
+        // Allocations are scaled up by their own number, without their returns and frees.
+        coverage.kept += u64::from(is_counted);
         coverage.cost += self.costs.typical(hit);
         self.costs.hit(tid, hit, time)
     }
@@ -41,6 +45,8 @@ impl Traces {
             Trace::Call { function, edge, frame, .. } => {
                 self.calls.edge(recorder, task, function, edge, frame, stamp)
             }
+            Trace::Allocated { address, frame, .. } => self.unfreed.returned(pid, task, frame, address),
+            Trace::Freed { address, .. } => self.unfreed.freed(pid, address),
         }
     }
 
@@ -54,7 +60,16 @@ impl Traces {
     ) {
         self.coverage.change(&tracer, &state, time);
         match (&state, &tracer) {
-            (Tracing::On, Tracer::Allocations) => _ = allocation_series(recorder),
+            (Tracing::On, Tracer::Allocations) => self.unfreed.start(time),
+            (Tracing::Paused, Tracer::Allocations) => self.unfreed.pause(),
+            (_, Tracer::Allocations) => self.unfreed.stop(),
+            _ => {}
+        }
+        match (&state, &tracer) {
+            (Tracing::On, Tracer::Allocations) => {
+                allocation_series(recorder);
+                unfreed_series(recorder);
+            }
             (Tracing::On, Tracer::Calls(function)) => _ = calls::series(recorder, function),
             (Tracing::On, _) => {}
             _ => {
@@ -73,7 +88,10 @@ impl Traces {
         }
     }
 
-    pub fn lose(&mut self, recorder: &mut Recorder, tracer: Tracer, count: u64) {
+    pub fn lose(&mut self, recorder: &mut Recorder, tracer: Tracer, count: u64, time: Nanos) {
+        if tracer == Tracer::Allocations {
+            self.unfreed.restart(time);
+        }
         if let Tracer::Calls(function) = &tracer {
             self.calls.lose(recorder, function);
         }

@@ -21,6 +21,12 @@ enum Mode {
     Alloc,
     /// Page faults
     Faults,
+    /// Waits for other threads, under the stack of the one that was waited for
+    Blockers,
+    /// Goroutines, as they were at the end
+    Goroutines,
+    /// Bytes allocated and still held at the end, if recorded with --alloc
+    Unfreed,
 }
 
 #[derive(clap::Args)]
@@ -100,12 +106,17 @@ fn named(recording: &Recording, event: &str) -> Result<SeriesId> {
     if let Some((series, _)) = find(|series| &series.name).or_else(|| find(Series::event)) {
         return Ok(series);
     }
-    if [Series::ALLOCATED, Series::ALLOCATIONS].contains(&event) {
+    if [Series::ALLOCATED, Series::ALLOCATIONS, Series::UNFREED].contains(&event) {
         return Err(untraced(recording, &Tracer::Allocations, "--alloc"));
     }
     let names: Vec<_> = recording.flames().map(|(_, series)| &*series.name).collect();
     let remedy = if !recording.has_settings() {
         "choose one with -e".into()
+    } else if event == Series::BLOCKERS {
+        "no wait was for a thread that could be told; as root, the thread that ends a wait is known too"
+            .into()
+    } else if event == Series::GOROUTINES {
+        "only a Go program has them".into()
     } else if event == Series::WALL {
         "see: stalltop doctor".into()
     } else {
@@ -140,6 +151,14 @@ impl Selection {
             Some(Mode::Offcpu) => Series::OFF_CPU,
             Some(Mode::Alloc) => Series::ALLOCATED,
             Some(Mode::Faults) => Series::PAGE_FAULTS,
+            Some(Mode::Blockers) => Series::BLOCKERS,
+            Some(Mode::Goroutines) => Series::GOROUTINES,
+            Some(Mode::Unfreed) => {
+                if let Some(gap) = scope.unfreed_gap() {
+                    bail!("the unfreed bytes are not known: {gap}");
+                }
+                Series::UNFREED
+            }
             None => self.event.as_deref().unwrap_or_default(),
         };
         Ok(if event.is_empty() { scope } else { scope.showing(named(recording, event)?) })

@@ -11,7 +11,7 @@ use super::json::waits::percentiles;
 use super::json::{number, round};
 use crate::model::Format;
 use crate::query::metric::Metric;
-use crate::query::{Comparison, Difference, FunctionChange, NodeId, Normalisation, PoolChange};
+use crate::query::{Comparison, Difference, FunctionChange, NodeId, Normalisation, PoolChange, WaitChange};
 
 const ROWS: usize = 15;
 /// A change of fewer percentage points than this is listed only if it is significant.
@@ -40,6 +40,13 @@ pub fn threads(pool: &PoolChange) -> String {
         [a, b] if a == b => a.to_string(),
         [a, b] => format!("{a}→{b}"),
     }
+}
+
+/// The time waited in each second, on each side.
+pub fn waited(change: &WaitChange) -> [String; 2] {
+    change
+        .per_second
+        .map(|time| if time > 0.0 { format!("~{}", Format::Time.show(time)) } else { "-".into() })
 }
 
 /// A remark for a function that only one side has.
@@ -123,6 +130,13 @@ pub fn text(comparison: &Comparison, sides: &[String; 2], out: &mut dyn Write) -
             threads(pool)
         )?;
     }
+    for (at, change) in comparison.waits.iter().take(ROWS).enumerate() {
+        if at == 0 {
+            writeln!(out, "\n{:>9}{:>9}  EACH SECOND, WAITED FOR", "A", "B")?;
+        }
+        let [a, b] = waited(change);
+        writeln!(out, "{a:>9}{b:>9}  {} {}", change.kind, change.name)?;
+    }
     for (at, (kind, both)) in comparison.latencies.iter().take(ROWS).enumerate() {
         let cells = |cells: [String; 6]| cells.map(|cell| format!("{cell:>9}")).concat();
         if at == 0 {
@@ -195,6 +209,10 @@ pub fn json(comparison: &Comparison) -> Value {
         });
         with_shift(json!({"name": *it.name, "in_a": a, "in_b": b}), &it.difference)
     };
+    let wait = |it: &WaitChange| {
+        let [a, b] = it.per_second.map(|nanos| round(nanos / 1e9));
+        json!({"name": it.name, "kind": it.kind, "a_seconds_per_s": a, "b_seconds_per_s": b})
+    };
     let latency = comparison
         .latencies
         .iter()
@@ -208,6 +226,7 @@ pub fn json(comparison: &Comparison) -> Value {
         "functions": comparison.functions.iter().map(function).collect::<Value>(),
         "metrics": comparison.metrics.iter().map(metric).collect::<Value>(),
         "pools": comparison.pools.iter().map(pool).collect::<Value>(),
+        "waits": comparison.waits.iter().map(wait).collect::<Value>(),
         "latency": latency.collect::<Value>(),
     })
 }

@@ -15,32 +15,37 @@ pub use base::figure::{Figure, Format};
 pub use base::table::{Id, Table};
 pub use base::text::Text;
 pub use base::units::{
-    DataId, FileOffset, FrameId, FrameKey, FunctionId, LockId, ModuleId, Nanos, NanosRange, Pid, SeriesId,
-    StackId, StackKey, TaskId, Tid,
+    DataId, EndpointId, FileOffset, FrameId, FrameKey, FunctionId, LockId, ModuleId, Nanos, NanosRange, Pid,
+    SeriesId, StackId, StackKey, TaskId, Tid,
 };
 pub use code::frame::{Frame, Function, Location, Marker, Module, Origin, SourceLine, Tier, Unnamed};
 pub use code::listings::{Excerpt, Listings};
 pub use code::site::{Branch, BranchTarget, Cause, CodePattern, Role, Site};
 pub use events::hints::{
-    Capture, CaptureNeeds, HintReceivers, HintSenders, StackRanges, StackRequest, StackRoot, hint_channels,
+    Capture, CaptureNeeds, HintReceivers, HintSenders, StackRanges, StackRequest, StackRoot, WaitHints,
+    hint_channels,
 };
 pub use events::imported::{Column, FileSummary, Imported, ImportedSeries, SummedSamples};
+pub use events::lock_word::{FutexPattern, LockWord, LockWordRequest};
 pub use events::mapping::{FileId, Mapping};
 pub use events::perf_record;
 pub use events::probe::{Hit, HitCost, HitCosts, Probe, ProbePurpose, SizeFactor};
 pub use events::raw::{
-    CallEdge, Event, EventKind, Observation, Sample, SampledEvent, StackRead, Switch, Trace, Tracing, Wait,
-    Weight,
+    AwaitedIo, CallEdge, Event, EventKind, Observation, Sample, SampledEvent, StackRead, Switch, Trace,
+    Tracing, Wait, Weight,
 };
 pub use events::registers::Registers;
 pub use events::resolved::{
-    AccessVerdict, Resolved, ResolvedEvent, ResolvedSample, ResolvedWait, UnwoundStack,
+    AccessVerdict, GoroutineGroup, LockOwner, Resolved, ResolvedEvent, ResolvedSample, ResolvedWait,
+    UnwoundStack,
 };
 pub use events::syscall::{SyscallEffect, syscall_name};
 pub use events::writer::EventWriter;
 pub use measurements::cgroup_stats::{CgroupStats, Delay, Delays};
 pub use measurements::data::{AccessedData, CACHE_LINE, Caches, DataKind, DataObject, SharedWord};
+pub use measurements::endpoint::{Endpoint, EndpointKind, IoOperation};
 pub use measurements::histogram::Histogram;
+pub use measurements::process_state::{ProcessState, ResidentSize};
 pub use measurements::reported_metric::{Better, ReportedMetric};
 pub use measurements::requests::Requests;
 pub use measurements::timing::{Coverage, LatencyBucket, MissedEvents, Span, Timing, Tracer};

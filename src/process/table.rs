@@ -11,7 +11,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::cgroup::Cgroup;
 use super::members::MemberScanner;
 use super::proc;
-use crate::model::{Event, EventKind, Nanos, Observation, Pid, Switch, Text, Tid};
+use crate::model::{Event, EventKind, Nanos, Observation, Pid, Text, Tid};
 
 /// How a thread or a process came into the table.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -339,7 +339,7 @@ impl ProcessTable {
                     self.add_recorded(sample.pid, sample.tid, Arrival::Found);
                 }
             }
-            EventKind::Observed(Observation::Switch { tid, switch }) if switch != Switch::Woken => {
+            EventKind::Observed(Observation::Switch { tid, switch }) if !switch.is_wakeup() => {
                 self.saw_running(tid, event.time);
             }
             EventKind::Maps { pid, .. } => return self.processes.contains_key(&pid),
@@ -352,6 +352,7 @@ impl ProcessTable {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::model::Switch;
 
     /// No process has this id.
     const PID: Pid = Pid(i32::MAX - 1);

@@ -11,6 +11,7 @@ mod compare;
 mod data;
 mod findings;
 mod latency;
+mod processes;
 mod scope;
 mod spikes;
 mod stalls;
@@ -24,11 +25,14 @@ pub use attribution::{Attribution, Contributor, author, is_managed, is_own, own_
 pub use code::{
     Allocated, Cost, Costs, HotRegion, LineTime, Listing, ListingRow, allocations, busiest_lines, regions,
 };
-pub use compare::{Comparison, Difference, FunctionChange, NameMatcher, Normalisation, PoolChange, metric};
+pub use compare::{
+    Comparison, Difference, FunctionChange, NameMatcher, Normalisation, PoolChange, WaitChange, metric,
+};
 pub use data::{SharedLine, SharedOffset, StalledData, Waiter, cache_sizes, shared_lines, stalled_data};
 pub use findings::{BACKEND_SATURATED, Finding, findings};
 pub use latency::{Durations, Latency, SlowCalls, growth, latencies, spans};
-pub use scope::{Group, LabelFilter, Scope, ScopeCache, WaitKind, Window};
+pub use processes::{Growth, ProcessFigures, goroutine_count, goroutine_growth, processes};
+pub use scope::{Group, LabelFilter, Scope, ScopeCache, WaitKind, WaitSite, Window};
 pub use spikes::{ExplainedSpike, SpikeTracker, spikes, spikes_at_any_time};
 pub use stalls::Stalls;
 pub use summary::{PerRequest, Quality, Resource, ResourcePressure, Summary, history};
@@ -37,7 +41,10 @@ pub use tree::{
     CallEdges, CallTree, CodeSource, FrameClass, Hot, HotFunction, Matches, Neighbours, NodeId, RuntimeWork,
     SearchIndex, sources,
 };
-pub use waits::{Contention, ThreadStates, locks, spinners};
+pub use waits::{
+    Awaited, Contention, DeadlockedThread, Holder, ThreadStates, ThreadStatus, awaited, blocked_by,
+    deadlocks, is_beneath_reader, spinners,
+};
 
 /// Reasons for an absent figure that several topics give.
 const NO_LOAD: &str = "no load is running; add --load URL";

@@ -16,7 +16,8 @@ fn wall_time_is_cpu_time_and_waits_and_idle_ones_can_be_hidden() {
 fn a_mutex_ranks_above_a_condition_that_is_waited_on_for_longer() {
     let recording = Fixture::waiting();
     let scope = Scope::whole(&recording);
-    let ranked: Vec<_> = locks(&scope).iter().map(|it| (it.lock.to_string(), it.kind(), it.waited)).collect();
+    let ranked: Vec<_> =
+        awaited(&scope).iter().map(|it| (it.awaited.to_string(), it.kind(), it.waited)).collect();
     assert_eq!(ranked, [("accounts".into(), "mutex", 8e9), ("0x7f001000".into(), "condition", 10e9)]);
     let found = findings(&scope, &CallTree::of(&scope), &busiest_lines(&scope));
     assert_eq!(

@@ -1,62 +1,20 @@
-//! Where in a binary to put the probes that time a function or count allocations.
+//! Where in a binary to put the probes that time a function.
 //!
 //! A return probe would rewrite the return address, which breaks exceptions, coroutines and our own
 //! unwinding. So a call is seen to end at a `ret` or, after a tail call, back in its caller.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::disasm::{Arch, Flow, Instruction};
 use super::elf::demangle::demangle;
 use super::elf::{Binary, SymbolKind};
 use super::symbolize::debug::{self, DebugFileFinder, DebugInfo};
-use crate::model::{FileOffset, Probe, ProbePurpose, SizeFactor};
+use crate::model::{FileOffset, Probe, ProbePurpose};
 
 /// Overloads and instances of a generic function are timed together, up to this many.
 const MAX_COPIES: usize = 64;
 const MAX_FUNCTION_BYTES: u64 = 1 << 20;
-
-/// Entry points of allocators that take their size in the same way.
-struct AllocatorEntry {
-    names: &'static [&'static str],
-    /// The size is the product of these.
-    size: [SizeFactor; 2],
-    /// The entry point may call another one.
-    wraps: bool,
-}
-
-const ALLOCATORS: [AllocatorEntry; 6] = [
-    AllocatorEntry {
-        names: &["malloc", "_rjem_malloc", "_rjem_mallocx", "mallocx", "mi_malloc", "mi_zalloc"],
-        size: [SizeFactor::Argument(0), SizeFactor::One],
-        wraps: false,
-    },
-    AllocatorEntry {
-        names: &["_Znwm", "_Znam", "valloc", "mi_malloc_aligned", "mi_zalloc_aligned"],
-        size: [SizeFactor::Argument(0), SizeFactor::One],
-        wraps: true,
-    },
-    AllocatorEntry {
-        names: &["calloc", "_rjem_calloc", "mi_calloc"],
-        size: [SizeFactor::Argument(0), SizeFactor::Argument(1)],
-        wraps: true,
-    },
-    AllocatorEntry {
-        names: &["realloc", "_rjem_realloc", "_rjem_rallocx", "rallocx", "mi_realloc", "mi_realloc_aligned"],
-        size: [SizeFactor::Argument(1), SizeFactor::One],
-        wraps: true,
-    },
-    AllocatorEntry {
-        names: &["aligned_alloc", "memalign"],
-        size: [SizeFactor::Argument(1), SizeFactor::One],
-        wraps: true,
-    },
-    AllocatorEntry {
-        names: &["posix_memalign"],
-        size: [SizeFactor::Argument(2), SizeFactor::One],
-        wraps: true,
-    },
-];
 
 /// One overload, instance or clone of a function.
 struct FunctionCopy {
@@ -98,10 +56,14 @@ fn last_word(name: &str) -> &str {
 }
 
 /// Disassembles a function, unless some of it is not instructions. A probe in data would change that data.
-fn decode(binary: &Binary, range: Range<u64>) -> Option<Vec<Instruction>> {
+pub(super) fn decode(binary: &Binary, range: Range<u64>) -> Option<Vec<Instruction>> {
     let length = Some(range.end.checked_sub(range.start)?).filter(|&length| length <= MAX_FUNCTION_BYTES)?;
     let instructions = Arch::NATIVE.disassemble(range.start, &binary.elf.code(range.start, length)?);
     (!instructions.is_empty() && instructions.iter().all(|it| it.text != "(bad)")).then_some(instructions)
+}
+
+pub(super) fn is_return(instruction: &str) -> bool {
+    instruction.split(' ').any(|word| word.starts_with("ret"))
 }
 
 impl ProbePlan {
@@ -114,7 +76,7 @@ impl ProbePlan {
                     is_jumped_to |= to == range.start;
                     self.jumps_out |= !range.contains(&to);
                 }
-                Flow::Jump(None) if text.split(' ').any(|word| word.starts_with("ret")) => {
+                Flow::Jump(None) if is_return(&text) => {
                     self.probes.push(Probe {
                         offset: binary.elf.offset_of(address)?,
                         purpose: ProbePurpose::Return,
@@ -216,27 +178,6 @@ pub fn return_site(binary: &Binary, offset: FileOffset) -> Option<Probe> {
     let follows_call =
         instructions.windows(2).any(|pair| pair[0].flow == Flow::Call && pair[1].address == address);
     follows_call.then_some(Probe { offset, purpose: ProbePurpose::Returned })
-}
-
-/// The entry points of the allocator in `binary`, if it has one.
-pub fn allocator(binary: &Binary) -> Vec<Probe> {
-    let mut probes = Vec::new();
-    let mut seen = BTreeSet::new();
-    let mut has_core = false;
-    binary.elf.each_symbol(|name, kind, range| {
-        let has_name = |entry: &&AllocatorEntry| entry.names.iter().any(|known| known.as_bytes() == name);
-        if kind == SymbolKind::Function
-            && let Some(&AllocatorEntry { size, wraps, .. }) = ALLOCATORS.iter().find(has_name)
-            && let Some(offset) = binary.elf.offset_of(range.start)
-        {
-            has_core |= !wraps;
-            if seen.insert(range.start) {
-                probes.push(Probe { offset, purpose: ProbePurpose::Allocation { size, wraps } });
-            }
-        }
-    });
-    // The C++ library's `new` alone is no allocator: it calls another file's `malloc`.
-    if has_core { probes } else { Vec::new() }
 }
 
 #[cfg(test)]

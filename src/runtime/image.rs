@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::memory::checked_name;
+use crate::model::Text;
 
 /// What a runtime needs of its ELF file. Addresses are those in the file.
 pub trait BinaryFile: Send + Sync {
@@ -14,8 +15,8 @@ pub trait BinaryFile: Send + Sync {
     /// Calls `visit` with the raw name and the addresses of each function and variable that the file defines.
     fn each_symbol(&self, visit: &mut dyn FnMut(&[u8], Range<u64>));
 
-    /// The addresses of the section `name`, which begins filled with zeroes.
-    fn zeroed_section(&self, name: &str) -> Option<Range<u64>>;
+    /// The addresses of the section `name`.
+    fn section(&self, name: &str) -> Option<Range<u64>>;
 
     /// Reads up to `length` bytes of code or constants.
     fn constants(&self, address: u64, length: u64) -> Option<Vec<u8>>;
@@ -25,6 +26,16 @@ pub trait BinaryFile: Send + Sync {
 
     /// Whether a function begins at `address`, as opposed to a cold part that was split off one.
     fn is_entry(&self, address: u64) -> bool;
+
+    /// What Go's own table says of the code at `address`.
+    fn go_frame(&self, address: u64) -> Option<GoFrame>;
+}
+
+pub struct GoFrame {
+    pub function: Text,
+    /// The number of bytes between the stack pointer and the caller's frame, or on x86-64 its return address.
+    pub size: Option<u32>,
+    pub is_root: bool,
 }
 
 /// The symbols of a file that its runtime has asked for, by name.

@@ -26,7 +26,7 @@ use std::fs;
 use std::sync::Arc;
 
 use self::image::Symbols;
-pub use self::image::{BinaryFile, Image};
+pub use self::image::{BinaryFile, GoFrame, Image};
 pub use self::interpreter::Poller;
 use self::launch::Launcher;
 pub use self::launch::{AddedOptions, Jit, add_options};
@@ -35,8 +35,8 @@ pub use self::map_entry::NamedCode;
 pub use self::map_requests::{MapRequests, remove_requested_maps};
 pub use self::memory::{Memory, memory_of};
 pub use self::reader::{
-    AttachError, Code, CompiledCode, InterpretedFrames, ManagedFrame, NativeFrame, Reader, StackWords, Step,
-    ThreadStack, WaitCause,
+    AttachError, Code, CompiledCode, GoroutineState, Goroutines, InterpretedFrames, ManagedFrame,
+    NativeFrame, Reader, StackWords, Step, ThreadStack, WaitCause,
 };
 use crate::model::Pid;
 use crate::process::proc;
@@ -186,7 +186,7 @@ impl RuntimeBinary {
 
 /// The runtime that `file` holds, by its symbols.
 pub fn recognise(file: &dyn BinaryFile) -> Option<RuntimeBinary> {
-    if let Some(section) = file.zeroed_section(go::SECTION) {
+    if let Some(section) = file.section(go::SECTION) {
         let symbols = Symbols::from([(go::SECTION.into(), section)]);
         return Some(RuntimeBinary { runtime: &go::Go, symbols: symbols.into(), has_no_other_code: false });
     }

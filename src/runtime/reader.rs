@@ -32,6 +32,17 @@ pub trait Reader: Send {
         None
     }
 
+    /// The thread that holds one of the runtime's locks, by the `value` that its owner's word had a moment ago.
+    /// The id is that of the thread's own pid namespace.
+    fn lock_owner(&mut self, _lock: u64, _value: u64) -> Option<Tid> {
+        None
+    }
+
+    /// All goroutines, once each has been read. The error says why they never will be.
+    fn goroutines(&mut self) -> Result<Option<Vec<Goroutines>>, &'static str> {
+        Ok(None)
+    }
+
     /// Whether a walk that could not get beyond `frame` has still found all that matters.
     fn is_thread_start(&mut self, _frame: &NativeFrame) -> bool {
         false
@@ -169,10 +180,31 @@ pub struct InterpretedFrames {
     pub has_gap: bool,
 }
 
+/// Where a goroutine is, and what it waits for.
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub struct GoroutineState {
+    /// Return addresses, innermost first.
+    pub callers: Vec<u64>,
+    /// The callers go on to the start of the goroutine.
+    pub is_whole: bool,
+    /// The runtime's own words, such as `chan receive` or `running`.
+    pub reason: Text,
+    /// The address of the mutex that it waits for, which is 0 if it could not be found.
+    pub mutex: Option<u64>,
+}
+
+pub struct Goroutines {
+    pub state: Arc<GoroutineState>,
+    pub count: u64,
+}
+
 #[derive(Debug, PartialEq)]
 pub enum WaitCause {
     /// One lock, although each of its waiters may sleep on a futex of its own.
-    Lock { address: u64, name: Text, kind: LockKind },
+    /// The word at `owner_word` says who holds it.
+    Lock { address: u64, name: Text, kind: LockKind, owner_word: Option<u64> },
     /// The runtime has stopped the thread to collect garbage.
     Collection,
+    /// The program has asked for a pause, which the runtime makes with a futex.
+    Sleep,
 }

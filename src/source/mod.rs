@@ -12,6 +12,7 @@ mod overhead;
 mod perf;
 mod pmu;
 mod proc_files;
+mod process_sizes;
 mod ptrace;
 mod set;
 mod stack_reader;

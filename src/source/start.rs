@@ -9,6 +9,7 @@ use super::cgroup_stats::CgroupStatsReader;
 use super::offcpu::OffCpuSampler;
 use super::perf::{ExtraEvents, PerfSettings, PerfSource};
 use super::pmu::{CounterChoice, EventChoice, EventCode, TargetCounters};
+use super::process_sizes::ProcessSizes;
 use super::ptrace::{self, PtraceSource};
 use super::set::Sources;
 use super::stack_reader::StackReader;
@@ -128,7 +129,8 @@ pub fn start(
             sources.push(Box::new(ptrace));
         }
     }
-    sources.push(Box::new(OffCpuSampler::new(hints.deep_waits)));
+    sources.push(Box::new(OffCpuSampler::new(hints.waits)));
+    sources.push(Box::new(ProcessSizes::default()));
     sources.push(Box::new(cgroup_stats));
     sources.extend(others);
 

@@ -40,6 +40,7 @@ pub enum List {
     Latencies,
     Contributors,
     Locks,
+    Waits,
     Spinners,
     Timeline,
     Spikes,

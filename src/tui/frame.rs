@@ -99,6 +99,10 @@ fn notice(state: &State) -> (Tone, String) {
         (Tone::Bad, format!("requests failed: {}", requests.error_list()))
     } else if let Some(warning) = warning {
         (Tone::Warning, warning.evidence)
+    } else if state.data.window().hides_idle() {
+        (Tone::Warning, "waits for work are left out of every view; z shows them".into())
+    } else if let Some(gap) = state.data.window().unfreed_gap() {
+        (Tone::Warning, format!("no unfreed flame: {gap}"))
     } else if let Some(notice) = meta.warnings().pop() {
         (Tone::Warning, notice)
     } else {

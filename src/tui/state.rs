@@ -8,9 +8,9 @@ use super::data::{Baseline, Data};
 use super::keymap::ViewId;
 use super::theme::Tone;
 use crate::formats::snapshot::SnapshotInfo;
-use crate::model::{DataObject, Function, LatencyBucket, Location, LockId, Nanos, SourceLine};
+use crate::model::{DataObject, Function, LatencyBucket, Location, Nanos, SourceLine};
 use crate::process::OutputLines;
-use crate::query::{Group, Latency, Window};
+use crate::query::{Group, LabelFilter, Latency, Window};
 use crate::session::Status;
 
 pub const WINDOWS: [Window; 4] = [
@@ -139,7 +139,8 @@ pub struct State {
     pub latency: Option<Latency>,
     /// This is `Some` while the slow calls of `latency` are shown.
     pub slow_calls: Option<SlowCallsState>,
-    pub lock: Option<LockId>,
+    /// The selected row of the Locks view.
+    pub lock: Option<LabelFilter>,
     pub timeline_top: usize,
     pub compare: CompareState,
     pub menu: Option<Menu>,

@@ -13,7 +13,7 @@ use super::theme::Tone;
 use super::views::{self, findings, help, time};
 use super::{export, menu};
 use crate::formats::shown;
-use crate::model::{Basis, Origin, Span, Tracer};
+use crate::model::{Origin, Span, Tracer};
 use crate::process::OutputLines;
 use crate::query::{Grouping, Latency, Window};
 use crate::session::{Command, Status};
@@ -225,8 +225,7 @@ fn cycle_series(state: &mut State) {
 
 fn toggle_idle(state: &mut State) {
     state.data.query_mut().hides_idle ^= true;
-    let has_waits =
-        matches!(state.data.window().basis(), Basis::Waits | Basis::Wall) || state.view == ViewId::Locks;
+    let has_waits = state.data.window().basis().has_waits() || state.view == ViewId::Locks;
     let what = if state.data.query().hides_idle { "hidden" } else { "shown" };
     state.say(
         Tone::Faint,
@@ -275,7 +274,7 @@ fn time_calls(state: &mut State) -> Option<Effect> {
 /// Moves the filter through the threads that are in the flame graph, in a stable order, and then back to all
 /// threads.
 fn cycle_filter(state: &mut State, direction: Direction) {
-    let has_waits = matches!(state.data.window().basis(), Basis::Waits | Basis::Wall);
+    let has_waits = state.data.window().basis().has_waits();
     let has_threads = state.data.recording().has_threads();
     let ran = state
         .data

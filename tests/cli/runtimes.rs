@@ -134,6 +134,9 @@ fn the_gil_and_rubys_lock_are_one_lock_each_which_a_sleeping_thread_does_not_wai
             assert!(lock["name"] == name && lock["threads"].as_u64() >= Some(3), "{shop:?}: {lock}");
             // The main thread may still wait for the lock on its way to its nap.
             assert!(!lock["waiters"].to_string().contains("nap"), "{shop:?}: {lock}");
+            // Ruby's lock has no owner that can be read.
+            let has_holder = lock["holders"].to_string().contains("spin (shop.py)");
+            assert!(has_holder || language == Language::Ruby, "{shop:?}: {lock}");
             assert!(waits.findings().iter().any(|&(id, _)| id == "gil-contention"), "{shop:?}: {waits}");
         }
     }
@@ -147,12 +150,12 @@ fn a_monitor_is_one_lock_and_a_collection_is_no_lock() {
         let is_ledger = |lock: &&&Value| {
             lock["name"].as_str().is_some_and(|name| name.starts_with("java.lang.StringBuilder@"))
         };
-        assert_eq!(
-            locks_of_kind(&waits, "monitor").iter().filter(is_ledger).count(),
-            1,
-            "{shop:?}: {}",
-            waits.report["locks"]
-        );
+        let monitors = locks_of_kind(&waits, "monitor");
+        let [ledger] = Vec::from_iter(monitors.iter().filter(is_ledger))[..] else {
+            panic!("{shop:?}: {monitors:?}")
+        };
+        assert!(ledger["holders"].to_string().contains("Shop.nap"), "{shop:?}: {ledger}");
+        assert!(waits.seconds(&["Shop.nap", "[sleep]"]) > 0.0, "{shop:?}: {waits}");
         assert!(
             waits.number("/latency/gc_pause/count") > 0.0
                 && waits.seconds(&["Shop.fill", "[GC pause]"]) > 0.0,

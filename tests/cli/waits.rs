@@ -124,8 +124,15 @@ fn a_deadlock_is_on_the_first_screen_with_both_stacks() {
         let lab = built(level);
         let target = lab.start("waits deadlock");
         let mut terminal = Terminal::open(&lab, &format!("-p {}", target.id()));
-        terminal.shows(&["Flame: off-CPU", "▏deposit", "▏audit", "take_both", "look for a deadlock"]);
-        terminal.press("8").shows(&["accounts", "journal", "mutex", "Waiters"]);
+        terminal.shows(&[
+            "Flame: off-CPU",
+            "▏deposit",
+            "▏audit",
+            "take_both",
+            "Deadlock: depositor",
+            "auditor",
+        ]);
+        terminal.press("8").shows(&["accounts", "journal", "mutex", "Waiters", "Holders"]);
         assert!(terminal.press("q").finish().success());
     }
 }

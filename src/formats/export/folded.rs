@@ -6,6 +6,7 @@ use std::io::{self, Write};
 
 use rustc_hash::FxHashMap;
 
+use crate::model::Basis;
 use crate::query::Scope;
 
 /// A semicolon would split a frame, as in Rust's `[u8; 4]`.
@@ -24,9 +25,13 @@ pub fn stack(mut frames: Vec<String>) -> String {
 pub fn stacks(scope: &Scope) -> BTreeMap<String, f64> {
     let recording = scope.recording;
     let has_threads = scope.recording.has_threads();
+    let blockers = recording.tasks.iter().filter(|_| scope.basis() == Basis::Blockers);
+    let blockers = FxHashMap::from_iter(blockers.map(|(id, task)| (task.key, id)));
     let mut stacks = FxHashMap::<_, f64>::default();
     for (entry, weight) in scope.entries(scope.series) {
-        *stacks.entry((entry.task, entry.stack)).or_default() += weight;
+        // A stack of the blockers flame is that of the thread which was waited for.
+        let blocker = recording.labels(entry.labels).blocker.and_then(|key| blockers.get(&key));
+        *stacks.entry((blocker.copied().unwrap_or(entry.task), entry.stack)).or_default() += weight;
     }
     let mut folded = BTreeMap::<String, f64>::new();
     for ((task, id), weight) in stacks {

@@ -1,4 +1,4 @@
-//! A self-contained HTML page with the findings, the flame graph, the threads, the functions and the histograms.
+//! A self-contained HTML page with the findings, the flame graph, the threads, the waits, the functions and the histograms.
 //!
 //! Its only script is the flame graph's, and its content security policy forbids loading anything.
 
@@ -7,10 +7,11 @@ use std::io::{self, Write};
 
 use super::svg;
 use crate::formats::report;
-use crate::model::{Format, Nanos};
+use crate::model::{Basis, Format, Nanos};
 use crate::query::{
-    CallTree, Costs, Durations, Group, Grouping, Hot, Rates, Scope, busiest_lines, cache_sizes, findings,
-    latencies, rows, shared_lines, stalled_data,
+    self, CallTree, Contention, Costs, Durations, Group, Grouping, Hot, ProcessFigures, Rates, Scope,
+    ThreadStatus, WaitKind, busiest_lines, cache_sizes, findings, latencies, rows, shared_lines,
+    stalled_data,
 };
 
 const POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'";
@@ -65,7 +66,7 @@ fn threads(scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
             let colours = ["good", "bad", "kernel", "faint", "warning"];
             Some([
                 key.tid.to_string(),
-                text(&row.name),
+                text(row.label()),
                 rates.cpu.show(Format::Share),
                 bar(&Vec::from_iter(rates.time_parts().into_iter().zip(colours))),
                 rates.system.show(Format::Share),
@@ -73,6 +74,7 @@ fn threads(scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
                 report::stalled(&rates.stalled, &rates.estimate, Format::Share),
                 if has_ipc { rates.ipc.show(Format::Ratio) } else { String::new() },
                 rates.switches.show(Format::Count),
+                ThreadStatus::of(scope, &row.members).map(text).unwrap_or_default(),
             ])
         });
     let legend = " user, stalled, kernel, unknown, queued";
@@ -89,9 +91,42 @@ fn threads(scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
             "stalled %",
             if has_ipc { "IPC" } else { "" },
             "switches/s",
+            if scope.recording.waits().is_some() { " state" } else { "" },
         ],
         threads.collect(),
     )
+}
+
+fn processes(scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
+    let row = |process: &ProcessFigures| {
+        let [resident, growth, reads, writes] = report::process_cells(process);
+        [process.pid.to_string(), text(&process.name), resident, growth, reads, writes]
+    };
+    let titles = ["PID", " process", "resident", "growth", "disk read", "disk write"];
+    table(out, "Processes", titles, query::processes(scope).iter().map(row).collect())?;
+    let rows =
+        |basis| report::level_by_function(scope, basis).into_iter().map(|cells| cells.map(text)).collect();
+    table(out, "Goroutines", ["count", " in"], rows(Basis::Goroutines))?;
+    table(out, "Not freed", ["bytes", " allocated in"], rows(Basis::Unfreed))
+}
+
+fn waits(scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
+    let row = |it: &Contention| {
+        let idle = if it.wait_kind == WaitKind::Idle { ", idle" } else { "" };
+        [
+            format!("~{}", Format::Time.show(it.waited)),
+            if it.threads > 0 { it.threads.to_string() } else { String::new() },
+            it.full_kind() + idle,
+            text(&it.awaited),
+            it.main_waiter().map(|waiter| text(&waiter.name)).unwrap_or_default(),
+            report::main_holder(it).map(text).unwrap_or_default(),
+        ]
+    };
+    let awaited = query::awaited(scope);
+    let (io, locks): (Vec<_>, Vec<_>) = awaited.iter().partition(|it| it.endpoint().is_some());
+    let titles = ["waited", "threads", " kind", " for", " in", " held up by"];
+    table(out, "Locks", titles, locks.into_iter().map(row).collect())?;
+    table(out, "Files and peers", titles, io.into_iter().map(row).collect())
 }
 
 fn data(scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
@@ -208,6 +243,8 @@ pub fn write(scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
         )?;
     }
     threads(scope, out)?;
+    processes(scope, out)?;
+    waits(scope, out)?;
     histograms(scope, out)?;
     let functions = Hot::of(&tree).functions.into_iter().filter(|hot| hot.own > 0.0).map(|hot| {
         let stalls = costs.function(&hot.function).stalls;

@@ -1,6 +1,8 @@
 //! The JSON report. Percentages run from 0 to 100, and an unknown value is `null`.
 
+mod awaited;
 mod data;
+mod processes;
 mod spikes;
 pub(super) mod waits;
 
@@ -14,9 +16,9 @@ use crate::model::{
     Text,
 };
 use crate::query::{
-    CallTree, CodeSource, Cost, Costs, Finding, Group, GroupStats, Grouping, Hot, HotRegion, PerRequest,
-    Quality, Rates, ResourcePressure, Scope, StallBasis, Stalls, Summary, busiest_lines, findings, latencies,
-    regions, rows, sources,
+    self, CallTree, CodeSource, Cost, Costs, Finding, Group, GroupStats, Grouping, Hot, HotRegion,
+    PerRequest, Quality, Rates, ResourcePressure, Scope, StallBasis, Stalls, Summary, busiest_lines,
+    findings, latencies, regions, rows, sources,
 };
 
 const REGIONS: usize = 20;
@@ -114,6 +116,7 @@ fn thread(row: &GroupStats, access: &Access) -> Value {
         "pid": row.pid.0,
         "tid": if let Group::Thread(key) = &row.group { Some(key.tid.0) } else { None },
         "name": *row.name,
+        "title": row.title.as_deref(),
         "cpu_pct": number(&rates.cpu), "user_pct": number(&rates.user), "system_pct": number(&rates.system),
         "queued_pct": number(&rates.queued), "blocked_pct": number(&rates.blocked),
         "cpu_estimated": matches!(rates.cpu, Figure::Estimated(_)),
@@ -170,11 +173,20 @@ fn report(scope: &Scope) -> Value {
     let hot = Hot::of(&tree);
     let source = |source: &CodeSource| json!({"name": *source.name, "class": source.class.label().to_lowercase(), "self_pct": round(source.own)});
     let latencies = latencies(scope);
+    let awaited = query::awaited(scope);
+    let figures = query::processes(scope);
     let rows = |grouping| {
         rows(scope, grouping)
             .iter()
             .filter(|_| recording.has_threads())
-            .map(|row| waits::with_states(thread(row, &meta.access), scope, row))
+            .map(|row| {
+                let object = waits::with_states(thread(row, &meta.access), scope, row);
+                if grouping == Grouping::Process {
+                    processes::with_figures(object, row, &figures)
+                } else {
+                    object
+                }
+            })
             .collect::<Value>()
     };
     // The series that is shown comes first, unless it is only derived from another.
@@ -216,7 +228,7 @@ fn report(scope: &Scope) -> Value {
         with_cost(json!({"name": *module.name, "self_pct": round(module.own)}), costs.module(&module.name))
     });
     let texts = |texts: &[Text]| texts.iter().map(|text| &**text).collect::<Value>();
-    json!({
+    let mut report = json!({
         "schema": 1,
         "name": *meta.name,
         "command": texts(&meta.command),
@@ -256,14 +268,20 @@ fn report(scope: &Scope) -> Value {
         "cgroup": ResourcePressure::of(scope).figures.iter().map(|item| (item.resource.key(), number(&item.figure))).collect::<Value>(),
         "latency": waits::latency(scope, &latencies),
         "waits": waits::waits(scope),
-        "locks": waits::locks(scope),
         "spinning": waits::spinning(scope),
         "spikes": spikes::spikes(scope),
         "allocations": waits::allocations(scope),
         "load": load(&summary),
         "metrics": summary.readings.iter().map(reading).collect::<Value>(),
         "findings": findings(scope, &tree, &lines).iter().map(finding).collect::<Value>(),
-    })
+    });
+    report["locks"] = awaited::locks(&awaited);
+    report["deadlocks"] = awaited::deadlocks(scope);
+    report["io"] = awaited::io(&awaited);
+    report["blockers"] = awaited::blockers(&awaited);
+    report["goroutines"] = json!(processes::goroutines(scope));
+    report["unfreed"] = json!(processes::unfreed(scope));
+    report
 }
 
 pub fn print(value: &Value, out: &mut dyn Write) -> io::Result<()> {

@@ -5,12 +5,12 @@ use serde_json::{Value, json};
 use super::{histogram, round};
 use crate::model::{Figure, Span, Text, Tracer, WaitReason};
 use crate::query::{
-    self, Attribution, Contributor, Durations, GroupStats, Latency, Scope, SlowCalls, ThreadStates, share,
-    spans, spinners,
+    self, Attribution, Contributor, Durations, GroupStats, Latency, Scope, SlowCalls, ThreadStates,
+    ThreadStatus, share, spans, spinners,
 };
 
 /// The limit on each list that would otherwise grow with the size of the program.
-const ROWS: usize = 100;
+pub(super) const ROWS: usize = 100;
 
 type Latencies = [(Latency, Result<Durations, Text>)];
 
@@ -112,6 +112,14 @@ pub fn with_states(mut object: Value, scope: &Scope, row: &GroupStats) -> Value 
         |reason: WaitReason| (reason.name(), round(share(states.waiting(reason), scope.length().0 as f64)));
     object["waits_pct"] =
         json!(scope.recording.waits().map(|_| Value::from_iter(WaitReason::all().map(percent))));
+    let status = ThreadStatus::of(scope, &row.members);
+    object["state"] = json!(status.as_ref().map(ThreadStatus::name));
+    let (awaited, blocker) = match status {
+        Some(ThreadStatus::Waiting { awaited, blocker, .. }) => (awaited, blocker),
+        _ => (None, None),
+    };
+    object["waits_for"] = json!(awaited.as_deref());
+    object["blocker_tid"] = json!(blocker.map(|tid| tid.0));
     let is_traced = scope.duty_cycle(Tracer::Syscalls).total.wanted.0 > 0;
     let calls = is_traced.then(|| spans(&scope.clone().only(Some(&row.group)), Tracer::Syscalls));
     let named = |(span, found): (Span, Durations)| {
@@ -121,27 +129,12 @@ pub fn with_states(mut object: Value, scope: &Scope, row: &GroupStats) -> Value 
     object
 }
 
-fn timed(contributor: &Contributor) -> Value {
+pub(super) fn timed(contributor: &Contributor) -> Value {
     json!({"name": *contributor.function.name, "state": contributor.state(), "seconds": round(contributor.weight / 1e9)})
 }
 
 pub fn waits(scope: &Scope) -> Option<Value> {
     Some(Attribution::of(&scope.waiting()?).ranked(scope.recording).iter().take(ROWS).map(timed).collect())
-}
-
-pub fn locks(scope: &Scope) -> Value {
-    let locks = query::locks(scope).into_iter().take(ROWS).map(|it| {
-        json!({
-            "pid": it.lock.pid.0,
-            "address": format!("{:#x}", it.lock.address),
-            "name": it.lock.name.as_deref(),
-            "kind": it.kind(),
-            "seconds": round(it.waited / 1e9),
-            "threads": it.threads,
-            "waiters": it.waiters.iter().take(ROWS).map(timed).collect::<Value>(),
-        })
-    });
-    locks.collect()
 }
 
 pub fn spinning(scope: &Scope) -> Value {

@@ -2,6 +2,7 @@
 
 mod data;
 mod header;
+mod processes;
 mod spikes;
 mod tables;
 mod waits;
@@ -10,6 +11,8 @@ use std::io::{self, Write};
 
 pub use self::data::{offset_use, sharers, stall_share, waiters};
 pub use self::header::{command, facts, machine, pace, sampled, sampling, started, throughput, title};
+pub use self::processes::{byte_rate, growth_rate, level_by_function, process_cells};
+pub use self::waits::main_holder;
 use crate::model::{Figure, Format};
 use crate::query::{CallTree, Scope, Stalls, Summary, busiest_lines, findings};
 
@@ -17,6 +20,22 @@ const ROWS: usize = 15;
 
 fn more(out: &mut dyn Write, count: usize) -> io::Result<()> {
     if count > ROWS { writeln!(out, "  and {} more", count - ROWS) } else { Ok(()) }
+}
+
+/// Writes `rows` under `heading`, if there are any.
+fn table(
+    out: &mut dyn Write,
+    heading: &str,
+    most: usize,
+    rows: impl Iterator<Item = String>,
+) -> io::Result<()> {
+    for (at, row) in rows.take(most).enumerate() {
+        if at == 0 {
+            writeln!(out, "\n{heading}")?;
+        }
+        writeln!(out, "{}", row.trim_end())?;
+    }
+    Ok(())
 }
 
 /// Formats a stall figure with its main cause, as in `~74.0% (memory)`.
@@ -45,6 +64,7 @@ pub fn write(scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
     }
     if scope.recording.has_threads() {
         tables::write_threads(scope, out)?;
+        processes::write(scope, out)?;
     }
     tables::write_hot(scope, &tree, &lines, out)?;
     tables::write_regions(scope, out)?;
@@ -76,6 +96,13 @@ mod tests {
     fn the_report_of_stalls_on_data() {
         let mut text = Vec::new();
         write(&Scope::whole(&Fixture::stalled_on_data()), &mut text).unwrap();
+        insta::assert_snapshot!(String::from_utf8(text).unwrap());
+    }
+
+    #[test]
+    fn the_report_of_waits_for_a_lock_a_file_and_a_peer() {
+        let mut text = Vec::new();
+        write(&Scope::whole(&Fixture::held_up()), &mut text).unwrap();
         insta::assert_snapshot!(String::from_utf8(text).unwrap());
     }
 

@@ -7,7 +7,9 @@ use rustc_hash::FxHashMap;
 
 use super::{ROWS, columns, more, stalled};
 use crate::model::{Format, Function, SourceLine, Unnamed};
-use crate::query::{CallTree, Cost, Costs, Group, Grouping, Hot, Rates, Scope, regions, rows, sources};
+use crate::query::{
+    CallTree, Cost, Costs, Group, Grouping, Hot, Rates, Scope, ThreadStatus, regions, rows, sources,
+};
 
 const REGIONS: usize = 5;
 
@@ -16,7 +18,8 @@ pub fn write_threads(scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
     let ipc = |cell: &str| if has_ipc { columns([cell], 7) } else { String::new() };
     let times = columns(["CPU%", "USER", "SYS", "QUEUE"], 7);
     let counts = columns(["STALL", "CS/s", "FLT/s"], 7);
-    writeln!(out, "\n{:>9} {:<15}{times}{}{counts}", "TID", "THREAD", ipc("IPC"))?;
+    let state = if scope.recording.waits().is_some() { "  STATE" } else { "" };
+    writeln!(out, "\n{:>9} {:<15}{times}{}{counts}{state}", "TID", "THREAD", ipc("IPC"))?;
     let threads = rows(scope, Grouping::Thread);
     for row in threads.iter().take(ROWS) {
         let Group::Thread(key) = &row.group else { continue };
@@ -27,7 +30,10 @@ pub fn write_threads(scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
         );
         let counters = ipc(&rates.ipc.show(Format::Ratio)) + &columns([rates.stalled.show(Format::Share)], 7);
         let counts = columns([&rates.switches, &rates.faults].map(|count| count.show(Format::Count)), 7);
-        writeln!(out, "{:>9} {:<15}{times}{counters}{counts}", key.tid, row.name)?;
+        let state =
+            ThreadStatus::of(scope, &row.members).map(|status| format!("  {status}")).unwrap_or_default();
+        let title = row.title.as_ref().map(|title| format!("  ({title})")).unwrap_or_default();
+        writeln!(out, "{:>9} {:<15}{times}{counters}{counts}{state}{title}", key.tid, row.name)?;
     }
     more(out, threads.len())
 }

@@ -2,30 +2,14 @@
 
 use std::io::{self, Write};
 
-use super::{ROWS, columns, more};
-use crate::model::Format;
+use super::{ROWS, columns, more, table};
+use crate::model::{Format, Origin};
 use crate::query::{
-    Attribution, Durations, Latency, Scope, SlowCalls, Summary, WaitKind, allocations, latencies, locks,
-    spinners,
+    Attribution, Contention, Durations, Latency, Scope, SlowCalls, Summary, WaitKind, allocations, awaited,
+    latencies, spinners,
 };
 
 const SHORT_TABLE: usize = 5;
-
-/// Writes `rows` under `heading`, if there are any.
-fn table(
-    out: &mut dyn Write,
-    heading: &str,
-    most: usize,
-    rows: impl Iterator<Item = String>,
-) -> io::Result<()> {
-    for (at, row) in rows.take(most).enumerate() {
-        if at == 0 {
-            writeln!(out, "\n{heading}")?;
-        }
-        writeln!(out, "{}", row.trim_end())?;
-    }
-    Ok(())
-}
 
 fn about(nanos: f64) -> String {
     format!("~{}", Format::Time.show(nanos))
@@ -49,6 +33,41 @@ fn latency(kind: &Latency, found: &Durations) -> String {
     )
 }
 
+/// The function that a lock's holders were mostly in, with the thread if only one was.
+pub fn main_holder(contention: &Contention) -> Option<String> {
+    let function = contention
+        .holding_functions()
+        .into_iter()
+        .map(|doing| doing.function)
+        .find(|function| function.origin != Origin::Marker)?;
+    let mut threads =
+        contention.holders.iter().filter(|holder| holder.doing.function == function).map(|it| it.thread.tid);
+    let first = threads.next()?;
+    Some(if threads.all(|tid| tid == first) {
+        format!("{} ({first})", function.name)
+    } else {
+        function.name.to_string()
+    })
+}
+
+fn write_awaited(scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
+    let (idle, awaited): (Vec<_>, Vec<_>) =
+        awaited(scope).into_iter().partition(|it| it.wait_kind == WaitKind::Idle);
+    let row = |it: &Contention| {
+        let waiter = it.main_waiter().map_or("", |waiter| &waiter.name);
+        let holder = main_holder(it).map(|holder| format!(", held up by {holder}")).unwrap_or_default();
+        let threads = if it.threads > 0 { it.threads.to_string() } else { "-".into() };
+        format!("{:>9}{threads:>9}  {} {}, in {waiter}{holder}", about(it.waited), it.full_kind(), it.awaited)
+    };
+    let (io, locks): (Vec<_>, Vec<_>) = awaited.iter().partition(|it| it.endpoint().is_some());
+    table(out, "   WAITED  THREADS  LOCK", SHORT_TABLE, locks.into_iter().map(row))?;
+    table(out, "   WAITED  THREADS  FILE OR PEER", SHORT_TABLE, io.into_iter().map(row))?;
+    if !awaited.is_empty() && !idle.is_empty() {
+        writeln!(out, "  and {} more that idle threads wait for, which --json has", idle.len())?;
+    }
+    Ok(())
+}
+
 pub fn write(scope: &Scope, summary: &Summary, out: &mut dyn Write) -> io::Result<()> {
     let recording = scope.recording;
     let all = latencies(scope);
@@ -60,11 +79,7 @@ pub fn write(scope: &Scope, summary: &Summary, out: &mut dyn Write) -> io::Resul
         .map(|wait| format!("{:>9}  {:<19}{}", about(wait.weight), wait.state(), wait.function.name));
     table(out, "  OFF CPU  WAITING FOR        FUNCTION", 2 * SHORT_TABLE, rows)?;
 
-    let rows = locks(scope).into_iter().filter(|lock| lock.wait_kind != WaitKind::Idle).map(|it| {
-        let waiter = it.waiters.first().map_or("", |waiter| &waiter.function.name);
-        format!("{:>9}{:>9}  {} {}, in {waiter}", about(it.waited), it.threads, it.kind(), it.lock)
-    });
-    table(out, "   WAITED  THREADS  LOCK", SHORT_TABLE, rows)?;
+    write_awaited(scope, out)?;
     let rows = spinners(scope).into_iter().filter(|(_, it)| it.weight * 100.0 >= scope.usage().cpu() as f64);
     table(
         out,

@@ -9,10 +9,10 @@ use super::enums;
 use super::records::CheckedWriter;
 use super::schema::{self, BATCH_ROWS, Record};
 use crate::model::{
-    Access, AccessedData, Activity, CgroupStats, Coverage, Entry, Frame, Function, Histogram, Interval,
-    LabelSet, Listings, Location, Lock, Machine, Marker, Meta, Module, Origin, Recording, ReportedMetric,
-    Requests, Role, Sampler, Series, Site, Span, Spike, SpikeSubject, StackId, StackNode, Task, TaskId, Text,
-    Timing, Tracer, Unnamed,
+    Access, AccessedData, Activity, CgroupStats, Coverage, Endpoint, Entry, Frame, Function, Histogram,
+    Interval, LabelSet, Listings, Location, Lock, Machine, Marker, Meta, Module, Origin, Recording,
+    ReportedMetric, Requests, Role, Sampler, Series, Site, Span, Spike, SpikeSubject, StackId, StackNode,
+    Task, TaskId, Text, Timing, Tracer, Unnamed,
 };
 
 pub fn description(meta: &Meta, out: &mut CheckedWriter) -> io::Result<()> {
@@ -42,6 +42,7 @@ pub fn tables(recording: &Recording, out: &mut CheckedWriter) -> io::Result<()> 
     out.write(recording.stacks.iter().chunks(BATCH_ROWS).into_iter().map(stacks))?;
     out.write(recording.tasks.rows().map(task))?;
     out.write(recording.locks.rows().map(lock))?;
+    out.write(recording.endpoints.rows().map(endpoint))?;
     out.write(recording.data.rows().map(accessed_data))?;
     out.write(recording.label_sets.iter().map(label_set))
 }
@@ -263,6 +264,15 @@ fn lock(lock: &Lock) -> Record {
     })
 }
 
+fn endpoint(endpoint: &Endpoint) -> Record {
+    Record::Endpoint(schema::Endpoint {
+        kind: enums::endpoint_kind::number(&endpoint.kind),
+        name: endpoint.name.to_string(),
+        operation: enums::io_operation::number(&endpoint.operation),
+        pid: endpoint.pid.map(|pid| pid.0),
+    })
+}
+
 fn accessed_data(data: &AccessedData) -> Record {
     Record::AccessedData(schema::AccessedData {
         name: data.object.name.to_string(),
@@ -283,6 +293,8 @@ fn label_set(labels: &LabelSet) -> Record {
         lock: labels.lock.map(|lock| lock.0),
         data: labels.data.map(|data| data.0),
         latency: labels.latency.map(|bucket| bucket.0.into()),
+        endpoint: labels.endpoint.map(|endpoint| endpoint.0),
+        blocker: labels.blocker.map(|key| schema::TaskKey { tid: key.tid.0, start: key.start.0 }),
     })
 }
 
@@ -307,6 +319,11 @@ fn activity((task, activity): &(TaskId, Activity)) -> Record {
         usage: activity.usage.0.into(),
         timings: activity.timings.iter().map(timing).collect(),
         placement: activity.placement.iter().map(|&(cpu, time)| (cpu, time.0)).collect(),
+        process: activity.process.as_ref().map(|state| schema::ProcessState {
+            resident_bytes: state.resident.bytes,
+            anonymous_bytes: state.resident.anonymous_bytes,
+            title: state.title.as_ref().map(Text::to_string),
+        }),
     })
 }
 

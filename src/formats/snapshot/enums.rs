@@ -4,8 +4,8 @@
 //! or used again.
 
 use crate::model::{
-    Basis, Better, Cause, CodePattern, DataKind, LockKind, Marker, Origin, Provenance, Role, Sampler, Span,
-    SpikeSubject, StallUnit, Text, Tier, Tracer, Unit, Unnamed, WaitReason,
+    Basis, Better, Cause, CodePattern, DataKind, EndpointKind, IoOperation, LockKind, Marker, Origin,
+    Provenance, Role, Sampler, Span, SpikeSubject, StallUnit, Text, Tier, Tracer, Unit, Unnamed, WaitReason,
 };
 
 /// Defines a module with `number`, and with `variant`, which gives `None` for a number that this release does not know.
@@ -47,11 +47,15 @@ macro_rules! numbered {
     };
 }
 
-numbered!(basis: Basis { Samples = 0, Waits = 1, Wall = 2, Allocations = 3, Calls = 4 });
+numbered!(basis: Basis {
+    Samples = 0, Waits = 1, Wall = 2, Allocations = 3, Calls = 4, Holders = 5, Blockers = 6, Goroutines = 7, Unfreed = 8,
+});
 numbered!(better: Better { Lower = 0, Higher = 1 });
 numbered!(cause: Cause in Cause::ALL);
 numbered!(code_pattern: CodePattern { Plain = 0, Unoptimised = 1, SipHash = 2 });
 numbered!(data_kind: DataKind in DataKind::ALL);
+numbered!(endpoint_kind: EndpointKind in EndpointKind::ALL);
+numbered!(io_operation: IoOperation in IoOperation::ALL);
 numbered!(lock_kind: LockKind in LockKind::ALL);
 numbered!(marker: Marker(reason: WaitReason) {
     Cut = 0, Kernel = 1, Other = 2, Stitched = 3, Unsampled = 4, Wait(reason) = 5, Missing = 6,

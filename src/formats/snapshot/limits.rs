@@ -4,8 +4,8 @@
 use super::error::Error;
 use super::schema::Record;
 use crate::model::{
-    AccessedData, Activity, Entry, Frame, Function, Interval, Lock, Module, Series, Spike, StackNode, Task,
-    Track,
+    AccessedData, Activity, Endpoint, Entry, Frame, Function, Interval, Lock, Module, Series, Spike,
+    StackNode, Task, Track,
 };
 
 /// The limit of a section, both as stored and unpacked. It also bounds the text, histograms and machine code in memory.
@@ -49,12 +49,14 @@ fn memory_of(record: &Record) -> usize {
         Record::Stacks(stacks) => stacks.frames.len() * size_of::<StackNode>(),
         Record::Task(_) => size_of::<Task>() + ITEM_BYTES,
         Record::Lock(_) => size_of::<Lock>() + ITEM_BYTES,
+        Record::Endpoint(_) => size_of::<Endpoint>() + ITEM_BYTES,
         Record::AccessedData(_) => size_of::<AccessedData>() + ITEM_BYTES,
         Record::Entries(entries) => entries.tasks.len() * size_of::<Entry>(),
         Record::Activity(activity) => {
             // A node of a `BTreeMap` that is not its only one has at least five items.
             let timings = activity.timings.len().div_ceil(5) * NODE_BYTES;
-            size_of::<Activity>() + timings + activity.placement.len() * size_of::<(u32, u64)>()
+            let process = if activity.process.is_some() { 2 * ITEM_BYTES } else { 0 };
+            size_of::<Activity>() + timings + process + activity.placement.len() * size_of::<(u32, u64)>()
         }
         Record::Interval(interval) => {
             let requests = interval.requests.iter();

@@ -14,7 +14,7 @@ use prost::{Message, Oneof};
 /// A section is a sequence of these, each with one record. `record` is `None` for a kind that this release does not know.
 #[derive(Message)]
 pub struct Envelope {
-    #[prost(oneof = "Record", tags = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19")]
+    #[prost(oneof = "Record", tags = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20")]
     pub record: Option<Record>,
 }
 
@@ -40,6 +40,7 @@ pub enum Record {
     #[prost(message, tag = 17)] Spike(Spike),
     #[prost(message, tag = 18)] Routine(Routine),
     #[prost(message, tag = 19)] Excerpt(Excerpt),
+    #[prost(message, tag = 20)] Endpoint(Endpoint),
 }
 
 /// The most rows that a writer puts into one record of columns.
@@ -247,6 +248,14 @@ pub struct Lock {
 }
 
 #[derive(Message)]
+pub struct Endpoint {
+    #[prost(uint32, tag = 1)] pub kind: u32,
+    #[prost(string, tag = 2)] pub name: String,
+    #[prost(uint32, tag = 3)] pub operation: u32,
+    #[prost(int32, optional, tag = 4)] pub pid: Option<i32>,
+}
+
+#[derive(Message)]
 pub struct AccessedData {
     #[prost(string, tag = 1)] pub name: String,
     #[prost(uint32, tag = 2)] pub kind: u32,
@@ -268,6 +277,14 @@ pub struct LabelSet {
     #[prost(uint32, optional, tag = 1)] pub lock: Option<u32>,
     #[prost(uint32, optional, tag = 2)] pub data: Option<u32>,
     #[prost(uint32, optional, tag = 3)] pub latency: Option<u32>,
+    #[prost(uint32, optional, tag = 4)] pub endpoint: Option<u32>,
+    #[prost(message, optional, tag = 5)] pub blocker: Option<TaskKey>,
+}
+
+#[derive(Message)]
+pub struct TaskKey {
+    #[prost(int32, tag = 1)] pub tid: i32,
+    #[prost(uint64, tag = 2)] pub start: u64,
 }
 
 // The section TIME.
@@ -294,6 +311,14 @@ pub struct Activity {
     #[prost(uint64, repeated, tag = 2)] pub usage: Vec<u64>,
     #[prost(message, repeated, tag = 3)] pub timings: Vec<Timing>,
     #[prost(btree_map = "uint32, uint64", tag = 4)] pub placement: BTreeMap<u32, u64>,
+    #[prost(message, optional, tag = 5)] pub process: Option<ProcessState>,
+}
+
+#[derive(Message)]
+pub struct ProcessState {
+    #[prost(uint64, tag = 1)] pub resident_bytes: u64,
+    #[prost(uint64, tag = 2)] pub anonymous_bytes: u64,
+    #[prost(string, optional, tag = 3)] pub title: Option<String>,
 }
 
 #[derive(Message)]

@@ -136,7 +136,7 @@ pub struct $name(pub u32);
     )*};
 }
 
-ids!(ModuleId, FunctionId, FrameId, StackId, TaskId, SeriesId, LockId, DataId);
+ids!(ModuleId, FunctionId, FrameId, StackId, TaskId, SeriesId, LockId, DataId, EndpointId);
 // Resolved events name frames and stacks by these. A recording has more of both, and renumbers them.
 ids!(FrameKey, StackKey);
 

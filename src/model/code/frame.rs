@@ -4,6 +4,9 @@ use std::sync::Arc;
 
 use crate::model::{FunctionId, ModuleId, Site, Text, WaitReason};
 
+/// The module of the frames that describe a wait.
+const OFF_CPU: &str = "[off CPU]";
+
 /// Whose code it is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[cfg_attr(test, derive(serde::Serialize, serde::Deserialize))]
@@ -150,6 +153,16 @@ impl Function {
         format!("{name} ({line})")
     }
 
+    /// A frame that is no code, but names what was waited for, as in `[127.0.0.1:5432]`.
+    pub fn awaited(name: &str) -> Self {
+        Self {
+            name: format!("[{name}]").into(),
+            module: OFF_CPU.into(),
+            origin: Origin::Marker,
+            unnamed: None,
+        }
+    }
+
     pub fn wait_reason(&self) -> Option<WaitReason> {
         if let Some(Unnamed::Marker(Marker::Wait(reason))) = self.unnamed { Some(reason) } else { None }
     }
@@ -192,7 +205,7 @@ impl Marker {
             Self::Kernel => ("kernel", "kernel", Origin::Kernel),
             Self::Unsampled => ("unsampled", "[unknown]", Origin::Marker),
             Self::Other => ("other", "[unknown]", Origin::Marker),
-            Self::Wait(reason) => (reason.name(), "[off CPU]", Origin::Marker),
+            Self::Wait(reason) => (reason.name(), OFF_CPU, Origin::Marker),
         };
         let name = format!("[{name}]");
         Function { name: name.into(), module: module.into(), origin, unnamed: Some(Unnamed::Marker(self)) }

@@ -5,7 +5,7 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 
 use rustc_hash::FxHashMap;
 
-use crate::model::{Nanos, Tid};
+use crate::model::{LockWordRequest, Nanos, Tid};
 
 /// Where a thread's stack begins. Above it lie the environment or the thread's own data, which are often far larger.
 #[derive(Clone, Copy)]
@@ -104,21 +104,34 @@ pub struct HintSenders {
     pub stacks: Sender<StackRequest>,
     /// For the off-CPU sampler: a thread that was blocked with more stack than was copied.
     pub deep_waits: Sender<Tid>,
+    /// Also for the off-CPU sampler.
+    pub lock_words: Sender<LockWordRequest>,
 }
 
 pub struct HintReceivers {
     pub capture: Receiver<CaptureNeeds>,
     pub stacks: Receiver<StackRequest>,
+    pub waits: WaitHints,
+}
+
+/// The hints for the off-CPU sampler.
+pub struct WaitHints {
     pub deep_waits: Receiver<Tid>,
+    pub lock_words: Receiver<LockWordRequest>,
 }
 
 pub fn hint_channels() -> (HintSenders, HintReceivers) {
     let (capture_sender, capture) = channel();
     let (stacks_sender, stacks) = channel();
     let (deep_waits_sender, deep_waits) = channel();
-    let senders =
-        HintSenders { capture: capture_sender, stacks: stacks_sender, deep_waits: deep_waits_sender };
-    (senders, HintReceivers { capture, stacks, deep_waits })
+    let (lock_words_sender, lock_words) = channel();
+    let senders = HintSenders {
+        capture: capture_sender,
+        stacks: stacks_sender,
+        deep_waits: deep_waits_sender,
+        lock_words: lock_words_sender,
+    };
+    (senders, HintReceivers { capture, stacks, waits: WaitHints { deep_waits, lock_words } })
 }
 
 #[cfg(test)]

@@ -2,6 +2,7 @@
 
 pub(super) mod hints;
 pub(super) mod imported;
+pub(super) mod lock_word;
 pub(super) mod mapping;
 pub mod perf_record;
 pub(super) mod probe;

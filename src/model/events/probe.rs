@@ -19,8 +19,21 @@ pub enum ProbePurpose {
     /// The instruction after a call of the function.
     Returned,
     /// The first instruction of an allocator's function. The size that is asked for is the product of the two
-    /// factors. A function that `wraps` may pass the request on to another.
-    Allocation { size: [SizeFactor; 2], wraps: bool },
+    /// factors. A function that `wraps` may pass the request on to another. One that `frees` replaces the block in
+    /// its first argument.
+    Allocation { size: [SizeFactor; 2], wraps: bool, frees: bool },
+    /// A `ret` at which such a function may end, with the address of the block as its result.
+    AllocationReturn,
+    /// A jump to `memset` with which it may end, with the address of the block as the first argument.
+    AllocationClear,
+    /// The first instruction of a function that frees the block in its first argument.
+    Free,
+}
+
+impl ProbePurpose {
+    pub fn needs_stack(self) -> bool {
+        matches!(self, Self::Allocation { .. })
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

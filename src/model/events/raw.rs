@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use crate::model::{
-    Access, CgroupStats, Hit, HitCosts, Mapping, MissedEvents, Nanos, Pid, Registers, ReportedMetric,
-    Requests, Text, Tid, Tracer, Usage, WaitReason,
+    Access, CgroupStats, Endpoint, FutexPattern, Hit, HitCosts, LockWord, Mapping, MissedEvents, Nanos, Pid,
+    Registers, ReportedMetric, Requests, ResidentSize, Text, Tid, Tracer, Usage, WaitReason,
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -59,6 +59,13 @@ pub enum EventKind {
     },
     /// The off-CPU sampler found a thread blocked.
     Waiting(Box<Wait>),
+    /// What that sampler has read, in the round that ends now, from the locks that have waiters.
+    LockWords(Vec<(LockWord, u64)>),
+    /// The size of a process that is new or has run.
+    Resident {
+        pid: Pid,
+        size: ResidentSize,
+    },
     Observed(Observation),
     /// Ends an interval, in which stalltop itself used `cost` of CPU time.
     Tick {
@@ -167,8 +174,16 @@ pub enum Switch {
     /// Left the CPU while still ready to run.
     Preempted,
     Blocked,
-    /// Became ready to run.
+    /// Became ready to run, through an interrupt.
     Woken,
+    /// Became ready to run, through something that this thread did.
+    WokenBy(Tid),
+}
+
+impl Switch {
+    pub fn is_wakeup(self) -> bool {
+        matches!(self, Self::Woken | Self::WokenBy(_))
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -188,6 +203,17 @@ pub struct Sample {
     pub in_kernel: bool,
 }
 
+/// What is known of the descriptor that a thread waits for.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum AwaitedIo {
+    /// There is none, or it has no name.
+    #[default]
+    Unknown,
+    Known(Endpoint),
+    /// Looking it up now would cost too much. If the wait lasts, it is sampled again.
+    Postponed,
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Wait {
     pub pid: Pid,
@@ -195,6 +221,10 @@ pub struct Wait {
     pub reason: WaitReason,
     /// Its address.
     pub futex: Option<u64>,
+    pub futex_pattern: Option<FutexPattern>,
+    /// The thread whose end it waits for.
+    pub joined: Option<Tid>,
+    pub io: AwaitedIo,
     /// Only the stack pointer and the program counter, and those only with the right to trace it.
     pub registers: Option<Registers>,
     /// User memory from the stack pointer up.
@@ -223,6 +253,16 @@ pub enum Trace {
         frame: u64,
         hit: Hit,
     },
+    /// An allocator's function returns this address. `frame` is the stack pointer that the call began with.
+    Allocated {
+        address: u64,
+        frame: u64,
+        hit: Hit,
+    },
+    Freed {
+        address: u64,
+        hit: Hit,
+    },
 }
 
 impl Trace {
@@ -230,14 +270,15 @@ impl Trace {
         match self {
             Self::SyscallEnter { .. } => Hit::SyscallEnter,
             Self::SyscallExit { .. } => Hit::SyscallExit,
-            Self::Call { hit, .. } => *hit,
+            Self::Call { hit, .. } | Self::Allocated { hit, .. } | Self::Freed { hit, .. } => *hit,
         }
     }
 
     pub fn tracer(&self) -> Tracer {
         match self {
             Self::Call { function, .. } => Tracer::Calls(function.clone()),
-            _ => Tracer::Syscalls,
+            Self::Allocated { .. } | Self::Freed { .. } => Tracer::Allocations,
+            Self::SyscallEnter { .. } | Self::SyscallExit { .. } => Tracer::Syscalls,
         }
     }
 }

@@ -8,8 +8,8 @@
 use std::sync::Arc;
 
 use crate::model::{
-    AccessedData, Event, Excerpt, Flags, FrameKey, Function, Imported, Location, Lock, Module, Nanos,
-    Observation, Pid, Site, SourceLine, StackKey, Text, Tid, Tier, WaitReason, Weight,
+    AccessedData, Endpoint, Event, Excerpt, Flags, FrameKey, Function, Imported, Location, Lock, Module,
+    Nanos, Observation, Pid, ProcessState, Site, SourceLine, StackKey, Text, Tid, Tier, WaitReason, Weight,
 };
 
 pub type ResolvedEvent = Event<Resolved>;
@@ -81,6 +81,19 @@ pub enum Resolved {
     ThreadEnded {
         tid: Tid,
     },
+    /// A process has replaced its program.
+    Exec {
+        pid: Pid,
+    },
+    ProcessState {
+        pid: Pid,
+        state: Box<ProcessState>,
+    },
+    /// All goroutines of a process. They stay as they are until its next such event.
+    Goroutines {
+        pid: Pid,
+        groups: Vec<GoroutineGroup>,
+    },
     Sample(Box<ResolvedSample>),
     /// The stack of an earlier sample of CPU time that could not be unwound at once. The event has that sample's time.
     LateStack {
@@ -95,6 +108,8 @@ pub enum Resolved {
     },
     /// A thread was found blocked. It counts as blocked until its next such event or [`Observation::Moved`].
     Waiting(Box<ResolvedWait>),
+    /// Who held the locks that had waiters, in the round of off-CPU samples that ends now.
+    LockOwners(Vec<LockOwner>),
     /// The runtime of a process has stopped its threads for this long, to collect garbage.
     GcPause {
         pid: Pid,
@@ -153,12 +168,35 @@ pub struct ResolvedWait {
     pub tid: Tid,
     pub reason: WaitReason,
     pub lock: Option<Lock>,
+    pub endpoint: Option<Endpoint>,
+    /// The thread whose end it waits for.
+    pub joined: Option<Tid>,
     /// The part of the stack that is in user mode.
     pub user_stack: UnwoundStack,
     /// The whole stack, with the kernel's frames.
     pub full_stack: StackKey,
     /// About how far apart the off-CPU samples are.
     pub period: Nanos,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[cfg_attr(test, derive(serde::Serialize, serde::Deserialize))]
+pub struct LockOwner {
+    /// These two identify the [`Lock`].
+    pub pid: Pid,
+    pub address: u64,
+    /// This is absent if the lock was free, or its owner is not known.
+    pub owner: Option<Tid>,
+}
+
+/// Goroutines that have the same stack and state. The state is the innermost frame.
+#[derive(Clone, Debug, PartialEq)]
+#[cfg_attr(test, derive(serde::Serialize, serde::Deserialize))]
+pub struct GoroutineGroup {
+    pub stack: UnwoundStack,
+    /// The mutex that they wait for.
+    pub lock: Option<Lock>,
+    pub count: u64,
 }
 
 /// Whether the core's own caches held the data that a sample waited for.

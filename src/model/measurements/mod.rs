@@ -2,7 +2,9 @@
 
 pub(super) mod cgroup_stats;
 pub(super) mod data;
+pub(super) mod endpoint;
 pub(super) mod histogram;
+pub(super) mod process_state;
 pub(super) mod reported_metric;
 pub(super) mod requests;
 pub(super) mod timing;

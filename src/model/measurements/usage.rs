@@ -46,9 +46,12 @@ pub enum Stat {
     Sleeps,
     /// System calls that read. `recv` and its variants are not counted.
     Reads,
+    /// The bytes that were fetched from storage, and those that were dirtied and so will be written to it.
+    DiskReadBytes,
+    DiskWrittenBytes,
 }
 
-const STATS: usize = Stat::Reads as usize + 1;
+const STATS: usize = Stat::DiskWrittenBytes as usize + 1;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[cfg_attr(test, derive(serde::Serialize, serde::Deserialize))]

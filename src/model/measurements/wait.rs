@@ -58,10 +58,14 @@ pub enum LockKind {
     Interpreter,
     /// The lock of a Java object.
     Monitor,
+    /// A mutex or an rwlock that records its owner.
+    Mutex,
+    /// A `sync.Mutex` or a `sync.RWMutex`, for which goroutines wait and no thread does.
+    Goroutine,
 }
 
 impl LockKind {
-    pub const ALL: [Self; 3] = [Self::Futex, Self::Interpreter, Self::Monitor];
+    pub const ALL: [Self; 5] = [Self::Futex, Self::Interpreter, Self::Monitor, Self::Mutex, Self::Goroutine];
 }
 
 /// A lock that a thread has waited for.

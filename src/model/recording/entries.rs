@@ -11,7 +11,7 @@ use itertools::Itertools;
 use crate::model::{LabelSetId, StackId, TaskId};
 
 /// Facts about samples that queries need without walking their stacks.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[cfg_attr(test, derive(serde::Serialize, serde::Deserialize))]
 pub struct Flags(pub u8);
 
@@ -27,6 +27,12 @@ impl Flags {
     pub const UNCACHED: Self = Self(8);
     /// It waited for data that they do hold. With neither flag, that is not known.
     pub const CACHED: Self = Self(16);
+    /// The wait is part of a cycle of waits.
+    pub const DEADLOCKED: Self = Self(32);
+    /// The thread takes requests from clients elsewhere, so this is no wait for work.
+    pub const IN_REQUEST: Self = Self(64);
+    /// The stack is a blocker's, and the wait that is charged to it was one for work.
+    pub const IDLE: Self = Self(128);
 
     pub fn with(self, other: Self) -> Self {
         Self(self.0 | other.0)

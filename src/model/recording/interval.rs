@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use crate::model::{
-    CgroupStats, Coverage, DataId, Entries, Id, Nanos, ReportedMetric, Requests, SeriesId, Span, TaskId,
-    Timing, Tracer, Usage,
+    CgroupStats, Coverage, DataId, Entries, Id, Nanos, ProcessState, ReportedMetric, Requests, SeriesId,
+    Span, TaskId, Timing, Tracer, Usage,
 };
 
 /// One series within one interval.
@@ -20,11 +20,17 @@ pub struct Activity {
     pub timings: BTreeMap<Span, Timing>,
     /// CPU time by the CPU that the thread was on whenever that was read.
     pub placement: Vec<(u32, Nanos)>,
+    /// The state of the thread's process. One thread has it for all, in the intervals in which it has changed.
+    pub process: Option<Box<ProcessState>>,
 }
 
 impl Activity {
+    /// `other` is the later of the two.
     pub fn merge(&mut self, other: &Self) {
         self.usage += &other.usage;
+        if other.process.is_some() {
+            self.process.clone_from(&other.process);
+        }
         other.timings.iter().for_each(|(span, timing)| self.timing(span.clone()).merge(timing));
         other.placement.iter().for_each(|&(cpu, time)| self.place(cpu, time));
     }
@@ -68,6 +74,12 @@ pub struct Interval {
 impl Interval {
     pub fn length(&self) -> Nanos {
         self.end - self.start
+    }
+
+    /// The length in whole milliseconds. It adds up exactly when intervals merge.
+    pub fn millis(&self) -> u64 {
+        let millisecond = Nanos::millis(1).0;
+        self.end.0 / millisecond - self.start.0 / millisecond
     }
 
     pub fn track(&self, series: SeriesId) -> Option<&Track> {

@@ -1,12 +1,16 @@
 //! What an entry is about besides its thread and its stack.
 
-use crate::model::{DataId, LatencyBucket, LockId};
+use crate::model::{DataId, EndpointId, LatencyBucket, LockId, TaskKey};
 
 /// Equal sets share one [`LabelSetId`]. A new kind of label is a new field here, and a new field in the snapshot.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct LabelSet {
     /// The futex that a thread waited on.
     pub lock: Option<LockId>,
+    /// The file, peer or pipe that it waited for.
+    pub endpoint: Option<EndpointId>,
+    /// The thread that it waited for: the owner of the lock, the one that it joined, or the one that woke it.
+    pub blocker: Option<TaskKey>,
     /// The data that a sample of CPU time was stalled on.
     pub data: Option<DataId>,
     /// The length of the timed call that the entry is a part of.

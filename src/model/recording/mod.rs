@@ -11,9 +11,9 @@ pub(super) mod spike;
 use std::sync::Arc;
 
 use crate::model::{
-    Ability, AccessedData, DataId, Frame, FrameId, Function, FunctionId, Id, Interval, LabelSet, LabelSetId,
-    Listings, Lock, LockId, Meta, Module, ModuleId, Nanos, Pid, Sampler, SeriesId, Spike, StackId, Table,
-    TaskId, Text, Tid, Tracer, WaitReason,
+    Ability, AccessedData, DataId, Endpoint, EndpointId, Frame, FrameId, Function, FunctionId, Id, Interval,
+    LabelSet, LabelSetId, Listings, Lock, LockId, Meta, Module, ModuleId, Nanos, Pid, Sampler, SeriesId,
+    Spike, StackId, Table, TaskId, Text, Tid, Tracer, WaitReason,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,6 +44,26 @@ pub enum Basis {
     Allocations,
     /// The part of wall time that was in calls of the function that the series is named for.
     Calls,
+    /// Waits for other threads. An entry's task is the waiter, and its stack says what the blocker was doing.
+    Holders,
+    /// The same, but where the blocker itself waited for a thread, the stack is that of the last in the chain.
+    Blockers,
+    Goroutines,
+    /// The bytes that have been allocated and not freed.
+    Unfreed,
+}
+
+impl Basis {
+    /// Whether the series is a level and not a sum over time. Its weights are multiplied by [`Interval::millis`],
+    /// so that merged intervals hold its mean.
+    pub fn is_level(self) -> bool {
+        matches!(self, Self::Goroutines | Self::Unfreed)
+    }
+
+    /// Whether the series holds time that threads have waited.
+    pub fn has_waits(self) -> bool {
+        matches!(self, Self::Waits | Self::Wall | Self::Holders | Self::Blockers)
+    }
 }
 
 /// A quantity that is attributed to stacks.
@@ -67,6 +87,10 @@ impl Series {
     pub const PAGE_FAULTS: &str = "page-faults";
     pub const OFF_CPU: &str = "off-CPU";
     pub const WALL: &str = "wall";
+    pub const HOLDERS: &str = "holders";
+    pub const BLOCKERS: &str = "blockers";
+    pub const GOROUTINES: &str = "goroutines";
+    pub const UNFREED: &str = "unfreed";
     pub const ALLOCATED: &str = "allocated";
     pub const ALLOCATIONS: &str = "allocations";
     /// The series of an imported file that does not say what it counts.
@@ -95,7 +119,7 @@ impl Series {
     }
 
     pub fn new(name: &str, unit: Unit, basis: Basis) -> Self {
-        let is_measured = matches!(basis, Basis::Samples | Basis::Allocations);
+        let is_measured = matches!(basis, Basis::Samples | Basis::Allocations | Basis::Unfreed);
         let provenance = if is_measured { Provenance::Measured } else { Provenance::Estimated };
         Self { name: name.into(), unit, basis, provenance, has_stacks: true, decimals: 0 }
     }
@@ -146,6 +170,7 @@ pub struct Recording {
     pub listings: Arc<Listings>,
     pub label_sets: Arc<Vec<LabelSet>>,
     pub locks: Table<LockId, Lock>,
+    pub endpoints: Table<EndpointId, Endpoint>,
     /// The data that samples were stalled on.
     pub data: Table<DataId, AccessedData>,
     /// The intervals are in order of time and have no gaps.
@@ -237,7 +262,11 @@ impl Recording {
     }
 
     pub fn waits(&self) -> Option<SeriesId> {
-        self.series_where(|series| series.basis == Basis::Waits)
+        self.series_of(Basis::Waits)
+    }
+
+    pub fn series_of(&self, basis: Basis) -> Option<SeriesId> {
+        self.series_where(|series| series.basis == basis)
     }
 
     pub fn labels(&self, id: LabelSetId) -> LabelSet {
@@ -266,7 +295,7 @@ impl Recording {
         (0..)
             .map(SeriesId)
             .zip(&self.series)
-            .filter(|(_, series)| series.has_stacks && series.basis != Basis::Calls)
+            .filter(|(_, series)| series.has_stacks && !matches!(series.basis, Basis::Calls | Basis::Holders))
     }
 
     /// What views and exports show unless asked for another: the event chosen with `-e`, or CPU time.

@@ -7,10 +7,10 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::retention::{self, Limits};
 use crate::model::base::lookup::{Keyed, Lookup};
 use crate::model::{
-    AccessedData, Activity, DataId, Entry, Flags, Frame, FrameId, Function, FunctionId, Id, Interval,
-    LabelSet, LabelSetId, Listings, Location, Lock, LockId, Marker, Meta, Module, ModuleId, Nanos, Recording,
-    Series, SeriesId, Site, SourceLine, Spike, StackId, StackNode, Stat, Table, Task, TaskId, Text, Tier,
-    Track, Unnamed, Usage,
+    AccessedData, Activity, DataId, Endpoint, EndpointId, Entry, Flags, Frame, FrameId, Function, FunctionId,
+    Id, Interval, LabelSet, LabelSetId, Listings, Location, Lock, LockId, Marker, Meta, Module, ModuleId,
+    Nanos, Recording, Series, SeriesId, Site, SourceLine, Spike, StackId, StackNode, Stat, Table, Task,
+    TaskId, Text, Tier, Track, Unnamed, Usage,
 };
 
 impl Keyed for Function {
@@ -87,6 +87,14 @@ impl Recorder {
 
     pub fn add_lock(&mut self, lock: Lock) -> LockId {
         self.recording.locks.push(lock)
+    }
+
+    pub fn lock_mut(&mut self, lock: LockId) -> &mut Lock {
+        &mut self.recording.locks[lock]
+    }
+
+    pub fn add_endpoint(&mut self, endpoint: Endpoint) -> EndpointId {
+        self.recording.endpoints.push(endpoint)
     }
 
     pub fn add_data(&mut self, data: AccessedData) -> DataId {

@@ -13,7 +13,7 @@ use std::fs;
 use std::path::{self, Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 
-pub use self::title::{imported_thread_name, runtime_thread_name, thread_name};
+pub use self::title::{imported_thread_name, name_without_title, runtime_thread_name, thread_name, title_of};
 use self::words::{is_plain_number, is_plain_word, option_name, suggests_secret};
 use super::{Opener, proc};
 use crate::model::Pid;

@@ -3,6 +3,9 @@
 //! A title replaces the command line. Perl, Node and `setproctitle` also make its first 15 bytes the name of the
 //! thread that sets it, and new threads and processes inherit that name.
 
+use std::fs;
+use std::path::Path;
+
 use super::{IsFile, MASK, keeps_arguments, mask_command, mask_value, words};
 use crate::model::{Pid, Text, Tid};
 use crate::process::proc;
@@ -11,6 +14,7 @@ use crate::process::proc;
 const NAME_BYTES: usize = 15;
 /// This many bytes of a cut name are sure to be whole characters.
 const INTACT_BYTES: usize = NAME_BYTES - 3;
+const MAX_TITLE_CHARACTERS: usize = 100;
 
 fn is_path_character(c: char) -> bool {
     c.is_alphanumeric() || "/._+-".contains(c)
@@ -52,6 +56,34 @@ pub fn runtime_thread_name(name: &str) -> Text {
         Some((at, _)) if !keeps_arguments() => format!("{}{MASK}", &name[..at]).into(),
         _ => name.into(),
     }
+}
+
+/// Masks the name of a process whose command line is not at hand, from where a value in a title could begin.
+pub fn name_without_title(name: &str) -> Text {
+    match name.find(|c| !is_path_character(c)) {
+        Some(end) if !keeps_arguments() => format!("{}{MASK}", &name[..end]).into(),
+        _ => name.into(),
+    }
+}
+
+/// The title that the running process `pid` has given itself, if it has. Masked words are left out.
+pub fn title_of(pid: Pid) -> Option<Text> {
+    let title = masked_title(&proc::command_line(pid), &fs::read_link(format!("/proc/{pid}/exe")).ok()?)?;
+    Some(String::from_iter(title.chars().take(MAX_TITLE_CHARACTERS)).into())
+}
+
+/// A title has all its words in the first argument, as otherwise only the path of a `program` can.
+fn masked_title(command: &[String], program: &Path) -> Option<String> {
+    let [title] = command else { return None };
+    if !title.contains(' ') || Path::new(title).file_name() == program.file_name() {
+        return None;
+    }
+    if keeps_arguments() {
+        return Some(title.clone());
+    }
+    let mut words = mask_command(command, &|_| false);
+    words.retain(|word| word != MASK);
+    Some(words.join(" "))
 }
 
 /// Masks the name of a thread in another tool's file, where the command line is not known.
@@ -97,6 +129,20 @@ fn may_be_earlier_title(name: &str, is_main_thread: bool, command: &[String]) ->
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_title_keeps_what_says_what_the_process_does() {
+        let title = |words: &[&str]| {
+            masked_title(&Vec::from_iter(words.iter().map(|&word| word.into())), "/opt/my shop".as_ref())
+        };
+        let backend = "postgres: shop orders 203.0.113.9(40000) UPDATE waiting";
+        assert_eq!(title(&[backend]).unwrap(), "postgres: shop UPDATE waiting");
+        assert_eq!(title(&["nginx: worker process"]).unwrap(), "nginx: worker process");
+        assert_eq!(
+            [title(&["/opt/my shop"]), title(&["shop", "serve"]), title(&["shop"])],
+            [None, None, None]
+        );
+    }
 
     #[test]
     fn a_runtimes_name_for_a_thread_is_masked_from_where_a_request_may_begin() {

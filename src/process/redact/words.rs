@@ -17,7 +17,9 @@ fn has_word(list: &str, word: &str) -> bool {
 /// Whether `word` is one with which a server's process title describes that process's role.
 pub fn is_role(word: &str) -> bool {
     const ROLES: &str = "master main primary parent child worker process server client cache manager loader \
-        background writer launcher logical replication pool idle active waiting is shutting down";
+        background writer launcher logical replication pool idle active waiting is shutting down \
+        autovacuum checkpointer walwriter walsender walreceiver parallel in transaction \
+        BEGIN COMMIT ROLLBACK SELECT INSERT UPDATE DELETE COPY VACUUM ANALYZE CREATE ALTER DROP INDEX TABLE PARSE BIND";
     has_word(ROLES, word)
 }
 

@@ -1,9 +1,9 @@
 //! Tells the connections that a process has accepted as a server from its other descriptors.
 
-use procfs::net::{TcpState, UnixState};
 use procfs::process::{FDTarget, Process};
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
+use super::roles::{Protocol, SocketRole, socket_roles};
 use crate::model::Pid;
 
 const MAX_SOCKETS: usize = 200_000;
@@ -23,20 +23,12 @@ impl Sockets {
             return false;
         };
         if !self.accepted.contains_key(&inode) && !std::mem::replace(&mut self.is_fresh, true) {
-            let tcp: Vec<_> = [process.tcp(), process.tcp6()].into_iter().flatten().flatten().collect();
-            let listening = tcp.iter().filter(|socket| socket.state == TcpState::Listen);
-            let ports: FxHashSet<_> = listening.map(|socket| socket.local_address.port()).collect();
             self.accepted.insert(inode, false);
-            self.accepted.extend(
-                tcp.iter().map(|socket| (socket.inode, ports.contains(&socket.local_address.port()))),
-            );
-            // Of a Unix socket's two ends, only the accepting one has the path.
-            let local = process.unix().into_iter().flatten();
-            self.accepted.extend(
-                local.map(|socket| {
-                    (socket.inode, socket.state == UnixState::CONNECTED && socket.path.is_some())
-                }),
-            );
+            for protocol in [Protocol::Tcp4, Protocol::Tcp6, Protocol::Unix] {
+                for (inode, role) in socket_roles(pid, protocol) {
+                    self.accepted.insert(inode, matches!(role, SocketRole::Serving(_)));
+                }
+            }
         }
         self.accepted.get(&inode) == Some(&true)
     }

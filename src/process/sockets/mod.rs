@@ -2,7 +2,9 @@
 
 mod accepted;
 mod backends;
+mod roles;
 mod sock_diag;
 
 pub use self::accepted::Sockets;
 pub use self::backends::backends;
+pub use self::roles::{Protocol, SocketRole, socket_roles};

@@ -2,7 +2,7 @@
 
 use crate::model::{Function, Origin, SourceLine};
 
-const LIBRARY_NAMES: [&str; 24] = [
+const LIBRARY_NAMES: [&str; 29] = [
     "core::",
     "std::",
     "alloc::",
@@ -22,6 +22,11 @@ const LIBRARY_NAMES: [&str; 24] = [
     "time.",
     "strconv.",
     "bufio.",
+    "io.",
+    "net.",
+    "net/",
+    "crypto/",
+    "database/sql",
     "java.",
     "jdk.",
     "sun.",

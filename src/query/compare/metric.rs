@@ -5,7 +5,7 @@ use super::noise::{self, BLOCKS, Variance};
 use crate::model::Better::{Higher, Lower};
 use crate::model::{Better, Figure, Format, Nanos, ReportedMetric, Text};
 use crate::query::stats::{Ratio, critical_among};
-use crate::query::{Scope, Summary};
+use crate::query::{ProcessFigures, Scope, Summary, goroutine_count, processes};
 
 pub const WALL_TIME: &str = "wall_time";
 pub const CPU_TIME: &str = "cpu_time";
@@ -24,6 +24,8 @@ const LEAST_ERROR: f64 = 0.005;
 const ASSUMED_ERROR: f64 = 0.04;
 /// The additional error in a run's length, for its start and its end.
 const EDGES: Nanos = Nanos::millis(10);
+/// A figure of processes is left out unless one side has this much of it.
+const MIN_MEBIBYTES: f64 = 0.1;
 
 pub struct Metric {
     pub name: Text,
@@ -34,7 +36,7 @@ pub struct Metric {
     pub values: [Figure; 2],
     /// B over A. It is absent unless both are known and A is above zero.
     pub ratio: Option<Ratio>,
-    /// The metric is not a share, so `--fail-on-regression` may use it.
+    /// The metric is about speed and is not a share, so `--fail-on-regression` may use it.
     pub is_absolute: bool,
 }
 
@@ -67,6 +69,11 @@ struct Measurement {
 impl Measurement {
     fn absent(reason: &str) -> Self {
         Self { figure: Figure::absent(reason), variance: None }
+    }
+
+    /// A figure that a run gives only once.
+    fn once(figure: Figure) -> Self {
+        Self { figure, variance: Some(Variance::known(ASSUMED_ERROR.powi(2))) }
     }
 }
 
@@ -127,6 +134,7 @@ const RATES: [Rate; 13] = [
 struct Side<'a> {
     scope: &'a Scope<'a>,
     summary: Summary,
+    processes: Vec<ProcessFigures>,
     /// The summary of each block of time, with its length in seconds.
     blocks: Vec<(Summary, f64)>,
 }
@@ -135,7 +143,7 @@ impl<'a> Side<'a> {
     fn of(scope: &'a Scope<'a>) -> Self {
         let blocks =
             scope.blocks(BLOCKS).into_iter().map(|block| (Summary::of(&block), block.length().seconds()));
-        Self { scope, summary: Summary::of(scope), blocks: blocks.collect() }
+        Self { scope, summary: Summary::of(scope), processes: processes(scope), blocks: blocks.collect() }
     }
 
     fn rate(&self, scale: f64, read: fn(&Summary) -> Figure) -> Measurement {
@@ -162,7 +170,7 @@ impl<'a> Side<'a> {
         let found = self.summary.readings.iter().find(|reading| reading.name == *name);
         let figure = found
             .map_or(Figure::absent("the target did not print it"), |reading| Figure::Measured(reading.value));
-        Measurement { figure, variance: Some(Variance::known(ASSUMED_ERROR.powi(2))) }
+        Measurement::once(figure)
     }
 
     /// Treats `time` as a figure of the whole run, which exists only for a command that was recorded until it
@@ -177,6 +185,19 @@ impl<'a> Side<'a> {
             figure: Figure::Measured(time.seconds()),
             variance: (time >= EDGES + EDGES).then_some(Variance::known(variance)),
         }
+    }
+
+    /// The sum of a figure in bytes over all processes, in mebibytes.
+    fn of_processes(&self, read: fn(&ProcessFigures) -> Option<f64>) -> Measurement {
+        match self.processes.iter().filter_map(read).reduce(|sum, bytes| sum + bytes) {
+            Some(bytes) => Measurement::once(Figure::Measured(bytes / f64::from(1 << 20))),
+            None => Measurement::absent("the recording has no figures of processes"),
+        }
+    }
+
+    fn goroutines(&self) -> Measurement {
+        let count = goroutine_count(self.scope).map(|count| Figure::Estimated(count.last()));
+        count.map_or_else(|| Measurement::absent("the target has no goroutines"), Measurement::once)
     }
 
     /// The sum of the weights, which stands in for CPU time in a recording that has none.
@@ -217,6 +238,22 @@ pub(super) fn all(scopes: [&Scope; 2]) -> Vec<Metric> {
     all.insert(2, lower(TOTAL, "total", "", &|side| side.total()));
     all.insert(3, lower(CPU_TIME, "CPU time", "s", &|side| side.whole_run(Nanos(side.scope.usage().cpu()))));
     all.insert(1, lower(WALL_TIME, "wall time", "s", &|side| side.whole_run(side.scope.length())));
+    let of_processes = [
+        lower("rss", "memory", "MiB", &|side| {
+            side.of_processes(|it| (!it.has_ended).then(|| it.resident.last()))
+        }),
+        lower("rss_growth", "mem growth", "MiB/s", &|side| {
+            side.of_processes(|it| it.resident.per_second().value())
+        }),
+        lower("disk_reads", "disk read", "MiB/s", &|side| side.of_processes(|it| it.disk_reads.value())),
+        lower("disk_writes", "disk write", "MiB/s", &|side| side.of_processes(|it| it.disk_writes.value())),
+        lower("goroutines", "goroutines", "", &|side| side.goroutines()),
+    ];
+    let is_notable = |metric: &Metric| metric.values.iter().any(|value| value.value() >= Some(MIN_MEBIBYTES));
+    // These say nothing of speed, and so never decide `--fail-on-regression`.
+    all.extend(
+        of_processes.into_iter().filter(is_notable).map(|metric| Metric { is_absolute: false, ..metric }),
+    );
     all.splice(..0, readings.iter().map(printed));
     all.retain(|metric| metric.values.iter().any(|value| value.value().is_some()));
     all

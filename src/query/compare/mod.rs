@@ -5,6 +5,7 @@ mod merged_tree;
 pub mod metric;
 mod noise;
 mod pools;
+mod waits;
 mod warnings;
 
 use std::cell::OnceCell;
@@ -19,6 +20,7 @@ use self::metric::Metric;
 pub use self::noise::Difference;
 use self::noise::{BLOCKS, Denominator, SignificanceTest};
 pub use self::pools::PoolChange;
+pub use self::waits::WaitChange;
 use super::{CallTree, Durations, Latency, NodeId, Scope, latencies};
 use crate::model::{Format, Id, Requests, SeriesId, Unit};
 
@@ -75,6 +77,7 @@ pub struct Comparison {
     /// Sorted by the change in self weight, largest first. It is empty unless both sides have samples.
     pub functions: Vec<FunctionChange>,
     pub pools: Vec<PoolChange>,
+    pub waits: Vec<WaitChange>,
     /// The latency histograms that both sides have.
     pub latencies: Vec<(Latency, [Durations; 2])>,
     /// The frames whose change is significant.
@@ -135,6 +138,7 @@ impl Comparison {
             metrics: metric::all(scopes),
             functions,
             pools: pools::pools(scopes, blocks, &significance),
+            waits: waits::waits(scopes),
             latencies: shared_latencies(scopes),
             marked,
             merged,

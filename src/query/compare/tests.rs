@@ -152,3 +152,16 @@ fn another_machine_another_load_and_an_overlap_are_warned_of() {
     };
     assert_eq!([warnings(Nanos::SECOND), warnings(Nanos::millis(500))], [0, 1]);
 }
+
+#[test]
+fn waits_are_compared_by_what_they_are_for_and_memory_never_decides_the_gate() {
+    let [a, b] = [Fixture::waiting(), Fixture::held_up()];
+    let scopes = [Scope::whole(&a), Scope::whole(&b)];
+    let comparison = Comparison::of(scopes.each_ref(), Normalisation::Share, &mut NameMatcher::default());
+    let waits = comparison.waits.iter().map(|it| (it.name.as_str(), it.per_second.map(|nanos| nanos / 1e9)));
+    let expected =
+        [("10.0.0.7:443", [0.0, 1.0]), ("/var/lib/shop/wal/0001", [0.0, 0.9]), ("accounts", [0.8, 1.0])];
+    assert_eq!(Vec::from_iter(waits), expected);
+    let memory = comparison.metrics.iter().find(|metric| &*metric.name == "rss").unwrap();
+    assert_eq!((memory.values[1].value(), memory.is_absolute), (Some(136.0), false));
+}

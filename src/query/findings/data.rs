@@ -113,5 +113,6 @@ pub fn false_sharing(facts: &Facts) -> Option<RuleMatch> {
         ),
         detail: Some(format!("There, {uses}.")),
         advice: "Try giving each thread's part a cache line of its own, by aligning it to 64 bytes.".into(),
+        ..RuleMatch::default()
     })
 }

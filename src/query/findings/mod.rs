@@ -3,8 +3,11 @@
 mod code;
 mod data;
 mod facts;
+mod io;
 mod kernel;
+mod leaks;
 mod load;
+mod locks;
 mod operations;
 mod scheduling;
 mod serving;
@@ -14,6 +17,7 @@ mod waits;
 use rustc_hash::FxHashMap;
 
 use self::facts::Facts;
+use self::waits::WaitFacts;
 use super::{CallTree, Scope, busiest_lines};
 use crate::model::{Format, Function, SeriesId, SourceLine};
 
@@ -45,6 +49,8 @@ struct RuleMatch {
     line: Option<SourceLine>,
     /// A sentence without the function's name or a full stop.
     evidence: String,
+    /// The evidence names the function after all.
+    names_function: bool,
     /// A further sentence of evidence.
     detail: Option<String>,
     advice: String,
@@ -103,13 +109,19 @@ const RULES: &[Rule] = &[
     Rule::new("smt-shared", scheduling::smt_siblings),
 ];
 
-type WaitRule = (&'static str, fn(&Scope) -> Option<RuleMatch>);
+/// An id, a check, and the findings that explain this one.
+type WaitRule = (&'static str, fn(&WaitFacts) -> Option<RuleMatch>, &'static [&'static str]);
 
 /// These apply however little the target runs.
 const WAIT_RULES: &[WaitRule] = &[
-    ("gil-contention", waits::interpreter_lock),
-    ("gc-pauses", waits::gc_pauses),
-    ("event-loop-blocked", waits::blocked_event_loop),
+    ("deadlock", locks::deadlock, &[]),
+    ("gil-contention", locks::interpreter_lock, &[]),
+    ("gc-pauses", waits::gc_pauses, &[]),
+    ("event-loop-blocked", waits::blocked_event_loop, &[]),
+    ("disk-wait", io::disk, &[]),
+    ("network-wait", io::network, &[]),
+    ("goroutine-growth", leaks::goroutines, &[]),
+    ("memory-growth", leaks::memory, &["goroutine-growth"]),
 ];
 
 /// A rule that matched, before the findings are ranked.
@@ -141,15 +153,16 @@ pub fn findings(scope: &Scope, tree: &CallTree, lines: &FxHashMap<Function, Sour
             }
         }
     }
+    let wait_facts = WaitFacts::of(scope);
     // The finding from off-CPU time names the lock, so it replaces the one from CPU time in the lock's slow path.
-    if let Some(mut matched) = waits::contention(scope) {
+    if let Some(mut matched) = locks::contention(&wait_facts) {
         for on_cpu in all_matches.extract_if(.., |found| found.id == LOCK_CONTENTION) {
             matched.impact = matched.impact.max(on_cpu.matched.impact);
         }
         all_matches.push(MatchedRule { id: LOCK_CONTENTION, matched, explained_by: &[] });
     }
-    for &(id, check) in WAIT_RULES {
-        all_matches.extend(check(scope).map(|matched| MatchedRule { id, matched, explained_by: &[] }));
+    for &(id, check, explained_by) in WAIT_RULES {
+        all_matches.extend(check(&wait_facts).map(|matched| MatchedRule { id, matched, explained_by }));
     }
     if let Some((id, matched)) = load::limit(scope) {
         all_matches.push(MatchedRule { id, matched, explained_by: &[] });
@@ -160,8 +173,8 @@ pub fn findings(scope: &Scope, tree: &CallTree, lines: &FxHashMap<Function, Sour
     });
     all_matches.sort_by(|a, b| b.matched.impact.total_cmp(&a.matched.impact));
     let finding = |MatchedRule { id, matched, .. }| {
-        let RuleMatch { function, line, evidence, detail, advice, .. } = matched;
-        let place = function.as_ref().map(|function| {
+        let RuleMatch { function, line, evidence, names_function, detail, advice, .. } = matched;
+        let place = function.as_ref().filter(|_| !names_function).map(|function| {
             format!(", above all in {}", function.name_at(line.as_ref().or(lines.get(function))))
         });
         let detail = detail.map(|detail| format!(" {detail}"));

@@ -3,63 +3,31 @@
 use itertools::Itertools;
 
 use super::{RuleMatch, percent};
-use crate::model::{Entry, Format, Function, LockKind, Nanos, Origin, SeriesId, Span, StackId, WaitReason};
-use crate::query::{Attribution, Latency, Scope, WaitKind, locks, share};
+use crate::model::{Entry, Format, Function, LockKind, Nanos, Origin, Span, WaitReason};
+use crate::query::{Attribution, Contention, DeadlockedThread, Latency, Scope, awaited, deadlocks, share};
 
 /// The finding needs this many nanoseconds of waiting.
-const MIN_WAIT: f64 = 2e8;
+pub const MIN_WAIT: f64 = 2e8;
 /// Pauses matter if they take this percentage of the time, or if one is this long.
 const PAUSED_SHARE: f64 = 10.0;
 const LONG_PAUSE: Nanos = Nanos::millis(200);
 /// An event loop that is blocked for this percentage of the time spoils the tail of its latency.
 const BLOCKED_LOOP_SHARE: f64 = 3.0;
 
-pub fn contention(scope: &Scope) -> Option<RuleMatch> {
-    let worst = locks(scope)
-        .into_iter()
-        .find(|lock| lock.wait_kind == WaitKind::Contended && lock.lock.kind != LockKind::Interpreter)?;
-    let of_thread = share(worst.waited, scope.length().0 as f64);
-    let cpu = scope.usage().cpu() as f64;
-    let impact = share(worst.waited, worst.waited + cpu);
-    let who =
-        if worst.threads == 1 { "A thread waits".into() } else { format!("{} threads wait", worst.threads) };
-    (worst.waited >= MIN_WAIT && of_thread >= 20.0 && impact >= 15.0).then(|| RuleMatch {
-        impact,
-        function: worst.waiters.first().map(|waiter| waiter.function.clone()),
-        evidence: format!(
-            "{who} for the lock {} ~{} of the time",
-            worst.lock,
-            percent(of_thread / worst.threads as f64)
-        ),
-        advice: match share(worst.waited, worst.waited + scope.clone().only(None).usage().cpu() as f64) {
-            99.9.. => "Nothing else runs: look for a deadlock, or for a lock holder that is itself waiting.",
-            _ => "Try holding the lock for less time, or splitting the data that it guards.",
-        }
-        .into(),
-        ..RuleMatch::default()
-    })
+/// What the rules test that apply however little the target runs.
+pub struct WaitFacts<'a> {
+    pub scope: &'a Scope<'a>,
+    pub awaited: Vec<Contention>,
+    pub deadlocks: Vec<Vec<DeadlockedThread>>,
 }
 
-/// Threads wait for the GIL, or for Ruby's lock like it. The function is the one that runs meanwhile, and so holds it.
-pub fn interpreter_lock(scope: &Scope) -> Option<RuleMatch> {
-    let worst = locks(scope).into_iter().find(|lock| lock.lock.kind == LockKind::Interpreter)?;
-    let of_thread = share(worst.waited, scope.length().0 as f64);
-    let running = scope.clone().only(None).showing(SeriesId::PRIMARY);
-    let impact = share(worst.waited, worst.waited + scope.usage().cpu() as f64);
-    (worst.waited >= MIN_WAIT && of_thread >= 20.0 && impact >= 15.0).then(|| RuleMatch {
-        impact,
-        function: Attribution::of(&running).ranked(scope.recording).into_iter().next().map(|holder| holder.function),
-        evidence: format!(
-            "Only one thread at a time can run bytecode: ~{:.1} on average wait for the {} while another runs",
-            of_thread / 100.0,
-            worst.lock
-        ),
-        advice: "More threads will not help. Try more processes, or doing less in that function.".into(),
-        ..RuleMatch::default()
-    })
+impl<'a> WaitFacts<'a> {
+    pub fn of(scope: &'a Scope<'a>) -> Self {
+        Self { scope, awaited: awaited(scope), deadlocks: deadlocks(scope) }
+    }
 }
 
-pub fn gc_pauses(scope: &Scope) -> Option<RuleMatch> {
+pub fn gc_pauses(&WaitFacts { scope, .. }: &WaitFacts) -> Option<RuleMatch> {
     let whole = scope.clone().only(None);
     let pauses = Latency::Of(Span::GcPause).histogram(&whole);
     let total: f64 = pauses.buckets().map(|(length, count)| length.0 as f64 * count as f64).sum();
@@ -84,17 +52,14 @@ pub fn gc_pauses(scope: &Scope) -> Option<RuleMatch> {
 }
 
 /// The waits of `scope` that `is_wanted` accepts, with their weights.
-fn waits(scope: &Scope, is_wanted: impl Fn(&Entry) -> bool) -> Vec<(StackId, f64)> {
+pub fn waits(scope: &Scope, is_wanted: impl Fn(&Entry) -> bool) -> Vec<(Entry, f64)> {
     let Some(scope) = scope.waiting() else { return Vec::new() };
-    scope
-        .entries(scope.series)
-        .filter(|(entry, _)| is_wanted(entry))
-        .map(|(entry, weight)| (entry.stack, weight))
-        .collect()
+    scope.entries(scope.series).filter(|(entry, _)| is_wanted(entry)).collect()
 }
 
-fn heaviest_author(scope: &Scope, waits: Vec<(StackId, f64)>) -> Option<Function> {
-    Some(Attribution::of_stacks(scope.recording, waits).ranked(scope.recording).into_iter().next()?.function)
+pub fn heaviest_author(scope: &Scope, waits: &[(Entry, f64)]) -> Option<Function> {
+    let stacks = waits.iter().map(|(entry, weight)| (entry.stack, *weight));
+    Some(Attribution::of_stacks(scope.recording, stacks).ranked(scope.recording).into_iter().next()?.function)
 }
 
 /// The function that waits most for collections which it has asked the JVM for, by allocating.
@@ -106,11 +71,11 @@ fn collection_cause(scope: &Scope) -> Option<Function> {
                 .functions_of(entry.stack)
                 .any(|function| recording.functions[function].name.starts_with("VMThread::"))
     };
-    heaviest_author(scope, waits(scope, has_asked)).filter(|function| function.origin.is_managed())
+    heaviest_author(scope, &waits(scope, has_asked)).filter(|function| function.origin.is_managed())
 }
 
 /// A coroutine or a callback of asyncio makes a call that blocks, and so holds up all the others.
-pub fn blocked_event_loop(scope: &Scope) -> Option<RuleMatch> {
+pub fn blocked_event_loop(&WaitFacts { scope, .. }: &WaitFacts) -> Option<RuleMatch> {
     let recording = scope.recording;
     let is_callback = |function: &Function| {
         function.origin == Origin::ManagedRuntime && function.name.ends_with("_run (events.py)")
@@ -129,7 +94,7 @@ pub fn blocked_event_loop(scope: &Scope) -> Option<RuleMatch> {
     let impact = share(waited, scope.length().0 as f64);
     (waited >= MIN_WAIT && impact >= BLOCKED_LOOP_SHARE).then(|| RuleMatch {
         impact,
-        function: heaviest_author(scope, blocking),
+        function: heaviest_author(scope, &blocking),
         evidence: format!("The event loop is stuck in calls that block for ~{} of the time", percent(impact)),
         advice: "Try an asynchronous version of the call, or asyncio.to_thread.".into(),
         ..RuleMatch::default()

@@ -2,12 +2,15 @@
 
 use std::ops::RangeInclusive;
 
-use crate::model::{LabelSet, LatencyBucket, LockId, Nanos, Pid, Task, TaskKey, Text};
+use crate::model::{EndpointId, LabelSet, LatencyBucket, LockId, Nanos, Pid, Task, TaskKey, Text};
 
 /// Selects the entries of a series by their labels.
 #[derive(Clone, Debug, PartialEq)]
 pub enum LabelFilter {
     Lock(LockId),
+    Endpoint(EndpointId),
+    /// The waits for this thread that were for no lock or endpoint.
+    Thread(TaskKey),
     Latency(RangeInclusive<LatencyBucket>),
 }
 
@@ -23,6 +26,8 @@ impl LabelFilter {
     pub(super) fn accepts(&self, labels: LabelSet) -> bool {
         match self {
             Self::Lock(lock) => labels.lock == Some(*lock),
+            Self::Endpoint(endpoint) => labels.endpoint == Some(*endpoint),
+            Self::Thread(key) => labels == LabelSet { blocker: Some(*key), ..LabelSet::default() },
             Self::Latency(buckets) => labels.latency.is_some_and(|bucket| buckets.contains(&bucket)),
         }
     }

@@ -14,10 +14,10 @@ use rustc_hash::FxHashMap;
 
 pub use self::duty_cycle::{DutyCycle, TracedAmount};
 pub use self::filter::{Group, LabelFilter, Window, pool_name};
-pub use self::wait_kind::WaitKind;
+pub use self::wait_kind::{WaitKind, WaitSite};
 use crate::model::{
-    Activity, Basis, CgroupStats, Entry, Flags, Id, Interval, LockKind, Nanos, Recording, Series, SeriesId,
-    StackId, TaskId, Tracer, Unit, Usage,
+    Activity, Basis, CgroupStats, Entry, Flags, Id, Interval, Nanos, Recording, Series, SeriesId, StackId,
+    TaskId, Tracer, Unit, Usage,
 };
 use crate::query::Stalls;
 use crate::query::stalls::StallEstimator;
@@ -29,7 +29,7 @@ const RANGE_TOLERANCE: Nanos = Nanos::millis(300);
 #[derive(Clone, Default)]
 pub struct ScopeCache {
     estimator: Rc<OnceCell<StallEstimator>>,
-    wait_kinds: Rc<RefCell<FxHashMap<StackId, WaitKind>>>,
+    wait_sites: Rc<RefCell<FxHashMap<StackId, WaitSite>>>,
     can_fold: Rc<OnceCell<bool>>,
     sums: Rc<Sums>,
 }
@@ -119,7 +119,7 @@ impl<'a> Scope<'a> {
         Self {
             window,
             intervals,
-            cache: ScopeCache { wait_kinds: self.cache.wait_kinds.clone(), ..cache },
+            cache: ScopeCache { wait_sites: self.cache.wait_sites.clone(), ..cache },
             ..self.clone()
         }
     }
@@ -129,21 +129,27 @@ impl<'a> Scope<'a> {
         Some(self.clone().showing(self.recording.waits()?))
     }
 
-    /// Classifies the wait that `stack` ends in.
-    pub fn wait_kind(&self, stack: StackId) -> WaitKind {
+    fn wait_site(&self, stack: StackId) -> WaitSite {
         *self
             .cache
-            .wait_kinds
+            .wait_sites
             .borrow_mut()
             .entry(stack)
-            .or_insert_with(|| WaitKind::of(self.recording, stack))
+            .or_insert_with(|| WaitSite::of(self.recording, stack))
     }
 
-    /// Whether `entry` is a wait for work. A runtime's lock is made of conditions, and its waiters only look idle.
-    pub fn is_idle(&self, entry: &Entry) -> bool {
-        let lock = self.recording.labels(entry.labels).lock;
-        lock.is_none_or(|lock| self.recording.locks[lock].kind == LockKind::Futex)
-            && self.wait_kind(entry.stack) == WaitKind::Idle
+    /// Classifies an entry of time off the CPU.
+    pub fn wait_kind(&self, entry: &Entry) -> WaitKind {
+        self.wait_site(entry.stack).kind(self.recording, entry)
+    }
+
+    /// Whether `stack` is that of a wait, and has a function that handles a request.
+    pub fn is_beneath_handler(&self, stack: StackId) -> bool {
+        self.wait_site(stack).is_beneath_handler
+    }
+
+    pub fn hides_idle(&self) -> bool {
+        self.hides_idle && self.recording.waits().is_some()
     }
 
     pub fn duty_cycle(&self, tracer: Tracer) -> DutyCycle {
@@ -173,8 +179,10 @@ impl<'a> Scope<'a> {
         Self { intervals, cache: ScopeCache { sums: Rc::default(), ..self.cache.clone() }, ..self.clone() }
     }
 
-    /// Cuts the scope into at most `most` consecutive parts of about equal length.
+    /// Cuts the scope into at most `most` consecutive parts of about equal length. A level is no sum of parts, and
+    /// so stays whole.
     pub fn blocks(&self, most: u64) -> Vec<Self> {
+        let most = if self.basis().is_level() { 1 } else { most };
         let length = self.length().0 / most + 1;
         let block =
             |interval: &Interval| (interval.start.0.midpoint(interval.end.0) - self.start().0) / length;
@@ -254,18 +262,39 @@ impl<'a> Scope<'a> {
     fn own_entries(&self, series: SeriesId) -> impl Iterator<Item = (Entry, f64)> {
         let duty_cycle =
             self.series_info(series).and_then(Series::tracer).map(|tracer| self.duty_cycle(tracer));
-        let hides_idle = self.hides_idle && Some(series) == self.recording.waits();
+        let basis = self.series_info(series).map_or(Basis::Samples, |series| series.basis);
+        let is_hidden = move |entry: &Entry| match basis {
+            Basis::Waits => self.hides_idle && self.wait_kind(entry) == WaitKind::Idle,
+            Basis::Holders | Basis::Blockers => self.hides_idle && entry.flags.contains(Flags::IDLE),
+            Basis::Unfreed => entry.weight == 0,
+            _ => false,
+        };
+        let intervals = if basis.is_level() { self.last_with(series) } else { self.intervals };
         let multiple = 10_f64.powi(self.series_info(series).map_or(0, |series| series.decimals.into()));
-        let tracks =
-            self.intervals.iter().filter_map(move |interval| Some((interval, interval.track(series)?)));
+        let tracks = intervals.iter().filter_map(move |interval| Some((interval, interval.track(series)?)));
         tracks.flat_map(move |(interval, track)| {
+            let multiple = if basis.is_level() { interval.millis() as f64 } else { multiple };
             let scale = duty_cycle.as_ref().map_or(1.0, |duty_cycle| duty_cycle.scale(interval)) / multiple;
             track
                 .entries
                 .among(|task| self.includes(task))
-                .filter(move |entry| !(hides_idle && self.is_idle(entry)))
+                .filter(move |entry| !is_hidden(entry))
                 .map(move |entry| (entry, entry.weight as f64 * if entry.count > 0 { scale } else { 1.0 }))
         })
+    }
+
+    /// The last interval that has entries of `series`, if there is one. A level is shown as it was then.
+    fn last_with(&self, series: SeriesId) -> &'a [Arc<Interval>] {
+        let has_entries = |interval: &&Arc<Interval>| {
+            interval.millis() > 0 && interval.track(series).is_some_and(|track| track.entries.len() > 0)
+        };
+        self.intervals.iter().rfind(has_entries).map_or(&[], std::slice::from_ref)
+    }
+
+    /// The entries of `series` in all intervals, with their weights as they are stored.
+    pub(in crate::query) fn stored_entries(&self, series: SeriesId) -> impl Iterator<Item = Entry> {
+        let tracks = self.intervals.iter().filter_map(move |interval| interval.track(series));
+        tracks.flat_map(|track| track.entries.among(|task| self.includes(task)))
     }
 
     pub fn total(&self) -> f64 {

@@ -1,6 +1,6 @@
 //! Measures each interval, and finds those that are far above the median.
 
-use crate::model::{Interval, Nanos, Spike, SpikeSubject, WaitReason};
+use crate::model::{Entry, Interval, Nanos, Spike, SpikeSubject, WaitReason};
 use crate::query::{Latency, Scope, WaitKind};
 
 /// A spike is at least this many times the median.
@@ -48,11 +48,11 @@ pub fn measure(subject: &SpikeSubject, scope: &Scope, interval: &Interval) -> Op
         scope.activity_in(interval).map(|row| row.1.usage.cpu() as f64).sum()
     } else {
         let waits = interval.track(scope.recording.waits()?)?.entries.among(|task| scope.includes(task));
-        let is_held_up = |stack| {
-            scope.recording.reason(stack) == Some(WaitReason::Disk)
-                || scope.wait_kind(stack) == WaitKind::Contended
+        let is_held_up = |entry: &Entry| {
+            scope.recording.reason(entry.stack) == Some(WaitReason::Disk)
+                || scope.wait_kind(entry) == WaitKind::Contended
         };
-        waits.filter(|entry| is_held_up(entry.stack)).map(|entry| entry.weight as f64).sum()
+        waits.filter(is_held_up).map(|entry| entry.weight as f64).sum()
     };
     (interval.length() >= MIN_LENGTH).then(|| measured(Nanos((time / interval.length().seconds()) as u64)))
 }

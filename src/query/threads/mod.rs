@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 
 pub use self::rates::{Rates, StallBasis};
 use crate::model::{Id, Nanos, Pid, Task, TaskId, Text, Usage};
+use crate::query::processes::ThreadNames;
 use crate::query::scope::pool_name;
 use crate::query::{Group, Scope, Stalls};
 
@@ -22,6 +23,8 @@ pub enum Grouping {
 pub struct GroupStats {
     pub group: Group,
     pub name: Text,
+    /// The title of a process, or of the one whose main thread this is.
+    pub title: Option<Text>,
     /// The process of the first member.
     pub pid: Pid,
     pub members: Vec<TaskId>,
@@ -29,6 +32,13 @@ pub struct GroupStats {
     /// The CPU that the thread last ran on, if the group has a single thread.
     pub last_cpu: Option<u32>,
     pub rates: Rates,
+}
+
+impl GroupStats {
+    /// The title if there is one, or else the name.
+    pub fn label(&self) -> &Text {
+        self.title.as_ref().unwrap_or(&self.name)
+    }
 }
 
 /// A row for each group with a thread that lived during `scope`, busiest first.
@@ -59,6 +69,7 @@ pub fn busy_rows(scope: &Scope, grouping: Grouping, percent: f64) -> Vec<GroupSt
         };
         groups.entry(group).or_default().push(id);
     }
+    let names = ThreadNames::of(scope);
     let row = |(group, members): (Group, Vec<TaskId>)| {
         let mut total = Usage::default();
         let mut estimate = Stalls::default();
@@ -74,6 +85,7 @@ pub fn busy_rows(scope: &Scope, grouping: Grouping, percent: f64) -> Vec<GroupSt
             threads().find(|task| task.key.tid == task.pid.main_thread()).unwrap_or(&tasks[members[0]]);
         GroupStats {
             name: if let Group::Pool(name) = &group { name.clone() } else { first.name.clone() },
+            title: names.title(first).filter(|_| grouping != Grouping::Pool),
             pid: first.pid,
             ended: threads().all(|task| task.end.is_some_and(|end| end <= scope.end())),
             last_cpu: first.last_cpu.filter(|_| members.len() == 1),

@@ -1,7 +1,13 @@
-//! Time off the CPU, by lock and by thread state.
+//! Time off the CPU: by what was waited for, by who was, and by thread state.
 
-mod locks;
+mod awaited;
+mod deadlocks;
+mod spinners;
 mod states;
+mod status;
 
-pub use self::locks::{Contention, locks, spinners};
-pub use self::states::ThreadStates;
+pub use self::awaited::{Awaited, Contention, Holder, awaited, blocked_by};
+pub use self::deadlocks::{DeadlockedThread, deadlocks};
+pub use self::spinners::spinners;
+pub use self::states::{ThreadStates, is_beneath_reader};
+pub use self::status::ThreadStatus;

@@ -2,8 +2,15 @@
 
 use std::sync::Arc;
 
-use crate::model::{Interval, TaskId, WaitReason};
-use crate::query::Scope;
+use crate::model::{Interval, Recording, StackId, TaskId, WaitReason};
+use crate::query::{Scope, WaitKind, own_functions};
+
+/// Whether a thread that waits in `stack` is handling a request, given that it has waited for a client in
+/// `client_wait`. It is if the function that reads from the client has called another of the program's own.
+pub fn is_beneath_reader(recording: &Recording, stack: StackId, client_wait: StackId) -> bool {
+    let Some(reader) = own_functions(recording, client_wait).next() else { return false };
+    own_functions(recording, stack).position(|function| function == reader).is_some_and(|depth| depth > 0)
+}
 
 /// The time in each state, in nanoseconds.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -27,7 +34,8 @@ impl ThreadStates {
             for entry in track.iter().flat_map(|track| track.entries.of(task)) {
                 let reason = scope.recording.reason(entry.stack).unwrap_or(WaitReason::Other) as usize;
                 states.waits[reason] += entry.weight as f64;
-                states.idle[reason] += if scope.is_idle(&entry) { entry.weight as f64 } else { 0.0 };
+                states.idle[reason] +=
+                    if scope.wait_kind(&entry) == WaitKind::Idle { entry.weight as f64 } else { 0.0 };
             }
         }
         states

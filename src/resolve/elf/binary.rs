@@ -14,14 +14,14 @@ use rustc_hash::FxHashMap;
 
 use super::cfi::{Cfi, Section};
 use super::demangle::demangle;
-use super::file::{Elf, SymbolKind, hex};
+use super::file::{Elf, FileRange, SymbolKind, hex};
 use super::go::GoTable;
 use super::stubs::{self, is_sigreturn};
 use super::symbols::{SymbolTable, SymbolTableBuilder};
 use crate::model::{FileOffset, Pid, SourceLine, Text};
 use crate::process::{Opener, TargetFile, proc};
 use crate::resolve::log_once::log_once;
-use crate::runtime::BinaryFile;
+use crate::runtime::{BinaryFile, GoFrame};
 
 /// The path of a binary, and the root that the path is in. Its debug files are looked for from there.
 pub struct BinaryPath {
@@ -168,6 +168,10 @@ impl Binary {
         self.elf.extent(".interp").is_some() || self.elf.extent(".dynamic").is_none()
     }
 
+    pub fn is_static(&self) -> bool {
+        self.needed().is_empty()
+    }
+
     pub fn is_go(&self) -> bool {
         self.go().is_some()
     }
@@ -312,8 +316,9 @@ impl BinaryFile for Binary {
         self.elf.each_symbol(|name, _, range| visit(name, range));
     }
 
-    fn zeroed_section(&self, name: &str) -> Option<Range<u64>> {
-        self.elf.zeroed_section(name)
+    fn section(&self, name: &str) -> Option<Range<u64>> {
+        let stored = |extent: FileRange| Some(extent.address..extent.address.checked_add(extent.size)?);
+        self.elf.zeroed_section(name).or_else(|| stored(self.elf.extent(name)?))
     }
 
     fn constants(&self, address: u64, length: u64) -> Option<Vec<u8>> {
@@ -326,6 +331,11 @@ impl BinaryFile for Binary {
 
     fn is_entry(&self, address: u64) -> bool {
         self.is_entry(address)
+    }
+
+    fn go_frame(&self, address: u64) -> Option<GoFrame> {
+        let function = self.go()?.function(address)?;
+        Some(GoFrame { function: function.name(), size: function.frame_size(), is_root: function.is_root() })
     }
 }
 

@@ -5,9 +5,11 @@ mod capture_needs;
 mod data;
 mod frame_list;
 mod frames;
+mod goroutines;
 mod hot_code;
 mod locks;
 mod module_cache;
+mod namespace_ids;
 mod partial_stack;
 mod process_image;
 mod processes;
@@ -16,6 +18,7 @@ mod sites;
 mod sockets;
 mod stacks;
 mod stitch;
+mod waits;
 
 use std::io;
 use std::path::PathBuf;
@@ -26,19 +29,18 @@ use std::time::Duration;
 use self::data::DataAccesses;
 use self::frames::FrameResolver;
 use self::hot_code::HotCodeCapture;
-use self::locks::LockNames;
 use self::processes::Processes;
 use self::runtime_link::MemoryOf;
 use self::sockets::AcceptedSockets;
 use self::stacks::{SampleKind, StackResolver};
+use self::waits::WaitResolver;
 use super::symbolize::Symbolizer;
 use crate::model::{
-    Ability, Event, EventKind, EventWriter, Function, HintSenders, Lock, Meta, Nanos, Observation, Origin,
-    Recording, Registers, Resolved, ResolvedEvent, ResolvedSample, ResolvedWait, Sample, SampledEvent, Wait,
-    WaitReason, Weight,
+    Ability, Event, EventKind, EventWriter, HintSenders, Meta, Nanos, Observation, Recording, Registers,
+    Resolved, ResolvedEvent, ResolvedSample, Sample, SampledEvent, Wait, Weight,
 };
 use crate::process::{redact, stalled_mounts};
-use crate::runtime::{MapRequests, WaitCause};
+use crate::runtime::MapRequests;
 
 /// How long the end of an interval waits for symbols, so that a frame seldom shows without its name.
 const SYMBOL_TIMEOUT: Duration = Duration::from_millis(40);
@@ -69,7 +71,7 @@ pub struct Resolver {
     frames: FrameResolver,
     stacks: StackResolver,
     data: DataAccesses,
-    locks: LockNames,
+    waits: WaitResolver,
     sockets: AcceptedSockets,
     hot_code: HotCodeCapture,
     map_requests: MapRequests,
@@ -86,9 +88,9 @@ impl Resolver {
             frames: FrameResolver::new(symbolizer, settings.memory_of, &mut out),
             out,
             processes: Processes::new(&meta.pids, settings.max_files),
+            waits: WaitResolver::new(settings.hints.lock_words.clone()),
             stacks: StackResolver::new(settings.debug_folders, settings.hints),
             data: DataAccesses::new(meta.machine.caches.unwrap_or_default().core_or_usual()),
-            locks: LockNames::default(),
             sockets: AcceptedSockets::default(),
             hot_code: HotCodeCapture::default(),
             map_requests: MapRequests::default(),
@@ -120,6 +122,7 @@ impl Resolver {
                     self.data.end(out, process);
                 }
                 self.processes.exec(pid);
+                out.push(time, Resolved::Exec { pid });
             }
             EventKind::Exit { tid } => out.push(time, Resolved::ThreadEnded { tid }),
             EventKind::ProcessExit { pid } => {
@@ -135,6 +138,17 @@ impl Resolver {
                 self.stacks.stitch(out, &mut self.frames, &mut self.processes, tid, read, event.time);
             }
             EventKind::Waiting(wait) => self.wait(&wait, event.time),
+            EventKind::LockWords(words) => {
+                let owners = self.waits.locks.owners(&mut self.processes, &words);
+                if !owners.is_empty() {
+                    out.push(time, Resolved::LockOwners(owners));
+                }
+            }
+            EventKind::Resident { pid, size } => {
+                if let Some(process) = self.processes.get_mut(pid) {
+                    out.push(time, Resolved::ProcessState { pid, state: process.state(size).into() });
+                }
+            }
             EventKind::Observed(observation) => {
                 if let Observation::Access(access) = &observation
                     && access.sampler.is_perf()
@@ -191,29 +205,8 @@ impl Resolver {
     fn wait(&mut self, wait: &Wait, clock_time: Nanos) {
         let out = &mut self.out;
         let process = self.processes.get_mut(wait.pid);
-        let (user_stack, cause) =
-            self.stacks.unwind_blocked(out, &mut self.frames, process, wait, clock_time);
-        let mut full_stack = user_stack.key;
-        for name in wait.kernel.iter().rev() {
-            let function = Function {
-                name: name.clone(),
-                module: "kernel".into(),
-                origin: Origin::Kernel,
-                unnamed: None,
-            };
-            let frame = out.named_frame(function);
-            full_stack = out.stack(Some(full_stack), frame);
-        }
-        let process = self.processes.get(wait.pid);
-        let (reason, lock) = match cause {
-            Some(WaitCause::Collection) => (WaitReason::Gc, None),
-            Some(WaitCause::Lock { address, name, kind }) => {
-                (WaitReason::Lock, Some(Lock { pid: wait.pid, address, name: Some(name), kind }))
-            }
-            None => (wait.reason, wait.futex.map(|address| self.locks.name(wait.pid, process, address))),
-        };
-        let resolved =
-            ResolvedWait { tid: wait.tid, reason, lock, user_stack, full_stack, period: wait.period };
+        let blocked = self.stacks.unwind_blocked(out, &mut self.frames, process, wait, clock_time);
+        let resolved = self.waits.resolve(out, self.processes.get(wait.pid), wait, blocked, clock_time);
         out.push(clock_time - self.start, Resolved::Waiting(resolved.into()));
     }
 
@@ -232,8 +225,12 @@ impl Resolver {
     fn tick(&mut self, end: Nanos, cost: Nanos, clock_time: Nanos) {
         self.stacks.tick(&mut self.out, clock_time);
         self.check_runtimes();
-        for link in self.processes.living_mut().filter_map(|process| process.link.as_mut()) {
-            link.tick(&mut self.out, end);
+        for process in self.processes.living_mut() {
+            let Some(link) = &mut process.link else { continue };
+            link.tick(&mut self.out, &mut process.ids, end);
+            if let Some(groups) = goroutines::resolve(&mut self.out, &mut self.frames, process, clock_time) {
+                self.out.push(end, Resolved::Goroutines { pid: process.pid, groups });
+            }
         }
         if self.may_request_maps.load(Ordering::Relaxed) {
             for notice in self.map_requests.poll() {
@@ -258,6 +255,7 @@ impl Resolver {
             self.out.compact();
             self.frames.forget_keys();
             self.data.forget_keys();
+            self.waits.forget_keys();
         }
     }
 

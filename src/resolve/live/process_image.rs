@@ -2,18 +2,25 @@
 
 use std::sync::Arc;
 
+use super::namespace_ids::NamespaceIds;
 use super::runtime_link::RuntimeLink;
-use crate::model::{EventWriter, Pid, Text, Tid};
-use crate::process::Opener;
+use crate::model::{EventWriter, Pid, ProcessState, ResidentSize, Text, Tid};
+use crate::process::{Opener, redact};
 use crate::resolve::address_space::AddressSpace;
 use crate::resolve::symbolize::jit::{CodeOwner, GeneratedCode};
 use crate::runtime::{Evidence, Runtime};
 
 /// A runtime has had the time to start, and to write its map, after this many samples.
 const SAMPLES_TO_ADVISE: u64 = 100;
+/// A process without a title is checked for one at this many reports of its size, and then at one in this many.
+const TITLE_PERIOD: u32 = 6;
 
 pub struct ProcessImage {
     pub pid: Pid,
+    pub ids: NamespaceIds,
+    /// How often its size has been reported, and its title by then.
+    size_reports: u32,
+    title: Option<Text>,
     /// The name of the program's file.
     pub program: Text,
     pub space: AddressSpace,
@@ -37,6 +44,9 @@ impl ProcessImage {
     pub fn new(pid: Pid, opener: Option<Arc<Opener>>) -> Self {
         Self {
             pid,
+            ids: NamespaceIds::new(pid),
+            size_reports: 0,
+            title: None,
             program: Text::default(),
             space: AddressSpace::default(),
             generated: GeneratedCode::default(),
@@ -66,7 +76,19 @@ impl ProcessImage {
 
     /// The id by which its runtime knows the thread `tid`.
     pub fn own_tid(&mut self, tid: Tid) -> Tid {
-        self.link.as_mut().map_or(tid, |link| link.own_tid(tid))
+        if self.link.is_some() { self.ids.own(tid) } else { tid }
+    }
+
+    /// The state of the process, now that it has this size.
+    pub fn state(&mut self, resident: ResidentSize) -> ProcessState {
+        // Most programs that set a title do so as they start.
+        let is_due = self.size_reports < TITLE_PERIOD || self.size_reports.is_multiple_of(TITLE_PERIOD);
+        if is_due || self.title.is_some() {
+            // A process that has ended keeps its last title.
+            self.title = redact::title_of(self.pid).or(self.title.take());
+        }
+        self.size_reports = self.size_reports.wrapping_add(1);
+        ProcessState { resident, title: self.title.clone() }
     }
 
     /// Names what its perf map has gained, and says so if its runtime was started without the options it needs.

@@ -64,7 +64,9 @@ impl Processes {
 
     /// Tells the process's runtime that a thread is new, or has been renamed.
     pub fn note_thread(&mut self, pid: Pid, tid: Tid) {
-        if let Some(link) = self.living.get_mut(&pid).and_then(|process| process.link.as_mut()) {
+        let Some(process) = self.living.get_mut(&pid) else { return };
+        process.ids.note_thread(tid);
+        if let Some(link) = &mut process.link {
             link.note_thread(tid);
         }
     }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+use super::namespace_ids::NamespaceIds;
 use crate::model::{EventWriter, Location, ModuleId, Nanos, Pid, Resolved, Tid};
 use crate::process::{proc, redact};
 use crate::resolve::unwind::RuntimeGuide;
@@ -47,9 +48,6 @@ pub struct RuntimeLink {
     /// When to try to attach again, or to check what the reader remembers.
     due: Nanos,
     retry: Nanos,
-    /// The process is in another pid namespace than ours. It is not known until it is needed.
-    is_nested: Option<bool>,
-    own_tids: FxHashMap<Tid, Tid>,
     /// The threads that are waiting for their names, with the tries that each has left, and when all get new ones.
     unnamed: FxHashMap<Tid, u8>,
     naming_due: Nanos,
@@ -79,8 +77,6 @@ impl RuntimeLink {
             state: State::NotAttached,
             due: Nanos::ZERO,
             retry: FIRST_RETRY,
-            is_nested: None,
-            own_tids: FxHashMap::default(),
             unnamed: FxHashMap::default(),
             naming_due: Nanos::ZERO,
         }
@@ -166,22 +162,13 @@ impl RuntimeLink {
             .then_some(RuntimeGuide { reader: &mut **reader, module: self.module })
     }
 
-    /// The id that a thread has in its own pid namespace, which is the one that its runtime knows.
-    pub fn own_tid(&mut self, tid: Tid) -> Tid {
-        let pid = self.pid;
-        if !*self.is_nested.get_or_insert_with(|| proc::namespace_tid(pid.main_thread()) != pid.main_thread())
-        {
-            return tid;
-        }
-        if self.own_tids.len() > MAX_THREAD_IDS {
-            self.own_tids.clear();
-        }
-        *self.own_tids.entry(tid).or_insert_with(|| proc::namespace_tid(tid))
+    /// The reader, if the runtime is being read.
+    pub fn reader(&mut self) -> Option<&mut dyn Reader> {
+        if let State::Reading(reader) = &mut self.state { Some(&mut **reader) } else { None }
     }
 
     /// The thread is new, or the kernel's name for it has changed.
     pub fn note_thread(&mut self, tid: Tid) {
-        self.own_tids.remove(&tid);
         if self.finds_frames() && self.unnamed.len() < MAX_THREAD_IDS {
             self.unnamed.insert(tid, NAMING_TRIES);
         }
@@ -189,7 +176,7 @@ impl RuntimeLink {
 
     /// Reports the collector's pauses, and the names that the program has given its threads. `time` counts from the
     /// start of the recording.
-    pub fn tick(&mut self, out: &mut EventWriter, time: Nanos) {
+    pub fn tick(&mut self, out: &mut EventWriter, ids: &mut NamespaceIds, time: Nanos) {
         let State::Reading(reader) = &mut self.state else { return };
         let pid = self.pid;
         report_pauses_and_renames(&mut **reader, pid, out);
@@ -202,9 +189,8 @@ impl RuntimeLink {
         for (tid, tries) in
             std::mem::take(&mut self.unnamed).into_iter().filter(|&(tid, _)| tid != pid.main_thread())
         {
-            let own_tid = self.own_tid(tid);
             let State::Reading(reader) = &mut self.state else { return };
-            match reader.thread_name(own_tid) {
+            match reader.thread_name(ids.own(tid)) {
                 Some(name) => {
                     out.push(time, Resolved::ThreadRenamed { tid, name: redact::runtime_thread_name(&name) })
                 }

@@ -24,6 +24,8 @@ const READ_OVERLAP: u64 = 16 << 10;
 const FIRST_READ_BYTES: u64 = 64 << 10;
 const PAGE_MASK: u64 = 0xfff;
 const MAX_DEEP_THREADS: usize = 256;
+/// The C library takes no more frames than this from the call of a lock to its system call.
+const INNERMOST_FRAMES: usize = 5;
 
 /// What made the kernel take a sample.
 #[derive(Clone, Copy, PartialEq)]
@@ -36,6 +38,16 @@ pub enum SampleKind {
     Trap,
     /// A uprobe, which copies a stack of a size of its own.
     Probe,
+}
+
+/// What the stack of a blocked thread says.
+pub struct BlockedStack {
+    /// The part in user mode.
+    pub user: UnwoundStack,
+    /// What the thread waits for, according to its runtime.
+    pub cause: Option<WaitCause>,
+    /// The program counters of the first few frames.
+    pub innermost: Vec<u64>,
 }
 
 /// A thread whose stack is deeper than a sample holds.
@@ -57,7 +69,7 @@ pub struct StackResolver {
 }
 
 /// Puts `frames`, which are innermost first, under an `outer` part that had to be rebuilt, or could not be.
-fn join(out: &mut EventWriter, outer: Option<StackKey>, frames: &[FrameKey]) -> UnwoundStack {
+pub fn join(out: &mut EventWriter, outer: Option<StackKey>, frames: &[FrameKey]) -> UnwoundStack {
     let (marker, flags) = match outer {
         Some(_) => (Marker::Stitched, Flags::STITCHED),
         None => (Marker::Cut, Flags::CUT),
@@ -68,7 +80,7 @@ fn join(out: &mut EventWriter, outer: Option<StackKey>, frames: &[FrameKey]) -> 
 }
 
 /// A stack that reaches its thread's entry point, unless it has no frames.
-fn whole(out: &mut EventWriter, frames: &[FrameKey], flags: Flags) -> UnwoundStack {
+pub fn whole(out: &mut EventWriter, frames: &[FrameKey], flags: Flags) -> UnwoundStack {
     match out.stack_of(None, frames) {
         Some(key) => UnwoundStack { key, flags },
         None => join(out, None, &[]),
@@ -209,8 +221,7 @@ impl StackResolver {
         thread.stitcher.hold(deep);
     }
 
-    /// The stack of a blocked thread in user mode, and what its runtime says that it waits for. `time` is on the
-    /// monotonic clock.
+    /// `time` is on the monotonic clock.
     pub fn unwind_blocked(
         &mut self,
         out: &mut EventWriter,
@@ -218,9 +229,9 @@ impl StackResolver {
         process: Option<&mut ProcessImage>,
         wait: &Wait,
         time: Nanos,
-    ) -> (UnwoundStack, Option<WaitCause>) {
+    ) -> BlockedStack {
         let Some((registers, process)) = wait.registers.clone().zip(process) else {
-            return (join(out, None, &[]), None);
+            return BlockedStack { user: join(out, None, &[]), cause: None, innermost: Vec::new() };
         };
         process.has_run = true;
         let own_tid = process.own_tid(wait.tid);
@@ -234,13 +245,14 @@ impl StackResolver {
         let mut frames = Vec::new();
         let list = FrameList { frames: &mut frames, stop: Some(StopCause::Trap), exact_frames };
         let flags = list.add(&mut user, &walk.frames, interpreted);
+        let innermost = walk.frames.iter().take(INNERMOST_FRAMES).map(|frame| frame.position.pc()).collect();
         if let UnwindEnd::Whole(_) = walk_end {
-            return (whole(out, &frames, flags), cause);
+            return BlockedStack { user: whole(out, &frames, flags), cause, innermost };
         }
         if matches!(walk_end, UnwindEnd::Short(_)) && !wait.stack.is_empty() {
             let _ = self.hints.deep_waits.send(wait.tid);
         }
-        (join(out, None, &frames), cause)
+        BlockedStack { user: join(out, None, &frames), cause, innermost }
     }
 
     /// Completes the samples of `tid` that have waited for `read`, which ended at `time` on the monotonic clock.

@@ -1,13 +1,19 @@
-//! Go. Its code is native and has tables of its own, so only its collector's pauses are read from its memory.
+//! Go. Its code is native and has tables of its own, so only its goroutines and its collector's pauses are read
+//! from its memory.
+
+mod goroutines;
+mod layout;
+mod traceback;
 
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use self::goroutines::GoroutineList;
 use super::launch::Launcher;
 use super::map_entry::NamedCode;
 use super::memory::Memory;
-use super::{AttachError, Evidence, Facts, Process, Reader, Runtime};
+use super::{AttachError, Evidence, Facts, Goroutines, Process, Reader, Runtime};
 use crate::model::{Nanos, Pid};
 
 /// Go's linker puts the variables that have no pointers in this section, the smallest first.
@@ -40,7 +46,15 @@ impl Runtime for Go {
         let start = section.start.wrapping_add(process.image.bias);
         let searched = start..start.saturating_add((section.end - section.start).min(SEARCHED_BYTES));
         let since = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
-        Ok(Box::new(GoReader { memory: process.memory.clone(), searched, looks: 0, address: None, since }))
+        let goroutines = GoroutineList::new(process);
+        Ok(Box::new(GoReader {
+            memory: process.memory.clone(),
+            goroutines,
+            searched,
+            looks: 0,
+            address: None,
+            since,
+        }))
     }
 
     fn name_code(&self, _: &str) -> Option<NamedCode> {
@@ -77,6 +91,7 @@ fn pauses_since(words: &[u64], since: u64) -> Vec<Nanos> {
 
 struct GoReader {
     memory: Arc<dyn Memory>,
+    goroutines: GoroutineList,
     searched: Range<u64>,
     looks: u32,
     address: Option<u64>,
@@ -107,6 +122,10 @@ impl Reader for GoReader {
             return Vec::new();
         }
         pauses_since(&words, std::mem::replace(&mut self.since, words[0]))
+    }
+
+    fn goroutines(&mut self) -> Result<Option<Vec<Goroutines>>, &'static str> {
+        self.goroutines.read()
     }
 
     fn expire(&mut self) {}

@@ -9,6 +9,7 @@ mod counters;
 mod heap;
 mod jcmd;
 mod methods;
+mod owners;
 mod reader;
 mod stream;
 mod threads;
@@ -19,7 +20,7 @@ use std::ffi::OsStr;
 use std::path::PathBuf;
 use std::{env, fs};
 
-use self::reader::{JvmReader, MONITOR_FUNCTIONS, SAFEPOINT_FUNCTIONS, VERSIONS};
+use self::reader::{JvmReader, MONITOR_FUNCTIONS, SAFEPOINT_FUNCTIONS, SLEEP_FUNCTIONS, VERSIONS};
 use super::launch::{Launcher, parse_version};
 use super::map_entry::{COMPILED, NamedCode, STUBS};
 use super::{AttachError, CAN_READ_FRAMES, Evidence, Facts, Process, Reader, Runtime, start_options};
@@ -35,7 +36,7 @@ const NAME_OPTIONS: &str = "-XX:+StartAttachListener -XX:+UnlockDiagnosticVMOpti
 const FACTS: Facts = Facts {
     language: "Java",
     marker_symbol: "gHotSpotVMStructs",
-    wanted_symbols: &[&["gHotSpotVM"], &MONITOR_FUNCTIONS, &SAFEPOINT_FUNCTIONS],
+    wanted_symbols: &[&["gHotSpotVM"], &MONITOR_FUNCTIONS, &SAFEPOINT_FUNCTIONS, &SLEEP_FUNCTIONS],
     interpreter_symbols: &["JavaCalls::call", "jni_invoke_"],
     file_stems: &["java", "libjvm"],
     variables: &["JAVA_TOOL_OPTIONS", "JDK_JAVA_OPTIONS", "_JAVA_OPTIONS"],

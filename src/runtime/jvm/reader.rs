@@ -31,6 +31,8 @@ pub const SAFEPOINT_FUNCTIONS: [&str; 4] = [
     "_ZN8VMThread7executeE",
     "_ZN8VMThread19wait_until_executedE",
 ];
+/// `Thread.sleep` waits for a futex in this function, or in one whose name begins so.
+pub const SLEEP_FUNCTIONS: [&str; 1] = ["JVM_Sleep"];
 /// The frames of a blocked thread's calls into the JVM take no more stack than this.
 const MAX_SEARCHED_BYTES: u64 = 2048;
 
@@ -41,6 +43,7 @@ pub struct JvmReader {
     collectors: Collectors,
     monitor_functions: Functions,
     safepoint_functions: Functions,
+    sleep_functions: Functions,
     /// The tables are kept until the counters have been read.
     starting: Option<VmStructs>,
 }
@@ -71,6 +74,7 @@ impl JvmReader {
             collectors: Collectors::default(),
             monitor_functions: process.image.functions(&MONITOR_FUNCTIONS),
             safepoint_functions: process.image.functions(&SAFEPOINT_FUNCTIONS),
+            sleep_functions: process.image.functions(&SLEEP_FUNCTIONS),
             starting: Some(structs),
         })
     }
@@ -100,6 +104,9 @@ impl Reader for JvmReader {
         if native().any(|frame| is_among(frame, &self.safepoint_functions)) {
             return Some(WaitCause::Collection);
         }
+        if native().any(|frame| is_among(frame, &self.sleep_functions)) {
+            return Some(WaitCause::Sleep);
+        }
         let outermost =
             native().enumerate().filter(|(_, frame)| is_among(frame, &self.monitor_functions)).last()?.0;
         self.threads.note_pending_monitor(&*self.memory, stack.tid);
@@ -112,8 +119,13 @@ impl Reader for JvmReader {
                 address,
                 name: self.threads.monitor_name(address)?.clone(),
                 kind: LockKind::Monitor,
+                owner_word: self.threads.owner_word(address),
             })
         })
+    }
+
+    fn lock_owner(&mut self, monitor: u64, owner: u64) -> Option<Tid> {
+        self.threads.owner(&*self.memory, monitor, owner)
     }
 
     fn thread_name(&mut self, tid: Tid) -> Option<String> {

@@ -1,14 +1,17 @@
-//! The JVM's list of threads: their names, and the monitors that they are blocked on.
+//! The JVM's list of threads: their names, and the monitors that they hold or are blocked on.
 
 use rustc_hash::FxHashMap;
 
 use super::heap::Heap;
+use super::owners::{Owner, OwnerLayout};
 use super::vm_structs::VmStructs;
 use crate::model::{Text, Tid};
 use crate::runtime::memory::{Fields, Memory};
 
 const MAX_THREADS: usize = 32_768;
 const MAX_MONITORS: usize = 4096;
+/// In one epoch, searches for the owners of monitors go through the list only until they have tried this many threads.
+const OWNER_CHECKS: usize = 512;
 
 enum List {
     /// Up to Java 11, each thread points to the next.
@@ -38,6 +41,10 @@ pub struct Threads {
     is_list_stale: bool,
     /// The monitors that threads have been seen blocked on, with their names.
     monitors: FxHashMap<u64, Text>,
+    owner_layout: Option<OwnerLayout>,
+    /// The `JavaThread` that each description of an owner has last meant.
+    known_owners: FxHashMap<Owner, u64>,
+    owner_checks_left: usize,
 }
 
 impl Threads {
@@ -63,6 +70,9 @@ impl Threads {
             addresses: FxHashMap::default(),
             is_list_stale: true,
             monitors: FxHashMap::default(),
+            owner_layout: OwnerLayout::of(structs),
+            known_owners: FxHashMap::default(),
+            owner_checks_left: OWNER_CHECKS,
         })
     }
 
@@ -81,15 +91,22 @@ impl Threads {
         }
     }
 
+    fn id_of(&self, memory: &dyn Memory, thread: u64) -> Option<Tid> {
+        memory.at(thread).follow(self.os_thread)?.i32(self.os_thread_id).map(Tid)
+    }
+
     /// The address of the `JavaThread` that has this id. The list is read again at most once in an epoch.
     fn find(&mut self, memory: &dyn Memory, tid: Tid) -> Option<u64> {
-        let id_of = |thread: u64| memory.at(thread).follow(self.os_thread)?.i32(self.os_thread_id).map(Tid);
-        let known = self.addresses.get(&tid).copied().filter(|&thread| id_of(thread) == Some(tid));
+        let known =
+            self.addresses.get(&tid).copied().filter(|&thread| self.id_of(memory, thread) == Some(tid));
         if known.is_some() || !std::mem::take(&mut self.is_list_stale) {
             return known;
         }
-        self.addresses =
-            self.all(memory)?.into_iter().filter_map(|thread| Some((id_of(thread)?, thread))).collect();
+        self.addresses = self
+            .all(memory)?
+            .into_iter()
+            .filter_map(|thread| Some((self.id_of(memory, thread)?, thread)))
+            .collect();
         self.addresses.get(&tid).copied()
     }
 
@@ -120,7 +137,35 @@ impl Threads {
         self.monitors.get(&address)
     }
 
+    pub fn owner_word(&self, monitor: u64) -> Option<u64> {
+        monitor.checked_add(self.owner_layout.as_ref()?.owner)
+    }
+
+    /// The thread that held `monitor` when its owner's word had this `value`.
+    pub fn owner(&mut self, memory: &dyn Memory, monitor: u64, value: u64) -> Option<Tid> {
+        let layout = self.owner_layout.as_ref()?;
+        let owner =
+            layout.owner_of(memory, monitor, value, || self.object(memory, monitor, self.monitor_object))?;
+        let is_owner = |thread: &u64| layout.is(memory.at(*thread), owner);
+        let known = self.known_owners.get(&owner).copied().filter(is_owner);
+        let thread = match known {
+            Some(thread) => thread,
+            None => {
+                let threads = self.all(memory)?;
+                self.owner_checks_left =
+                    self.owner_checks_left.checked_sub(threads.len().min(OWNER_CHECKS))?;
+                threads.into_iter().find(is_owner)?
+            }
+        };
+        self.known_owners.insert(owner, thread);
+        self.id_of(memory, thread)
+    }
+
     pub fn expire(&mut self) {
+        self.owner_checks_left = OWNER_CHECKS;
+        if self.known_owners.len() > MAX_MONITORS {
+            self.known_owners.clear();
+        }
         self.is_list_stale = true;
         if self.monitors.len() > MAX_MONITORS {
             self.monitors.clear();

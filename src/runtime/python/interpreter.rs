@@ -77,6 +77,11 @@ impl CPython {
             .then_some(gil.address..gil.address.checked_add(offsets.gil_bytes)?)
     }
 
+    /// Where the GIL at `gil` points to the state of the thread that took it last.
+    pub fn holder_word(&self, gil: u64) -> u64 {
+        gil.wrapping_add(self.layout.offsets.gil_holder)
+    }
+
     /// The name of a thread that the `threading` module has started. Its `Thread` is `self` in its outermost frame.
     pub fn thread_name(&mut self, thread: u64) -> Option<String> {
         let read = self.read_stack(thread)?;

@@ -27,13 +27,22 @@ impl Reader for PythonReader {
     /// The GIL is two mutexes and two conditions, each with futexes of its own.
     fn explain_wait(&mut self, stack: &ThreadStack, futex: u64) -> Option<WaitCause> {
         // A thread that is about to run its first function has no frames yet.
-        let gil = self
-            .0
-            .with(|python, threads| python.gil(*threads.get(&stack.tid).or(threads.values().next())?))?;
+        let (gil, owner_word) = self.0.with(|python, threads| {
+            let gil = python.gil(*threads.get(&stack.tid).or(threads.values().next())?)?;
+            Some((gil.clone(), python.holder_word(gil.start)))
+        })?;
         gil.contains(&futex).then(|| WaitCause::Lock {
             address: gil.start,
             name: "GIL".into(),
             kind: LockKind::Interpreter,
+            owner_word: Some(owner_word),
+        })
+    }
+
+    fn lock_owner(&mut self, _gil: u64, holder: u64) -> Option<Tid> {
+        // A thread's state may have the address of one that has ended, and the later thread has the higher id.
+        self.0.with(|_, threads| {
+            threads.iter().filter(|(_, state)| **state == holder).map(|(&tid, _)| tid).max()
         })
     }
 

@@ -141,6 +141,7 @@ impl Reader for RubyReader {
             address: state.ractor,
             name: "VM lock".into(),
             kind: LockKind::Interpreter,
+            owner_word: None,
         })
     }
 

@@ -101,7 +101,7 @@ impl ProbeAttacher {
                 }
             }
         }
-        if let Some(tracepoint) = resolver.define()? {
+        for tracepoint in resolver.define()? {
             self.add(tracepoint, false);
         }
         self.start(target);
@@ -121,7 +121,7 @@ impl ProbeAttacher {
                     resolver.examine_caller(*pid, *address);
                 }
             }
-            if let Some(tracepoint) = resolver.define()? {
+            for tracepoint in resolver.define()? {
                 self.add(tracepoint, is_late);
             }
             self.review(resolver);

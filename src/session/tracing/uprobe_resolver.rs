@@ -9,7 +9,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::model::{FileOffset, Mapping, Pid, Probe, Text, Tracer};
 use crate::process::{Opener, TargetFile, proc};
-use crate::resolve::{Binary, BinaryPath, DebugFileFinder, probe_sites};
+use crate::resolve::{Binary, BinaryPath, DebugFileFinder, allocator_probes, probe_sites};
 use crate::runtime;
 use crate::source::uprobe::{Tracepoint, UprobeDefinitions};
 
@@ -125,7 +125,7 @@ impl UprobeResolver {
             if binary.is_go() || runtime::detect(&module).is_some() {
                 self.notices.push(MANAGED_HEAP.into());
             }
-            probe_sites::allocator(&binary)
+            allocator_probes(&binary)
         };
         log::info!("{} has {} instructions to probe", path.display(), probes.len());
         self.found.extend(probes.into_iter().map(|probe| (binary.clone(), probe)));
@@ -189,18 +189,19 @@ impl UprobeResolver {
         Some(())
     }
 
-    /// Makes a tracepoint of what has been found since the last one.
-    pub fn define(&mut self) -> io::Result<Option<Tracepoint>> {
+    /// Makes tracepoints of what has been found since the last call. The probes that copy the stack get one of their
+    /// own, which comes last, so that no allocation is seen before frees are.
+    pub fn define(&mut self) -> io::Result<Vec<Tracepoint>> {
         let found = mem::take(&mut self.found);
         if found.is_empty() {
-            return Ok(None);
+            return Ok(Vec::new());
         }
         if self.defined >= MAX_DEFINITIONS {
             let task = self.tracer.task();
             let notice =
                 format!("cannot {task} in all places: it has {MAX_DEFINITIONS} sets of probes already");
             self.notices.push(notice.into());
-            return Ok(None);
+            return Ok(Vec::new());
         }
         self.defined += 1;
         let mut files = FxHashMap::default();
@@ -209,9 +210,11 @@ impl UprobeResolver {
                 entry.insert(binary.file().descriptor_for_uprobe()?);
             }
         }
-        let probes: Vec<_> =
-            found.iter().map(|(binary, probe)| (&files[&Arc::as_ptr(binary)], *probe)).collect();
-        self.definitions.define(&probes).map(Some)
+        let probes = found.iter().map(|(binary, probe)| (&files[&Arc::as_ptr(binary)], *probe));
+        let (with_stack, plain): (Vec<_>, Vec<_>) =
+            probes.partition(|(_, probe)| probe.purpose.needs_stack());
+        let sets = [plain, with_stack].into_iter().filter(|probes| !probes.is_empty());
+        sets.map(|probes| self.definitions.define(&probes)).collect()
     }
 
     /// Reads debug data, which may take seconds. Returns what the user should know and, if nothing

@@ -4,8 +4,11 @@
 //! It needs no perf event and stops no thread, so it works at every level of access.
 
 mod backoff;
+mod endpoints;
+mod lock_words;
 mod reason;
 mod sampled_thread;
+mod syscall;
 
 use std::sync::mpsc::{Receiver, Sender, SyncSender, TryRecvError, channel, sync_channel};
 use std::time::Duration;
@@ -14,10 +17,11 @@ use std::{io, thread};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::backoff::Backoff;
+use self::lock_words::{LockWords, read_word};
 use self::sampled_thread::{SampleCache, SampledThread, ThreadState};
 use super::proc_files::maps::Maps;
 use super::{Context, Source, descriptors, now};
-use crate::model::{Event, EventKind, Nanos, Observation, Pid, Tid};
+use crate::model::{AwaitedIo, Event, EventKind, Nanos, Observation, Pid, Tid, WaitHints};
 use crate::process::{Change, ProcessTable};
 use crate::sys::clock;
 use crate::sys::random::jitter;
@@ -53,18 +57,18 @@ struct SamplingThread {
 /// The sampling thread starts with the first drain, when a launched command has done its exec, and ends
 /// after this is dropped.
 pub struct OffCpuSampler {
-    /// The threads whose stacks need a deeper copy. The sampling thread takes this when it starts.
-    deep_waits: Option<Receiver<Tid>>,
+    /// The sampling thread takes these when it starts.
+    hints: Option<WaitHints>,
     thread: Option<SamplingThread>,
     had_many_events: bool,
 }
 
 impl OffCpuSampler {
-    pub fn new(deep_waits: Receiver<Tid>) -> Self {
-        Self { deep_waits: Some(deep_waits), thread: None, had_many_events: false }
+    pub fn new(hints: WaitHints) -> Self {
+        Self { hints: Some(hints), thread: None, had_many_events: false }
     }
 
-    fn start(&mut self, deep_waits: Receiver<Tid>, table: &ProcessTable) -> io::Result<()> {
+    fn start(&mut self, hints: WaitHints, table: &ProcessTable) -> io::Result<()> {
         let (updates, received) = channel();
         let (out, events) = sync_channel(QUEUED_EVENTS);
         let sampling_loop = SamplingLoop {
@@ -73,7 +77,8 @@ impl OffCpuSampler {
             cache: SampleCache::default(),
             // Without perf's records, nothing else may report mappings.
             maps: (!table.has_records).then(Maps::default),
-            deep_waits,
+            lock_words: LockWords::default(),
+            hints,
             out,
             last_new_wait: now(),
         };
@@ -98,8 +103,8 @@ impl Source for OffCpuSampler {
     }
 
     fn drain(&mut self, context: &mut Context) {
-        if let Some(deep_waits) = self.deep_waits.take()
-            && let Err(error) = self.start(deep_waits, &context.table)
+        if let Some(hints) = self.hints.take()
+            && let Err(error) = self.start(hints, &context.table)
         {
             log::warn!("cannot start the off-CPU sampler: {error}");
         }
@@ -129,6 +134,8 @@ struct TrackedThread {
     /// When the thread was found in its current wait.
     since: Option<Nanos>,
     is_new: bool,
+    /// The endpoint of that wait has yet to be looked up.
+    is_postponed: bool,
 }
 
 struct SamplingLoop {
@@ -136,7 +143,8 @@ struct SamplingLoop {
     known: FxHashSet<Tid>,
     cache: SampleCache,
     maps: Option<Maps>,
-    deep_waits: Receiver<Tid>,
+    lock_words: LockWords,
+    hints: WaitHints,
     out: SyncSender<Event>,
     /// When a thread was last found in a new wait.
     last_new_wait: Nanos,
@@ -155,6 +163,7 @@ impl SamplingLoop {
                     ThreadUpdate::Ended(tid) => {
                         self.threads.remove(&tid);
                         self.known.remove(&tid);
+                        self.lock_words.wait_ended(tid);
                         continue;
                     }
                 };
@@ -164,6 +173,7 @@ impl SamplingLoop {
                     thread: SampledThread::new(pid, tid, keep_open),
                     since: Some(now()),
                     is_new: true,
+                    is_postponed: false,
                 };
                 self.threads.entry(tid).or_insert_with(tracked);
                 self.known.insert(tid);
@@ -183,13 +193,19 @@ impl SamplingLoop {
     /// Samples each thread once. Returns the number of samples and their CPU time, without each thread's first
     /// sample: those are what shows a hang, so they must not delay the next round.
     fn round(&mut self, period: Nanos) -> (usize, Duration) {
-        let deep = FxHashSet::from_iter(self.deep_waits.try_iter());
+        let deep = FxHashSet::from_iter(self.hints.deep_waits.try_iter());
+        for request in self.hints.lock_words.try_iter() {
+            self.lock_words.take_request(request, now());
+        }
         let cpu = clock::thread_cpu();
         let samples = self.threads.len();
         let mut first_samples = 0;
-        let Self { threads, known, cache, maps, out, last_new_wait, .. } = self;
+        let Self { threads, known, cache, maps, lock_words, out, last_new_wait, .. } = self;
         threads.retain(|&tid, tracked| {
             if deep.contains(&tid) && !std::mem::replace(&mut tracked.thread.is_deep, true) {
+                tracked.thread.forget();
+            }
+            if tracked.is_postponed && cache.endpoints.may_search() {
                 tracked.thread.forget();
             }
             first_samples += usize::from(std::mem::take(&mut tracked.is_new));
@@ -199,31 +215,41 @@ impl SamplingLoop {
             match state {
                 ThreadState::Unchanged => {
                     return samples <= FEW_THREADS
+                        || tracked.is_postponed
                         || tracked.since.is_none_or(|since| time - since < LONG_WAIT);
                 }
                 ThreadState::Running | ThreadState::Gone => {
+                    tracked.is_postponed = false;
+                    lock_words.wait_ended(tid);
                     if tracked.since.take().is_some() {
                         let _ = out.send(Observation::Moved { tid }.at(time));
                     }
                 }
-                ThreadState::Blocked(wait) => {
+                ThreadState::Blocked { seen, wait, owner } => {
+                    tracked.is_postponed = wait.io == AwaitedIo::Postponed;
+                    lock_words.wait_began(tid, seen, owner);
                     if let Some(maps) = maps
                         && let Some(fresh) = maps.refresh(wait.pid, wait.registers.as_ref())
                     {
                         let _ = out.send(fresh.at(time));
                     }
-                    let _ = out.send(EventKind::Waiting(wait).at(time));
+                    let _ = out.send(EventKind::Waiting(wait).at(seen));
                     tracked.since = Some(time);
                     *last_new_wait = time;
                 }
             }
             !(is_gone && known.remove(&tid))
         });
+        let words = lock_words.end_round(now(), read_word);
+        if !words.is_empty() {
+            let _ = out.send(EventKind::LockWords(words).at(now()));
+        }
         if let Some(maps) = maps.as_mut().filter(|_| threads.len() < samples) {
             maps.retain(|pid| threads.values().any(|tracked| tracked.thread.pid == pid));
         }
         let repeated_samples = samples - first_samples;
         let share = repeated_samples as f64 / samples.max(1) as f64;
-        (repeated_samples, (clock::thread_cpu() - cpu).mul_f64(share))
+        let cost = (clock::thread_cpu() - cpu).saturating_sub(cache.endpoints.take_cost());
+        (repeated_samples, cost.mul_f64(share))
     }
 }

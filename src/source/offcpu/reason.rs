@@ -20,12 +20,6 @@ const CALLS: [(WaitReason, &[&str]); 6] = [
     ]),
 ];
 
-/// The first argument of these calls is a descriptor, which says more about the wait than the call does.
-#[rustfmt::skip]
-const TRANSFERS: [&str; 11] = [
-    "read", "readv", "pread64", "preadv", "preadv2", "write", "writev", "pwrite64", "pwritev", "pwritev2", "sendfile",
-];
-
 /// Substrings of the kernel functions that appear as a thread's wait channel.
 #[rustfmt::skip]
 const CHANNELS: [(WaitReason, &[&str]); 7] = [
@@ -40,10 +34,6 @@ const CHANNELS: [(WaitReason, &[&str]); 7] = [
         "rpc_wait", "fuse", "rq_qos", "dirty_pages", "swap",
     ]),
 ];
-
-pub fn needs_descriptor(call: &str) -> bool {
-    TRANSFERS.contains(&call) || ["accept", "recv", "send"].iter().any(|kind| call.starts_with(kind))
-}
 
 /// `file` is what the call's descriptor links to, and `channel` the thread's `wchan`.
 pub fn reason(call: Option<&str>, file: Option<&Path>, channel: &str) -> WaitReason {

@@ -7,11 +7,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
-use syscalls::Sysno;
 
-use super::reason::{needs_descriptor, reason};
-use crate::model::{Nanos, Pid, Registers, Text, Tid, Wait, WaitReason};
+use super::endpoints::{Descriptor, EndpointFinder};
+use super::lock_words::read_word;
+use super::reason::reason;
+use super::syscall::BlockedSyscall;
+use crate::model::{AwaitedIo, LockWord, Nanos, Pid, Registers, Text, Tid, Wait, WaitReason};
 use crate::process::proc;
+use crate::source::now;
 use crate::source::proc_files::schedstat::Schedstat;
 use crate::sys::ptrace::read_memory;
 
@@ -20,7 +23,6 @@ const DEEP_STACK_BYTES: usize = 8 << 20;
 const MAX_KERNEL_STACKS: usize = 1024;
 /// A thread that wakes while its stack is copied is sampled again, up to this many times in all.
 const MAX_ATTEMPTS: usize = 3;
-const FUTEX_PRIVATE: u64 = 128;
 
 /// One of a thread's files in /proc, which is read again and again.
 struct ProcFile {
@@ -41,35 +43,16 @@ impl ProcFile {
     }
 }
 
-/// What /proc/TID/syscall says of a blocked thread.
-struct BlockedSyscall {
-    /// This is `None` outside of a system call, as in a page fault.
-    name: Option<&'static str>,
-    arguments: Vec<u64>,
-    sp: u64,
-    pc: u64,
-}
-
-impl BlockedSyscall {
-    fn parse(line: &str) -> Option<Self> {
-        let mut words = line.split(' ');
-        let name = words.next()?.parse().ok().and_then(Sysno::new).map(|call| call.name());
-        let mut arguments: Vec<u64> = words
-            .map(|word| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok())
-            .collect::<Option<_>>()?;
-        let pc = arguments.pop()?;
-        let sp = arguments.pop()?;
-        // A 32-bit program numbers its calls differently.
-        let name = name.filter(|_| pc.max(sp) > u32::MAX.into());
-        Some(Self { name, arguments, sp, pc })
-    }
-}
-
 pub enum ThreadState {
     /// The thread is in the same wait as at the last sample.
     Unchanged,
     Running,
-    Blocked(Box<Wait>),
+    /// `owner` is the word that would say who holds the lock, with its value.
+    Blocked {
+        seen: Nanos,
+        wait: Box<Wait>,
+        owner: Option<(LockWord, u64)>,
+    },
     Gone,
 }
 
@@ -110,6 +93,7 @@ pub struct SampleCache {
     /// Kernel stacks are cached, because reading one takes ten times as long as the rest of a sample.
     kernel_stacks: FxHashMap<KernelPath, Arc<[Text]>>,
     may_not_read_kernel_stacks: bool,
+    pub endpoints: EndpointFinder,
 }
 
 impl SampleCache {
@@ -211,7 +195,7 @@ impl SampledThread {
     ) -> ThreadState {
         for _ in 1..MAX_ATTEMPTS {
             match self.try_sample(cache, period, &is_thread) {
-                ThreadState::Blocked(wait) if wait.registers.is_some() && wait.stack.is_empty() => {
+                ThreadState::Blocked { wait, .. } if wait.registers.is_some() && wait.stack.is_empty() => {
                     self.forget()
                 }
                 state => return state,
@@ -254,33 +238,58 @@ impl SampledThread {
         if self.blocked == before {
             return ThreadState::Unchanged;
         }
-        let (name, arguments) = call.as_ref().map_or((None, &[][..]), |call| (call.name, &call.arguments));
-        let mut stack = call.as_ref().map(|call| self.copy_stack(cache, call.sp)).unwrap_or_default();
-        if self.progress() != progress {
+        self.describe(cache, call.as_ref(), &channel, progress, period, is_thread)
+    }
+
+    /// Describes a new wait. `progress` is the thread's schedstat from before its system call was read.
+    fn describe(
+        &self,
+        cache: &mut SampleCache,
+        call: Option<&BlockedSyscall>,
+        channel: &str,
+        progress: Option<[u64; 3]>,
+        period: Nanos,
+        is_thread: impl Fn(Tid) -> bool,
+    ) -> ThreadState {
+        let Self { pid, tid, .. } = *self;
+        // A wake-up from before this time must have ended an earlier wait.
+        let seen = now();
+        let joined = call.and_then(BlockedSyscall::possible_join).filter(|&other| is_thread(other));
+        let futex = call.and_then(BlockedSyscall::futex).filter(|_| joined.is_none());
+        let futex_pattern = call.and_then(BlockedSyscall::futex_pattern);
+        // A lock may be held for microseconds, so its owner is read first.
+        let owner = futex.zip(futex_pattern).and_then(|(futex, pattern)| {
+            let word = LockWord { pid, address: pattern.owner_word(futex) };
+            Some((word, read_word(word)?))
+        });
+        let read_descriptor = |descriptor| Descriptor::read(pid, tid, descriptor);
+        let transfer = call.and_then(BlockedSyscall::descriptor).and_then(read_descriptor);
+        let polled = call.map(|call| call.polled(tid)).unwrap_or_default();
+        let polled = Vec::from_iter(polled.into_iter().filter_map(read_descriptor));
+        let mut stack = call.map(|call| self.copy_stack(cache, call.sp)).unwrap_or_default();
+        let has_moved = self.progress() != progress;
+        if has_moved {
             stack.clear();
         }
-        let file = arguments.first().filter(|_| name.is_some_and(needs_descriptor));
-        let file = file.and_then(|descriptor| {
-            fs::read_link(proc::thread_file(self.pid, self.tid, &format!("fd/{descriptor}"))).ok()
-        });
-        let (reason, futex) = match (name, arguments) {
-            // A thread join is a futex wait for the kernel to clear the other thread's id.
-            (Some("futex"), &[_, operation, value, ..])
-                if operation & FUTEX_PRIVATE == 0 && value > 2 && is_thread(Tid(value as i32)) =>
-            {
-                (WaitReason::Child, None)
-            }
-            (Some("futex" | "futex_wait"), &[address, ..]) => (WaitReason::Lock, Some(address)),
-            _ => (reason(name, file.as_deref(), &channel), None),
+
+        let file = transfer.as_ref().map(|descriptor| descriptor.file.as_path());
+        let reason = match joined {
+            Some(_) => WaitReason::Child,
+            None => reason(call.and_then(|call| call.name), file, channel),
         };
-        let registers = call
-            .as_ref()
-            .map(|call| [(Registers::SP, call.sp), (Registers::PC, call.pc)].into_iter().collect());
-        let path = call.as_ref().and_then(|call| KernelPath::of(call, file.as_deref(), &channel, reason));
-        let kernel = cache.kernel_stack(self, progress, path, &channel);
-        ThreadState::Blocked(
-            Wait { pid: self.pid, tid: self.tid, reason, futex, registers, stack, kernel, period }.into(),
-        )
+        let path = call.and_then(|call| KernelPath::of(call, file, channel, reason));
+        let kernel = cache.kernel_stack(self, progress, path, channel);
+        let io = match &transfer {
+            // The descriptor may have been closed, and its number used again.
+            _ if has_moved => AwaitedIo::Unknown,
+            Some(descriptor) => cache.endpoints.of_transfer(descriptor, reason),
+            None => cache.endpoints.of_poll(&polled),
+        };
+        let registers =
+            call.map(|call| [(Registers::SP, call.sp), (Registers::PC, call.pc)].into_iter().collect());
+        let wait =
+            Wait { pid, tid, reason, futex, futex_pattern, joined, io, registers, stack, kernel, period };
+        ThreadState::Blocked { seen, wait: wait.into(), owner }
     }
 
     /// Copies the stack from `sp` upwards. Most stacks end at a guard page or an unmapped page well before the limit.

@@ -19,6 +19,10 @@ use crate::sys;
 
 /// A filter has to fit in a page.
 const MAX_RANGES: usize = 120;
+/// Every tracepoint's record has its flags here. These mark a hard interrupt, a soft one and an NMI, in which the
+/// running thread has nothing to do with the event.
+const FLAGS_OFFSET: usize = 2;
+const IN_INTERRUPT: u8 = 0x08 | 0x10 | 0x40;
 
 pub struct Wakeups {
     tracepoint: WakeupTracepoint,
@@ -85,12 +89,11 @@ impl Wakeups {
     }
 
     pub fn parse(&self, kind: u32, bytes: &[u8]) -> Option<EventKind> {
-        let woken =
-            Traced::parse(kind, bytes, false)?.raw.get(self.tracepoint.tid_offset..)?.first_chunk()?;
-        Some(EventKind::Observed(Observation::Switch {
-            tid: Tid(i32::from_ne_bytes(*woken)),
-            switch: Switch::Woken,
-        }))
+        let record = Traced::parse(kind, bytes, false)?;
+        let woken = Tid(i32::from_ne_bytes(*record.raw.get(self.tracepoint.tid_offset..)?.first_chunk()?));
+        let is_interrupt = record.raw.get(FLAGS_OFFSET)? & IN_INTERRUPT != 0;
+        let switch = if is_interrupt { Switch::Woken } else { Switch::WokenBy(record.tid) };
+        Some(Observation::Switch { tid: woken, switch }.into())
     }
 }
 

@@ -12,8 +12,15 @@ use crate::source::proc_files::schedstat::Schedstat;
 const NOTABLE_CPU: Nanos = Nanos::millis(1);
 
 /// These take two more files. For an idle thread among very many, they count from when it is first read in full.
-const COSTLY_STATS: [Stat; 5] =
-    [Stat::Migrations, Stat::Sleeps, Stat::Reads, Stat::Writes, Stat::WrittenBytes];
+const COSTLY_STATS: [Stat; 7] = [
+    Stat::Migrations,
+    Stat::Sleeps,
+    Stat::Reads,
+    Stat::Writes,
+    Stat::WrittenBytes,
+    Stat::DiskReadBytes,
+    Stat::DiskWrittenBytes,
+];
 
 /// What one read of a thread has found.
 pub enum Progress {
@@ -151,6 +158,8 @@ impl ThreadTotals {
             (Stat::Reads, number(&io, "syscr")),
             (Stat::Writes, number(&io, "syscw")),
             (Stat::WrittenBytes, number(&io, "wchar")),
+            (Stat::DiskReadBytes, number(&io, "read_bytes")),
+            (Stat::DiskWrittenBytes, number(&io, "write_bytes")),
         ] {
             totals[stat] = total;
         }

@@ -10,19 +10,19 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use rustix::fs::OFlags;
 
 use super::tracepoint::{
-    ALLOCATION, ENTRY, ENTRY_OR_JUMP, RETURN, RETURNED, RecordLayout, Tracepoint, WRAPPER,
+    ALLOCATED, ALLOCATION, ENTRY, ENTRY_OR_JUMP, FREE, RETURN, RETURNED, RecordLayout, Tracepoint, WRAPPER,
 };
 use super::uprobe_cleanup::UprobeCleanup;
 use crate::model::{Hit, Pid, Probe, ProbePurpose, SizeFactor};
 use crate::process::proc;
 use crate::source::tracefs::Tracefs;
 
-/// Where a probe finds the first three arguments, and the return address.
-const FETCHES: [&str; 4] = if cfg!(target_arch = "x86_64") {
-    ["%di", "%si", "%dx", "+0(%sp)"]
-} else {
-    ["%x0", "%x1", "%x2", "%lr"]
-};
+/// Where a probe finds the first three arguments, the return address, and at a `ret` the result.
+const ARGUMENTS: [&str; 3] =
+    if cfg!(target_arch = "x86_64") { ["%di", "%si", "%dx"] } else { ["%x0", "%x1", "%x2"] };
+const RETURN_ADDRESS: &str = if cfg!(target_arch = "x86_64") { "+0(%sp)" } else { "%lr" };
+const RESULT: &str = if cfg!(target_arch = "x86_64") { "%ax" } else { "%x0" };
+const ONE: &str = "\\1";
 
 /// The uprobes of one tracer. They are removed when this is dropped, or by the cleanup process when we die.
 pub struct UprobeDefinitions {
@@ -39,20 +39,22 @@ fn group_prefix() -> String {
 
 fn fetch_arguments(purpose: ProbePurpose, hit: Hit) -> String {
     let hit = Hit::PROBES.iter().position(|&known| known == hit).unwrap_or_default();
-    let fetch = |factor| if let SizeFactor::Argument(at) = factor { FETCHES[at] } else { "\\1" };
+    let fetch = |factor| if let SizeFactor::Argument(at) = factor { ARGUMENTS[at] } else { ONE };
     let (kind, [a, b]) = match purpose {
-        ProbePurpose::Entry { is_jumped_to } => {
-            (if is_jumped_to { ENTRY_OR_JUMP } else { ENTRY }, [SizeFactor::One; 2])
+        ProbePurpose::Entry { is_jumped_to } => (if is_jumped_to { ENTRY_OR_JUMP } else { ENTRY }, [ONE; 2]),
+        ProbePurpose::Return => (RETURN, [ONE; 2]),
+        ProbePurpose::Returned => (RETURNED, [ONE; 2]),
+        ProbePurpose::Allocation { size, wraps, .. } => {
+            (if wraps { WRAPPER } else { ALLOCATION }, size.map(fetch))
         }
-        ProbePurpose::Return => (RETURN, [SizeFactor::One; 2]),
-        ProbePurpose::Returned => (RETURNED, [SizeFactor::One; 2]),
-        ProbePurpose::Allocation { size, wraps } => (if wraps { WRAPPER } else { ALLOCATION }, size),
+        ProbePurpose::AllocationReturn => (ALLOCATED, [RESULT, ONE]),
+        ProbePurpose::AllocationClear => (ALLOCATED, [ARGUMENTS[0], ONE]),
+        ProbePurpose::Free => (FREE, [ONE; 2]),
     };
+    let frees = matches!(purpose, ProbePurpose::Free | ProbePurpose::Allocation { frees: true, .. });
+    let freed = if frees { ARGUMENTS[0] } else { "\\0" };
     format!(
-        "kind=\\{kind}:u64 frame=%sp:u64 returns={}:u64 a={}:u64 b={}:u64 hit=\\{hit}:u64",
-        FETCHES[3],
-        fetch(a),
-        fetch(b)
+        "kind=\\{kind}:u64 frame=%sp:u64 returns={RETURN_ADDRESS}:u64 a={a}:u64 b={b}:u64 hit=\\{hit}:u64 freed={freed}:u64"
     )
 }
 
@@ -87,8 +89,13 @@ impl UprobeDefinitions {
             file.read_at(&mut instruction, offset.0)?;
             let hit = Hit::of_instruction(instruction);
             match purpose {
-                ProbePurpose::Return | ProbePurpose::Returned => exits.insert(hit),
-                ProbePurpose::Entry { .. } | ProbePurpose::Allocation { .. } => entries.insert(hit),
+                ProbePurpose::Return
+                | ProbePurpose::Returned
+                | ProbePurpose::AllocationReturn
+                | ProbePurpose::AllocationClear => exits.insert(hit),
+                ProbePurpose::Entry { .. } | ProbePurpose::Allocation { .. } | ProbePurpose::Free => {
+                    entries.insert(hit)
+                }
             };
             // The file is named by its descriptor, so that it is the very file that was read, wherever
             // its path leads by now.
@@ -108,6 +115,7 @@ impl UprobeDefinitions {
             id: self.tracefs.id(&name)?,
             layout,
             idle_process: Some(self.cleanup.pid()),
+            copies_stacks: probes.iter().any(|(_, probe)| probe.purpose.needs_stack()),
             entries,
             exits,
         })

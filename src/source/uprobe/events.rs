@@ -156,6 +156,10 @@ impl TracepointEvents {
             // is enabled already.
             let is_probe = tracepoint.idle_process.is_some();
             let mut builder = tracepoint_event(tracepoint.id, self.copies_stacks);
+            if self.copies_stacks && !tracepoint.copies_stacks {
+                // The records keep the format of the others in their ring.
+                builder.sample_stack_user(0);
+            }
             builder.enable_on_exec(on_exec || is_probe).enabled(is_probe && !on_exec);
             builder.inherit(true).read_format(ReadFormat::TOTAL_TIME_RUNNING).observe_pid(tid.0);
             for ring in &self.rings {

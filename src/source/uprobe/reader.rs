@@ -6,7 +6,9 @@ use std::ops::Range;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::events::{CpuRing, TracepointEvents};
-use super::tracepoint::{ALLOCATION, ENTRY, ENTRY_OR_JUMP, RETURN, RETURNED, RecordLayout, WRAPPER};
+use super::tracepoint::{
+    ALLOCATED, ALLOCATION, ENTRY, ENTRY_OR_JUMP, RETURN, RETURNED, RecordLayout, WRAPPER,
+};
 use crate::model::{
     CallEdge, Event, EventKind, Hit, MissedEvents, Nanos, Observation, Pid, SampledEvent, Tid, Trace, Tracer,
     Weight,
@@ -51,12 +53,28 @@ struct Parser {
     new_callers: Vec<(Pid, u64)>,
 }
 
+fn word_of(record: &Traced, offset: usize) -> Option<u64> {
+    record.raw.get(offset..)?.first_chunk().copied().map(u64::from_ne_bytes)
+}
+
+/// The block that an allocator's record frees, or the one that it returns. `realloc` frees one as it begins.
+fn block_event(record: &Traced, layout: RecordLayout) -> Option<EventKind> {
+    let RecordLayout::Probe(start) = layout else { return None };
+    let word = |offset: usize| word_of(record, start + offset);
+    let hit = *Hit::PROBES.get(word(40)? as usize)?;
+    let trace = match word(0)? {
+        ALLOCATED => Trace::Allocated { address: word(24)?, frame: word(8)?, hit },
+        _ => Trace::Freed { address: word(48).filter(|&address| address != 0)?, hit },
+    };
+    Some(Observation::Traced { pid: record.pid, tid: record.tid, trace }.into())
+}
+
 impl Parser {
     fn parse(&mut self, record: Traced, layout: RecordLayout) -> Option<EventKind> {
         let (RecordLayout::SyscallEnter(start)
         | RecordLayout::SyscallExit(start)
         | RecordLayout::Probe(start)) = layout;
-        let word = |at: usize| record.raw.get(at..)?.first_chunk().copied().map(u64::from_ne_bytes);
+        let word = |at: usize| word_of(&record, at);
         let tid = record.tid;
         let first = word(start)?;
         let second = word(start + 8)?;
@@ -82,6 +100,7 @@ impl Parser {
                 let hit = *Hit::PROBES.get(word(start + 40)? as usize)?;
                 Trace::Call { function: function.clone(), edge, frame, hit }
             }
+            (RecordLayout::Probe(_), _) if ![ALLOCATION, WRAPPER].contains(&first) => return None,
             (RecordLayout::Probe(_), _) => {
                 // No allocator grants more, and one absurd request must not dwarf all the real ones.
                 let bytes = word(start + 24)?
@@ -96,8 +115,7 @@ impl Parser {
                     bytes,
                 };
                 let outer = std::mem::replace(&mut self.wrapper, (first == WRAPPER).then_some(hit));
-                let is_new =
-                    [ALLOCATION, WRAPPER].contains(&first) && !outer.is_some_and(|outer| outer.wraps(hit));
+                let is_new = !outer.is_some_and(|outer| outer.wraps(hit));
                 let sample =
                     is_new.then(|| record.sample(Weight::Count(SampledEvent::Allocated, bytes))).flatten()?;
                 return Some(EventKind::Sample(sample.into()));
@@ -182,7 +200,7 @@ impl TracepointReader {
         }
     }
 
-    /// Converts a number of records into one of events. An allocation that is handed on gives two records.
+    /// Converts a number of records into one of events. An allocation gives several records.
     pub fn records_to_events(&self, unseen: MissedEvents) -> MissedEvents {
         let share =
             if self.records_read > 0 { self.records_passed as f64 / self.records_read as f64 } else { 1.0 };
@@ -220,6 +238,7 @@ impl TracepointReader {
                     if *self.chosen_events.entry(key).or_insert(event) != event {
                         return None;
                     }
+                    out.extend(block_event(&record, layout).map(|kind| kind.at(time)));
                     let parsed = self.parser.parse(record, layout)?;
                     self.records_passed += 1;
                     Some(parsed)

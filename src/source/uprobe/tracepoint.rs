@@ -21,6 +21,8 @@ pub const RETURN: u64 = 2;
 pub const RETURNED: u64 = 3;
 pub const ALLOCATION: u64 = 4;
 pub const WRAPPER: u64 = 5;
+pub const ALLOCATED: u64 = 6;
+pub const FREE: u64 = 7;
 
 /// One of the kernel's tracepoints, or a set of our uprobes.
 #[derive(Clone)]
@@ -29,6 +31,8 @@ pub struct Tracepoint {
     pub layout: RecordLayout,
     /// For uprobes, a process of ours that does not run, on which an event can keep the tracepoint registered.
     pub(super) idle_process: Option<Pid>,
+    /// Its records need a copy of the stack.
+    pub(super) copies_stacks: bool,
     /// The kinds of hit that begin a call, and those that end one.
     pub(super) entries: BTreeSet<Hit>,
     pub(super) exits: BTreeSet<Hit>,
@@ -42,6 +46,7 @@ impl Tracepoint {
                 id: tracefs.id(event)?,
                 layout: layout(tracefs.offset(event, "id")?),
                 idle_process: None,
+                copies_stacks: false,
                 entries: [Hit::SyscallEnter].into(),
                 exits: [Hit::SyscallExit].into(),
             })

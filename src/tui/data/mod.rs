@@ -16,14 +16,14 @@ pub use self::query::{Baseline, Query};
 pub use self::trees::Trees;
 use crate::formats::report;
 use crate::model::{
-    Ability, Cause, Function, LatencyBucket, LockId, Origin, Recording, SeriesId, SourceLine, Text,
+    Ability, Basis, Cause, Function, LatencyBucket, Origin, Recording, SeriesId, SourceLine, Text,
 };
 use crate::query::{
     CallTree, CodeSource, Comparison, Contention, Contributor, Costs, Durations, ExplainedSpike, Finding,
     Group, GroupStats, Hot, HotFunction, HotRegion, LabelFilter, Latency, Listing, Matches, NameMatcher,
-    Neighbours, Quality, Scope, ScopeCache, SharedLine, SlowCalls, StalledData, Summary, Window,
-    busiest_lines, findings, growth, latencies, locks, regions, rows, shared_lines, spikes_at_any_time,
-    spinners, stalled_data,
+    Neighbours, ProcessFigures, Quality, Scope, ScopeCache, SharedLine, SlowCalls, StalledData, Summary,
+    Window, awaited, busiest_lines, findings, growth, latencies, processes, regions, rows, shared_lines,
+    spikes_at_any_time, spinners, stalled_data,
 };
 
 const REGIONS: usize = 50;
@@ -72,8 +72,9 @@ struct Results {
     slow_calls: LastResult<(Text, Option<LatencyBucket>), Option<SlowCallsFlame>>,
     waits: OnceCell<FxHashMap<Function, f64>>,
     only_waiting: OnceCell<Vec<HotFunction>>,
-    locks: OnceCell<Vec<Contention>>,
-    waiters: LastResult<LockId, Option<CallTree>>,
+    awaited: OnceCell<Vec<Contention>>,
+    waiters_and_holders: LastResult<LabelFilter, [Option<CallTree>; 2]>,
+    processes: OnceCell<Vec<ProcessFigures>>,
     spinners: OnceCell<Vec<(Cause, Contributor)>>,
     spikes: OnceCell<Vec<ExplainedSpike>>,
     timeline_rows: OnceCell<Vec<GroupStats>>,
@@ -273,14 +274,19 @@ impl Data {
         })
     }
 
-    pub fn locks(&self) -> &[Contention] {
-        self.results.locks.get_or_init(|| locks(&self.scope()))
+    pub fn awaited(&self) -> &[Contention] {
+        self.results.awaited.get_or_init(|| awaited(&self.scope()))
     }
 
-    pub fn waiters(&self, id: LockId) -> Rc<Option<CallTree>> {
-        self.results
-            .waiters
-            .get(&id, || Some(CallTree::of(&self.scope().waiting()?.labelled(Some(LabelFilter::Lock(id))))))
+    pub fn waiters_and_holders(&self, contention: &Contention) -> Rc<[Option<CallTree>; 2]> {
+        let filter = &contention.filter;
+        let tree = |series| CallTree::of(&self.scope().showing(series).labelled(Some(filter.clone())));
+        let both = [Some(contention.series), self.recording.series_of(Basis::Holders)];
+        self.results.waiters_and_holders.get(filter, || both.map(|series| series.map(tree)))
+    }
+
+    pub fn processes(&self) -> &[ProcessFigures] {
+        self.results.processes.get_or_init(|| processes(&self.scope()))
     }
 
     pub fn spinners(&self) -> &[(Cause, Contributor)] {

@@ -80,6 +80,14 @@ fn waits_show_in_every_view() {
 }
 
 #[test]
+fn holders_files_peers_and_memory_show_in_every_view() {
+    let mut ui = Ui::new(Fixture::held_up());
+    insta::assert_snapshot!(["1", "4", "8", "l", "\x1b8j"].map(|keys| ui.press(keys)).join("\n"));
+    has(&ui.press("\n"), &["waits for 10.0.0.7:443", "charge", "!transfer"]);
+    has(&ui.press("z3"), &["waits for work are"]);
+}
+
+#[test]
 fn a_range_narrows_every_view_and_moves_by_keys_and_clicks() {
     let mut ui = Ui::new(Fixture::waiting());
     has(&ui.press("9j2"), &["5.0 to 6.0 s", "reload"]);

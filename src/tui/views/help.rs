@@ -15,7 +15,7 @@ use crate::tui::widgets::table::scrollbar;
 pub const MAX_LINES: usize = 10_000;
 const TERM_WIDTH: u16 = 17;
 
-const FIGURES: [(&str, &str); 34] = [
+const FIGURES: [(&str, &str); 37] = [
     ("CPU", "Time on a CPU, in percent of one core. A thread at 100% can only get faster by doing less."),
     (
         "user, system",
@@ -90,6 +90,18 @@ const FIGURES: [(&str, &str); 34] = [
     (
         "mutex, condition",
         "A wait for a mutex is contention. A wait on a condition is usually an idle thread, and z hides it.",
+    ),
+    (
+        "STATE",
+        "What a thread mainly did. After a wait come the lock, file or peer, and after ← the thread that held it or ended the wait. idle is waiting for work.",
+    ),
+    (
+        "holders, blockers",
+        "Waits under the stack of the thread that was waited for. Holders are the next thread; blockers follow the chain to its end.",
+    ),
+    (
+        "goroutines, unfreed",
+        "These two flames are levels, as they were at the end of the window: goroutines by stack, and under --alloc the bytes still held.",
     ),
     (
         "service time",

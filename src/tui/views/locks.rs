@@ -1,62 +1,76 @@
-//! The locks that threads waited for, the stacks of the selected one's waiters, and the code that spins.
+//! The locks, files, peers and threads that were waited for, the stacks of the selected one's waiters and holders,
+//! and the code that spins.
 
 use ratatui::layout::{Constraint, Layout, Rect};
 
 use super::{code, flame};
-use crate::model::{Ability, Format};
-use crate::query::{LabelFilter, WaitKind, share};
+use crate::formats::report::main_holder;
+use crate::model::{Ability, Basis, Format};
+use crate::query::{Awaited, CallTree, Contention, WaitKind, share};
 use crate::tui::canvas::{Canvas, Element, Labels, List};
-use crate::tui::keymap::{Action, ViewId};
+use crate::tui::keymap::{Action, Motion, ViewId};
 use crate::tui::state::State;
 use crate::tui::theme::{Fill, Tone};
 use crate::tui::widgets::table::{Column, Table};
 use crate::tui::widgets::{chart, names};
 
-const LOCKS: [Column; 7] = [
+const LOCKS: [Column; 8] = [
     Column::number("WAITED", 8, 0),
     Column::graphic("", 8, 20, 3),
     Column::number("THR", 3, 2),
-    Column::text("KIND", 11, 11, 1),
-    Column::text("LOCK", 14, 30, 0),
-    Column::text("WAITER", 12, 60, 0),
+    Column::text("KIND", 12, 15, 1),
+    Column::text("FOR", 16, 50, 0),
+    Column::text("WAITER", 12, 50, 0),
+    Column::text("HOLDER", 12, 50, 1),
     Column::number("PID", 7, 4),
 ];
+const HOLDER: usize = 6;
 const SPINNERS: [Column; 3] =
     [Column::number("CPU", 8, 0), Column::text("ON", 6, 6, 1), Column::text("FUNCTION", 12, 400, 0)];
 
 fn cursor(state: &State) -> usize {
-    state.data.locks().iter().position(|lock| Some(lock.id) == state.lock).unwrap_or(0)
+    state.data.awaited().iter().position(|it| Some(&it.filter) == state.lock.as_ref()).unwrap_or(0)
 }
 
 fn list(state: &State, canvas: &mut Canvas, area: Rect) {
-    let locks = state.data.locks();
+    let awaited = state.data.awaited();
     let subject = state.data.time_and_threads();
-    let inside = canvas.pane(area, Labels { title: "Locks", subject: &subject, ..Labels::default() });
-    if locks.is_empty() {
+    let inside =
+        canvas.pane(area, Labels { title: "Locks, files and peers", subject: &subject, ..Labels::default() });
+    if awaited.is_empty() {
         let why = match state.data.recording().meta.access.gap(Ability::WaitStacks) {
             Some(gap) => format!("Locks cannot be told apart: {}", gap.advice()),
-            None => "No thread was seen waiting for a lock.".into(),
+            None => "No thread was seen waiting for a lock, a file or a peer.".into(),
         };
         return canvas.explain(inside, &[why]);
     }
-    let longest = locks.iter().map(|lock| lock.waited).fold(0.0, f64::max);
-    let table =
-        Table { cursor: Some(cursor(state)), ..Table::new(List::Locks, &LOCKS, locks.len(), &state.drawn) };
+    let longest = awaited.iter().map(|it| it.waited).fold(0.0, f64::max);
+    let mut columns = LOCKS;
+    columns[HOLDER] = columns[HOLDER].shown_if(awaited.iter().any(|it| !it.holders.is_empty()));
+    let table = Table {
+        cursor: Some(cursor(state)),
+        ..Table::new(List::Locks, &columns, awaited.len(), &state.drawn)
+    };
     table.draw(canvas, inside, |canvas, row, column, width| {
-        let it = &locks[row];
-        let tone = if it.wait_kind == WaitKind::Idle { Tone::Border } else { Tone::Bad };
+        let it = &awaited[row];
+        let (symbol, tone) =
+            if it.wait_kind == WaitKind::Idle { ("░", Tone::Border) } else { ("█", Tone::Bad) };
         match column {
             0 => format!("~{}", Format::Time.show(it.waited)).into(),
-            1 => chart::bar(
-                canvas,
-                &[(share(it.waited, longest) / 100.0, if tone == Tone::Bad { "█" } else { "░" }, tone)],
-                width,
-            ),
+            1 => chart::bar(canvas, &[(share(it.waited, longest) / 100.0, symbol, tone)], width),
+            2 if it.threads == 0 => "-".into(),
             2 => it.threads.to_string().into(),
-            3 => canvas.span(it.kind(), Tone::Faint).into(),
-            4 => names::shorten(&it.lock.to_string(), width).into(),
-            5 => names::shorten(it.waiters.first().map_or("", |waiter| &waiter.function.name), width).into(),
-            _ => canvas.span(it.lock.pid.to_string(), Tone::Faint).into(),
+            3 => canvas.span(names::cut(&it.full_kind(), width), Tone::Faint).into(),
+            4 => match &it.awaited {
+                Awaited::Lock(lock) => names::shorten(&lock.to_string(), width).into(),
+                Awaited::Endpoint(endpoint) => names::cut_start(&endpoint.to_string(), width).into(),
+                thread => names::cut(&thread.to_string(), width).into(),
+            },
+            5 => names::shorten(it.main_waiter().map_or("", |waiter| &waiter.name), width).into(),
+            HOLDER => names::cut(&main_holder(it).unwrap_or_default(), width).into(),
+            _ => canvas
+                .span(it.lock().map(|lock| lock.pid.to_string()).unwrap_or_default(), Tone::Faint)
+                .into(),
         }
     });
 }
@@ -64,9 +78,6 @@ fn list(state: &State, canvas: &mut Canvas, area: Rect) {
 fn spinning(state: &State, canvas: &mut Canvas, area: Rect) {
     let spinners = state.data.spinners();
     let inside = canvas.pane(area, Labels { title: "Spinning", ..Labels::default() });
-    if spinners.is_empty() {
-        return canvas.explain(inside, &["No sample was in a spin loop or on an atomic."]);
-    }
     Table::new(List::Spinners, &SPINNERS, spinners.len(), &state.drawn).draw(
         canvas,
         inside,
@@ -81,56 +92,107 @@ fn spinning(state: &State, canvas: &mut Canvas, area: Rect) {
     );
 }
 
+fn stacks(canvas: &mut Canvas, area: Rect, labels: Labels, tree: &CallTree) {
+    flame::draw_static(canvas, area, labels, tree, |node| Fill::Class(tree.class(node)));
+}
+
+/// Why nobody is known to have held a lock.
+fn no_holders(state: &State, contention: &Contention) -> String {
+    match state.data.recording().meta.access.gap(Ability::Wakeups) {
+        _ if contention.threads == 0 => "Go's mutexes do not record who holds them.".into(),
+        Some(gap) => format!("No owner could be read, and who ends each wait is not known: {}", gap.advice()),
+        None => "No owner could be read, and no thread of the target was seen to end these waits.".into(),
+    }
+}
+
+fn waiters_and_holders(state: &State, canvas: &mut Canvas, area: Rect, contention: &Contention) {
+    let [waiters, holders] = &*state.data.waiters_and_holders(contention);
+    let holders = holders.as_ref().filter(|tree| tree.total() > 0.0);
+    let has_holders =
+        holders.is_some() || (contention.lock().is_some() && contention.wait_kind == WaitKind::Contended);
+    let [left, right] =
+        Layout::horizontal([Constraint::Fill(1), Constraint::Fill(has_holders.into())]).areas(area);
+    let subject =
+        names::cut_start(&contention.awaited.to_string(), usize::from(left.width).saturating_sub(14));
+    if let Some(tree) = waiters {
+        stacks(canvas, left, Labels { title: "Waiters", subject: &subject, ..Labels::default() }, tree);
+    }
+    match holders {
+        Some(tree) => {
+            let subject =
+                format!("known for {:.0}% of the wait", share(tree.total(), contention.waited).min(100.0));
+            let bottom = canvas.span("→ enlarges", Tone::Faint).into();
+            stacks(
+                canvas,
+                right,
+                Labels { title: "Holders", subject: &subject, bottom, ..Labels::default() },
+                tree,
+            );
+        }
+        None if has_holders => {
+            let inside = canvas.pane(right, Labels { title: "Holders", ..Labels::default() });
+            canvas.explain(inside, &[no_holders(state, contention)]);
+        }
+        None => {}
+    }
+}
+
 pub fn draw(state: &State, canvas: &mut Canvas, area: Rect) {
-    let rows = state.data.locks().len().max(state.data.spinners().len()).min(99) as u16;
+    let spinners = state.data.spinners().len();
+    let rows = state.data.awaited().len().max(spinners).min(99) as u16;
     let [upper, lower] = Layout::vertical([
         Constraint::Length((rows + 3).max(6).min(area.height * 2 / 5)),
         Constraint::Fill(1),
     ])
     .areas(area);
-    let [left, right] = Layout::horizontal([Constraint::Fill(2), Constraint::Fill(1)]).areas(upper);
-    list(state, canvas, left);
-    spinning(state, canvas, right);
-    let lock = state.data.locks().get(cursor(state));
-    let subject = lock.map(|lock| lock.lock.to_string()).unwrap_or_default();
-    let labels = Labels { title: "Waiters", subject: &subject, ..Labels::default() };
-    match lock.map(|lock| state.data.waiters(lock.id)).as_deref() {
-        Some(Some(tree)) => {
-            flame::draw_static(canvas, lower, labels, tree, |node| Fill::Class(tree.class(node)))
-        }
-        _ => canvas.pane(lower, labels),
-    };
-}
-
-fn select(state: &mut State, at: usize) {
-    state.lock = state.data.locks().get(at).map(|lock| lock.id);
-}
-
-fn follow(state: &mut State) {
-    if let Some(id) = state.data.locks().get(cursor(state)).map(|lock| lock.id) {
-        flame::set_series(state, state.data.recording().waits(), Some(LabelFilter::Lock(id)));
-        state.view = ViewId::Flame;
+    if spinners == 0 {
+        list(state, canvas, upper);
+    } else {
+        let [left, right] = Layout::horizontal([Constraint::Fill(2), Constraint::Fill(1)]).areas(upper);
+        list(state, canvas, left);
+        spinning(state, canvas, right);
+    }
+    match state.data.awaited().get(cursor(state)) {
+        Some(contention) => waiters_and_holders(state, canvas, lower, contention),
+        None => _ = canvas.pane(lower, Labels { title: "Waiters", ..Labels::default() }),
     }
 }
 
+fn select(state: &mut State, at: usize) {
+    state.lock = state.data.awaited().get(at).map(|contention| contention.filter.clone());
+}
+
+/// Shows the selected row's waiters in the Flame view, or its holders.
+fn follow(state: &mut State, to_holders: bool) {
+    let Some(contention) = state.data.awaited().get(cursor(state)) else { return };
+    let series =
+        if to_holders { state.data.recording().series_of(Basis::Holders) } else { Some(contention.series) };
+    flame::set_series(state, series, Some(contention.filter.clone()));
+    state.view = ViewId::Flame;
+}
+
 pub fn act(state: &mut State, action: Action) -> bool {
-    let locks = state.data.locks();
+    let locks = state.data.awaited();
     match action {
+        Action::Move(Motion::Right) if locks.get(cursor(state)).is_some_and(|it| !it.holders.is_empty()) => {
+            follow(state, true)
+        }
         Action::Move(motion) => {
             select(state, state.drawn.moved(List::Locks, cursor(state), locks.len(), motion))
         }
-        Action::Enter => follow(state),
+        Action::Enter => follow(state, false),
         Action::Find(direction) => {
             let names = |at: usize| {
                 locks[at]
                     .waiters
                     .iter()
                     .map(|waiter| waiter.function.name.to_string())
-                    .chain([locks[at].lock.to_string()])
+                    .chain([locks[at].awaited.to_string()])
             };
             let is_found =
                 |at| state.data.matches().is_some_and(|search| names(at).any(|name| search.finds(&name)));
-            let Some(at) = direction.find(state.lock.map(|_| cursor(state)), locks.len(), is_found) else {
+            let Some(at) = direction.find(state.lock.as_ref().map(|_| cursor(state)), locks.len(), is_found)
+            else {
                 return false;
             };
             select(state, at);
@@ -143,7 +205,7 @@ pub fn act(state: &mut State, action: Action) -> bool {
 pub fn click(state: &mut State, element: Element) {
     match element {
         Element::Row(List::Locks, at) if at != cursor(state) => select(state, at),
-        Element::Row(List::Locks, _) | Element::Frame { .. } => follow(state),
+        Element::Row(List::Locks, _) | Element::Frame { .. } => follow(state, false),
         Element::Row(List::Spinners, at) => {
             if let Some(function) = state.data.spinners().get(at).map(|spinner| spinner.1.function.clone()) {
                 code::open(state, function);

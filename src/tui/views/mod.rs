@@ -11,6 +11,7 @@ pub mod load;
 mod locks;
 pub mod output;
 mod overview;
+mod processes;
 mod slow_calls;
 mod thread_detail;
 mod threads;

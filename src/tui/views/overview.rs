@@ -3,7 +3,7 @@
 use ratatui::layout::{Constraint, Layout, Rect};
 use ratatui::text::Line;
 
-use super::{findings, flame, latency, load, threads};
+use super::{findings, flame, latency, load, processes, threads};
 use crate::query::{Resource, ResourcePressure};
 use crate::tui::canvas::{Canvas, Element};
 use crate::tui::keymap::{Action, Direction, Motion};
@@ -43,6 +43,7 @@ pub fn draw(state: &State, canvas: &mut Canvas, area: Rect) {
     }
     let area = load::draw(state, canvas, area, 1);
     let area = cgroup_figures(state, canvas, area);
+    let area = processes::draw(state, canvas, area);
     let rest = findings::draw(state, canvas, area);
     let most = area.height * 2 / 5 + 1;
     let upper = (state.data.rows().len().min(99) as u16 + 3).max(area.height / 4).max(7).min(most);

@@ -82,7 +82,8 @@ pub fn draw(state: &State, canvas: &mut Canvas, area: Rect, selected: &GroupStat
             format!("{} thread{}", selected.members.len(), if selected.members.len() == 1 { "" } else { "s" })
         }
     };
-    let inside = canvas.pane(area, Labels { title: &selected.name, subject: &subject, ..Labels::default() });
+    let inside =
+        canvas.pane(area, Labels { title: selected.label(), subject: &subject, ..Labels::default() });
     let mut charts = inside.inner(Margin::new(1, 0));
     for facts in facts(state, selected) {
         let width = facts

@@ -5,8 +5,9 @@ use ratatui::style::Stylize;
 use ratatui::text::{Line, Span};
 
 use super::thread_detail::{self, usage_history};
+use crate::formats::report::process_cells;
 use crate::model::{Cause, Figure, Format, Task, Usage};
-use crate::query::{Group, GroupStats, Grouping, Rates, StallBasis};
+use crate::query::{Group, GroupStats, Grouping, Rates, StallBasis, ThreadStatus};
 use crate::tui::canvas::{Canvas, Element, Labels, List};
 use crate::tui::keymap::{Action, ViewId};
 use crate::tui::state::State;
@@ -22,17 +23,30 @@ enum Field {
     History,
     LastCpu,
     Cause,
+    Status,
+    /// A figure of the row's process, by its place in [`process_cells`].
+    Process(usize),
     Rate(Format, fn(&Rates) -> &Figure),
     /// A figure from a hardware counter. Its column is left out where there is no such counter.
     Counted(Format, fn(&Rates) -> &Figure),
 }
 
+const NAME: usize = 1;
 const CPU: usize = 2;
-const FIELDS: [(Column, Field); 24] = [
+const BAR: usize = 3;
+const STATUS: usize = 4;
+const IDLE_PERCENT: f64 = 5.0;
+const NAME_WIDTH: u16 = 16;
+/// A column of titles is at least this wide, and at most that.
+const TITLE_WIDTHS: (u16, u16) = (18, 44);
+const FIELDS: [(Column, Field); 27] = [
     (Column::number("TID", 7, 2), Field::Id),
-    (Column::text("NAME", 10, 16, 0), Field::Name),
+    (Column::text("NAME", 10, NAME_WIDTH, 0), Field::Name),
     (Column::number("CPU%", 5, 0), Field::Rate(Format::Share, |rates| &rates.cpu)),
     (Column::graphic("", 8, 30, 1), Field::Bar),
+    (Column::text("STATE", 14, 36, 3), Field::Status),
+    (Column::number("RSS", 8, 4), Field::Process(0)),
+    (Column::number("GROWTH", 10, 6), Field::Process(1)),
     (Column::number("USER", 5, 8), Field::Rate(Format::Share, |rates| &rates.user)),
     (Column::number("SYS", 5, 6), Field::Rate(Format::Share, |rates| &rates.system)),
     (Column::number("QUEUE", 5, 5), Field::Rate(Format::Share, |rates| &rates.queued)),
@@ -78,10 +92,18 @@ fn rows(state: &State) -> Vec<&GroupStats> {
     let SortOrder { column, is_ascending } = order(state);
     rows.sort_by(|a, b| {
         let order = match FIELDS[column].1 {
-            Field::Name => a.name.cmp(&b.name),
+            Field::Name => a.label().cmp(b.label()),
             Field::LastCpu => a.last_cpu.cmp(&b.last_cpu),
             Field::Rate(_, read) | Field::Counted(_, read) => {
                 read(&a.rates).value().unwrap_or(-1.0).total_cmp(&read(&b.rates).value().unwrap_or(-1.0))
+            }
+            Field::Process(cell) => {
+                let amount = |row: &GroupStats| {
+                    let resident =
+                        &state.data.processes().iter().find(|process| process.pid == row.pid)?.resident;
+                    Some(if cell == 0 { resident.last() } else { resident.increase() })
+                };
+                amount(a).unwrap_or(0.0).total_cmp(&amount(b).unwrap_or(0.0))
             }
             _ => id(a).cmp(&id(b)),
         };
@@ -95,7 +117,9 @@ fn cursor(state: &State, rows: &[&GroupStats]) -> usize {
 }
 
 fn is_found(state: &State, row: &GroupStats) -> bool {
-    state.data.matches().is_some_and(|search| search.finds(&row.name) || search.finds(&id(row).to_string()))
+    state.data.matches().is_some_and(|search| {
+        search.finds(row.label()) || search.finds(&row.name) || search.finds(&id(row).to_string())
+    })
 }
 
 /// Draws a thread's time as a bar, whose whole width stands for `full` percent of a core.
@@ -164,6 +188,14 @@ pub fn list(state: &State, canvas: &mut Canvas, area: Rect) {
         _ => column.shown_if(exists(state, field)),
     });
     columns[0].title = id_title;
+    if rows.iter().any(|row| row.title.is_some()) {
+        let (least, most) = TITLE_WIDTHS;
+        (columns[NAME].min_width, columns[NAME].max_width) = ((inside.width / 4).clamp(least, most), most);
+    }
+    // Where next to nothing runs, the bars are empty, and the states say more.
+    if state.data.summary().rates.cpu.value().is_some_and(|cpu| cpu < IDLE_PERCENT) {
+        (columns[STATUS].rank, columns[BAR].rank) = (columns[BAR].rank, columns[STATUS].rank);
+    }
     columns[sorted.column].rank = 0;
     let full = (rows.iter().map(|row| row.rates.demand()).fold(0.0, f64::max) / 100.0 - 0.05).ceil().max(1.0)
         * 100.0;
@@ -182,6 +214,11 @@ pub fn list(state: &State, canvas: &mut Canvas, area: Rect) {
                 .span(chart::spark(&usage_history(state, row, width, Usage::cpu).0, full), Tone::Good)
                 .into(),
             Field::LastCpu => row.last_cpu.map_or("-".into(), |cpu| cpu.to_string()).into(),
+            Field::Status => status(state, canvas, row, width).into(),
+            Field::Process(cell) => {
+                let process = state.data.processes().iter().find(|process| process.pid == row.pid);
+                process.map(|process| process_cells(process)[cell].clone()).unwrap_or_default().into()
+            }
             Field::Cause => {
                 let cause = row
                     .rates
@@ -197,12 +234,23 @@ pub fn list(state: &State, canvas: &mut Canvas, area: Rect) {
     });
 }
 
+fn status(state: &State, canvas: &Canvas, row: &GroupStats, width: usize) -> Span<'static> {
+    let Some(status) = ThreadStatus::of(&state.data.window(), &row.members) else { return Span::default() };
+    let tone = match status {
+        ThreadStatus::Running => Tone::Good,
+        ThreadStatus::Idle => Tone::Faint,
+        ThreadStatus::Waiting { is_deadlocked: true, .. } => Tone::Bad,
+        ThreadStatus::Waiting { .. } => Tone::Warning,
+    };
+    canvas.span(names::cut(&status.to_string(), width), tone)
+}
+
 fn name(state: &State, canvas: &Canvas, row: &GroupStats, width: usize) -> Span<'static> {
     let is_filter = state.data.query().filter.as_ref() == Some(&row.group);
     let name = format!(
         "{}{}{}",
         if is_filter { "● " } else { "" },
-        row.name,
+        row.label(),
         if row.ended && *row.name != *Task::ENDED { " (ended)" } else { "" }
     );
     let name = names::cut(&name, width);
@@ -251,11 +299,19 @@ fn sort(state: &mut State, column: usize) {
 }
 
 fn exists(state: &State, field: Field) -> bool {
-    !matches!(field, Field::Counted(_, read) if read(&state.data.summary().rates).value().is_none())
+    match field {
+        Field::Counted(_, read) => read(&state.data.summary().rates).value().is_some(),
+        Field::Status => state.data.recording().waits().is_some(),
+        Field::Process(_) => {
+            state.data.query().grouping == Grouping::Process && !state.data.processes().is_empty()
+        }
+        _ => true,
+    }
 }
 
 fn is_sortable(state: &State, column: usize) -> bool {
-    FIELDS[column].0.content != Content::Graphic && exists(state, FIELDS[column].1)
+    let (Column { content, .. }, field) = FIELDS[column];
+    content != Content::Graphic && !matches!(field, Field::Status) && exists(state, field)
 }
 
 pub fn act(state: &mut State, action: Action) -> bool {

@@ -15,6 +15,12 @@ pub fn cut(text: &str, width: usize) -> String {
     text.chars().take_while(fits).chain((width > 0).then_some('…')).collect()
 }
 
+/// Keeps the end of `text`, which in a path says most.
+pub fn cut_start(text: &str, width: usize) -> String {
+    let reversed = cut(&String::from_iter(text.chars().rev()), width);
+    reversed.chars().rev().collect()
+}
+
 /// The index of the `>` that closes the `<` at the start of `text`.
 fn closing(text: &str) -> Option<usize> {
     let mut depth = 0_usize;

@@ -13,7 +13,8 @@ use itertools::{Itertools, izip};
 use rustc_hash::FxHashMap;
 
 use self::values::{
-    cgroup, coverage, function, histogram, lock, marker, meta, metric, module, requests, site, span, task,
+    cgroup, coverage, endpoint, function, histogram, lock, marker, meta, metric, module, process_state,
+    requests, site, span, task,
 };
 use super::error::Error;
 use super::limits::MemoryBudget;
@@ -22,7 +23,7 @@ use super::{enums, records};
 use crate::model::{
     AccessedData, Activity, Basis, DataKind, DataObject, Entry, Excerpt, Flags, Frame, Id, Interval,
     LabelSet, LabelSetId, LatencyBucket, Location, Meta, Nanos, Pid, Provenance, Recording, Series,
-    SharedWord, SourceLine, Spike, StackNode, Table, TaskId, Text, Timing, Track, Unit, Usage,
+    SharedWord, SourceLine, Spike, StackNode, Table, TaskId, TaskKey, Text, Tid, Timing, Track, Unit, Usage,
 };
 
 /// A century. The limit keeps arithmetic on times clear of overflow.
@@ -70,6 +71,7 @@ impl Decoder {
             Record::Stacks(stored) => check(self.add_stacks(stored), "a stack is not valid")?,
             Record::Task(stored) => _ = self.recording.tasks.push(task(stored)),
             Record::Lock(stored) => _ = self.recording.locks.push(lock(stored)),
+            Record::Endpoint(stored) => _ = self.recording.endpoints.push(endpoint(stored)),
             Record::AccessedData(stored) => check(self.add_data(stored), "a data object is not valid")?,
             Record::LabelSet(stored) => check(self.add_label_set(stored), "a label is not valid")?,
             Record::Entries(stored) => check(self.add_entries(stored), "a sample is not valid")?,
@@ -186,6 +188,8 @@ impl Decoder {
             lock: if_present(stored.lock, |index| id_in(&self.recording.locks, index))?,
             data: if_present(stored.data, |index| id_in(&self.recording.data, index))?,
             latency: if_present(stored.latency, |bucket| bucket.try_into().ok().map(LatencyBucket))?,
+            endpoint: if_present(stored.endpoint, |index| id_in(&self.recording.endpoints, index))?,
+            blocker: stored.blocker.map(|key| TaskKey { tid: Tid(key.tid), start: Nanos(key.start) }),
         };
         let id = if labels == LabelSet::default() {
             LabelSetId::NONE
@@ -233,6 +237,7 @@ impl Decoder {
             usage: Usage(std::array::from_fn(|stat| stored.usage.get(stat).copied().unwrap_or(0))),
             timings: BTreeMap::new(),
             placement: stored.placement.into_iter().map(|(cpu, time)| (cpu, Nanos(time))).collect(),
+            process: stored.process.map(process_state).map(Box::new),
         };
         for stored in stored.timings {
             let Some(span) = span(stored.span) else { continue };

@@ -2,9 +2,10 @@
 
 use crate::formats::snapshot::{enums, schema};
 use crate::model::{
-    Ability, Access, Branch, BranchTarget, Caches, CgroupStats, Coverage, Cpu, Function, Histogram,
-    Limitation, Lock, LockKind, Machine, Marker, Meta, MissedEvents, Module, Nanos, Origin, Pid,
-    ReportedMetric, Requests, Role, Site, Span, Task, TaskKey, Text, Tid, Tracer, WaitReason,
+    Ability, Access, Branch, BranchTarget, Caches, CgroupStats, Coverage, Cpu, Endpoint, EndpointKind,
+    Function, Histogram, IoOperation, Limitation, Lock, LockKind, Machine, Marker, Meta, MissedEvents,
+    Module, Nanos, Origin, Pid, ProcessState, ReportedMetric, Requests, ResidentSize, Role, Site, Span, Task,
+    TaskKey, Text, Tid, Tracer, WaitReason,
 };
 
 pub fn meta(stored: schema::Meta) -> Meta {
@@ -119,6 +120,20 @@ pub fn task(stored: schema::Task) -> Task {
 pub fn lock(stored: schema::Lock) -> Lock {
     let kind = enums::lock_kind::variant(stored.kind).unwrap_or(LockKind::Futex);
     Lock { pid: Pid(stored.pid), address: stored.address, name: stored.name.map(Text::from), kind }
+}
+
+pub fn endpoint(stored: schema::Endpoint) -> Endpoint {
+    Endpoint {
+        kind: enums::endpoint_kind::variant(stored.kind).unwrap_or(EndpointKind::Pipe),
+        name: stored.name.into(),
+        operation: enums::io_operation::variant(stored.operation).unwrap_or(IoOperation::Read),
+        pid: stored.pid.map(Pid),
+    }
+}
+
+pub fn process_state(stored: schema::ProcessState) -> ProcessState {
+    let resident = ResidentSize { bytes: stored.resident_bytes, anonymous_bytes: stored.anonymous_bytes };
+    ProcessState { resident, title: stored.title.map(Text::from) }
 }
 
 pub fn span(stored: schema::Span) -> Option<Span> {

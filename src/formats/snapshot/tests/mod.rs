@@ -64,9 +64,12 @@ fn relabelled(file: &[u8], label: &str, note: &str) -> Vec<u8> {
 #[test]
 fn a_recording_comes_back_unchanged() {
     let fixtures = [Fixture::server(), Fixture::waiting(), Fixture::paced(), Fixture::stalled_on_data()];
-    for recording in
-        fixtures.into_iter().chain([Fixture::interpreted(), stored::version_2(), Recording::default()])
-    {
+    for recording in fixtures.into_iter().chain([
+        Fixture::interpreted(),
+        Fixture::held_up(),
+        stored::version_2(),
+        Recording::default(),
+    ]) {
         assert_eq!(opened(&saved(&recording)), recording);
     }
 }

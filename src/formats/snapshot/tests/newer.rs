@@ -88,7 +88,7 @@ fn a_new_label_keeps_what_this_release_does_not_know() {
 fn unknown_stats_delays_abilities_and_flags_are_ignored() {
     let file = with_records(VERSION_2, |record| match record {
         Record::Meta(meta) => _ = meta.access.gaps.insert("telepathy".into(), Default::default()),
-        Record::Activity(activity) => activity.usage.extend([7; 100]),
+        Record::Activity(activity) => activity.usage.extend([[0; 100], [7; 100]].concat()),
         Record::Interval(interval) => _ = interval.cgroup.delays.insert(UNKNOWN, 7),
         Record::Entries(entries) => entries.flags.iter_mut().for_each(|flags| *flags |= 1 << 20),
         _ => {}

@@ -1,6 +1,7 @@
 //! For each rule, a recording that triggers it and a similar one that does not.
 
 mod runtimes;
+mod waits;
 
 use super::*;
 use crate::model::fixture::Fixture;

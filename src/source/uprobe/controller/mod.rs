@@ -207,16 +207,24 @@ impl TracerController {
             Calibrator::Probes(calibrator) => calibrator.prices(),
             Calibrator::Syscalls(calibrator) => calibrator.prices()?,
         };
-        let each = self.tracepoints.iter().map(|tracepoint| tracepoint.price(&prices));
-        self.price = each.reduce(NanosRange::union).unwrap_or_default();
+        let price_where = |copies_stacks: bool| {
+            let chosen =
+                self.tracepoints.iter().filter(|tracepoint| tracepoint.copies_stacks == copies_stacks);
+            chosen.map(|tracepoint| tracepoint.price(&prices)).reduce(NanosRange::union).unwrap_or_default()
+        };
+        let plain = price_where(false);
+        self.price = plain;
         if self.tracer == Tracer::Allocations {
             // The target's stack may be deeper than ours, and its ring is too large to stay in a cache.
             let copy = prices[&Hit::StackCopy];
-            self.price =
-                self.price + NanosRange { least: copy.after.least, most: copy.after.most + copy.after.most };
+            let allocation = price_where(true)
+                + NanosRange { least: copy.after.least, most: copy.after.most + copy.after.most };
+            // Each allocation is followed by its return, and mostly by a free.
+            let least = Nanos((allocation.least + plain.least + plain.least).0 / 3);
+            self.price = NanosRange { least, most: (allocation + plain).half().most };
             prices.insert(
                 Hit::Allocation,
-                HitCost { before: self.price.half(), after: self.price.half(), ..copy },
+                HitCost { before: allocation.half(), after: allocation.half(), ..copy },
             );
         }
         self.priced_at = now();

@@ -14,7 +14,8 @@ use crate::sys::{self, probing};
 
 /// The event loop is woken to read the rings after this many records, which fill at most half of the smallest ring.
 const RECORDS_TO_READ: u64 = 4096;
-const STACKS_TO_READ: u64 = 4;
+/// About every third record of an allocator has a copy of the stack.
+const ALLOCATOR_RECORDS_TO_READ: u64 = 12;
 /// A period that lasts longer is not a burst. Until then, a hot target may only be waiting in the run queue.
 const LONGEST_BURST: Nanos = Nanos::millis(200);
 /// The start of a period, up to this long, shows the rate of the pause before it.
@@ -167,7 +168,8 @@ impl TracerController {
         let reading = self.events.read();
         let records = reading.records().saturating_sub(period.latest.records());
         self.unread += records;
-        let limit = if self.tracer == Tracer::Allocations { STACKS_TO_READ } else { RECORDS_TO_READ };
+        let limit =
+            if self.tracer == Tracer::Allocations { ALLOCATOR_RECORDS_TO_READ } else { RECORDS_TO_READ };
         if self.unread >= limit {
             self.unread = 0;
             self.event_loop_waker.wake();

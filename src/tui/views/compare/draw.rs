@@ -171,7 +171,7 @@ pub fn draw(state: &State, canvas: &mut Canvas, area: Rect) {
     let lower = if area.width >= LARGE.0 && area.height >= LARGE.1 {
         let [upper, middle, lower] =
             Layout::vertical([Constraint::Length(12), Constraint::Fill(2), Constraint::Fill(3)]).areas(area);
-        let latency = if let Page::Latency(_) = page { page } else { Page::Latency(0) };
+        let latency = if let Page::Latency(_) | Page::Waits = page { page } else { Page::Latency(0) };
         let shown = Vec::from_iter(
             [Page::Metrics, Page::Pools, latency].into_iter().filter(|page| pages.contains(page)),
         );
@@ -184,7 +184,7 @@ pub fn draw(state: &State, canvas: &mut Canvas, area: Rect) {
                 area,
                 comparison,
                 page,
-                page == latency && comparison.latencies.len() > 1,
+                page == latency && comparison.latencies.len() + usize::from(!comparison.waits.is_empty()) > 1,
             );
         }
         functions(state, canvas, middle, comparison);

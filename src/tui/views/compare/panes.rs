@@ -1,4 +1,4 @@
-//! The panes of a comparison that are not about functions: figures, pools and histograms.
+//! The panes of a comparison that are not about functions: figures, pools, waits and histograms.
 
 use ratatui::layout::{Margin, Rect};
 use ratatui::style::Stylize;
@@ -29,11 +29,18 @@ const POOLS: [Column; 7] = [
     Column::number("STALL", 10, 3),
     Column::number("IPC", 11, 4),
 ];
+const WAITS: [Column; 4] = [
+    Column::text("", 12, 60, 0),
+    Column::text("KIND", 7, 15, 1),
+    Column::number("A", 8, 0),
+    Column::number("B", 8, 0),
+];
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Page {
     Metrics,
     Pools,
+    Waits,
     Latency(usize),
 }
 
@@ -43,6 +50,7 @@ pub fn pages(comparison: &Comparison) -> Vec<Page> {
         .into_iter()
         .chain(pools)
         .chain((0..comparison.latencies.len()).map(Page::Latency))
+        .chain((!comparison.waits.is_empty()).then_some(Page::Waits))
         .collect()
 }
 
@@ -112,6 +120,18 @@ fn pools(state: &State, canvas: &mut Canvas, area: Rect, comparison: &Comparison
     );
 }
 
+fn waits(state: &State, canvas: &mut Canvas, area: Rect, comparison: &Comparison) {
+    let table = Table::new(List::Waits, &WAITS, comparison.waits.len(), &state.drawn);
+    table.draw(canvas, area, |canvas, row, column, width| {
+        let change = &comparison.waits[row];
+        match column {
+            0 => names::cut_start(&change.name, width).into(),
+            1 => canvas.span(names::cut(&change.kind, width), Tone::Faint).into(),
+            _ => diff::waited(change)[column - 2].clone().into(),
+        }
+    });
+}
+
 /// Draws one page. If `has_more` is set, arrows show that left and right lead to other pages.
 pub fn draw(
     state: &State,
@@ -138,6 +158,10 @@ pub fn draw(
                 Labels { title: "Pools", subject: &names::cut(&comparison.subject(), free_width), ..labels },
             );
             pools(state, canvas, inside, comparison);
+        }
+        Page::Waits => {
+            let inside = canvas.pane(area, Labels { title: "Waits", subject: "each second", ..labels });
+            waits(state, canvas, inside, comparison);
         }
         Page::Latency(at) => {
             let (kind, both) = &comparison.latencies[at];

@@ -147,7 +147,7 @@ fn threads(state: &State, canvas: &mut Canvas, area: Rect, scope: &Scope, steps:
     for (at, thread) in rows.iter().enumerate().skip(top).take(height) {
         let line = row(inside, at - top);
         let columns =
-            heading(canvas, line, format!(" {}", names::cut(&thread.name, usize::from(MARGIN) - 1)).into());
+            heading(canvas, line, format!(" {}", names::cut(thread.label(), usize::from(MARGIN) - 1)).into());
         let cells: Line = steps
             .iter()
             .map(|step| cell(canvas, &ThreadStates::of(scope, step.intervals, &thread.members)))

@@ -3,51 +3,39 @@
 //! How long that was is known exactly, from the thread's totals. Where it was is sampled: an off-CPU sample
 //! stands for the time until the next one, or for the whole wait if switch records have timed it.
 
+mod blockers;
+mod deadlocks;
+mod history;
+#[cfg(test)]
+mod tests;
+mod wait_stacks;
+mod writer;
+
 use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
+use self::blockers::Blockers;
+use self::deadlocks::Deadlocks;
+use self::history::{CpuSample, HISTORY, OwnerReading, SeenWait, WaitEnd};
+use self::wait_stacks::WaitStack;
+use self::writer::{WaitContext, WaitPart, WaitWriter};
 use crate::model::{
-    Ability, Entry, Flags, Id, LabelSet, LabelSetId, Location, Lock, Marker, Nanos, Pid, Recorder,
-    ResolvedWait, SeriesId, StackId, Stat, TaskId, Usage, WaitReason,
+    Ability, Id, Lock, LockId, LockOwner, Nanos, Recorder, ResolvedWait, SeriesId, StackId, Stat, TaskId,
+    Usage,
 };
 
-const MAX_LOCKS: usize = 4096;
 /// CPU time is counted a little late. This much of it may be taken from the next interval's waits.
 const MAX_DEBT: Nanos = Nanos::millis(50);
-/// How many samples of CPU time share the time on the run queue that no switch record places.
-const RUN_QUEUE_SAMPLES: usize = 8;
 
-/// Where a thread waits.
-#[derive(Clone, Copy)]
-struct WaitStack {
-    /// The part in user mode.
-    user: StackId,
-    /// The whole, with the kernel's frames and the reason.
-    whole: StackId,
-    flags: Flags,
-    labels: LabelSetId,
-}
-
-fn ending_in(recorder: &mut Recorder, caller: StackId, reason: WaitReason) -> StackId {
-    let (frame, _) = recorder.frame(Location::Marker(Marker::Wait(reason)));
-    recorder.stack(Some(caller), frame)
-}
-
-impl WaitStack {
-    fn without_kernel_frames(
-        recorder: &mut Recorder,
-        user: StackId,
-        flags: Flags,
-        reason: WaitReason,
-    ) -> Self {
-        Self { user, whole: ending_in(recorder, user, reason), flags, labels: LabelSetId::NONE }
-    }
-
-    fn unknown(recorder: &mut Recorder) -> Self {
-        let cut = recorder.marker_stack(Marker::Cut);
-        Self::without_kernel_frames(recorder, cut, Flags::CUT, WaitReason::Other)
-    }
+/// What the aggregator knows of a wait beyond its event.
+pub struct Sighting {
+    pub task: TaskId,
+    /// The thread whose end it waits for.
+    pub joined: Option<TaskId>,
+    /// When the thread blocked, by a switch record.
+    pub began: Option<Nanos>,
+    pub seen: Nanos,
 }
 
 /// The wait that a thread was last seen in.
@@ -68,84 +56,12 @@ impl OpenWait {
     /// The part of the wait between the start of the interval and `time`.
     fn part(&self, interval_start: Nanos, time: Nanos) -> WaitPart {
         let start = self.exact_start(time).unwrap_or(self.seen).max(interval_start);
-        WaitPart { stack: self.stack, time: self.seen.max(interval_start), length: (time - start).0 as f64 }
-    }
-}
-
-/// As much of a wait as lies in one interval.
-#[derive(Clone, Copy)]
-struct WaitPart {
-    stack: WaitStack,
-    /// A moment within it.
-    time: Nanos,
-    length: f64,
-}
-
-#[derive(Clone, Copy)]
-struct CpuSample {
-    time: Nanos,
-    stack: StackId,
-    flags: Flags,
-}
-
-/// Enters one thread's waits of one interval.
-struct WaitWriter<'a> {
-    recorder: &'a mut Recorder,
-    series: SeriesId,
-    task: TaskId,
-    end: Nanos,
-    /// The thread's samples of CPU time in that interval.
-    samples: &'a [CpuSample],
-}
-
-impl WaitWriter<'_> {
-    /// Shares `total` among `parts` by their lengths. `count` is 0 if their times are only a guess.
-    fn spread(&mut self, parts: &[WaitPart], total: f64, count: u32) {
-        let sum: f64 = parts.iter().map(|part| part.length).sum();
-        for part in parts {
-            let weight = (part.length / sum * total) as u64;
-            if weight > 0 {
-                let WaitStack { whole, flags, labels, .. } = part.stack;
-                let entry = Entry { task: self.task, stack: whole, flags, labels, count, weight };
-                self.recorder.log(part.time.min(self.end), self.series, entry);
-            }
-        }
-    }
-
-    fn queued_at(&mut self, user: StackId, flags: Flags, time: Nanos, length: f64) -> WaitPart {
         WaitPart {
-            stack: WaitStack::without_kernel_frames(self.recorder, user, flags, WaitReason::Cpu),
-            time,
-            length,
+            stack: self.stack,
+            time: self.seen.max(interval_start),
+            length: (time - start).0 as f64,
+            sampled: Some((self.seen, start..time)),
         }
-    }
-
-    /// Enters `total` time on the run queue, of which `woken_share` followed wake-ups. A thread is preempted near
-    /// where it is sampled, and is woken where it waits.
-    fn run_queue(&mut self, total: f64, woken_share: f64, waits: &[WaitPart], preemptions: &[Range<Nanos>]) {
-        let samples = self.samples;
-        let mut timed_parts = Vec::new();
-        for preemption in preemptions {
-            let before = samples.partition_point(|sample| sample.time <= preemption.start).saturating_sub(1);
-            if let Some(sample) = samples.get(before) {
-                let length = (preemption.end - preemption.start).0 as f64;
-                timed_parts.push(self.queued_at(sample.stack, sample.flags, preemption.start, length));
-            }
-        }
-        let timed = timed_parts.iter().map(|part| part.length).sum::<f64>().min(total);
-        self.spread(&timed_parts, timed, 1);
-
-        let woken_share = if samples.is_empty() { 1.0 } else { woken_share };
-        let after_waits = waits
-            .iter()
-            .map(|wait| self.queued_at(wait.stack.user, wait.stack.flags, wait.time, wait.length));
-        let after_waits = Vec::from_iter(after_waits);
-        self.spread(&after_waits, (total - timed) * woken_share, 0);
-
-        let chosen = samples.iter().step_by(samples.len().div_ceil(RUN_QUEUE_SAMPLES).max(1));
-        let at_samples =
-            Vec::from_iter(chosen.map(|sample| self.queued_at(sample.stack, sample.flags, sample.time, 1.0)));
-        self.spread(&at_samples, (total - timed) * (1.0 - woken_share), 0);
     }
 }
 
@@ -153,6 +69,8 @@ impl WaitWriter<'_> {
 struct ThreadWaits {
     open: Option<OpenWait>,
     last_stack: Option<WaitStack>,
+    /// Where it last waited for a client.
+    client_wait: Option<StackId>,
     is_running: bool,
     /// These three are of the open interval.
     parts: Vec<WaitPart>,
@@ -188,7 +106,7 @@ impl ThreadWaits {
         let queued = if has_slept { off_cpu.min((usage[Stat::Queued] + stolen.0) as f64) } else { off_cpu };
         if !was_seen {
             let stack = self.last_stack.unwrap_or_else(|| WaitStack::unknown(writer.recorder));
-            parts.push(WaitPart { stack, time: lived.end, length: 1.0 });
+            parts.push(WaitPart { stack, time: lived.end, length: 1.0, sampled: None });
         }
         writer.spread(&parts, off_cpu - queued, was_seen.into());
         if queued > 0.0 {
@@ -201,45 +119,47 @@ impl ThreadWaits {
 #[derive(Default)]
 pub struct Waits {
     threads: FxHashMap<TaskId, ThreadWaits>,
-    locks: FxHashMap<(Pid, u64), LabelSetId>,
+    context: WaitContext,
+    deadlocks: Deadlocks,
     interval_start: Nanos,
 }
 
 impl Waits {
-    /// Once there are too many locks, a new one gets no label.
-    fn lock_labels(&mut self, recorder: &mut Recorder, lock: Lock) -> LabelSetId {
-        let key = (lock.pid, lock.address);
-        if self.locks.len() >= MAX_LOCKS {
-            return self.locks.get(&key).copied().unwrap_or_default();
-        }
-        *self.locks.entry(key).or_insert_with(|| {
-            let lock = recorder.add_lock(lock);
-            recorder.label_set(LabelSet::of_lock(lock))
-        })
+    pub fn lock(&mut self, recorder: &mut Recorder, lock: Lock) -> Option<LockId> {
+        self.context.labels.lock(recorder, lock)
     }
 
-    /// A thread was `seen` in a wait, which `began` then by a switch record. `stacks` are by their keys.
+    /// The lock of `reading` had this `owner` at `time`.
+    pub fn owned(&mut self, reading: LockOwner, owner: Option<TaskId>, time: Nanos) {
+        if let Some(lock) = self.context.labels.known_lock(reading.pid, reading.address) {
+            self.context.history.add_owner(lock, OwnerReading { time, owner });
+        }
+    }
+
+    /// A thread was seen in a wait. `stacks` are by their keys.
     pub fn seen(
         &mut self,
         recorder: &mut Recorder,
-        task: TaskId,
+        sighting: Sighting,
         wait: ResolvedWait,
         stacks: &[StackId],
-        began: Option<Nanos>,
-        seen: Nanos,
     ) {
-        let stack = WaitStack {
-            user: stacks[wait.user_stack.key.index()],
-            whole: ending_in(recorder, stacks[wait.full_stack.index()], wait.reason),
-            flags: wait.user_stack.flags,
-            labels: wait.lock.map_or(LabelSetId::NONE, |lock| self.lock_labels(recorder, lock)),
-        };
+        let Sighting { task, joined, began, seen } = sighting;
+        let certain_length = Nanos(wait.period.0 / 3 * 4);
+        let is_for_client = wait.endpoint.as_ref().is_some_and(|endpoint| endpoint.brings_work());
+        let stack = self.context.labels.stack_of(recorder, wait, stacks);
         let thread = self.threads.entry(task).or_default();
         // A second sample of one wait, with more of its stack, must not count its start again.
         let is_new = |began: Nanos| thread.open.as_ref().is_none_or(|open| open.seen < began);
         let began = began.filter(|&began| began <= seen && is_new(began));
         thread.close(self.interval_start, seen);
-        thread.open = Some(OpenWait { stack, seen, began, certain_length: Nanos(wait.period.0 / 3 * 4) });
+        thread.open = Some(OpenWait { stack, seen, began, certain_length });
+        if is_for_client {
+            thread.client_wait = Some(stack.user);
+        }
+        let lock = recorder.recording().labels(stack.labels).lock;
+        let wait = SeenWait { stack, lock, joined, seen, began, end: None, uncharged: 0.0 };
+        self.context.history.begin_wait(task, wait);
         thread.last_stack = Some(stack);
         thread.is_running = false;
     }
@@ -249,11 +169,13 @@ impl Waits {
         let thread = self.threads.entry(task).or_default();
         thread.close(self.interval_start, time);
         thread.is_running = true;
+        self.context.history.end_wait(task, WaitEnd { time, is_exact: false, waker: None });
     }
 
     /// A switch record has ended the thread's wait.
-    pub fn woke(&mut self, task: TaskId, time: Nanos) {
+    pub fn woke(&mut self, task: TaskId, waker: Option<TaskId>, time: Nanos) {
         let Some(thread) = self.threads.get_mut(&task) else { return };
+        self.context.history.end_wait(task, WaitEnd { time, is_exact: true, waker });
         match &mut thread.open {
             Some(open) if open.exact_start(time).is_some() => thread.close(self.interval_start, time),
             Some(open) => open.began = None,
@@ -281,9 +203,19 @@ impl Waits {
                 flags: entry.flags,
             });
         }
+        let context = &mut self.context;
+        for (&task, samples) in &samples {
+            context.history.add_samples(task, samples);
+        }
+        let tasks = recorder.recording().tasks.clone();
+        for &task in self.threads.keys() {
+            if let Some(time) = tasks[task].end {
+                context.history.end_wait(task, WaitEnd { time, is_exact: false, waker: None });
+            }
+        }
+        let deadlocked = self.deadlocks.find(recorder, &context.history, start, end);
         // The file that has a thread's migrations also tells its sleeps from its other context switches.
         let counts_sleeps = recorder.recording().meta.access.gap(Ability::Migrations).is_none();
-        let tasks = recorder.recording().tasks.clone();
         for (id, task) in tasks.iter().filter(|(_, task)| task.end.is_none_or(|ended| ended > start)) {
             let mut usage = recorder.usage(id);
             if !counts_sleeps {
@@ -291,22 +223,32 @@ impl Waits {
             }
             let lived = task.key.start.max(start)..task.end.unwrap_or(end).min(end);
             let samples = samples.get(&id).map_or(&[][..], Vec::as_slice);
-            let mut writer = WaitWriter { recorder, series, task: id, end, samples };
-            self.threads.entry(id).or_default().write(&mut writer, lived, &usage);
+            let thread = self.threads.entry(id).or_default();
+            let is_deadlocked = deadlocked.contains(&id);
+            let client_wait = thread.client_wait;
+            let mut writer =
+                WaitWriter { recorder, context, series, task: id, end, samples, is_deadlocked, client_wait };
+            thread.write(&mut writer, lived, &usage);
         }
+        context.history.forget_before(end - HISTORY);
+        context.sites.clear();
         self.threads.retain(|&task, _| tasks[task].end.is_none());
     }
 
-    /// The stacks that are kept from one interval to the next.
+    /// Forgets the past, and returns the stacks that are still kept from one interval to the next.
     pub fn held(&mut self) -> impl Iterator<Item = &mut StackId> {
-        let stacks = self.threads.values_mut().flat_map(|thread| {
+        self.context.blockers = Blockers::default();
+        self.deadlocks = Deadlocks::default();
+        let of_threads = self.threads.values_mut().flat_map(|thread| {
             let open = thread.open.as_mut().map(|open| &mut open.stack);
-            open.into_iter().chain(&mut thread.last_stack)
+            let waits = open.into_iter().chain(&mut thread.last_stack);
+            waits.flat_map(WaitStack::held).chain(&mut thread.client_wait)
         });
-        stacks.flat_map(|stack| [&mut stack.user, &mut stack.whole])
+        of_threads.chain(self.context.history.held().flat_map(WaitStack::held))
     }
 
     pub fn renumber(&mut self, tasks: &[TaskId]) {
+        self.context.history.renumber(tasks);
         self.threads = self.threads.drain().map(|(task, waits)| (tasks[task.index()], waits)).collect();
     }
 }
