@@ -170,7 +170,8 @@ fn a_coroutine_that_blocks_its_loop_is_named() {
     let profile = lab.observe_process(&shop.start(&lab, "loop"), "", 0.5);
     let waits = lab.selection("--mode offcpu");
     assert!(waits.seconds(&["refresh (shop.py);read_config (shop.py)", "[sleep]"]) > 0.0, "{waits}");
-    assert!(profile.findings().contains(&("event-loop-blocked", "read_config (shop.py)")), "{profile}");
+    let findings = profile.findings();
+    assert!(findings.contains(&("event-loop-blocked", "read_config (shop.py)")), "{findings:?} in {waits}");
 }
 
 #[test]

@@ -15,6 +15,8 @@ use crate::query::{Scope, WaitKind, blocked_by, share};
 /// The waits must last this percentage of one thread's time, and be this percentage of them and the CPU time together.
 const MIN_OF_THREAD: f64 = 20.0;
 const MIN_IMPACT: f64 = 40.0;
+/// Without the threads that they hold up, they must last this percentage of one thread's time.
+const MIN_DIRECT: f64 = 5.0;
 /// A thread that wakes less often than this many times a second only keeps watch on its peer.
 const MIN_REPLY_RATE: f64 = 1.0;
 const SYNC_CALLS: [&str; 2] = ["fsync", "fdatasync"];
@@ -50,11 +52,14 @@ fn longest(scope: &Scope, waits: &[(Entry, f64)], name: impl Fn(&Endpoint) -> St
 /// How much it matters that threads have `waited` so long, if that is enough for a finding. The threads that were
 /// `held_up` by them in turn count too.
 fn impact(scope: &Scope, waited: f64, held_up: f64) -> Option<f64> {
-    let cpu = scope.usage().cpu() as f64;
+    let length = scope.length().0 as f64;
+    let all = waited + held_up;
+    let impact = share(all, all + scope.usage().cpu() as f64);
     let is_enough = waited >= MIN_WAIT
-        && share(waited, scope.length().0 as f64) >= MIN_OF_THREAD
-        && share(waited + held_up, waited + held_up + cpu) >= MIN_IMPACT;
-    is_enough.then(|| share(waited + held_up, waited + held_up + cpu))
+        && share(waited, length) >= MIN_DIRECT
+        && share(all, length) >= MIN_OF_THREAD
+        && impact >= MIN_IMPACT;
+    is_enough.then_some(impact)
 }
 
 /// The time that goes to a sync besides its wait for the disk. On a fast disk that is most of it.

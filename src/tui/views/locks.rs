@@ -24,6 +24,7 @@ const LOCKS: [Column; 8] = [
     Column::text("HOLDER", 12, 50, 1),
     Column::number("PID", 7, 4),
 ];
+const KIND: usize = 3;
 const HOLDER: usize = 6;
 const SPINNERS: [Column; 3] =
     [Column::number("CPU", 8, 0), Column::text("ON", 6, 6, 1), Column::text("FUNCTION", 12, 400, 0)];
@@ -46,6 +47,8 @@ fn list(state: &State, canvas: &mut Canvas, area: Rect) {
     }
     let longest = awaited.iter().map(|it| it.waited).fold(0.0, f64::max);
     let mut columns = LOCKS;
+    let widest_kind = awaited.iter().map(|it| it.full_kind().len()).max().unwrap_or(0);
+    columns[KIND] = columns[KIND].with_width(widest_kind as u16);
     columns[HOLDER] = columns[HOLDER].shown_if(awaited.iter().any(|it| !it.holders.is_empty()));
     let table = Table {
         cursor: Some(cursor(state)),
@@ -60,14 +63,14 @@ fn list(state: &State, canvas: &mut Canvas, area: Rect) {
             1 => chart::bar(canvas, &[(share(it.waited, longest) / 100.0, symbol, tone)], width),
             2 if it.threads == 0 => "-".into(),
             2 => it.threads.to_string().into(),
-            3 => canvas.span(names::cut(&it.full_kind(), width), Tone::Faint).into(),
+            KIND => canvas.span(names::cut(&it.full_kind(), width), Tone::Faint).into(),
             4 => match &it.awaited {
                 Awaited::Lock(lock) => names::shorten(&lock.to_string(), width).into(),
                 Awaited::Endpoint(endpoint) => names::cut_start(&endpoint.to_string(), width).into(),
                 thread => names::cut(&thread.to_string(), width).into(),
             },
             5 => names::shorten(it.main_waiter().map_or("", |waiter| &waiter.name), width).into(),
-            HOLDER => names::cut(&main_holder(it).unwrap_or_default(), width).into(),
+            HOLDER => names::cut_before(&main_holder(it).unwrap_or_default(), " (", width).into(),
             _ => canvas
                 .span(it.lock().map(|lock| lock.pid.to_string()).unwrap_or_default(), Tone::Faint)
                 .into(),

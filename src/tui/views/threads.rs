@@ -195,6 +195,10 @@ pub fn list(state: &State, canvas: &mut Canvas, area: Rect) {
     // Where next to nothing runs, the bars are empty, and the states say more.
     if state.data.summary().rates.cpu.value().is_some_and(|cpu| cpu < IDLE_PERCENT) {
         (columns[STATUS].rank, columns[BAR].rank) = (columns[BAR].rank, columns[STATUS].rank);
+        if columns[STATUS].min_width > 0 {
+            columns[STATUS].min_width =
+                (inside.width / 3).clamp(columns[STATUS].min_width, columns[STATUS].max_width);
+        }
     }
     columns[sorted.column].rank = 0;
     let full = (rows.iter().map(|row| row.rates.demand()).fold(0.0, f64::max) / 100.0 - 0.05).ceil().max(1.0)
@@ -242,7 +246,7 @@ fn status(state: &State, canvas: &Canvas, row: &GroupStats, width: usize) -> Spa
         ThreadStatus::Waiting { is_deadlocked: true, .. } => Tone::Bad,
         ThreadStatus::Waiting { .. } => Tone::Warning,
     };
-    canvas.span(names::cut(&status.to_string(), width), tone)
+    canvas.span(names::cut_before(&status.to_string(), " ← ", width), tone)
 }
 
 fn name(state: &State, canvas: &Canvas, row: &GroupStats, width: usize) -> Span<'static> {

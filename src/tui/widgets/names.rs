@@ -15,6 +15,16 @@ pub fn cut(text: &str, width: usize) -> String {
     text.chars().take_while(fits).chain((width > 0).then_some('…')).collect()
 }
 
+/// Cuts what comes before the last `separator`. What follows that is an id, so it is either whole or left out.
+pub fn cut_before(text: &str, separator: &str, width: usize) -> String {
+    const MIN_START: usize = 8;
+    let (start, id) = text.split_at(text.rfind(separator).unwrap_or(text.len()));
+    match width.checked_sub(id.width()) {
+        Some(left) if left >= MIN_START.min(start.width()) => cut(start, left) + id,
+        _ => cut(start, width),
+    }
+}
+
 /// Keeps the end of `text`, which in a path says most.
 pub fn cut_start(text: &str, width: usize) -> String {
     let reversed = cut(&String::from_iter(text.chars().rev()), width);
@@ -79,6 +89,14 @@ pub fn shorten(name: &str, width: usize) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_id_is_never_cut() {
+        assert_eq!(
+            [20, 16, 14].map(|width| cut_before("lock accounts ← 4121", " ← ", width)),
+            ["lock accounts ← 4121", "lock acc… ← 4121", "lock accounts"]
+        );
+    }
 
     #[test]
     fn the_telling_part_of_a_name_stays_longest() {
