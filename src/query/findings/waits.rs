@@ -3,7 +3,7 @@
 use itertools::Itertools;
 
 use super::{RuleMatch, percent};
-use crate::model::{Entry, Format, Function, LockKind, Nanos, Origin, Span, WaitReason};
+use crate::model::{Entry, Format, Function, LockKind, Marker, Nanos, Origin, Span, Unnamed, WaitReason};
 use crate::query::{Attribution, Contention, DeadlockedThread, Latency, Scope, awaited, deadlocks, share};
 
 /// The finding needs this many nanoseconds of waiting.
@@ -89,9 +89,14 @@ pub fn blocked_event_loop(&WaitFacts { scope, .. }: &WaitFacts) -> Option<RuleMa
         let is_its_own = !matches!(recording.reason(entry.stack), Some(WaitReason::Cpu | WaitReason::Other));
         is_its_own && !is_gil && recording.functions_of(entry.stack).any(|function| function == callback)
     };
-    let blocking = waits(scope, is_blocking);
+    let mut blocking = waits(scope, is_blocking);
     let waited: f64 = blocking.iter().map(|(_, weight)| weight).sum();
     let impact = share(waited, scope.length().0 as f64);
+    // Where the callback's own functions are missing, the nearest one would be whichever started the loop.
+    blocking.retain(|(entry, _)| {
+        let mut inside = recording.functions_of(entry.stack).take_while(|&function| function != callback);
+        inside.all(|function| recording.functions[function].unnamed != Some(Unnamed::Marker(Marker::Missing)))
+    });
     (waited >= MIN_WAIT && impact >= BLOCKED_LOOP_SHARE).then(|| RuleMatch {
         impact,
         function: heaviest_author(scope, &blocking),

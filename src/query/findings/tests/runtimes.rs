@@ -1,6 +1,6 @@
 //! The findings about a runtime's locks, its collector and its event loop.
 
-use super::check;
+use super::{check, found};
 use crate::model::fixture::Fixture;
 use crate::model::{LabelSet, LabelSetId, Lock, LockKind, Nanos, Pid, Span, WaitReason};
 
@@ -67,4 +67,15 @@ fn an_event_loop_may_wait_for_events_but_not_in_a_callback() {
             200,
         );
     });
+}
+
+#[test]
+fn a_blocked_event_loop_is_not_blamed_on_its_starter_where_the_callback_is_missing() {
+    let findings = found(|run, [thread, _]| {
+        for (callback, millis) in [("[missing]", 200), ("script`load", 20)] {
+            let stack = format!("script`start;stdlib`Handle._run (events.py);{callback};libc`nanosleep");
+            run.wait(thread, &stack, WaitReason::Sleep, LabelSetId::NONE, millis);
+        }
+    });
+    assert_eq!(&*findings[0].function.as_ref().unwrap().name, "load");
 }
