@@ -300,3 +300,14 @@ fn unfreed_bytes_come_only_from_spans_in_which_every_free_was_seen() {
         [Some(100.0), None, Some(7.0), Some(0.0)]
     );
 }
+
+#[test]
+fn what_the_target_held_at_its_end_outlasts_later_intervals() {
+    let on = Observation::Tracing { tracer: Tracer::Allocations, state: Tracing::On };
+    let tick = |millis| (millis, Resolved::Tick { cost: Nanos::ZERO });
+    let end = vec![(2, Resolved::ThreadEnded { tid: TID }), tick(500), tick(1000)];
+    let events = [vec![(0, on.into())], allocate(1, 100, 0x10000), end];
+    let recording = feed(with(Sampler::CpuClock), events.concat());
+    let unfreed = Scope::whole(&recording).showing(recording.series_of(Basis::Unfreed).unwrap());
+    assert_eq!((recording.intervals.len(), unfreed.total()), (2, 100.0));
+}

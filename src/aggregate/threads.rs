@@ -96,6 +96,10 @@ impl Threads {
         self.task(pid.main_thread()).or_else(oldest)
     }
 
+    pub fn have_all_ended(&self) -> bool {
+        self.living.is_empty()
+    }
+
     /// Enters a collector's pause. It stops the whole process, so it counts once.
     pub fn paused(&self, recorder: &mut Recorder, pid: Pid, length: Nanos) {
         if let Some(task) = self.representative(recorder, pid) {

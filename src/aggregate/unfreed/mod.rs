@@ -126,6 +126,10 @@ impl Unfreed {
         threads: &Threads,
         interval: &Interval,
     ) -> Option<&'static str> {
+        // What the target held at its end remains the last word, however long the recording goes on.
+        if threads.have_all_ended() && self.blocks.is_empty() {
+            return None;
+        }
         if self.counts_from.is_some_and(|from| from <= interval.end) {
             self.bursts = Bursts::default();
             enter(recorder, interval, self.blocks.values().flat_map(FxHashMap::values));
