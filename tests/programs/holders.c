@@ -181,7 +181,8 @@ static void syncing(void) {
 
 FRAME static void use_and_free(void) {
     kept = malloc(65536);
-    kept = realloc(kept, 131072);
+    void *grown = realloc(kept, 131072);
+    kept = grown;
     free(kept);
 }
 
@@ -195,7 +196,8 @@ FRAME static void leak_by_calloc(void) {
 
 FRAME static void leak_by_realloc(void) {
     kept = malloc(16);
-    kept = realloc(kept, 300);
+    void *grown = realloc(kept, 300);
+    kept = grown;
 }
 
 static void leaking(void) {
