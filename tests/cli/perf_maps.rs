@@ -126,6 +126,7 @@ fn node_has_named_functions_by_tier_launched_wrapped_or_attached() {
 
     let server = start(&lab, &node, node.flags);
     check(&record(&lab, &node, &format!("-p {}", server.id()), &[]).0, &NODE);
+    fs::remove_file(format!("/tmp/perf-{}.map", server.id())).unwrap();
 }
 
 #[test]
@@ -179,10 +180,11 @@ fn files(lab: &Lab) -> BTreeSet<PathBuf> {
     fs::read_dir(lab.path("")).unwrap().map(|entry| entry.unwrap().path()).collect()
 }
 
-/// The map of the process that printed its id in `said`.
-fn map_of(said: &str) -> PathBuf {
+/// Whether the process that printed its id in `said` has left a map. One that is older than `lab` is that of an earlier
+/// process with the same id.
+fn has_left_map(lab: &Lab, said: &str) -> bool {
     let pid: u32 = said.lines().find_map(|line| line.parse().ok()).unwrap_or_else(|| panic!("{said}"));
-    format!("/tmp/perf-{pid}.map").into()
+    fs::metadata(format!("/tmp/perf-{pid}.map")).is_ok_and(|map| map.modified().unwrap() >= lab.created)
 }
 
 #[test]
@@ -192,7 +194,7 @@ fn by_default_a_launched_runtime_keeps_its_engine_and_its_output() {
         let alone = lab.spawn(lab.line(&command)).finish();
         let launched = lab.run(&format!("record -o out.stall -- {command}"));
         let said = text(&launched.stderr);
-        assert!(alone.status.success() && !map_of(&said).exists(), "{alone:?} {said}");
+        assert!(alone.status.success() && !has_left_map(&lab, &said), "{alone:?} {said}");
         assert_eq!(text(&launched.stdout), text(&alone.stdout));
         assert_eq!(said.lines().filter(|line| !line.starts_with("stalltop: ")).count(), 1, "{said}");
         let is_java = command.ends_with(" Who") && !cfg!(target_arch = "x86_64");
@@ -218,7 +220,7 @@ fn what_jit_on_adds_is_shown_prints_nothing_and_leaves_no_file() {
             let said = text(&output.stderr);
             assert!(output.status.success() && said.contains("PYTHONPERFSUPPORT='1'"), "{said}");
             assert_eq!(text(&output.stdout).lines().count(), 1, "{output:?}");
-            assert!(!map_of(&said).exists(), "{line}: {said}");
+            assert!(!has_left_map(&lab, &said), "{line}: {said}");
             assert_eq!(files(&lab), before);
         }
     }
@@ -247,7 +249,7 @@ fn the_maps_of_brief_forks_are_removed() {
     let script = "import os\nfor _ in range(40): print(os.fork() or os._exit(0), flush=True); os.wait()";
     fs::write(lab.path("forks.py"), script).unwrap();
     let ids = lab.output(&format!("record --jit on -o out.stall -- {} forks.py", python.program.display()));
-    let left: Vec<PathBuf> = ids.lines().map(map_of).filter(|map| map.exists()).collect();
+    let left = Vec::from_iter(ids.lines().filter(|id| has_left_map(&lab, id)));
     assert!(ids.lines().count() == 40 && left.is_empty(), "{left:?}");
 }
 

@@ -21,7 +21,7 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
 use std::sync::{LazyLock, OnceLock, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 use std::{fs, thread};
 
 use rustix::process::Signal;
@@ -105,6 +105,7 @@ pub enum Level {
 /// A temporary folder in which a test builds and runs programs, all at one level of access.
 pub struct Lab {
     folder: tempfile::TempDir,
+    pub created: SystemTime,
     pub level: Level,
     stalltop: PathBuf,
     /// Compiler flags for every C program. `burn.h` explains them.
@@ -134,7 +135,14 @@ impl Lab {
             share.get_or_insert_with(|| MACHINE.read().unwrap_or_else(PoisonError::into_inner));
         });
         let stalltop = env!("CARGO_BIN_EXE_stalltop").into();
-        let mut lab = Self { folder, level, stalltop, defines: "", refuses_memory_reads: false };
+        let mut lab = Self {
+            folder,
+            created: SystemTime::now(),
+            level,
+            stalltop,
+            defines: "",
+            refuses_memory_reads: false,
+        };
         if lab.changes_user() {
             lab.stalltop = lab.copy(&lab.stalltop);
         }
