@@ -100,7 +100,7 @@ const RULES: &[Rule] = &[
     Rule::new("jit-warming", code::compilation),
     Rule::new("small-writes", kernel::small_writes),
     Rule::new("page-faults", kernel::page_faults).even_if_idle(),
-    Rule::new("switch-storm", kernel::switches).explained_by(&[LOCK_CONTENTION]),
+    Rule::new("switch-storm", kernel::switches).explained_by(&[LOCK_CONTENTION, "disk-wait"]),
     Rule::new("kernel-heavy", kernel::system_time).explained_by(&["small-writes", "page-faults", "switch-storm", LOCK_CONTENTION, "clock-reads"]),
     Rule::new("cpu-saturated", scheduling::saturation).even_if_idle().explained_by(&["cpu-throttled"]),
     Rule::new("cpu-throttled", scheduling::throttling).even_if_idle(),

@@ -33,6 +33,9 @@ fn a_sync_on_a_fast_disk_counts_with_its_cpu_time_and_the_threads_that_queue_beh
         run.wait(leader, "main;commit;libc`fdatasync", WaitReason::Disk, labels, 25);
         let stack = if has_problem { "main;commit;acquire" } else { "main;plan;acquire" };
         run.wait(follower, stack, WaitReason::Lock, LabelSetId::NONE, 375);
+        // The queue explains its own context switches.
+        let switches = if has_problem { 20_000 } else { 0 };
+        add(run, leader, &[(Stat::Switches, switches), (Stat::Sleeps, switches)]);
     });
     assert!(message.contains("/db/wal/0.") && message.contains("it is ~1.00 s a second"), "{message}");
 }
