@@ -126,7 +126,7 @@ impl Unfreed {
         threads: &Threads,
         interval: &Interval,
     ) -> Option<&'static str> {
-        // What the target held at its end remains the last word, however long the recording goes on.
+        // An interval after the target's end gets no entry, which would replace the blocks that it held then.
         if threads.have_all_ended() && self.blocks.is_empty() {
             return None;
         }

@@ -26,7 +26,7 @@ fn endpoint<'a>(scope: &Scope<'a>, entry: &Entry) -> Option<&'a Endpoint> {
 }
 
 /// The waits for one name and operation.
-struct Ranked {
+struct EndpointWaits {
     name: String,
     operation: IoOperation,
     waited: f64,
@@ -34,19 +34,23 @@ struct Ranked {
 }
 
 /// Groups `waits` by the `name` of their endpoints, and gives the group with the longest wait.
-fn longest(scope: &Scope, waits: &[(Entry, f64)], name: impl Fn(&Endpoint) -> String) -> Option<Ranked> {
+fn longest(
+    scope: &Scope,
+    waits: &[(Entry, f64)],
+    name: impl Fn(&Endpoint) -> String,
+) -> Option<EndpointWaits> {
     let mut groups = BTreeMap::<_, Vec<_>>::new();
     for (entry, weight) in waits {
         let Some(endpoint) = endpoint(scope, entry) else { continue };
         groups.entry((name(endpoint), endpoint.operation)).or_default().push((*entry, *weight));
     }
-    let ranked = groups.into_iter().map(|((name, operation), waits)| Ranked {
+    let groups = groups.into_iter().map(|((name, operation), waits)| EndpointWaits {
         name,
         operation,
         waited: waits.iter().map(|wait| wait.1).sum(),
         waits,
     });
-    ranked.max_by(|a, b| a.waited.total_cmp(&b.waited))
+    groups.max_by(|a, b| a.waited.total_cmp(&b.waited))
 }
 
 /// How much it matters that threads have `waited` so long, if that is enough for a finding. The threads that were
@@ -106,7 +110,7 @@ pub fn disk(facts: &WaitFacts) -> Option<RuleMatch> {
     let folder = |endpoint: &Endpoint| {
         format!("the files in {}/", endpoint.name.rsplit_once('/').unwrap_or_default().0)
     };
-    let is_main = |ranked: &Ranked| ranked.waited * 3.0 >= total;
+    let is_main = |group: &EndpointWaits| group.waited * 3.0 >= total;
     let file = longest(scope, &waits, |endpoint| endpoint.name.to_string()).filter(is_main);
     let worst = file.or_else(|| longest(scope, &waits, folder).filter(is_main));
     let advice = match worst.as_ref().map(|worst| worst.operation) {
@@ -120,7 +124,7 @@ pub fn disk(facts: &WaitFacts) -> Option<RuleMatch> {
         function.as_ref().filter(|_| is_sync).map(|caller| SyncCost::of(scope, caller)).unwrap_or_default();
     let held_up = blocked_by(scope, WaitReason::Disk).max(sync.queued_behind);
     let impact = impact(scope, total + sync.in_call, held_up)?;
-    let detail = worst.map(|Ranked { name, operation, waited, .. }| {
+    let detail = worst.map(|EndpointWaits { name, operation, waited, .. }| {
         let mut detail =
             format!("~{} of that is in {} of {name}.", percent(share(waited, total)), operation.name());
         if sync.in_call + held_up > total {

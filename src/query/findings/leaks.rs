@@ -10,6 +10,7 @@ use crate::query::{Attribution, Group, Scope, author, goroutine_count, goroutine
 const MIN_BYTES: f64 = 8.0 * 1024.0 * 1024.0;
 /// Growth by less than this percentage of the size may be a heap that is finding its size.
 const MIN_PERCENT: f64 = 2.0;
+/// A tracer that is over its budget makes about this many bursts a second.
 const BURSTS_PER_SECOND: f64 = 5.0;
 const MIN_GOROUTINES: f64 = 100.0;
 /// A leak slows nothing down yet, so it ranks below whatever takes this percentage of the time.
@@ -18,7 +19,7 @@ const NAMED_IMPACT: f64 = 60.0;
 
 /// The function that holds most of the unfreed bytes, if those would be a good part of the `growth` in a second,
 /// or in one burst if the tracer had to pause.
-fn main_holder(scope: &Scope, growth: f64) -> Option<(Function, f64)> {
+fn leaking_function(scope: &Scope, growth: f64) -> Option<(Function, f64)> {
     let unfreed = scope.clone().showing(scope.recording.series_of(Basis::Unfreed)?);
     let most = Attribution::of(&unfreed).ranked(scope.recording).into_iter().next()?;
     let Coverage { traced, wanted, .. } = scope.duty_cycle(Tracer::Allocations).total;
@@ -40,7 +41,7 @@ pub fn memory(facts: &WaitFacts) -> Option<RuleMatch> {
     let process = growing.max_by(|a, b| a.anonymous.increase().total_cmp(&b.anonymous.increase()))?;
     let rate = process.anonymous.per_second().value()?;
     let of_process = scope.clone().only(Some(&Group::Process(process.pid)));
-    let holder = main_holder(&of_process, rate);
+    let holder = leaking_function(&of_process, rate);
     let advice = match scope.unfreed_notice() {
         _ if holder.is_some() => "Free those blocks, or bound whatever keeps them.".into(),
         _ if scope.recording.series_named(Series::ALLOCATED).is_none() => {

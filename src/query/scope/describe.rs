@@ -39,9 +39,7 @@ impl Scope<'_> {
             return None;
         }
         if traced == wanted {
-            return Some(
-                "some frees may have been missed, and there has not been a second without that".into(),
-            );
+            return Some("no second has been traced in which every free is known to have been seen".into());
         }
         Some(format!("frees could not be traced for a second on end; {}", self.budget_for_all_frees()))
     }

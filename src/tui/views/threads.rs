@@ -35,13 +35,13 @@ const NAME: usize = 1;
 const CPU: usize = 2;
 const BAR: usize = 3;
 const STATUS: usize = 4;
+/// A target that uses less than this percentage of a core has next to empty bars.
 const IDLE_PERCENT: f64 = 5.0;
-const NAME_WIDTH: u16 = 16;
 /// A column of titles is at least this wide, and at most that.
 const TITLE_WIDTHS: (u16, u16) = (18, 44);
 const FIELDS: [(Column, Field); 27] = [
     (Column::number("TID", 7, 2), Field::Id),
-    (Column::text("NAME", 10, NAME_WIDTH, 0), Field::Name),
+    (Column::text("NAME", 10, 16, 0), Field::Name),
     (Column::number("CPU%", 5, 0), Field::Rate(Format::Share, |rates| &rates.cpu)),
     (Column::graphic("", 8, 30, 1), Field::Bar),
     (Column::text("STATE", 14, 36, 3), Field::Status),
@@ -192,7 +192,7 @@ pub fn list(state: &State, canvas: &mut Canvas, area: Rect) {
         let (least, most) = TITLE_WIDTHS;
         (columns[NAME].min_width, columns[NAME].max_width) = ((inside.width / 4).clamp(least, most), most);
     }
-    // Where next to nothing runs, the bars are empty, and the states say more.
+    // The threads' states say more than empty bars do.
     if state.data.summary().rates.cpu.value().is_some_and(|cpu| cpu < IDLE_PERCENT) {
         (columns[STATUS].rank, columns[BAR].rank) = (columns[BAR].rank, columns[STATUS].rank);
         if columns[STATUS].min_width > 0 {
