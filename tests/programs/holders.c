@@ -134,12 +134,23 @@ FRAME static void hold_briefly(void) {
     burn(0.001);
 }
 
+/* Each turn begins when the other thread asks for the lock. On a busy machine a short turn would otherwise be
+ * over before the other thread had a CPU again, and nobody would have waited for it. */
 static void take_turns(void (*hold)(void)) {
+    static _Atomic int asking, turns_begun;
     for (;;) {
+        asking++;
         pthread_mutex_lock(&accounts);
+        asking--;
+        int turn = ++turns_begun;
+        while (asking == 0) {
+            usleep(50);
+        }
         hold();
         pthread_mutex_unlock(&accounts);
-        usleep(100);
+        while (turns_begun == turn) {
+            usleep(50);
+        }
     }
 }
 
