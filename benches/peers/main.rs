@@ -9,6 +9,7 @@
 mod support;
 
 mod cost;
+mod machine;
 #[path = "../perf/mod.rs"]
 mod perf;
 mod screen;
@@ -48,7 +49,7 @@ fn main() {
     let Some(lab) = Lab::with_perf(Level::Own) else { return };
     ["mix", "steps", "crowd"].into_iter().for_each(|program| lab.build(program, &[]));
     pin(0);
-    let parts: [Part; 7] = [
+    let parts: [Part; 8] = [
         ("cpu", cost::cpu),
         ("compute", slowdown::compute),
         ("redis", slowdown::redis),
@@ -56,6 +57,7 @@ fn main() {
         ("screen", screen::pace),
         ("memory", cost::memory),
         ("crowd", screen::crowd),
+        ("machine", machine::beside_top),
     ];
     let wanted = Vec::from_iter(std::env::args().skip(1).filter(|word| !word.starts_with('-')));
     println!("| at 999 Hz, with whole stacks | measured | goal |\n|---|---|---|");

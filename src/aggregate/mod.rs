@@ -70,6 +70,11 @@ impl Aggregator {
         Self { recorder: Recorder::new(meta), ..Self::default() }
     }
 
+    /// Keeps only the last `time` of the recording, and all of that at full resolution.
+    pub fn keep_only_last(&mut self, time: Nanos) {
+        self.recorder.keep_only_last(time);
+    }
+
     /// The recording so far, whose intervals go up to the last tick.
     pub fn recording(&self) -> &Recording {
         self.recorder.recording()
@@ -229,6 +234,7 @@ impl Aggregator {
                     recorder.meta_mut().allowed_cpus = cpus;
                 }
             }
+            Observation::Neighbours(neighbours) => self.open.neighbours.absorb(&neighbours),
             Observation::LostSamples(count) => self.open.lost_samples += count,
             Observation::Missed { tid, weight } => self.missed(tid, weight),
             Observation::LostSwitches(count) => {

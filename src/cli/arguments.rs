@@ -10,10 +10,10 @@ use crate::process::redact;
 
 const KEEP_OPTION: &str = "keep-arguments";
 /// The subcommands that record or import a command line or a load, and so take `--keep-arguments`.
-const MASKING_SUBCOMMANDS: [&str; 8] =
-    ["demo", "record", "view", "report", "export", "diff", "load", "bench"];
+const MASKING_SUBCOMMANDS: [&str; 9] =
+    ["demo", "record", "watch", "view", "report", "export", "diff", "load", "bench"];
 /// The values of these options are stalltop's own settings, which a snapshot shows anyway.
-const UNMASKED_OPTIONS: [&str; 22] = [
+const UNMASKED_OPTIONS: [&str; 28] = [
     "-o",
     "--output",
     "-p",
@@ -24,6 +24,12 @@ const UNMASKED_OPTIONS: [&str; 22] = [
     "--event",
     "--time",
     "--sampler",
+    "--perf-scope",
+    "--keep",
+    "--cooldown",
+    "--max-disk",
+    "--push-every",
+    "--tag",
     "--jit",
     "--counters",
     "--label",
@@ -119,7 +125,7 @@ fn mask_value(option: &str, value: &str) -> String {
     let current_folder = Path::new("");
     match option {
         _ if UNMASKED_OPTIONS.contains(&option) => value.into(),
-        "-H" | "--header" => redact::header(value),
+        "-H" | "--header" | "--push-header" => redact::header(value),
         "--cmd" => redact::script(value, current_folder),
         // The pattern is usually a program's name, so it is masked as the first argument of a command would be.
         "--name" => redact::command(&[option.into(), value.into()]).pop().unwrap_or_default(),

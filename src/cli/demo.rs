@@ -42,7 +42,7 @@ pub fn run(args: Args) -> Result<()> {
         ..Launch::default()
     };
     let settings = Settings { name: Some("shop".into()), ..args.sampling.settings(load) };
-    live::watch(Target::Launch(launch), settings, &args.screen)
+    live::show(Target::Launch(launch), settings, &args.screen)
 }
 
 /// Runs in the child process that [`run`] launches.

@@ -89,6 +89,9 @@ fn diagnose() -> Diagnosis {
     checks.push(Check { key: "kernel_names", label: "kernel names", gap: hidden });
     let untraceable = UprobeDefinitions::new().err().map(|error| tracing_gap(&error, &sudo));
     checks.push(Check { key: "tracing", label: "probes, syscalls", gap: untraceable });
+    let unshared = (!source::may_share_events())
+        .then(|| Limitation::new("events on CPUs and cgroups need root or CAP_PERFMON"));
+    checks.push(Check { key: "whole_machine", label: "whole machine", gap: perf.clone().err().or(unshared) });
     checks.push(Check { key: "ptrace_launched", label: "ptrace, launched", gap: launched });
     checks.push(Check { key: "ptrace_attached", label: "ptrace, attached", gap: attached });
 

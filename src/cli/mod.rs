@@ -8,6 +8,7 @@ mod demo;
 mod diff;
 mod doctor;
 mod export;
+mod headless;
 mod input;
 mod interruption;
 mod live;
@@ -17,10 +18,12 @@ mod manual;
 mod mock;
 mod options;
 mod output;
+mod push;
 mod record;
 mod report;
 mod selection;
 mod view;
+mod watch;
 
 use std::env;
 use std::io::{self, Write};
@@ -44,7 +47,7 @@ Environment:
 
 /// A live profiler for Linux: threads, stalls, latency and a flame graph in the terminal.
 ///
-/// With no target, shows a list of processes to pick from.
+/// With no target, shows the whole machine and its processes, to pick one from.
 #[derive(Parser)]
 #[command(name = "stalltop", version, args_conflicts_with_subcommands = true, max_term_width = 100)]
 #[command(after_help = ENVIRONMENT_HELP)]
@@ -61,7 +64,9 @@ enum Action {
     Demo(demo::Args),
     /// Record to a snapshot, with no screen
     Record(record::Args),
-    /// Show the screen on a snapshot or another profile, or compare two
+    /// Record without end, and save a snapshot around each spike or other trigger
+    Watch(watch::Args),
+    /// Show the screen on a snapshot or another profile, compare two, or list a folder of snapshots
     View(view::Args),
     /// Summarise a snapshot or another profile
     Report(report::Args),
@@ -130,6 +135,7 @@ fn run(cli: Cli) -> Result<ExitCode> {
     match cli.subcommand {
         None => live::run(cli.live)?,
         Some(Action::Record(args)) => return record::run(args),
+        Some(Action::Watch(args)) => return watch::run(args),
         Some(Action::Demo(args)) => demo::run(args)?,
         Some(Action::DemoServer) => demo::serve()?,
         Some(Action::View(args)) => view::run(&args)?,

@@ -19,10 +19,11 @@ use crate::loadgen::{HumanDuration, Load, LoadOptions, Plan};
 use crate::model::{Pid, Text, Tracer};
 use crate::process::cgroup::Cgroup;
 use crate::process::metrics::MetricOption;
-use crate::process::{self, Launch, TerminalAccess};
+use crate::process::{self, Launch, NameSearch, Selector, TerminalAccess};
 use crate::runtime::Jit;
 use crate::session::{Settings, Setup, Target};
-use crate::source::{CounterChoice, EventChoice, SamplerChoice};
+use crate::source::{self, CounterChoice, EventChoice, PerfScopeChoice, SamplerChoice};
+use crate::sys::users;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Target")]
@@ -39,6 +40,9 @@ pub struct TargetOptions {
     /// Follow every process in the running container whose id starts with this, across restarts
     #[arg(long, value_name = "ID", group = "target", value_parser = NonEmptyStringValueParser::new())]
     container: Option<String>,
+    /// Sample every process that this user may see, in one flame graph by process
+    #[arg(short, long, group = "target")]
+    all: bool,
     /// Launch this command. It is ended, with all its descendants, when the run ends
     #[arg(last = true, group = "target")]
     command: Vec<OsString>,
@@ -53,7 +57,7 @@ pub struct TargetOptions {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Sampling")]
 pub struct SamplingOptions {
-    /// Take this many samples for each second of CPU time [default: 999, or 99 with ptrace]
+    /// Take this many samples for each second of CPU time [default: 999, or 99 with ptrace or --all]
     #[arg(short = 'F', long, value_name = "HZ", env = "STALLTOP_FREQUENCY", value_parser = value_parser!(u32).range(1..))]
     frequency: Option<u32>,
     /// Stop recording after this long, such as 10s, 2m or 1.5
@@ -83,6 +87,9 @@ pub struct SamplingOptions {
     /// How to sample stacks
     #[arg(long, value_enum, default_value_t, env = "STALLTOP_SAMPLER")]
     sampler: SamplerChoice,
+    /// What to open perf events on
+    #[arg(long, value_enum, default_value_t, env = "STALLTOP_PERF_SCOPE")]
+    perf_scope: PerfScopeChoice,
     /// When to make Java, Node, Python and Ruby write perf maps, for where their memory cannot be read
     #[arg(long, value_enum, default_value_t, env = "STALLTOP_JIT")]
     jit: Jit,
@@ -132,6 +139,7 @@ impl TargetOptions {
             || self.name.is_some()
             || self.cgroup.is_some()
             || self.container.is_some()
+            || self.all
             || !self.command.is_empty()
     }
 
@@ -152,6 +160,9 @@ impl TargetOptions {
         if !self.metric.is_empty() {
             bail!("--metric reads the output of a command that stalltop launches; give one after --");
         }
+        if self.all {
+            return all_target(settings);
+        }
         if let Some(path) = &self.cgroup {
             return cgroup_target(Cgroup::at(path)?);
         }
@@ -159,12 +170,8 @@ impl TargetOptions {
             return cgroup_target(Cgroup::of_container(id)?);
         }
         if let Some(pattern) = self.name {
-            let (pids, skipped) = process::find_by_name(&pattern)?;
-            if skipped > 0 {
-                let notice =
-                    format!("{skipped} more matching processes are other users'; run: {}", settings.sudo);
-                settings.notices.push(notice.into());
-            }
+            let (pids, skipped) = NameSearch::new(&pattern)?.find()?;
+            note_skipped(skipped, settings);
             return Ok(Target::Attach(pids));
         }
         let mut pids = Vec::new();
@@ -175,9 +182,26 @@ impl TargetOptions {
             }
         }
         if pids.is_empty() {
-            bail!("nothing to record; add -p PID, --name PATTERN or -- COMMAND");
+            bail!("nothing to record; add -p PID, --name PATTERN, --all or -- COMMAND");
         }
         Ok(Target::Attach(pids))
+    }
+
+    /// Like [`Self::resolve`], but a name is followed across restarts, and need not match anything yet.
+    pub fn resolve_for_watch(self, settings: &mut Settings) -> Result<Target> {
+        let Some(pattern) = self.name.as_ref().filter(|_| self.metric.is_empty()) else {
+            return self.resolve(false, settings);
+        };
+        let mut search = NameSearch::new(pattern)?;
+        let (allowed, mut refusals) = search.attachable_matches();
+        if let Some(error) = refusals.pop_if(|_| allowed.is_empty()) {
+            return Err(error);
+        }
+        note_skipped(refusals.len(), settings);
+        if allowed.is_empty() {
+            print_message(&format!("no process matches {pattern} yet; waiting for one"));
+        }
+        Ok(Target::Follow(Selector::Name(search)))
     }
 
     fn into_launch(self, capture: bool, settings: &mut Settings) -> Result<Launch> {
@@ -208,12 +232,39 @@ impl TargetOptions {
     }
 }
 
+fn note_skipped(count: usize, settings: &mut Settings) {
+    if count > 0 {
+        let notice = format!("{count} more matching processes are other users'; run: {}", settings.sudo);
+        settings.notices.push(notice.into());
+    }
+}
+
+/// Every process or, without the permission to sample whole CPUs, the user's own.
+pub fn all_target(settings: &mut Settings) -> Result<Target> {
+    if !settings.tracers.is_empty() {
+        bail!(
+            "--time, --syscalls and --alloc cannot trace every process; give -p PID, --name or --cgroup instead of --all"
+        );
+    }
+    // Counters of its own for each thread would slow down every context switch on the machine.
+    if settings.counters == CounterChoice::Auto {
+        settings.counters = CounterChoice::Off;
+    }
+    if users::is_root() || source::may_share_events() {
+        return Ok(Target::Follow(Selector::All { user: None }));
+    }
+    let notice =
+        format!("these are only this user's processes; for the whole machine, run: {}", settings.sudo);
+    settings.notices.push(notice.into());
+    Ok(Target::Follow(Selector::All { user: Some(rustix::process::geteuid().as_raw()) }))
+}
+
 /// Fails if the cgroup has members and none of them may be profiled. The error is that for one of them.
-fn cgroup_target(group: Cgroup) -> Result<Target> {
+pub fn cgroup_target(group: Cgroup) -> Result<Target> {
     if let Some(Err(error)) = group.members().into_iter().map(process::check_attachable).reduce(Result::or) {
         return Err(error);
     }
-    Ok(Target::Group(group))
+    Ok(Target::Follow(Selector::Cgroup(group)))
 }
 
 impl SamplingOptions {
@@ -229,6 +280,7 @@ impl SamplingOptions {
             alloc,
             max_overhead,
             sampler,
+            perf_scope,
             jit,
             debug_dir,
             label,
@@ -245,12 +297,15 @@ impl SamplingOptions {
         let sudo = arguments::under_sudo(&arguments::masked());
         Settings {
             sampler,
+            perf_scope,
             frequency,
             event,
             counters,
             tracers: tracers.into_iter().collect(),
             max_overhead,
             duration: duration.map(Into::into),
+            keep: None,
+            push: None,
             warmup: warmup.map(|warmup| warmup.0).filter(|warmup| !warmup.is_zero()),
             load,
             jit,

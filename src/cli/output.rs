@@ -9,6 +9,7 @@ use anyhow::{Result, bail};
 use crate::formats::{Destination, shown};
 use crate::model::Text;
 use crate::sys;
+use crate::tui::Outcome;
 
 /// The exit status when `--fail-on-regression` finds one.
 const REGRESSION: u8 = 1;
@@ -48,9 +49,12 @@ pub fn report_regressions(regressions: &[String]) -> ExitCode {
     if regressions.is_empty() { ExitCode::SUCCESS } else { ExitCode::from(REGRESSION) }
 }
 
-/// Lists the files that were saved from the screen, whose own messages are gone once it has closed.
-pub fn report_saved(paths: &[PathBuf]) {
-    for path in paths {
+/// Says what has come of the screen, whose own messages are gone once it has closed.
+pub fn report_outcome(outcome: &Outcome) {
+    for path in &outcome.saved {
         print_message(&format!("saved {}", shown(path)));
+    }
+    for line in &outcome.pushes {
+        print_message(line);
     }
 }

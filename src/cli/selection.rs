@@ -78,7 +78,7 @@ impl Range {
         let from = self.from.map_or(Nanos::ZERO, Nanos::from);
         let to = self.to.map_or(recording.duration(), Nanos::from);
         if self.from.or(self.to).is_none() {
-            return Ok(Window::Whole);
+            return Ok(recording.moment().map_or(Window::Whole, |(from, to)| Window::Range(from, to)));
         } else if !recording.has_sample_times() {
             bail!("the file does not say when its samples were taken; leave out the times");
         } else if from >= to.min(recording.duration()) {

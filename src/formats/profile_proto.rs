@@ -20,6 +20,11 @@ pub struct Profile {
     pub time_nanos: i64,
     #[prost(int64, tag = "10")]
     pub duration_nanos: i64,
+    /// What one sample stands for.
+    #[prost(message, optional, tag = "11")]
+    pub period_kind: Option<Kind>,
+    #[prost(int64, tag = "12")]
+    pub period: i64,
     #[prost(uint64, repeated, tag = "13")]
     pub comments: Vec<u64>,
     /// The name of the sample type that is shown by default. If it is unset, the last type is shown.

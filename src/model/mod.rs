@@ -45,6 +45,7 @@ pub use measurements::cgroup_stats::{CgroupStats, Delay, Delays};
 pub use measurements::data::{AccessedData, CACHE_LINE, Caches, DataKind, DataObject, SharedWord};
 pub use measurements::endpoint::{Endpoint, EndpointKind, IoOperation};
 pub use measurements::histogram::Histogram;
+pub use measurements::neighbours::{Neighbour, Neighbours};
 pub use measurements::process_state::{ProcessState, ResidentSize};
 pub use measurements::reported_metric::{Better, ReportedMetric};
 pub use measurements::requests::Requests;
@@ -54,7 +55,9 @@ pub use measurements::wait::{Lock, LockKind, WaitReason};
 pub use recording::entries::{Entries, Entry, Flags};
 pub use recording::interval::{Activity, Interval, Track};
 pub use recording::labels::{LabelSet, LabelSetId};
-pub use recording::meta::{Ability, Access, Cpu, Limitation, Machine, Meta, Sampler, StallUnit};
+pub use recording::meta::{
+    Ability, Access, Cpu, Limitation, Machine, Meta, PerfScope, Sampler, StallUnit, Trigger,
+};
 pub use recording::recorder::Recorder;
 pub use recording::spike::{Spike, SpikeSubject};
 pub use recording::{Basis, Provenance, Recording, Series, StackNode, Task, TaskKey, Unit};

@@ -1,19 +1,18 @@
-//! Chooses running processes, by id, by name or from a list.
+//! Chooses running processes, by id or by name.
 
 use std::fs;
 use std::io::ErrorKind;
-use std::os::unix::fs::MetadataExt;
 
 use anyhow::{Result, anyhow, bail};
+use itertools::Itertools;
 use regex_lite::Regex;
 use rustc_hash::FxHashMap;
 
-use super::cgroup::{self, Memberships};
 use super::{proc, redact};
-use crate::model::{Nanos, Pid, Text};
-use crate::sys::{clock, users};
+use crate::model::{Pid, Text};
+use crate::sys::users;
 
-fn user_name(uid: u32) -> Text {
+pub(super) fn user_name(uid: u32) -> Text {
     users::account(uid)
         .map_or_else(|| uid.to_string().into(), |account| Text::from_bytes(account.name.as_encoded_bytes()))
 }
@@ -39,98 +38,90 @@ pub fn check_attachable(pid: Pid) -> Result<Pid> {
     Ok(pid)
 }
 
-/// Finds the processes whose name matches `pattern` or, failing that, whose command line does. Also returns the
-/// number of further matches that cannot be attached to.
-pub fn find_by_name(pattern: &str) -> Result<(Vec<Pid>, usize)> {
-    let regex = Regex::new(pattern).map_err(|error| {
-        anyhow!("--name {pattern} is not a regular expression ({error}); escape it with \\")
-    })?;
-    // The shell or sudo that started us has the pattern in its own command line.
-    let parent = |pid: &Pid| proc::stat(*pid).ok().map(|stat| Pid(stat.ppid));
-    let ancestors: Vec<Pid> = std::iter::successors(Some(proc::own_pid()), parent).collect();
-    let others: Vec<_> = proc::all()
-        .filter(|pid| !ancestors.contains(pid))
-        .filter_map(|pid| Some((pid, proc::stat(pid).ok()?)))
-        .filter(|(_, stat)| proc::is_alive(stat) && !proc::is_kernel_thread(stat))
-        .collect();
-    let mut matches: Vec<Pid> =
-        others.iter().filter(|(_, stat)| regex.is_match(&stat.comm)).map(|found| found.0).collect();
-    if matches.is_empty() {
-        let by_command = |pid: &Pid| regex.is_match(&proc::command_line(*pid).join(" "));
-        matches = others.iter().map(|found| found.0).filter(by_command).collect();
+/// A new process is examined at this many searches, since it takes its name only with its exec.
+const SEARCHES_WHILE_NEW: u32 = 4;
+/// An older one is examined at one search in this many.
+const SEARCHES_PER_TURN: u32 = 16;
+
+/// Finds the processes whose name matches a pattern or, as long as no name has, those whose command line does.
+#[derive(Clone)]
+pub struct NameSearch {
+    regex: Regex,
+    /// The shell or sudo that started us has the pattern in its own command line.
+    ancestors: Vec<Pid>,
+    /// The first name that has matched.
+    matched_name: Option<Text>,
+    /// The search that first listed each process which has not matched.
+    first_listed: FxHashMap<Pid, u32>,
+    searches: u32,
+}
+
+impl NameSearch {
+    pub fn new(pattern: &str) -> Result<Self> {
+        let regex = Regex::new(pattern).map_err(|error| {
+            anyhow!("--name {pattern} is not a regular expression ({error}); escape it with \\")
+        })?;
+        let parent = |pid: &Pid| proc::stat(*pid).ok().map(|stat| Pid(stat.ppid));
+        let ancestors = std::iter::successors(Some(proc::own_pid()), parent).collect();
+        Ok(Self { regex, ancestors, matched_name: None, first_listed: FxHashMap::default(), searches: 0 })
     }
-    let mut allowed = Vec::new();
-    let mut refusals = Vec::new();
-    for pid in matches {
-        match check_attachable(pid) {
-            Ok(pid) => allowed.push(pid),
-            Err(error) => {
-                log::info!("skipping a process that matches --name: {error}");
-                refusals.push(error);
-            }
+
+    /// What to call the target. It does not depend on which processes run now, unless the pattern may be private.
+    pub fn name(&self) -> String {
+        let pattern = self.regex.as_str().trim_start_matches('^').trim_end_matches('$');
+        let masked = redact::command(&["--name".into(), pattern.into()]).pop();
+        let matched = self.matched_name.as_ref().map(Text::to_string);
+        masked.filter(|masked| masked == pattern).or(matched).unwrap_or("process".into())
+    }
+
+    fn matches_among(&mut self, candidates: impl Iterator<Item = Pid>) -> Vec<Pid> {
+        let others: Vec<_> = candidates
+            .filter(|pid| !self.ancestors.contains(pid))
+            .filter_map(|pid| Some((pid, proc::stat(pid).ok()?)))
+            .filter(|(_, stat)| proc::is_alive(stat) && !proc::is_kernel_thread(stat))
+            .collect();
+        let by_name = Vec::from_iter(others.iter().filter(|(_, stat)| self.regex.is_match(&stat.comm)));
+        if let (None, Some((pid, stat))) = (&self.matched_name, by_name.first()) {
+            self.matched_name = Some(redact::thread_name(*pid, pid.main_thread(), stat.comm.as_str().into()));
+        }
+        if self.matched_name.is_some() {
+            return by_name.iter().map(|found| found.0).collect();
+        }
+        let by_command = |pid: &Pid| self.regex.is_match(&proc::command_line(*pid).join(" "));
+        others.iter().map(|found| found.0).filter(by_command).collect()
+    }
+
+    /// All matches that can be attached to, and the error for each of the others.
+    pub fn attachable_matches(&mut self) -> (Vec<Pid>, Vec<anyhow::Error>) {
+        self.matches_among(proc::all()).into_iter().map(check_attachable).partition_result()
+    }
+
+    /// The matches that can be attached to, and the number of those that cannot. It fails if that leaves none.
+    pub fn find(&mut self) -> Result<(Vec<Pid>, usize)> {
+        let (allowed, refusals) = self.attachable_matches();
+        for error in &refusals {
+            log::info!("skipping a process that matches --name: {error}");
+        }
+        if !allowed.is_empty() {
+            return Ok((allowed, refusals.len()));
+        }
+        match refusals.into_iter().next() {
+            Some(error) => Err(error),
+            None => bail!("no process matches {}; run stalltop alone to pick one", self.regex),
         }
     }
-    if !allowed.is_empty() {
-        return Ok((allowed, refusals.len()));
-    }
-    match refusals.into_iter().next() {
-        Some(error) => Err(error),
-        None => bail!("no process matches {pattern}; run stalltop alone to pick one"),
-    }
-}
 
-/// A row of the process list.
-#[derive(Clone, Debug, PartialEq)]
-pub struct ProcessRow {
-    pub pid: Pid,
-    pub name: Text,
-    pub user: Text,
-    pub threads: i64,
-    /// CPU usage since the previous scan, in percent of one core. The first scan has none.
-    pub cpu: Option<f64>,
-    pub container: Option<Text>,
-    pub command: Text,
-}
-
-/// Lists the machine's processes for the picker. It keeps each one's CPU time, to give its usage at the next scan.
-#[derive(Default)]
-pub struct ProcessLister {
-    ticks: FxHashMap<Pid, u64>,
-    scanned_at: Nanos,
-    users: FxHashMap<u32, Text>,
-    containers: FxHashMap<String, Text>,
-}
-
-impl ProcessLister {
-    /// Lists the busiest processes first, and among equals the newest.
-    pub fn scan(&mut self) -> Vec<ProcessRow> {
-        let now = Nanos::from(clock::monotonic());
-        let ticks_passed = (now - self.scanned_at).seconds() * procfs::ticks_per_second() as f64;
-        let before = std::mem::take(&mut self.ticks);
-        self.scanned_at = now;
-        let mut candidate = |pid: Pid| {
-            let stat = proc::stat(pid).ok().filter(|s| proc::is_alive(s) && !proc::is_kernel_thread(s))?;
-            let uid = fs::metadata(format!("/proc/{pid}")).ok()?.uid();
-            let ticks = stat.utime + stat.stime;
-            self.ticks.insert(pid, ticks);
-            Some(ProcessRow {
-                pid,
-                name: redact::thread_name(pid, pid.main_thread(), stat.comm.into()),
-                user: self.users.entry(uid).or_insert_with(|| user_name(uid)).clone(),
-                threads: stat.num_threads,
-                container: Memberships::of(pid).container().map(|id| {
-                    self.containers
-                        .entry(id.into())
-                        .or_insert_with(|| cgroup::container_label(id).into())
-                        .clone()
-                }),
-                cpu: before.get(&pid).map(|&then| ticks.saturating_sub(then) as f64 / ticks_passed * 100.0),
-                command: redact::command_for_list(&proc::command_line(pid)).join(" ").into(),
-            })
+    /// The matches among those of `listed` that are new, or whose turn it is.
+    pub fn new_matches(&mut self, listed: impl Iterator<Item = Pid>) -> Vec<Pid> {
+        self.searches = self.searches.wrapping_add(1);
+        let now = self.searches;
+        self.first_listed =
+            listed.map(|pid| (pid, self.first_listed.get(&pid).copied().unwrap_or(now))).collect();
+        let is_due = |(pid, first): &(&Pid, &u32)| {
+            now.wrapping_sub(**first) < SEARCHES_WHILE_NEW
+                || pid.0.cast_unsigned() % SEARCHES_PER_TURN == now % SEARCHES_PER_TURN
         };
-        let mut list: Vec<_> =
-            proc::all().filter(|&pid| pid != proc::own_pid()).filter_map(&mut candidate).collect();
-        list.sort_by(|a, b| b.cpu.unwrap_or(0.0).total_cmp(&a.cpu.unwrap_or(0.0)).then(b.pid.cmp(&a.pid)));
-        list
+        let due = Vec::from_iter(self.first_listed.iter().filter(is_due).map(|(&pid, _)| pid));
+        self.matches_among(due.into_iter()).into_iter().filter(|&pid| check_attachable(pid).is_ok()).collect()
     }
 }

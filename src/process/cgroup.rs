@@ -39,6 +39,18 @@ impl Hierarchy {
         }
     }
 
+    /// The hierarchy whose groups perf events can be opened on. Version 2 has that controller unless version 1 does.
+    pub fn of_perf_events() -> Option<Self> {
+        let (unified, others): (Vec<_>, Vec<_>) =
+            Self::all().into_iter().partition(|it| it.controllers.is_empty());
+        others.into_iter().find(|it| it.controllers.contains("perf_event")).or(unified.into_iter().next())
+    }
+
+    /// Whether only a part of the tree is mounted.
+    pub fn is_subtree(&self) -> bool {
+        self.top != Path::new("/")
+    }
+
     /// Each line is parsed alone, so that an odd mount does not hide the others.
     fn parse(mountinfo: &str) -> Vec<Self> {
         let mounts = mountinfo.lines().filter_map(|line| MountInfo::from_line(line).ok());
@@ -102,6 +114,20 @@ impl Memberships {
         self.0.is_empty()
     }
 
+    /// The one path that says best where the process belongs: that of its container, or else of its service.
+    pub fn path(&self) -> String {
+        let is_telling = |membership: &&Membership| {
+            let has = |controller: &str| membership.controllers.iter().any(|it| it == controller);
+            membership.path != "/" && (membership.controllers.is_empty() || has("name=systemd") || has("cpu"))
+        };
+        let of_container = self.container().and_then(|id| {
+            let ancestors = self.0.iter().flat_map(|membership| Path::new(&membership.path).ancestors());
+            ancestors.filter(|path| is_folder_of(id, path)).min_by_key(|path| path.as_os_str().len())
+        });
+        let own = self.0.iter().rfind(is_telling).map(|membership| Path::new(&membership.path));
+        of_container.or(own).unwrap_or(Path::new("/")).display().to_string()
+    }
+
     /// The innermost container that the process is in.
     pub fn container(&self) -> Option<&str> {
         self.0.iter().find_map(|membership| membership.path.rsplit('/').find_map(container_in))
@@ -119,6 +145,10 @@ fn container_in(component: &str) -> Option<&str> {
         .next()
         .filter(|_| !component.contains("conmon"));
     named.or(id.filter(|id| id.len() == 64 && id.bytes().all(|digit| digit.is_ascii_hexdigit())))
+}
+
+fn is_folder_of(container: &str, folder: &Path) -> bool {
+    folder.file_name().and_then(|component| container_in(component.to_str()?)) == Some(container)
 }
 
 /// Docker's name for a container, which only root may read, or else the first 12 digits of its id.
@@ -169,10 +199,8 @@ impl Cgroup {
             bail!("more than one container starts with {wanted}; give more of the id");
         }
         let own_folder = |hierarchy: Hierarchy| {
-            let is_own = |folder: &&Path| {
-                folder.file_name().and_then(|component| container_in(component.to_str()?)) == Some(id)
-            };
-            Some(Self { folder: hierarchy.folder_of(memberships)?.ancestors().filter(is_own).last()?.into() })
+            let folder = hierarchy.folder_of(memberships)?;
+            Some(Self { folder: folder.ancestors().filter(|folder| is_folder_of(id, folder)).last()?.into() })
         };
         Hierarchy::all()
             .into_iter()

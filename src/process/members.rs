@@ -5,8 +5,8 @@ use std::fs;
 use procfs::process::Stat;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::cgroup::Cgroup;
 use super::proc;
+use super::selector::Selector;
 use super::supervisor::supervisor_of;
 use crate::model::{Pid, Tid};
 
@@ -17,8 +17,8 @@ pub struct MemberScanner {
     examined: FxHashSet<Pid>,
     /// The supervisors of launched commands. They are not members, but they adopt the members' orphans.
     supervisors: Vec<Pid>,
-    /// Any process that enters this cgroup becomes a member.
-    group: Option<Cgroup>,
+    /// Any process that comes to match this becomes a member.
+    selector: Option<Selector>,
     /// The newest process id at the last search, from /proc/loadavg. If that has not changed, nothing has been started.
     newest_pid: Option<String>,
 }
@@ -29,12 +29,12 @@ fn start_time(pid: Pid) -> Option<u64> {
 }
 
 impl MemberScanner {
-    pub fn new(roots: &[Pid], group: Option<Cgroup>) -> Self {
+    pub fn new(roots: &[Pid], selector: Option<Selector>) -> Self {
         Self {
             members: roots.iter().map(|&pid| (pid, start_time(pid))).collect(),
             examined: FxHashSet::default(),
             supervisors: roots.iter().copied().filter_map(supervisor_of).collect(),
-            group,
+            selector,
             newest_pid: None,
         }
     }
@@ -43,10 +43,10 @@ impl MemberScanner {
         &self.supervisors
     }
 
-    /// Adds the processes that have entered the cgroup, and returns them.
+    /// Adds the processes that have come to match the selector, and returns them.
     pub fn newcomers(&mut self) -> Vec<Pid> {
-        let mut newcomers = self.group.as_ref().map(Cgroup::members).unwrap_or_default();
-        newcomers.retain(|pid| !self.members.contains_key(pid));
+        let is_member = |pid| self.members.contains_key(&pid);
+        let newcomers = self.selector.as_mut().map(|it| it.newcomers(is_member)).unwrap_or_default();
         self.members.extend(newcomers.iter().map(|&pid| (pid, start_time(pid))));
         if !newcomers.is_empty() {
             self.newest_pid = None;
@@ -64,8 +64,8 @@ impl MemberScanner {
         self.members.insert(pid, start_time(pid));
     }
 
-    pub fn has_group(&self) -> bool {
-        self.group.is_some()
+    pub fn has_selector(&self) -> bool {
+        self.selector.is_some()
     }
 
     /// The `stat` of a member's main thread, if that thread is alive.

@@ -34,6 +34,11 @@ pub fn tick_times(stat: &Stat) -> [u64; 2] {
     [stat.utime, stat.stime].map(|count| ticks(count).0)
 }
 
+/// The CPU time of the children that a process has reaped.
+pub fn reaped_cpu_time(stat: &Stat) -> Nanos {
+    ticks((stat.cutime + stat.cstime).max(0).cast_unsigned())
+}
+
 pub fn own_pid() -> Pid {
     Pid(std::process::id() as i32)
 }
@@ -80,10 +85,15 @@ pub fn thread_stat(pid: Pid, tid: Tid) -> io::Result<Stat> {
     parse(&thread_file(pid, tid, "stat"))
 }
 
-/// Whether the thread runs or is ready to. The answer is fresher than that of [`thread_stat`], which has to be parsed.
+/// The thread's state as a letter. It is fresher than that of [`thread_stat`], which has to be parsed.
+pub fn thread_state(pid: Pid, tid: Tid) -> Option<char> {
+    let stat = read(&thread_file(pid, tid, "stat")).ok()?;
+    stat.get(memchr::memrchr(b')', &stat)? + 2).copied().map(char::from)
+}
+
+/// Whether the thread runs or is ready to.
 pub fn is_running(pid: Pid, tid: Tid) -> bool {
-    let stat = read(&thread_file(pid, tid, "stat")).unwrap_or_default();
-    memchr::memrchr(b')', &stat).is_some_and(|name_end| stat[name_end..].starts_with(b") R"))
+    thread_state(pid, tid) == Some('R')
 }
 
 pub fn status(pid: Pid) -> io::Result<Status> {

@@ -19,6 +19,7 @@ pub mod stats;
 mod summary;
 mod threads;
 mod tree;
+mod triggers;
 mod waits;
 
 pub use attribution::{Attribution, Contributor, author, is_managed, is_own, own_functions};
@@ -31,7 +32,7 @@ pub use compare::{
 pub use data::{SharedLine, SharedOffset, StalledData, Waiter, cache_sizes, shared_lines, stalled_data};
 pub use findings::{BACKEND_SATURATED, Finding, findings};
 pub use latency::{Durations, Latency, SlowCalls, growth, latencies, spans};
-pub use processes::{Growth, ProcessFigures, goroutine_count, goroutine_growth, processes};
+pub use processes::{Growth, ProcessFigures, goroutine_count, goroutine_growth, processes, program_names};
 pub use scope::{Group, LabelFilter, Scope, ScopeCache, WaitKind, WaitSite, Window};
 pub use spikes::{ExplainedSpike, SpikeTracker, spikes, spikes_at_any_time};
 pub use stalls::Stalls;
@@ -41,6 +42,7 @@ pub use tree::{
     CallEdges, CallTree, CodeSource, FrameClass, Hot, HotFunction, Matches, Neighbours, NodeId, RuntimeWork,
     SearchIndex, sources,
 };
+pub use triggers::{Condition, Firing, Triggers};
 pub use waits::{
     Awaited, Contention, DeadlockedThread, Holder, ThreadStates, ThreadStatus, awaited, blocked_by,
     deadlocks, is_beneath_reader, spinners,

@@ -7,9 +7,11 @@
 
 mod backpressure;
 mod event_loop;
+mod flight_recorder;
 mod load;
 mod metrics;
 mod pipeline;
+mod push;
 mod setup;
 mod tracing;
 
@@ -22,23 +24,27 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result, anyhow};
 
 use self::event_loop::{CommandSender, EventLoop};
+pub use self::flight_recorder::FlightRecorder;
 use self::load::LoadSource;
 use self::metrics::PrintedMetrics;
 use self::pipeline::{Sink, Update};
+pub use self::push::{PushSettings, Pusher};
 pub use self::setup::Setup;
 use self::tracing::Tracers;
+use crate::aggregate::Aggregator;
 use crate::loadgen::{LoadAdjustment, Plan};
 use crate::model::{Ability, Nanos, Pid, Recording, Text, Tracer, hint_channels};
-use crate::process::cgroup::Cgroup;
-use crate::process::{Launch, Output, OutputLines};
+use crate::process::{Launch, Output, OutputLines, Selector};
 use crate::resolve::{Resolver, ResolverSettings};
 use crate::runtime::{self, Jit};
-use crate::source::{self, CounterChoice, EventChoice, SamplerChoice, SourceSettings, Started, TracerBudget};
+use crate::source::{
+    self, CounterChoice, EventChoice, PerfScopeChoice, SamplerChoice, SourceSettings, Started, TracerBudget,
+};
 use crate::sys;
 
 pub enum Target {
     Attach(Vec<Pid>),
-    Group(Cgroup),
+    Follow(Selector),
     Launch(Launch),
 }
 
@@ -46,6 +52,7 @@ pub enum Target {
 #[derive(Clone)]
 pub struct Settings {
     pub sampler: SamplerChoice,
+    pub perf_scope: PerfScopeChoice,
     pub frequency: Option<u32>,
     pub event: Option<EventChoice>,
     pub counters: CounterChoice,
@@ -53,6 +60,9 @@ pub struct Settings {
     /// What tracing may cost the target, in percent of a core.
     pub max_overhead: f64,
     pub duration: Option<Nanos>,
+    /// Keeps only the last so much of the recording, and all of that at full resolution.
+    pub keep: Option<Nanos>,
+    pub push: Option<PushSettings>,
     /// For [`Setup::warm_up`].
     pub warmup: Option<Duration>,
     pub load: Option<Plan>,
@@ -106,6 +116,7 @@ pub struct Session {
     commands: CommandSender,
     status: Arc<Mutex<Status>>,
     output: Option<Output>,
+    pusher: Option<Pusher>,
     /// The user has agreed that runtimes are asked to write their perf maps.
     may_request_maps: Arc<AtomicBool>,
     /// The user has asked for the end of the recording.
@@ -119,8 +130,15 @@ fn lock(status: &Mutex<Status>) -> MutexGuard<'_, Status> {
 }
 
 /// Keeps `status` up to date, and calls `published` after each change.
-fn status_sink(status: Arc<Mutex<Status>>, published: impl Fn() + Send + 'static) -> Sink {
-    Box::new(move |Update { recording, could_request_maps, end }| {
+fn status_sink(
+    status: Arc<Mutex<Status>>,
+    pusher: Option<Pusher>,
+    published: impl Fn() + Send + 'static,
+) -> Sink {
+    Box::new(move |Update { mut recording, could_request_maps, end }| {
+        for notice in pusher.iter().flat_map(|pusher| pusher.offer(&recording)).collect::<Vec<_>>() {
+            Arc::make_mut(&mut recording.meta).notices.push(notice);
+        }
         let mut status = lock(&status);
         status.offers_ptrace &= recording.meta.access.gap(Ability::Stacks).is_some() && end.is_none();
         status.offers_perf_maps = could_request_maps;
@@ -134,11 +152,12 @@ fn status_sink(status: Arc<Mutex<Status>>, published: impl Fn() + Send + 'static
 fn source_settings(setup: &mut Setup) -> SourceSettings {
     let settings = &setup.settings;
     SourceSettings {
-        roots: setup.meta.pids.clone(),
-        group: setup.group.take(),
+        roots: setup.roots.clone(),
+        selector: setup.selector.take(),
         is_held: setup.held.is_some(),
         is_launched: setup.held.is_some() || setup.launched.is_some(),
         sampler: settings.sampler,
+        perf_scope: settings.perf_scope,
         frequency: settings.frequency,
         event: settings.event.clone(),
         counters: settings.counters,
@@ -154,9 +173,11 @@ impl Session {
         sys::memory::return_large_blocks();
         // A warm-up may have passed since the target was described.
         setup.meta.started = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs());
+        // A recording of all processes is of none in particular.
+        setup.meta.pids = if setup.meta.is_of_all() { Vec::new() } else { setup.roots.clone() };
         let target = source_settings(&mut setup);
         let program = setup.held.as_ref().map(|(_, program)| program.clone());
-        let tracers = Tracers::start(&setup.settings, &target.roots, program, target.tracer_budget.clone());
+        let tracers = Tracers::start(&setup.settings, &target, program);
         let (hint_senders, hint_receivers) = hint_channels();
         let Started { mut sources, time: start, offers_ptrace } =
             source::start(&target, hint_receivers, vec![Box::new(tracers)])?;
@@ -179,9 +200,15 @@ impl Session {
         };
         let recording = Arc::new(Recording { meta: setup.meta.clone().into(), ..Recording::default() });
         let status = Arc::new(Mutex::new(Status { recording, offers_ptrace, ..Status::default() }));
-        let sink = status_sink(status.clone(), published);
+        let pusher =
+            setup.settings.push.take().map(Pusher::start).transpose().context("cannot start a thread")?;
+        let sink = status_sink(status.clone(), pusher.clone(), published);
+        let mut aggregator = Aggregator::new(setup.meta.clone());
+        if let Some(time) = setup.settings.keep {
+            aggregator.keep_only_last(time);
+        }
         let (batches, aggregator) = Resolver::new(&setup.meta, resolver_settings)
-            .and_then(|resolver| pipeline::start(resolver, setup.meta.clone(), sink))
+            .and_then(|resolver| pipeline::start(resolver, aggregator, sink))
             .context("cannot start a thread")?;
 
         setup.release()?;
@@ -200,6 +227,7 @@ impl Session {
             commands,
             status,
             output: setup.output,
+            pusher,
             may_request_maps,
             is_interrupted,
             event_loop: Some(event_loop),
@@ -214,6 +242,11 @@ impl Session {
     /// The launched command's output, if it is being captured.
     pub fn output(&self) -> Option<OutputLines> {
         self.output.as_ref().map(Output::lines)
+    }
+
+    /// Whoever ends the session has to call [`Pusher::finish`] on this.
+    pub fn pusher(&self) -> Option<Pusher> {
+        self.pusher.clone()
     }
 
     /// Ends a launched command, and lets the last of its output pass through.

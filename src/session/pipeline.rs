@@ -9,7 +9,7 @@ use std::thread::{self, JoinHandle};
 
 use super::End;
 use crate::aggregate::Aggregator;
-use crate::model::{Event, EventKind, Meta, Nanos, Recording, ResolvedEvent};
+use crate::model::{Event, EventKind, Nanos, Recording, ResolvedEvent};
 use crate::resolve::Resolver;
 use crate::sys;
 
@@ -111,12 +111,11 @@ impl Downstream for AggregatorLink {
 }
 
 fn aggregate(
-    meta: Meta,
+    mut aggregator: Aggregator,
     messages: Receiver<(Vec<ResolvedEvent>, Then)>,
     replies: &Sender<Recording>,
     mut sink: Sink,
 ) {
-    let mut aggregator = Aggregator::new(meta);
     let mut next_trim = TRIM_PERIOD;
     for (events, then) in messages {
         for event in events {
@@ -147,7 +146,7 @@ fn aggregate(
 /// Returns where to send raw events, and the aggregator's thread, which ends after its last update.
 pub fn start(
     mut resolver: Resolver,
-    meta: Meta,
+    aggregator: Aggregator,
     sink: Sink,
 ) -> io::Result<(SyncSender<Batch>, JoinHandle<()>)> {
     let (batch_sender, batches) = mpsc::sync_channel::<Batch>(QUEUED_BATCHES);
@@ -156,7 +155,7 @@ pub fn start(
     let mut link = AggregatorLink { messages: message_sender, replies };
     let aggregator = thread::Builder::new()
         .name("aggregate".into())
-        .spawn(move || aggregate(meta, messages, &reply_sender, sink))?;
+        .spawn(move || aggregate(aggregator, messages, &reply_sender, sink))?;
     thread::Builder::new().name("resolve".into()).spawn(move || {
         for batch in batches {
             resolve(&mut resolver, batch.events, &mut link);

@@ -1,6 +1,6 @@
 //! A target that is ready to be recorded: found, or forked and held, or already warmed up.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -8,9 +8,8 @@ use anyhow::{Result, bail};
 
 use super::{Settings, Target};
 use crate::loadgen::{Load, LoadPhase, Plan};
-use crate::model::{Meta, Text};
-use crate::process::cgroup::Cgroup;
-use crate::process::{Launched, Output, Prepared, Supervisor, proc, redact};
+use crate::model::{Meta, Pid, Text};
+use crate::process::{Launched, Output, Prepared, Selector, Supervisor, proc, redact};
 use crate::runtime::{self, AddedOptions};
 use crate::source;
 
@@ -26,7 +25,9 @@ pub struct Setup {
     pub(super) held: Option<(Prepared, PathBuf)>,
     supervisor: Option<Arc<Supervisor>>,
     pub(super) output: Option<Output>,
-    pub(super) group: Option<Cgroup>,
+    pub(super) selector: Option<Selector>,
+    /// The processes that the target starts out with.
+    pub(super) roots: Vec<Pid>,
     pub(super) meta: Meta,
     pub(super) settings: Settings,
 }
@@ -34,19 +35,24 @@ pub struct Setup {
 impl Setup {
     pub fn new(target: Target, settings: Settings) -> Result<Self> {
         let mut meta = describe(&target, &settings);
-        let (mut group, mut held, mut added) = (None, None, AddedOptions::default());
-        meta.pids = match target {
+        let mut selector = None;
+        let mut held = None;
+        let mut added = AddedOptions::default();
+        let roots = match target {
             Target::Attach(pids) => pids,
-            Target::Group(found) => group.insert(found).members(),
+            Target::Follow(found) => selector.insert(found).members(),
             Target::Launch(mut launch) => {
                 added = runtime::add_options(&mut launch, settings.jit);
                 let program = PathBuf::from(&launch.program);
                 vec![held.insert((launch.prepare()?, program)).0.pid()]
             }
         };
+        if let Some(&first) = roots.first().filter(|_| held.is_none() && !meta.is_of_all()) {
+            meta.command = redact::command_of(first).into_iter().map(Text::from).collect();
+        }
         let output = held.as_mut().and_then(|held| held.0.output.take());
         let supervisor = held.as_ref().map(|held| held.0.supervisor());
-        Ok(Self { load: None, launched: None, held, supervisor, output, group, meta, settings }
+        Ok(Self { load: None, launched: None, held, supervisor, output, selector, roots, meta, settings }
             .showing(&added))
     }
 
@@ -114,46 +120,52 @@ impl Setup {
         }
         // The command may have become a daemon by now.
         if let Some(roots) = self.launched.as_ref().map(Launched::roots).filter(|roots| !roots.is_empty()) {
-            self.meta.pids = roots;
+            self.roots = roots;
         }
         self.load.iter().for_each(|load| load.end_warmup());
         self.output.iter().for_each(|output| _ = output.take_metrics());
-        self.group.iter().for_each(|group| self.meta.pids = group.members());
+        if let Some(selector) = &mut self.selector {
+            self.roots = selector.members();
+        }
         Ok(())
     }
 }
 
+impl Target {
+    /// The short name of the program, the cgroup or the container.
+    pub fn name(&self) -> Text {
+        match self {
+            Self::Attach(pids) => {
+                let name_of = |&pid: &Pid| {
+                    Some(redact::thread_name(pid, pid.main_thread(), proc::stat(pid).ok()?.comm.into()))
+                };
+                pids.first().and_then(name_of).unwrap_or_default()
+            }
+            Self::Follow(selector) => selector.name().into(),
+            Self::Launch(launch) => {
+                Path::new(&launch.program).file_name().unwrap_or_default().display().to_string().into()
+            }
+        }
+    }
+}
+
+/// The command line of a target that is already running is left to the caller.
 fn describe(target: &Target, settings: &Settings) -> Meta {
-    let (program, command): (Option<String>, Vec<String>) = match target {
-        Target::Attach(pids) => {
-            let first = pids.first().copied();
-            let name = first.and_then(|pid| {
-                let name = proc::stat(pid).ok()?.comm.into();
-                Some(redact::thread_name(pid, pid.main_thread(), name).to_string())
-            });
-            (name, first.map(redact::command_of).unwrap_or_default())
-        }
-        Target::Group(group) => (
-            Some(group.name()),
-            group.members().first().map(|&pid| redact::command_of(pid)).unwrap_or_default(),
-        ),
-        Target::Launch(launch) => {
-            let words = std::iter::once(&launch.program).chain(&launch.arguments);
-            let name =
-                std::path::Path::new(&launch.program).file_name().map(|name| name.display().to_string());
-            (name, redact::command(&words.map(|word| word.display().to_string()).collect::<Vec<_>>()))
-        }
-    };
+    let mut command = Vec::new();
+    if let Target::Launch(launch) = target {
+        let words = std::iter::once(&launch.program).chain(&launch.arguments);
+        command = redact::command(&words.map(|word| word.display().to_string()).collect::<Vec<_>>());
+    }
+    let selector = if let Target::Follow(selector) = target { Some(selector) } else { None };
     let patterns = if let Target::Launch(launch) = target { launch.metrics.as_deref() } else { None };
     let metrics = patterns.into_iter().flatten().map(|pattern| pattern.name.to_string());
     let options = [
         ("sampler", Some(format!("{:?}", settings.sampler).to_lowercase())),
         ("counters", Some(format!("{:?}", settings.counters).to_lowercase())),
         ("jit", Some(format!("{:?}", settings.jit).to_lowercase())),
-        (
-            "cgroup",
-            if let Target::Group(group) = target { Some(group.folder.display().to_string()) } else { None },
-        ),
+        ("cgroup", selector.and_then(Selector::cgroup).map(|group| group.folder.display().to_string())),
+        (Meta::ALL, selector.is_some_and(Selector::is_all).then(|| "true".into())),
+        ("keep", settings.keep.map(|keep| humantime::format_duration(keep.into()).to_string())),
         ("event", settings.event.as_ref().map(|event| event.name.to_string())),
         ("metric", metrics.reduce(|all, name| format!("{all}, {name}"))),
         ("keep-arguments", redact::keeps_arguments().then(|| "true".into())),
@@ -167,7 +179,7 @@ fn describe(target: &Target, settings: &Settings) -> Meta {
     ];
     let load = settings.load.iter().flat_map(Plan::settings);
     Meta {
-        name: settings.name.clone().or(program.map(Text::from)).unwrap_or_default(),
+        name: settings.name.clone().unwrap_or_else(|| target.name()),
         label: settings.label.clone(),
         note: settings.note.clone(),
         command: command.into_iter().map(Text::from).collect(),

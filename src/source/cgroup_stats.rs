@@ -13,6 +13,7 @@ use super::{Context, Source};
 use crate::model::{CgroupStats, Delay, Delays, Nanos, Observation, Pid, Tid};
 use crate::process::ProcessTable;
 use crate::process::cgroup::{Cgroup, Hierarchy, Memberships};
+use crate::process::machine::stall_time;
 use crate::process::proc;
 
 /// Version 1 writes "no limit" as a huge number.
@@ -85,13 +86,6 @@ fn memory_limit(folder: &Path) -> Option<u64> {
     number(folder, "memory.max")
         .or_else(|| number(folder, "memory.limit_in_bytes"))
         .filter(|&limit| limit < NO_LIMIT)
-}
-
-/// The total time in which some task was stalled, from a PSI file. Only its first line is parsed, because
-/// `cpu.pressure` has no `full` line before Linux 5.13, and `procfs::CpuPressure` requires one.
-fn stall_time(pressure: &str) -> Option<Nanos> {
-    let some = procfs::parse_pressure_record(pressure.lines().next()?).ok()?;
-    Some(Nanos(some.total * 1000))
 }
 
 /// The times in /proc/stat, by the number of their CPU.

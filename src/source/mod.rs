@@ -7,6 +7,7 @@
 
 mod access;
 mod cgroup_stats;
+mod neighbours;
 mod offcpu;
 mod overhead;
 mod perf;
@@ -26,6 +27,7 @@ use std::sync::{Arc, LazyLock};
 
 pub use access::{Capabilities, SamplerChoice};
 pub use overhead::TracerBudget;
+pub use perf::{PerfScopeChoice, may_share_events};
 pub use pmu::{CounterChoice, EventChoice};
 pub use proc_files::machine::{machine, sysctl};
 pub use ptrace::{

@@ -11,6 +11,8 @@ use crate::sys;
 /// The time between two searches for new threads, for each thread that has to be listed again. Only a target of
 /// very many threads is not searched at every poll.
 const SEARCH_PAUSE_PER_THREAD: Nanos = Nanos(400_000);
+/// Events on a cgroup or the CPUs report every new thread, unless a ring was full.
+const SHARED_EVENTS_PAUSE_FACTOR: u64 = 16;
 
 pub struct Sources {
     sources: Vec<Box<dyn Source>>,
@@ -132,8 +134,9 @@ impl Sources {
     pub fn poll(&mut self, ending: Option<Ending>, ends_with_target: bool) -> Option<Ending> {
         let Context { time, table, .. } = &mut self.context;
         table.end_missed();
-        table.search_group();
-        let pause = Nanos(table.living().count() as u64 * SEARCH_PAUSE_PER_THREAD.0);
+        table.search_newcomers();
+        let factor = if table.sees_other_processes { SHARED_EVENTS_PAUSE_FACTOR } else { 1 };
+        let pause = Nanos(table.living().count() as u64 * SEARCH_PAUSE_PER_THREAD.0 * factor);
         if ending.is_some() || *time - self.searched >= pause {
             table.search();
             self.searched = *time;

@@ -6,8 +6,9 @@ use anyhow::{Result, bail};
 
 use super::access::{Capabilities, SamplerChoice};
 use super::cgroup_stats::CgroupStatsReader;
+use super::neighbours::NeighbourScanner;
 use super::offcpu::OffCpuSampler;
-use super::perf::{ExtraEvents, PerfSettings, PerfSource};
+use super::perf::{ExtraEvents, PerfScopeChoice, PerfSettings, PerfSource};
 use super::pmu::{CounterChoice, EventChoice, EventCode, TargetCounters};
 use super::process_sizes::ProcessSizes;
 use super::ptrace::{self, PtraceSource};
@@ -16,20 +17,20 @@ use super::stack_reader::StackReader;
 use super::thread_stats::ThreadStats;
 use super::{Context, Overhead, Source, TracerBudget, descriptors, now};
 use crate::model::{Ability, Access, HintReceivers, Limitation, Nanos, Observation, Pid, Text};
-use crate::process::cgroup::Cgroup;
-use crate::process::{Arrival, ProcessTable};
+use crate::process::{Arrival, ProcessTable, Selector};
 use crate::sys::users;
 
 /// What to watch, and how.
 pub struct SourceSettings {
     pub roots: Vec<Pid>,
-    /// Whatever is in it is a root too, now and later.
-    pub group: Option<Cgroup>,
+    /// Whatever matches it is a root too, now and later.
+    pub selector: Option<Selector>,
     /// The one root is our own child, held before its exec.
     pub is_held: bool,
     /// stalltop launched the target, and so may pause it without asking.
     pub is_launched: bool,
     pub sampler: SamplerChoice,
+    pub perf_scope: PerfScopeChoice,
     pub frequency: Option<u32>,
     pub event: Option<EventChoice>,
     pub counters: CounterChoice,
@@ -46,10 +47,11 @@ impl SourceSettings {
     pub fn attached_to(pid: Pid) -> Self {
         Self {
             roots: vec![pid],
-            group: None,
+            selector: None,
             is_held: false,
             is_launched: false,
             sampler: SamplerChoice::Auto,
+            perf_scope: PerfScopeChoice::Threads,
             frequency: None,
             event: None,
             counters: CounterChoice::Auto,
@@ -81,7 +83,7 @@ pub fn start(
     let mut context = Context {
         time: now(),
         ending: None,
-        table: ProcessTable::new(&settings.roots, settings.group.clone()),
+        table: ProcessTable::new(&settings.roots, settings.selector.clone()),
         access: initial_access(settings, &capabilities),
         overhead: Overhead {
             tracers: settings.tracer_budget.clone(),
@@ -90,7 +92,10 @@ pub fn start(
         },
         out: Vec::new(),
     };
+    let is_all = settings.selector.as_ref().is_some_and(Selector::is_all);
     let perf_settings = PerfSettings {
+        scope: settings.perf_scope,
+        is_all,
         extras: extra_events(settings, &capabilities),
         cpu: capabilities.cpu,
         frequency: settings.frequency,
@@ -103,8 +108,9 @@ pub fn start(
     let counters = capabilities
         .counters
         .map(|set| TargetCounters::new(set, settings.counters, settings.max_overhead, now()));
-    let thread_stats = ThreadStats::new(&mut context, counters, settings.group.as_ref(), descriptors.totals);
-    let cgroup_stats = CgroupStatsReader::new(settings.group.as_ref(), settings.roots.first().copied());
+    let group = settings.selector.as_ref().and_then(Selector::cgroup);
+    let thread_stats = ThreadStats::new(&mut context, counters, group, descriptors.totals);
+    let cgroup_stats = CgroupStatsReader::new(group, settings.roots.first().copied().filter(|_| !is_all));
     let mut sources: Vec<Box<dyn Source>> = vec![Box::new(thread_stats)];
 
     let mut threads = context.table.scanner().search();
@@ -129,9 +135,12 @@ pub fn start(
             sources.push(Box::new(ptrace));
         }
     }
-    sources.push(Box::new(OffCpuSampler::new(hints.waits)));
+    sources.push(Box::new(OffCpuSampler::new(hints.waits, is_all)));
     sources.push(Box::new(ProcessSizes::default()));
     sources.push(Box::new(cgroup_stats));
+    if !matches!(settings.selector, Some(Selector::All { user: None })) {
+        sources.push(Box::new(NeighbourScanner::default()));
+    }
     sources.extend(others);
 
     let access = &context.access;
@@ -204,7 +213,10 @@ fn go_without_perf(
     ptrace: &mut PtraceSource,
     context: &mut Context,
 ) -> Result<bool> {
-    if settings.sampler == SamplerChoice::Perf || settings.event.is_some() {
+    if settings.sampler == SamplerChoice::Perf
+        || settings.perf_scope == PerfScopeChoice::Cgroup
+        || settings.event.is_some()
+    {
         bail!("cannot sample with perf: {}", gap.advice());
     }
     for ability in [Ability::Stacks, Ability::KernelStacks, Ability::Switches, Ability::Wakeups] {

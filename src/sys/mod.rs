@@ -1,4 +1,4 @@
-//! Thin wrappers around the kernel calls that no dependency offers safely.
+//! Thin wrappers around the kernel calls that no dependency offers safely, and the settings of the HTTP client.
 //!
 //! All of the crate's unsafe code is here. Nothing else in the crate is imported, so ids are plain
 //! integers and times are [`Duration`](std::time::Duration)s.
@@ -7,6 +7,7 @@
 
 pub mod byte_lock;
 pub mod clock;
+pub mod http;
 pub mod limits;
 pub mod memory;
 pub mod pending_suspend;

@@ -85,6 +85,14 @@ impl HitMap {
         rows.next().map_or(0..0, |first| first..rows.next_back().unwrap_or(first) + 1)
     }
 
+    /// The columns of `list` that were on screen.
+    pub fn headings(&self, list: List) -> impl Iterator<Item = usize> {
+        self.0.iter().filter_map(move |(_, element)| match *element {
+            Element::Heading(of, column) if of == list => Some(column),
+            _ => None,
+        })
+    }
+
     /// Where `motion` takes the cursor of a list of `length`.
     pub fn moved(&self, list: List, cursor: usize, length: usize, motion: Motion) -> usize {
         let page = self.rows(list).len().max(1);

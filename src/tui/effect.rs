@@ -8,6 +8,8 @@ use crate::session::Command;
 
 pub enum Effect {
     Quit,
+    /// Go back to the list that this screen was opened from.
+    Return,
     Repaint,
     Send(Command),
     AllowMapRequests,

@@ -84,6 +84,8 @@ fn notice(state: &State) -> (Tone, String) {
         } else {
             (Tone::Warning, comparison.warnings.join("; "))
         }
+    } else if let Some(trigger) = meta.trigger.as_ref().filter(|it| state.data.query().range == it.moment) {
+        (Tone::Warning, format!("saved on {}. {}", trigger.name, trigger.summary))
     } else if let Some(ending) = ending {
         let output = if state.output.as_ref().is_some_and(|output| !output.lines.is_empty()) {
             "o shows its output, "
@@ -140,6 +142,10 @@ fn footer(state: &State, canvas: &mut Canvas, mut area: Rect) {
             Some((line.into(), binding.keys[0].1))
         })
         .collect();
+    if state.can_return && state.view != ViewId::Flame {
+        let line = vec![canvas.span("Esc", Tone::Accent).bold(), " back  ".into()];
+        hints.insert(0, (line.into(), Action::Back));
+    }
     while hints.len() > 2
         && hints.iter().map(|hint| hint.0.width()).sum::<usize>() > usize::from(area.width) + 2
     {

@@ -140,7 +140,7 @@ pub const BINDINGS: &[Binding] = &[
         (Some(Code), "follow"), (Some(Latency), "slow calls"), (Some(Locks), "follow"), (Some(Time), "stacks"),
     ] },
     Binding { label: "f", help: "select the next finding", keys: &[(Char('f'), Finding)], hints: &[(Some(Overview), "finding")] },
-    Binding { label: "Esc", help: "undo the zoom, then the search, the lock or slow calls, the time range and the thread filter", hints: &[(Some(Flame), "out")], keys: &[
+    Binding { label: "Esc", help: "undo the zoom, then the search, the lock or slow calls, the time range and the thread filter; then go back to the machine or the folder", hints: &[(Some(Flame), "out")], keys: &[
         (KeyCode::Esc, Back), (KeyCode::Backspace, Back),
     ] },
     Binding { label: "[, ]", help: "narrow to a moment, and move it earlier or later", hints: &[(Some(Time), "range")], keys: &[

@@ -11,19 +11,15 @@ use anyhow::Result;
 use super::data::Baseline;
 use super::effect::Effect;
 use super::keymap::ViewId;
-use super::picker::{Choice, Picker};
 use super::state::State;
 use super::terminal::{Input, Screen};
 use super::{frame, menu, update};
 use crate::formats::snapshot::SnapshotInfo;
 use crate::formats::{self, snapshot};
-use crate::model::{Nanos, Pid, Recording};
-use crate::process::{Output, ProcessLister, check_attachable};
+use crate::model::{Nanos, Recording};
+use crate::process::{Output, Supervisor};
 use crate::session::{Session, Setup, Status};
 use crate::sys::clock;
-
-/// The second scan comes soon, because the first cannot tell which process is busy.
-const SCAN_PERIODS: [Duration; 2] = [Duration::from_millis(250), Duration::from_millis(1500)];
 
 /// After a refresh, the next one waits this many times the CPU time that it took.
 const REFRESH_BACKOFF: u32 = 60;
@@ -32,64 +28,80 @@ const MAX_REFRESH_BACKOFF: Duration = Duration::from_millis(1900);
 /// How often the output is read while the user types to the command.
 const ECHO_PERIOD: Duration = Duration::from_millis(50);
 
-/// Lets the user choose a process. `None` means that they quit instead.
-pub fn pick(screen: &mut Screen) -> Result<Option<Pid>> {
-    let mut picker = Picker::default();
-    let mut scanner = ProcessLister::default();
-    let mut due = Instant::now();
-    let mut period = SCAN_PERIODS[0];
-    loop {
-        if Instant::now() >= due {
-            picker.candidates = scanner.scan();
-            due = Instant::now() + std::mem::replace(&mut period, SCAN_PERIODS[1]);
-        }
-        picker.drawn = screen.draw(|canvas| picker.draw(canvas))?;
-        let choice = match screen.next(due.saturating_duration_since(Instant::now())) {
-            Input::Key(key) => picker.key(key),
-            Input::Mouse(event) => picker.mouse(event),
-            Input::Quit | Input::Hangup => Some(Choice::Quit),
-            Input::Wake => None,
-            Input::Repaint => {
-                screen.forget();
-                None
-            }
-        };
-        match choice {
-            None => {}
-            Some(Choice::Quit) => return Ok(None),
-            Some(Choice::Process(pid)) => match check_attachable(pid) {
-                Ok(pid) => return Ok(Some(pid)),
-                Err(error) => picker.error = Some(error.to_string()),
-            },
-        }
-    }
+/// What the user is told once the screen has closed.
+#[derive(Default)]
+pub struct Outcome {
+    pub saved: Vec<PathBuf>,
+    /// For each recording that was pushed to a store, a line on how that went.
+    pub pushes: Vec<String>,
 }
 
-/// Shows a recording as it is made. Returns the snapshots that were saved.
-pub fn watch(screen: Screen, setup: Setup) -> Result<Vec<PathBuf>> {
-    // The maps of a launched runtime are read after it has ended, and must stay until then.
+pub(super) struct LiveSession {
+    session: Session,
+    /// The maps of a launched runtime are read after it has ended, and stay for as long as this is held.
+    supervisor: Option<Arc<Supervisor>>,
+    output: Output,
+}
+
+pub(super) fn start_session(screen: &Screen, setup: Setup) -> Result<LiveSession> {
     let supervisor = setup.supervisor();
     let output = setup.output().unwrap_or_default();
-    let session = Session::start(setup, screen.waker())?;
-    let saved = show(screen, State::new(session.status(), None), Some(&session), &output);
-    if let Some(supervisor) = &supervisor {
-        supervisor.note_descendants(&session.status().recording);
-    }
-    saved
+    Ok(LiveSession { session: Session::start(setup, screen.waker())?, supervisor, output })
 }
 
-/// Shows a snapshot, against `baseline` if there is one. Returns the snapshots that were saved.
+/// Shows a recording as it is made.
+pub fn live(screen: Screen, setup: Setup) -> Result<Outcome> {
+    let mut outcome = Outcome::default();
+    let session = start_session(&screen, setup)?;
+    show_live(screen, session, false, &mut outcome)?;
+    Ok(outcome)
+}
+
+/// Gives the screen back if the user wants to return to the list that they came from.
+pub(super) fn show_live(
+    screen: Screen,
+    live: LiveSession,
+    can_return: bool,
+    outcome: &mut Outcome,
+) -> Result<Option<Screen>> {
+    let LiveSession { session, supervisor, output } = live;
+    let state = State { can_return, ..State::new(session.status(), None) };
+    let screen = show(screen, state, Some(&session), &output, outcome);
+    let recording = session.status().recording;
+    if let Some(supervisor) = &supervisor {
+        supervisor.note_descendants(&recording);
+    }
+    let pusher = session.pusher();
+    drop(session);
+    outcome.pushes.extend(pusher.map(|pusher| pusher.finish(recording)));
+    screen
+}
+
+/// Shows a snapshot, against `baseline` if there is one.
 pub fn view(
     screen: Screen,
     shown: (PathBuf, Recording),
     baseline: Option<(PathBuf, Recording)>,
-) -> Result<Vec<PathBuf>> {
-    let mut state = State::new(Status { recording: Arc::new(shown.1), ..Status::default() }, Some(shown.0));
+) -> Result<Outcome> {
+    let mut outcome = Outcome::default();
+    show_file(screen, shown, baseline, false, &mut outcome)?;
+    Ok(outcome)
+}
+
+pub(super) fn show_file(
+    screen: Screen,
+    (path, recording): (PathBuf, Recording),
+    baseline: Option<(PathBuf, Recording)>,
+    can_return: bool,
+    outcome: &mut Outcome,
+) -> Result<Option<Screen>> {
+    let status = Status { recording: Arc::new(recording), ..Status::default() };
+    let mut state = State { can_return, ..State::new(status, Some(path)) };
     if let Some((path, recording)) = baseline {
         update::opened(&mut state, Ok(Baseline::file(path, recording)));
         state.view = ViewId::Compare;
     }
-    show(screen, state, None, &Output::default())
+    show(screen, state, None, &Output::default(), outcome)
 }
 
 /// The result of work on the disk, which is done on other threads so that the screen goes on.
@@ -130,10 +142,11 @@ fn show(
     mut state: State,
     session: Option<&Session>,
     output: &Output,
-) -> Result<Vec<PathBuf>> {
+    outcome: &mut Outcome,
+) -> Result<Option<Screen>> {
     let (results, done) = channel::<JobResult>();
     // The thread scope lets a save finish after the terminal has been restored.
-    thread::scope(|jobs| {
+    let screen = thread::scope(|jobs| {
         let mut screen = screen;
         let mut next_refresh = Instant::now();
         loop {
@@ -183,7 +196,8 @@ fn show(
             };
             match effect {
                 None => {}
-                Some(Effect::Quit) => return anyhow::Ok(()),
+                Some(Effect::Quit) => return anyhow::Ok(None),
+                Some(Effect::Return) => return Ok(Some(screen)),
                 Some(Effect::Repaint) => screen.forget(),
                 Some(Effect::Send(command)) => {
                     if let Some(session) = session {
@@ -227,7 +241,8 @@ fn show(
             state.saved.push(result?);
         }
     }
-    Ok(state.saved)
+    outcome.saved.append(&mut state.saved);
+    Ok(screen)
 }
 
 fn open(path: PathBuf) -> JobResult {

@@ -10,7 +10,7 @@ use super::theme::Tone;
 use crate::formats::snapshot::SnapshotInfo;
 use crate::model::{DataObject, Function, LatencyBucket, Location, Nanos, SourceLine};
 use crate::process::OutputLines;
-use crate::query::{Group, LabelFilter, Latency, Window};
+use crate::query::{Group, Grouping, LabelFilter, Latency, Window};
 use crate::session::Status;
 
 pub const WINDOWS: [Window; 4] = [
@@ -114,6 +114,8 @@ pub struct State {
     /// The file that is shown, or `None` for a live session.
     pub file: Option<PathBuf>,
     pub output: Option<OutputLines>,
+    /// This screen was opened from a list, which Esc goes back to once it has nothing else to undo.
+    pub can_return: bool,
     pub paused: bool,
     pub view: ViewId,
     /// The first line shown, while the help is open.
@@ -152,14 +154,18 @@ pub struct State {
 
 impl State {
     pub fn new(status: Status, file: Option<PathBuf>) -> Self {
+        let mut data =
+            Data::new(status.recording.clone(), if file.is_some() { Window::Whole } else { WINDOWS[0] });
+        data.query_mut().range = status.recording.moment();
+        if status.recording.meta.is_of_all() {
+            data.query_mut().grouping = Grouping::Process;
+        }
         Self {
-            data: Data::new(
-                status.recording.clone(),
-                if file.is_some() { Window::Whole } else { WINDOWS[0] },
-            ),
+            data,
             status,
             file,
             output: None,
+            can_return: false,
             paused: false,
             view: ViewId::Overview,
             help: None,

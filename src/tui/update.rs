@@ -189,7 +189,7 @@ fn act(state: &mut State, action: Action) -> Option<Effect> {
         }
         Action::CycleThread(direction) => cycle_filter(state, direction),
         action => match ((views::of(state.view).act)(state, action), action) {
-            (false, Action::Back) => back(state),
+            (false, Action::Back) => return back(state),
             (false, Action::Find(_)) => state.found_nothing(),
             _ => {}
         },
@@ -288,13 +288,16 @@ fn cycle_filter(state: &mut State, direction: Direction) {
         direction.step(current, filters.len()).and_then(|next| filters.swap_remove(next));
 }
 
-fn back(state: &mut State) {
+fn back(state: &mut State) -> Option<Effect> {
     if !state.data.query().search.is_empty() {
         state.data.query_mut().search.clear();
     } else if state.data.query().label_filter.is_some() {
         views::flame::set_series(state, None, None);
-    } else if state.data.query_mut().range.take().is_none() && state.data.query_mut().filter.take().is_none()
+    } else if state.data.query_mut().range.take().is_none()
+        && state.data.query_mut().filter.take().is_none()
+        && state.flame.cursor.take().is_none()
     {
-        state.flame.cursor = None;
+        return state.can_return.then_some(Effect::Return);
     }
+    None
 }

@@ -3,7 +3,10 @@
 use std::fs;
 use std::path::PathBuf;
 
-use crate::support::{Lab, Level, Terminal, needs, needs_root, until};
+use crate::machine::in_namespace;
+use crate::support::cgroup::{TestCgroup, original_memberships};
+use crate::support::pyroscope::Store;
+use crate::support::{Lab, Level, Terminal, needs, needs_root};
 
 #[test]
 fn a_cgroup_is_followed_across_a_restart() {
@@ -31,31 +34,20 @@ fn a_cgroup_is_followed_across_a_restart() {
     assert!(profile.seconds(&["main;before"]) > 0.3 && profile.seconds(&["main;after"]) > 0.3, "{profile}");
 }
 
-/// A real group with a quota of a fifth of a core, named as Docker names them, below our own.
-struct Container(PathBuf);
-
-impl Container {
-    fn create(id: &str) -> Option<Self> {
-        let own = fs::read_to_string("/proc/self/cgroup").ok()?;
-        let versions = [
-            (":cpu:", "cpu", "cpu.cfs_quota_us"),
-            (":cpu,cpuacct:", "cpu", "cpu.cfs_quota_us"),
-            ("0::", "", "cpu.max"),
-        ];
-        versions.into_iter().find_map(|(key, mount, quota)| {
-            let path = own.split_once(key)?.1.lines().next()?;
-            let folder = PathBuf::from(format!("/sys/fs/cgroup/{mount}{path}/docker-{id}.scope"));
-            folder.with_file_name("cgroup.procs").exists().then(|| fs::create_dir(&folder).ok())??;
-            let container = Self(folder);
-            fs::write(container.0.join(quota), "20000").ok().map(|()| container)
-        })
-    }
-}
-
-impl Drop for Container {
-    fn drop(&mut self) {
-        until(|| fs::remove_dir(&self.0).map_err(|error| error.to_string()));
-    }
+/// A real group with a quota of a fifth of a core, named as Docker names them, below the one that the tests started in.
+fn create_container(id: &str) -> Option<TestCgroup> {
+    let versions = [
+        (":cpu:", "cpu", "cpu.cfs_quota_us"),
+        (":cpu,cpuacct:", "cpu", "cpu.cfs_quota_us"),
+        ("0::", "", "cpu.max"),
+    ];
+    versions.into_iter().find_map(|(key, mount, quota)| {
+        let path = original_memberships().split_once(key)?.1.lines().next()?;
+        let folder = PathBuf::from(format!("/sys/fs/cgroup/{mount}{path}/docker-{id}.scope"));
+        let container =
+            TestCgroup::create(Some(folder).filter(|it| it.with_file_name("cgroup.procs").exists())?)?;
+        fs::write(container.0.join(quota), "20000").ok().map(|()| container)
+    })
 }
 
 #[test]
@@ -64,20 +56,28 @@ fn a_container_is_listed_found_by_its_id_and_shown_with_its_throttling() {
         return;
     }
     let id = format!("{:012x}{}", std::process::id(), "c".repeat(52));
-    let container = Container::create(&id);
+    let container = create_container(&id);
     needs(container.is_some(), "a cgroup that it may create, with a CPU quota");
     let Some(container) = container else { return };
     let lab = Lab::new(Level::Own);
     lab.build("tree", &[]);
-    let member = lab.start("tree");
-    fs::write(container.0.join("cgroup.procs"), member.id().to_string()).unwrap();
+    let prelude = format!("({}; exec ./tree >/dev/null) & :", container.entry());
+    let Some(command) = in_namespace(&lab, &prelude, "") else { return };
+    let mut machine = Terminal::run(&lab, command);
+    machine.shows(&["CONTAINER"]);
+    machine.press(&id[..11]).shows(&[&id[..12], "tree", "1 of"]);
+    machine.press("\t").shows(&["Cgroups: 1 of"]);
+    machine.press("\r").shows(&["live", "tree", "quota 20.0%"]);
+    assert!(machine.press("q").finish().success());
 
-    let mut picker = Terminal::open(&lab, "");
-    picker.shows(&["CONTAINER"]);
-    picker.press(&id[..11]).shows(&[&id[..12], "tree"]);
-    let mut terminal = Terminal::open(&lab, &format!("--container {}", &id[..12]));
+    let member = lab.start("tree");
+    container.add(member.id());
+    let store = Store::start(&[]);
+    let mut terminal = Terminal::open(&lab, &format!("--container {} --push {}", &id[..12], store.url));
     terminal.shows(&["tree", "quota 20.0%", "throttled", "!throttled 0.0%", "steal"]);
     let profile = terminal.save(&lab);
     assert!(profile.number("/cgroup/throttled_pct") > 0.0 && profile.number("/cgroup/quota_pct") == 20.0);
     assert_eq!(profile.report["name"], id[..12]);
+    assert!(terminal.press("q").finish().success());
+    assert_eq!(store.accepted()[0].labels["container"], id[..12]);
 }

@@ -10,7 +10,8 @@ fn threads_and_processes_that_end_within_a_period_are_in_the_flame_at_every_leve
         let lab = Lab::new(level);
         lab.build("accounts", &["-DSTEPS=5000"]);
         for mode in ["threads", "processes"] {
-            let (profile, printed) = lab.record_with_numbers(&format!("-- ./accounts {mode}"));
+            let (profile, printed) =
+                lab.record_with_numbers(&format!("--perf-scope threads -- ./accounts {mode}"));
             let error = profile.seconds(&[]) / printed[0] - 1.0;
             assert!(error.abs() <= 0.05, "{level:?}, {mode}: {} s in {profile}", printed[0]);
             assert!(profile.percent(&["[unsampled]"]) > 20.0, "{level:?}, {mode}: {profile}");

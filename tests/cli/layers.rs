@@ -11,7 +11,7 @@ const LAYERS: [(&str, &str); 14] = [
     ("cli", "tui bench session formats query resolve runtime source loadgen process model sys"),
     ("tui", "session formats query resolve loadgen process model sys"),
     ("bench", "session formats query runtime source loadgen process model sys"),
-    ("session", "aggregate resolve runtime source loadgen process model sys"),
+    ("session", "formats aggregate query resolve runtime source loadgen process model sys"),
     ("formats", "aggregate query resolve runtime process model sys"),
     ("aggregate", "query model"),
     ("query", "resolve model"),

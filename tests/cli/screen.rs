@@ -77,13 +77,11 @@ fn the_demo_loads_its_three_endpoints() {
 }
 
 #[test]
-fn the_picker_attaches_to_the_process_typed() {
+fn the_end_of_an_attached_process_is_shown() {
     let lab = lab(Level::Own);
     let target = lab.start("tree");
-    let mut terminal = Terminal::open(&lab, "");
-    terminal.shows(&["Pick a process"]);
-    terminal.press(&target.id().to_string()).shows(&[&format!("filter: {}", target.id())]);
-    terminal.press("\r").shows(&[&format!("tree ({})", target.id()), "live"]);
+    let mut terminal = Terminal::open(&lab, &format!("-p {}", target.id()));
+    terminal.shows(&[&format!("tree ({})", target.id()), "live"]);
     drop(target);
     terminal.shows(&["tree has ended"]);
     assert!(terminal.press("q").finish().success());

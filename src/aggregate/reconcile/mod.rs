@@ -8,8 +8,8 @@ use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
 use crate::model::{
-    Ability, Access, Delay, Entry, Flags, Id, Interval, LabelSetId, Marker, Nanos, Pid, Recorder, Sampler,
-    SeriesId, Stat, Task, TaskId, TaskKey, Tid, Usage,
+    Ability, Access, Delay, Entry, Flags, Id, Interval, LabelSetId, Marker, Nanos, PerfScope, Pid, Recorder,
+    Sampler, SeriesId, Stat, Task, TaskId, TaskKey, Tid, Usage,
 };
 
 /// `/proc` is read a moment after the rings, so a running thread may seem to lack this much for one interval.
@@ -20,6 +20,8 @@ const MAX_IGNORED: Nanos = Nanos::millis(20);
 /// Samples also fall in interrupts, which some kernels leave out of CPU time. Only so much of such a surplus
 /// is set against later shortfalls.
 const MAX_SURPLUS: Nanos = Nanos::millis(50);
+/// Shared events sample brief threads by chance, so at a low rate the surplus may be this many periods instead.
+const MAX_SURPLUS_PERIODS: u64 = 25;
 /// A thread that used fewer sampling periods than this is brief: its last, unfinished period matters.
 const BRIEF_PERIODS: u64 = 20;
 /// A thread that ran for this many periods in user mode without a sample has no working events.
@@ -75,6 +77,8 @@ struct SamplerLimits {
     period: u64,
     /// perf samples user mode only, so that time without samples was spent in the kernel.
     is_user_only: bool,
+    /// The events are not the threads' own, so a period goes on from one thread to the next.
+    is_shared: bool,
 }
 
 impl SamplerLimits {
@@ -82,6 +86,7 @@ impl SamplerLimits {
         Self {
             sampler: access.sampler,
             period: Nanos::SECOND.0 / u64::from(access.frequency.max(1)),
+            is_shared: access.perf_scope != PerfScope::Threads,
             is_user_only: access.sampler.is_perf() && access.gap(Ability::KernelStacks).is_some(),
         }
     }
@@ -285,13 +290,15 @@ impl Reconciler {
 
         let claimed: u64 = shortfalls.iter().map(|(_, shortfall, _)| shortfall).sum();
         let granted = claimed.min(self.balance.max(0).cast_unsigned());
-        self.balance = (self.balance - granted.cast_signed()).max(-MAX_SURPLUS.0.cast_signed());
+        let max_surplus =
+            MAX_SURPLUS.0.max(if limits.is_shared { MAX_SURPLUS_PERIODS * limits.period } else { 0 });
+        self.balance = (self.balance - granted.cast_signed()).max(-max_surplus.cast_signed());
         for (task, shortfall, was_brief) in shortfalls {
             let weight = part(granted, shortfall, claimed - shortfall);
             enter(recorder, task, Marker::Unsampled, weight, end);
             if Some(task) == self.ended_task {
                 self.unseen_cpu += Nanos(weight);
-            } else if was_brief {
+            } else if was_brief && !limits.is_shared {
                 self.brief_unsampled += Nanos(weight);
             }
         }

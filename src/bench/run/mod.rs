@@ -172,12 +172,15 @@ impl<'a> Run<'a> {
         }
         let settings = Settings {
             sampler: profile.sampler,
+            perf_scope: Default::default(),
             frequency: profile.frequency.map(Into::into),
             event: None,
             counters: Default::default(),
             tracers: Vec::new(),
             max_overhead: MAX_OVERHEAD,
             duration: None,
+            keep: None,
+            push: None,
             warmup: None,
             load: self.supervisor.resolved.load_plan()?,
             // These are our own processes, so a JVM may be asked for its names.

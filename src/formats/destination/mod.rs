@@ -76,6 +76,18 @@ fn replace(entry: &Entry, content: Content, like: Option<&Metadata>) -> io::Resu
     Ok(temporary.persist(entry.folder.pinned().join(&entry.name)).map(drop)?)
 }
 
+/// A process name may hold anything, `../` included.
+pub(super) fn safe_file_name(name: &str) -> String {
+    let safe = |c: char| if c.is_ascii_alphanumeric() || "_-.".contains(c) { c } else { '_' };
+    let name: String = name.chars().take(40).map(safe).collect();
+    Some(name.trim_start_matches(['.', '-'])).filter(|name| !name.is_empty()).unwrap_or("stalltop").into()
+}
+
+/// A time in RFC 3339, as a part of a file's name.
+pub(super) fn compact_time(time: &str) -> String {
+    time.replace(['-', ':'], "")
+}
+
 impl Destination {
     pub fn check(path: &Path) -> Result<Self> {
         let check = || {
@@ -130,12 +142,8 @@ impl Destination {
 
     /// Writes `NAME-TIME.EXTENSION` in the working directory or, if that fails, in the home or temporary directory.
     pub fn write_anywhere(name: &str, extension: &str, content: Content) -> Result<PathBuf> {
-        // A process name may hold anything, `../` included.
-        let safe = |c: char| if c.is_ascii_alphanumeric() || "_-.".contains(c) { c } else { '_' };
-        let name: String = name.chars().take(40).map(safe).collect();
-        let name =
-            Some(name.trim_start_matches(['.', '-'])).filter(|name| !name.is_empty()).unwrap_or("stalltop");
-        let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string().replace(['-', ':'], "");
+        let name = safe_file_name(name);
+        let time = compact_time(&humantime::format_rfc3339_seconds(SystemTime::now()).to_string());
         let folders = [Some(PathBuf::new()), std::env::home_dir(), Some(std::env::temp_dir())];
         Self::write_new(
             &Vec::from_iter(folders.into_iter().flatten()),
@@ -145,25 +153,34 @@ impl Destination {
         )
     }
 
-    /// Writes `STEM.EXTENSION` into the first of `folders` that takes it, with a number added to
-    /// the stem if that name is taken.
-    fn write_new(folders: &[PathBuf], stem: &str, extension: &str, content: Content) -> Result<PathBuf> {
-        let write = |folder: &PathBuf| {
-            let folder = Folder::open(folder)?;
-            let mut temporary = filled_temporary(&folder, content)?;
-            for number in 1.. {
-                let suffix = if number == 1 { String::new() } else { format!("-{number}") };
-                let name = format!("{stem}{suffix}.{extension}");
-                match temporary.persist_noclobber(folder.pinned().join(&name)) {
-                    Ok(_) => return Ok(folder.path.join(name)),
-                    Err(taken) if taken.error.kind() == io::ErrorKind::AlreadyExists => {
-                        temporary = taken.file
-                    }
-                    Err(failed) => return Err(failed.error),
-                }
+    /// Fails if no file can be made in `folder`.
+    pub(super) fn check_folder(folder: &Folder) -> io::Result<()> {
+        temporary_in(folder).map(drop)
+    }
+
+    /// Writes `STEM.EXTENSION` into `folder`, with a number added to the stem if that name is taken.
+    pub(super) fn write_in(
+        folder: &Folder,
+        stem: &str,
+        extension: &str,
+        content: Content,
+    ) -> io::Result<PathBuf> {
+        let mut temporary = filled_temporary(folder, content)?;
+        for number in 1.. {
+            let suffix = if number == 1 { String::new() } else { format!("-{number}") };
+            let name = format!("{stem}{suffix}.{extension}");
+            match temporary.persist_noclobber(folder.pinned().join(&name)) {
+                Ok(_) => return Ok(folder.path.join(name)),
+                Err(taken) if taken.error.kind() == io::ErrorKind::AlreadyExists => temporary = taken.file,
+                Err(failed) => return Err(failed.error),
             }
-            Err(io::ErrorKind::AlreadyExists.into())
-        };
+        }
+        Err(io::ErrorKind::AlreadyExists.into())
+    }
+
+    /// Writes a new file into the first of `folders` that takes it.
+    fn write_new(folders: &[PathBuf], stem: &str, extension: &str, content: Content) -> Result<PathBuf> {
+        let write = |folder: &PathBuf| Self::write_in(&Folder::open(folder)?, stem, extension, content);
         let mut first_error = None;
         for folder in folders {
             match write(folder) {

@@ -1,13 +1,13 @@
 //! Folded stacks: `thread;outer;inner weight`, one line for each distinct stack. Time is in microseconds,
-//! but an imported file keeps its own unit.
+//! but an imported file keeps its own unit. In a recording of all processes, a line begins with the process instead.
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use rustc_hash::FxHashMap;
 
-use crate::model::Basis;
-use crate::query::Scope;
+use crate::model::{Basis, Id};
+use crate::query::{Scope, program_names};
 
 /// A semicolon would split a frame, as in Rust's `[u8; 4]`.
 pub fn frame(name: &str) -> String {
@@ -33,11 +33,16 @@ pub fn stacks(scope: &Scope) -> BTreeMap<String, f64> {
         let blocker = recording.labels(entry.labels).blocker.and_then(|key| blockers.get(&key));
         *stacks.entry((blocker.copied().unwrap_or(entry.task), entry.stack)).or_default() += weight;
     }
+    let roots = if recording.meta.is_of_all() {
+        program_names(recording)
+    } else {
+        recording.tasks.rows().map(|task| task.name.clone()).collect()
+    };
     let mut folded = BTreeMap::<String, f64>::new();
     for ((task, id), weight) in stacks {
         let functions = scope.visible_functions(id).map(|function| &recording.functions[function].name);
         let mut frames = Vec::from_iter(
-            functions.chain(has_threads.then(|| &recording.tasks[task].name)).map(|name| frame(name)),
+            functions.chain(has_threads.then(|| &roots[task.index()])).map(|name| frame(name)),
         );
         frames.reverse();
         *folded.entry(stack(frames)).or_default() += weight;

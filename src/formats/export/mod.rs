@@ -5,6 +5,7 @@ pub(super) mod folded;
 pub mod hgrm;
 mod html;
 mod pprof;
+pub mod pyroscope;
 pub(super) mod svg;
 pub mod tables;
 

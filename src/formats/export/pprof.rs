@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 
 use super::{integer_unit, whole};
 use crate::formats::profile_proto::{Function, Kind, Label, Line, Location, Mapping, Profile, Sample};
-use crate::model::{FrameId, FunctionId, Origin, Recording, Series, Text, Unit};
+use crate::model::{FrameId, FunctionId, Origin, Recording, Series, StackId, Text, Unit};
 use crate::query::Scope;
 
 /// The id of `key`, counted from 1 in order of first use, and whether this is its first use.
@@ -22,8 +22,8 @@ fn number<K: Eq + Hash>(known: &mut FxHashMap<K, u64>, key: K) -> (u64, bool) {
 }
 
 #[derive(Default)]
-struct Writer {
-    profile: Profile,
+pub(super) struct Writer {
+    pub profile: Profile,
     strings: FxHashMap<String, u64>,
     mappings: FxHashMap<Text, u64>,
     functions: FxHashMap<(FunctionId, u64), u64>,
@@ -31,6 +31,27 @@ struct Writer {
 }
 
 impl Writer {
+    pub fn new() -> Self {
+        let mut writer = Self::default();
+        writer.string("");
+        writer
+    }
+
+    pub fn kind(&mut self, name: &str, unit: &str) -> Kind {
+        Kind { name: self.string(name), unit: self.string(unit) }
+    }
+
+    /// The locations of the frames of `stack` that `scope` shows, innermost first.
+    pub fn locations(&mut self, scope: &Scope, stack: StackId) -> Vec<u64> {
+        let recording = scope.recording;
+        let folds = scope.folds(stack);
+        recording
+            .callers(stack)
+            .filter(|&step| !(folds && scope.is_foldable(recording.chain(step)[0])))
+            .map(|step| self.location(recording, recording.stacks[step].frame))
+            .collect()
+    }
+
     fn string(&mut self, text: &str) -> u64 {
         let (row, is_new) = number(&mut self.strings, text.into());
         if is_new {
@@ -71,8 +92,7 @@ impl Writer {
 pub fn write(scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
     let recording = scope.recording;
     let meta = &scope.recording.meta;
-    let mut writer = Writer::default();
-    writer.string("");
+    let mut writer = Writer::new();
     let (scale, name, unit) = match scope.unit() {
         _ if scope.has_fractions() => (integer_unit(scope).0, integer_unit(scope).1, "count"),
         Unit::Nanoseconds => {
@@ -83,8 +103,7 @@ pub fn write(scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
     };
     // A file that only counts samples has one value for both.
     let first = usize::from(name == Series::SAMPLES);
-    let kinds = [(Series::SAMPLES, "count"), (&name, unit)]
-        .map(|(name, unit)| Kind { name: writer.string(name), unit: writer.string(unit) });
+    let kinds = [(Series::SAMPLES, "count"), (&name, unit)].map(|(name, unit)| writer.kind(name, unit));
     let mut stacks = BTreeMap::<_, (i64, f64)>::new();
     for (entry, weight) in scope.entries(scope.series) {
         let sums = stacks.entry((entry.task, entry.stack)).or_default();
@@ -93,12 +112,7 @@ pub fn write(scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
     let has_threads = recording.has_threads();
     let mut rest = 0.0;
     for ((task, stack), (count, weight)) in stacks {
-        let folds = scope.folds(stack);
-        let locations = recording
-            .callers(stack)
-            .filter(|&step| !(folds && scope.is_foldable(recording.chain(step)[0])))
-            .map(|step| writer.location(recording, recording.stacks[step].frame))
-            .collect();
+        let locations = writer.locations(scope, stack);
         let task = &recording.tasks[task];
         let labels = [("thread", &*task.name, 0), ("pid", "", task.pid.0), ("tid", "", task.key.tid.0)]
             .into_iter()
@@ -130,6 +144,10 @@ pub fn write(scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
         comments,
         ..writer.profile
     };
+    pack(&profile, out)
+}
+
+pub(super) fn pack(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
     let mut packed = GzEncoder::new(out, Compression::default());
     packed.write_all(&profile.encode_to_vec())?;
     packed.finish().map(drop)

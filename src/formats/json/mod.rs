@@ -244,6 +244,7 @@ fn report(scope: &Scope) -> Value {
         "settings": meta.settings.iter().map(|(name, value)| (&**name, &**value)).collect::<Value>(),
         "access": {
             "level": meta.access.level(), "sampler": meta.access.sampler.name(),
+            "perf_scope": meta.access.sampler.is_perf().then(|| meta.access.perf_scope.name()),
             "frequency_hz": (meta.access.frequency > 0).then_some(meta.access.frequency), "lowered_from_hz": meta.access.lowered_from,
             "threads_not_sampled": meta.access.uncovered.0,
             "missing": missing(&meta.access),
@@ -275,6 +276,8 @@ fn report(scope: &Scope) -> Value {
         "metrics": summary.readings.iter().map(reading).collect::<Value>(),
         "findings": findings(scope, &tree, &lines).iter().map(finding).collect::<Value>(),
     });
+    report["trigger"] = json!(meta.trigger.as_ref().map(|trigger| &*trigger.name));
+    report["neighbours"] = processes::neighbours(scope);
     report["locks"] = awaited::locks(&awaited);
     report["deadlocks"] = awaited::deadlocks(scope);
     report["io"] = awaited::io(&awaited);

@@ -1,4 +1,4 @@
-//! The parts of the report on the memory, the disk use and the goroutines of processes.
+//! The parts of the report on the memory, the disk use, the goroutines and the neighbours of processes.
 
 use serde_json::{Value, json};
 
@@ -30,6 +30,13 @@ fn functions(scope: &Scope, basis: Basis, key: &str) -> Option<Value> {
             .map(|it| json!({"name": *it.function.name, key: it.weight.round() as u64}))
             .collect(),
     )
+}
+
+pub fn neighbours(scope: &Scope) -> Value {
+    let neighbours = scope.neighbours();
+    let rows = neighbours.processes.iter();
+    rows.map(|it| json!({"pid": it.pid.0, "name": *it.name, "cpu_pct": round(neighbours.percent(it))}))
+        .collect()
 }
 
 pub fn goroutines(scope: &Scope) -> Option<Value> {

@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use super::stalled;
-use crate::model::{Ability, Basis, Format, Machine, Meta, Recording, ReportedMetric, Requests, Text};
+use crate::model::{Ability, Basis, Format, Machine, Meta, Nanos, Recording, ReportedMetric, Requests, Text};
 use crate::query::{PerRequest, Quality, Rates, ResourcePressure, Scope, Summary};
 
 /// The last second of the year 9999, after which a date cannot be written.
@@ -11,10 +11,19 @@ const LAST_DATE: u64 = 253_402_300_799;
 
 /// When the recording began, in RFC 3339 and UTC.
 pub fn started(meta: &Meta) -> String {
-    humantime::format_rfc3339_seconds(
-        SystemTime::UNIX_EPOCH + Duration::from_secs(meta.started.min(LAST_DATE)),
-    )
-    .to_string()
+    clock_time(meta, Nanos::ZERO)
+}
+
+/// A time of the recording, in RFC 3339 and UTC.
+pub fn clock_time(meta: &Meta, time: Nanos) -> String {
+    let seconds = meta.started.saturating_add(time.seconds().round() as u64).min(LAST_DATE);
+    humantime::format_rfc3339_seconds(SystemTime::UNIX_EPOCH + Duration::from_secs(seconds)).to_string()
+}
+
+/// One line on why `stalltop watch` has saved a snapshot, if it has.
+pub fn trigger(meta: &Meta) -> Option<String> {
+    let trigger = meta.trigger.as_ref()?;
+    Some(format!("{} {}: {}", clock_time(meta, trigger.time), trigger.name, trigger.describe()))
 }
 
 pub fn command(meta: &Meta) -> String {
@@ -161,6 +170,7 @@ pub fn facts(scope: &Scope) -> NamedLines {
     let pressure = ResourcePressure::of(scope);
     let mut facts = vec![
         ("about", meta.note.to_string()),
+        ("trigger", trigger(meta).unwrap_or_default()),
         ("command", command(meta)),
         ("machine", machine(&meta.machine)),
         ("samples", sampling(scope)),

@@ -2,6 +2,7 @@
 
 mod data;
 mod header;
+mod listing;
 mod processes;
 mod spikes;
 mod tables;
@@ -10,7 +11,10 @@ mod waits;
 use std::io::{self, Write};
 
 pub use self::data::{offset_use, sharers, stall_share, waiters};
-pub use self::header::{command, facts, machine, pace, sampled, sampling, started, throughput, title};
+pub use self::header::{
+    clock_time, command, facts, machine, pace, sampled, sampling, started, throughput, title, trigger,
+};
+pub use self::listing::{listing, write_listing};
 pub use self::processes::{byte_rate, growth_rate, level_by_function, process_cells};
 pub use self::waits::main_holder;
 use crate::model::{Figure, Format};

@@ -1,4 +1,4 @@
-//! The parts of the report on the memory, the disk use and the goroutines of processes.
+//! The parts of the report on the memory, the disk use, the goroutines and the neighbours of processes.
 
 use std::io::{self, Write};
 
@@ -7,6 +7,7 @@ use crate::model::{Basis, Figure, Format};
 use crate::query::{Attribution, Growth, ProcessFigures, Scope, goroutine_count, processes};
 
 const FUNCTIONS: usize = 5;
+const NEIGHBOURS: usize = 5;
 
 /// A rate with its sign, as in `+4.0 MiB/s`.
 pub fn growth_rate(growth: &Growth, format: Format) -> String {
@@ -48,6 +49,18 @@ pub fn write(scope: &Scope, out: &mut dyn Write) -> io::Result<()> {
         format!("{:>9}{}  {}", process.pid, columns(process_cells(&process), 12), process.name)
     });
     table(out, &heading, ROWS, rows)?;
+
+    let neighbours = scope.neighbours();
+    let rows = neighbours.processes.iter().map(|neighbour| {
+        let cpu = Format::Share.show(neighbours.percent(neighbour));
+        format!("{:>9}{cpu:>12}  {}", neighbour.pid, neighbour.name)
+    });
+    table(
+        out,
+        "      PID        CPU%  NEIGHBOUR ON THE TARGET'S CPUS, WHILE IT WAS QUEUED",
+        NEIGHBOURS,
+        rows,
+    )?;
     let rows = |basis| {
         level_by_function(scope, basis).into_iter().map(|[amount, name]| format!("{amount:>9}  {name}"))
     };

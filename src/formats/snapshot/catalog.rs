@@ -1,7 +1,8 @@
 //! Snapshots as files: saving one, listing those nearby, and changing a label.
 
+use std::cmp::Reverse;
 use std::fs;
-use std::io::{BufReader, Read};
+use std::io::{self, BufReader, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -12,7 +13,7 @@ use super::{Description, Error, write};
 use crate::formats::{Destination, Entry, shown};
 use crate::model::{Meta, Recording};
 
-const EXTENSION: &str = "stall";
+pub(super) const EXTENSION: &str = "stall";
 const MAX_LISTED: usize = 500;
 
 /// Saves `NAME-TIME.stall` in the working directory or, if that fails, in the home or the temporary directory.
@@ -27,21 +28,44 @@ pub struct SnapshotInfo {
     pub meta: Result<Arc<Meta>, String>,
 }
 
-fn read_meta(path: &Path) -> Result<Arc<Meta>, Error> {
+pub(super) fn read_meta(path: &Path) -> Result<Arc<Meta>, Error> {
     let mut file = Entry::find(path)?.open_regular()?;
     Description::read(&mut file)?.meta()
 }
 
+/// The file names of the snapshots in `folder`.
+fn names_in(folder: &Path) -> io::Result<Vec<PathBuf>> {
+    let names = fs::read_dir(folder)?.flatten().map(|entry| PathBuf::from(entry.file_name()));
+    Ok(names.filter(|name| name.extension().is_some_and(|extension| extension == EXTENSION)).collect())
+}
+
 fn in_working_directory() -> Vec<PathBuf> {
-    let entries = match fs::read_dir(".") {
-        Ok(entries) => entries,
-        Err(error) => {
-            log::warn!("cannot list the snapshots in the working directory: {error}");
-            return Vec::new();
-        }
-    };
-    let paths = entries.flatten().map(|entry| PathBuf::from(entry.file_name()));
-    paths.filter(|path| path.extension().is_some_and(|extension| extension == EXTENSION)).collect()
+    names_in(".".as_ref())
+        .inspect_err(|error| log::warn!("cannot list the snapshots in the working directory: {error}"))
+        .unwrap_or_default()
+}
+
+impl SnapshotInfo {
+    fn read(path: PathBuf) -> Self {
+        Self { meta: read_meta(&path).map_err(|error| error.to_string()), path }
+    }
+
+    /// When its trigger fired, or else when its recording began, in seconds since the Unix epoch.
+    fn time(&self) -> Option<u64> {
+        let meta = self.meta.as_ref().ok()?;
+        Some(
+            meta.started
+                .saturating_add(meta.trigger.as_ref().map_or(0, |it| it.time.seconds().round() as u64)),
+        )
+    }
+}
+
+/// Lists all snapshots in `folder`, newest first.
+pub fn list_folder(folder: &Path) -> io::Result<Vec<SnapshotInfo>> {
+    let mut snapshots =
+        Vec::from_iter(names_in(folder)?.into_iter().map(|name| SnapshotInfo::read(folder.join(name))));
+    snapshots.sort_by_cached_key(|info| Reverse((info.time(), info.path.clone())));
+    Ok(snapshots)
 }
 
 /// Gives `None` unless `path` leads to a regular file.
@@ -61,9 +85,7 @@ pub fn list(saved: &[PathBuf], open: Option<&Path>) -> Vec<SnapshotInfo> {
     dated.sort();
     dated.dedup();
     let newest = dated.into_iter().rev().take(MAX_LISTED);
-    newest
-        .map(|(_, path)| SnapshotInfo { meta: read_meta(&path).map_err(|error| error.to_string()), path })
-        .collect()
+    newest.map(|(_, path)| SnapshotInfo::read(path)).collect()
 }
 
 /// Gives a snapshot another label and note. The file keeps its version and everything else, including the sections and

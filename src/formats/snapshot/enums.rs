@@ -5,7 +5,8 @@
 
 use crate::model::{
     Basis, Better, Cause, CodePattern, DataKind, EndpointKind, IoOperation, LockKind, Marker, Origin,
-    Provenance, Role, Sampler, Span, SpikeSubject, StallUnit, Text, Tier, Tracer, Unit, Unnamed, WaitReason,
+    PerfScope, Provenance, Role, Sampler, Span, SpikeSubject, StallUnit, Text, Tier, Tracer, Unit, Unnamed,
+    WaitReason,
 };
 
 /// Defines a module with `number`, and with `variant`, which gives `None` for a number that this release does not know.
@@ -64,6 +65,7 @@ numbered!(origin: Origin {
     Application = 0, Library = 1, Kernel = 2, Jit = 3, Marker = 4, Interpreter = 5, Interpreted = 6,
     ManagedProgram = 7, ManagedPackage = 8, ManagedRuntime = 9,
 });
+numbered!(perf_scope: PerfScope { Threads = 0, Cgroup = 1, Cpus = 2 });
 numbered!(provenance: Provenance { Measured = 0, Estimated = 1 });
 numbered!(role: Role(cause: Option<Cause>) { Ordinary = 0, Unclear = 1, After(cause?) = 2, Within(cause?) = 3 });
 numbered!(sampler: Sampler(per_second: u64) {

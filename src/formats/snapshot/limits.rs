@@ -62,7 +62,11 @@ fn memory_of(record: &Record) -> usize {
             let requests = interval.requests.iter();
             let requests: usize =
                 requests.map(|it| it.errors.len() + it.statuses.len() + it.backends.len()).sum();
-            let items = requests + interval.metrics.len() + interval.touched.len() + interval.coverage.len();
+            let items = requests
+                + interval.metrics.len()
+                + interval.touched.len()
+                + interval.coverage.len()
+                + interval.neighbours.len();
             size_of::<Interval>()
                 + interval.tracks as usize * size_of::<Track>()
                 + 2 * NODE_BYTES

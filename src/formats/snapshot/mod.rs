@@ -3,6 +3,7 @@
 //! `encode` turns a recording into the records of `schema`, and `decode` checks them and builds the recording again.
 //! `version1` turns a file of 0.1.0 into the same records. May import `model`, `sys` and `formats::destination`.
 
+mod capped_folder;
 mod catalog;
 mod decode;
 mod encode;
@@ -21,7 +22,8 @@ mod version1;
 use std::io::{self, Read, Write};
 use std::sync::Arc;
 
-pub use self::catalog::{SnapshotInfo, annotate, list, save_new};
+pub use self::capped_folder::CappedFolder;
+pub use self::catalog::{SnapshotInfo, annotate, list, list_folder, save_new};
 use self::decode::Decoder;
 pub use self::error::Error;
 use self::error::MISSING_SECTION;

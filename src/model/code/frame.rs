@@ -163,6 +163,11 @@ impl Function {
         }
     }
 
+    /// A frame that is no code, but stands for the processes of this name in a flame of the whole machine.
+    pub fn process(name: Text) -> Self {
+        Self { name, module: "[process]".into(), origin: Origin::Marker, unnamed: None }
+    }
+
     pub fn wait_reason(&self) -> Option<WaitReason> {
         if let Some(Unnamed::Marker(Marker::Wait(reason))) = self.unnamed { Some(reason) } else { None }
     }

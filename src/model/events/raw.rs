@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use crate::model::{
-    Access, CgroupStats, Endpoint, FutexPattern, Hit, HitCosts, LockWord, Mapping, MissedEvents, Nanos, Pid,
-    Registers, ReportedMetric, Requests, ResidentSize, Text, Tid, Tracer, Usage, WaitReason,
+    Access, CgroupStats, Endpoint, FutexPattern, Hit, HitCosts, LockWord, Mapping, MissedEvents, Nanos,
+    Neighbours, Pid, Registers, ReportedMetric, Requests, ResidentSize, Text, Tid, Tracer, Usage, WaitReason,
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -142,6 +142,8 @@ pub enum Observation {
     TotalCounts(Box<Usage>),
     /// The CPUs that the threads which ran may run on.
     Allowed(Vec<u32>),
+    /// What other processes have run on those CPUs since the last such event, while the target was queued.
+    Neighbours(Box<Neighbours>),
     LostSamples(u64),
     /// What a thread's lost samples would have weighed. It comes beside their count, and is an estimate.
     Missed {

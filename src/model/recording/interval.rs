@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use crate::model::{
-    CgroupStats, Coverage, DataId, Entries, Id, Nanos, ProcessState, ReportedMetric, Requests, SeriesId,
-    Span, TaskId, Timing, Tracer, Usage,
+    CgroupStats, Coverage, DataId, Entries, Id, Nanos, Neighbours, ProcessState, ReportedMetric, Requests,
+    SeriesId, Span, TaskId, Timing, Tracer, Usage,
 };
 
 /// One series within one interval.
@@ -61,6 +61,7 @@ pub struct Interval {
     /// The last value of each figure that the target printed.
     pub readings: Vec<ReportedMetric>,
     pub cgroup: CgroupStats,
+    pub neighbours: Neighbours,
     /// For each object that samples were stalled on, about how many of its bytes they ranged over.
     pub touched: BTreeMap<DataId, u64>,
     /// Of each tracer that was asked for.
@@ -117,6 +118,7 @@ impl Interval {
         }
         next.readings.iter().for_each(|reading| reading.clone().update(&mut self.readings));
         self.cgroup.absorb(&next.cgroup);
+        self.neighbours.absorb(&next.neighbours);
         for (&data, &bytes) in &next.touched {
             let touched = self.touched.entry(data).or_default();
             *touched = bytes.max(*touched);

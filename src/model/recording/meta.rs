@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::model::{Caches, Pid, Text, Tracer};
+use crate::model::{Caches, Nanos, Pid, Text, Tracer};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Meta {
@@ -30,9 +30,39 @@ pub struct Meta {
     pub notices: Vec<Text>,
     /// Why each tracer that was asked for does not run.
     pub refusals: BTreeMap<Tracer, Text>,
+    /// Present in a snapshot that `stalltop watch` has saved.
+    pub trigger: Option<Trigger>,
+}
+
+/// Why `stalltop watch` has saved a snapshot. Times count from the start of that snapshot.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Trigger {
+    /// As `--on` takes it, or `signal`.
+    pub name: Text,
+    pub time: Nanos,
+    /// The time that the snapshot opens on, if that is not all of it.
+    pub moment: Option<(Nanos, Nanos)>,
+    /// A sentence on what was seen, and the evidence of the first finding. Either may be empty.
+    pub summary: Text,
+    pub finding: Text,
+}
+
+impl Trigger {
+    pub fn describe(&self) -> String {
+        let finding = if self.finding.is_empty() { "No finding." } else { &self.finding };
+        format!("{} {finding}", self.summary).trim_start().into()
+    }
 }
 
 impl Meta {
+    /// The setting that marks a recording of every process.
+    pub const ALL: &str = "all";
+
+    /// Whether the target is every process that the user may see.
+    pub fn is_of_all(&self) -> bool {
+        self.settings.contains_key(&Self::ALL.into())
+    }
+
     /// Another tool recorded it.
     pub fn is_imported(&self) -> bool {
         self.access.sampler == Sampler::Imported
@@ -138,6 +168,29 @@ impl Sampler {
     }
 }
 
+/// What the perf events are opened on.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(test, derive(serde::Serialize, serde::Deserialize))]
+pub enum PerfScope {
+    /// Each thread of the target, on each CPU.
+    #[default]
+    Threads,
+    /// A cgroup that holds the target, on each CPU.
+    Cgroup,
+    /// Each CPU, whatever runs on it.
+    Cpus,
+}
+
+impl PerfScope {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Threads => "threads",
+            Self::Cgroup => "cgroup",
+            Self::Cpus => "cpus",
+        }
+    }
+}
+
 /// Something that a machine may or may not let stalltop measure, most important first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[cfg_attr(test, derive(serde::Serialize, serde::Deserialize))]
@@ -202,6 +255,9 @@ impl Limitation {
 #[cfg_attr(test, derive(serde::Serialize, serde::Deserialize))]
 pub struct Access {
     pub sampler: Sampler,
+    /// The scope of the newest events, if the sampler is perf.
+    #[cfg_attr(test, serde(default))]
+    pub perf_scope: PerfScope,
     /// Samples a second of CPU time.
     pub frequency: u32,
     /// The frequency that was asked for, while the budget holds it down.

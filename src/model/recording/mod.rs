@@ -1,11 +1,13 @@
 //! The one model that the screen, snapshots, reports and exports all query.
 
 pub(super) mod entries;
+mod excerpt;
 pub(super) mod interval;
 pub(super) mod labels;
 pub(super) mod meta;
 pub(super) mod recorder;
 pub(super) mod retention;
+mod rolling;
 pub(super) mod spike;
 
 use std::sync::Arc;
@@ -182,6 +184,16 @@ pub struct Recording {
 impl Recording {
     pub fn duration(&self) -> Nanos {
         self.intervals.last().map_or(Nanos::ZERO, |last| last.end)
+    }
+
+    /// The start of the first interval. It is zero unless older intervals have been dropped.
+    pub fn start(&self) -> Nanos {
+        self.intervals.first().map_or(Nanos::ZERO, |first| first.start)
+    }
+
+    /// The time that a snapshot opens on, if that is not all of it.
+    pub fn moment(&self) -> Option<(Nanos, Nanos)> {
+        self.meta.trigger.as_ref()?.moment.filter(|&(_, to)| to <= self.duration())
     }
 
     /// Whether the target's threads were followed while they ran: when they started and ended, and the CPU time,

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::retention::{self, Limits};
+use super::rolling;
 use crate::model::base::lookup::{Keyed, Lookup};
 use crate::model::{
     AccessedData, Activity, DataId, Endpoint, EndpointId, Entry, Flags, Frame, FrameId, Function, FunctionId,
@@ -36,7 +37,7 @@ impl Keyed for StackNode {
 
 #[derive(Default)]
 pub struct Recorder {
-    recording: Recording,
+    pub(super) recording: Recording,
     functions: Lookup<FunctionId>,
     frames: Lookup<FrameId>,
     stacks: Lookup<StackId>,
@@ -47,6 +48,8 @@ pub struct Recorder {
     log: Vec<(Nanos, SeriesId, Entry)>,
     activity: FxHashMap<TaskId, Activity>,
     limits: Limits,
+    /// If this is set, older intervals are dropped instead of merged.
+    kept_time: Option<Nanos>,
 }
 
 impl Recorder {
@@ -57,6 +60,11 @@ impl Recorder {
     #[cfg(test)]
     pub(in crate::model) fn limited(limits: Limits) -> Self {
         Self { limits, ..Self::default() }
+    }
+
+    /// Keeps only the last `time` from now on, and all of that at full resolution.
+    pub fn keep_only_last(&mut self, time: Nanos) {
+        self.kept_time = Some(time);
     }
 
     pub fn recording(&self) -> &Recording {
@@ -302,6 +310,9 @@ impl Recorder {
         interval.activity = self.activity.drain().collect();
         interval.fold();
         self.recording.intervals.push(Arc::new(interval));
+        if let Some(time) = self.kept_time {
+            return rolling::drop_old(&mut self.recording, time);
+        }
         for block in retention::merge_old(&mut self.recording, &self.limits) {
             let other = self.marker_stack(Marker::Other);
             retention::fold_rare_entries(&mut self.recording.intervals[block], other, self.limits.entries);
@@ -366,7 +377,7 @@ impl Recorder {
         stacks
     }
 
-    fn copy_stack(&mut self, from: &Recording, stack: StackId) -> StackId {
+    pub(super) fn copy_stack(&mut self, from: &Recording, stack: StackId) -> StackId {
         let path: Vec<StackId> = from.callers(stack).collect();
         let mut copy = None;
         for &step in path.iter().rev() {

@@ -164,7 +164,7 @@ impl Supervisor {
             return state.cpu_time.into();
         }
         let mut members = tree::descendants(self.pid());
-        let mut ended = proc::stat(self.pid()).map_or(Nanos::ZERO, |stat| tree::reaped_cpu_time(&stat));
+        let mut ended = proc::stat(self.pid()).map_or(Nanos::ZERO, |stat| proc::reaped_cpu_time(&stat));
         if state.command_end.is_some() {
             // The report is exact and includes the command, while /proc has only clock ticks.
             let command = members.iter().position(|stat| Pid(stat.pid) == self.command);

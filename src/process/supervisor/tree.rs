@@ -32,14 +32,10 @@ pub fn living_descendants(ancestor: Pid) -> Vec<Stat> {
     descendants(ancestor).into_iter().filter(proc::is_alive).collect()
 }
 
-/// The CPU time of the children that a process has reaped.
-pub fn reaped_cpu_time(stat: &Stat) -> Nanos {
-    proc::ticks((stat.cutime + stat.cstime).max(0).cast_unsigned())
-}
-
 /// The CPU time of a process and of the children that it has reaped.
 pub fn cpu_time(stat: &Stat) -> Nanos {
-    sys::clock::cpu_of_process(stat.pid).map_or(Nanos::ZERO, |own| Nanos::from(own) + reaped_cpu_time(stat))
+    sys::clock::cpu_of_process(stat.pid)
+        .map_or(Nanos::ZERO, |own| Nanos::from(own) + proc::reaped_cpu_time(stat))
 }
 
 /// Also sends SIGCONT, since a stopped process would not act on the signal.

@@ -43,6 +43,18 @@ pub fn author(recording: &Recording, stack: StackId) -> FunctionId {
     author_and_line(recording, stack).0
 }
 
+/// The [`author`] or, if that is inlined, the outermost of the program's own functions that it is inlined into.
+pub fn host_of_author(recording: &Recording, stack: StackId) -> FunctionId {
+    let author = author(recording, stack);
+    let frame =
+        recording.callers(stack).map(|stack| recording.leaf(stack)).find(|it| it.functions.contains(&author));
+    let own = frame
+        .into_iter()
+        .flat_map(lines_of)
+        .filter(|&(function, line)| is_own(&recording.functions[function], line));
+    own.last().map_or(author, |(function, _)| function)
+}
+
 pub fn author_and_line(recording: &Recording, stack: StackId) -> (FunctionId, Option<&SourceLine>) {
     let innermost = |is_wanted: &dyn Fn(Origin) -> bool| {
         let mut all = recording.callers(stack).flat_map(|stack| lines_of(recording.leaf(stack)));

@@ -102,9 +102,10 @@ const RULES: &[Rule] = &[
     Rule::new("page-faults", kernel::page_faults).even_if_idle(),
     Rule::new("switch-storm", kernel::switches).explained_by(&[LOCK_CONTENTION, "disk-wait"]),
     Rule::new("kernel-heavy", kernel::system_time).explained_by(&["small-writes", "page-faults", "switch-storm", LOCK_CONTENTION, "clock-reads"]),
-    Rule::new("cpu-saturated", scheduling::saturation).even_if_idle().explained_by(&["cpu-throttled"]),
+    Rule::new("noisy-neighbour", scheduling::neighbours).even_if_idle().explained_by(&["cpu-throttled"]),
+    Rule::new("cpu-saturated", scheduling::saturation).even_if_idle().explained_by(&["cpu-throttled", "noisy-neighbour"]),
     Rule::new("cpu-throttled", scheduling::throttling).even_if_idle(),
-    Rule::new("runqueue-delay", scheduling::queueing).even_if_idle().explained_by(&["cpu-saturated", "cpu-throttled", "switch-storm", LOCK_CONTENTION]),
+    Rule::new("runqueue-delay", scheduling::queueing).even_if_idle().explained_by(&["noisy-neighbour", "cpu-saturated", "cpu-throttled", "switch-storm", LOCK_CONTENTION]),
     Rule::new("numa-remote", scheduling::numa_nodes),
     Rule::new("smt-shared", scheduling::smt_siblings),
 ];

@@ -69,6 +69,34 @@ pub fn saturation(facts: &Facts) -> Option<RuleMatch> {
     })
 }
 
+pub fn neighbours(facts: &Facts) -> Option<RuleMatch> {
+    const MAX_NAMED: usize = 3;
+    let neighbours = facts.scope.neighbours();
+    let cores = facts.scope.recording.meta.allowed_cpus.len();
+    let taken: f64 = neighbours.processes.iter().map(|neighbour| neighbours.percent(neighbour)).sum();
+    // On CPUs with time to spare, the target's threads queue behind each other or for a quota.
+    let are_cpus_full = delay(facts, Delay::Idle)? <= 10.0;
+    if !are_cpus_full || taken < 25.0 * cores as f64 || waiting(facts) < 25.0 || !facts.wants_cpu() {
+        return None;
+    }
+    let busiest = neighbours.processes.first()?;
+    let notable = neighbours.processes.iter().filter(|neighbour| neighbour.cpu.0 >= busiest.cpu.0 / 4);
+    let named = notable.take(MAX_NAMED).map(|neighbour| {
+        format!("{} (pid {}, {})", neighbour.name, neighbour.pid, percent(neighbours.percent(neighbour)))
+    });
+    Some(RuleMatch {
+        impact: waiting(facts),
+        evidence: format!(
+            "The threads are queued for {} of the time that they could run, while other processes take {} of a core on their CPUs: {}",
+            percent(waiting(facts)),
+            percent(taken),
+            Vec::from_iter(named).join(", ")
+        ),
+        advice: "Try limiting or moving those processes, or giving the target cores of its own.".into(),
+        ..RuleMatch::default()
+    })
+}
+
 pub fn throttling(facts: &Facts) -> Option<RuleMatch> {
     let throttled = delay(facts, Delay::Throttled)?;
     // The cgroup that is throttled may not be the one with the tightest quota.

@@ -6,7 +6,7 @@ mod names;
 use std::collections::BTreeMap;
 
 pub use self::growth::{Growth, goroutine_count, goroutine_growth};
-pub use self::names::ThreadNames;
+pub use self::names::{ThreadNames, program_names};
 use crate::model::{Figure, Id, Nanos, Pid, ProcessState, Stat, Text, Usage};
 use crate::query::Scope;
 

@@ -8,6 +8,20 @@ use super::state_histories;
 use crate::model::{Pid, Recording, Task, TaskKey, Text};
 use crate::query::Scope;
 
+/// The name of each task's process, indexed by task id. Where a process id has been used again, a thread belongs to
+/// the newest process before it.
+pub fn program_names(recording: &Recording) -> Vec<Text> {
+    let mut names = FxHashMap::<Pid, &Text>::default();
+    let mut all = Vec::new();
+    for task in recording.tasks.rows() {
+        if task.key.tid == task.pid.main_thread() || task.pid == Pid(0) {
+            names.insert(task.pid, &task.name);
+        }
+        all.push(Text::clone(names.entry(task.pid).or_insert(&task.name)));
+    }
+    all
+}
+
 /// The names of threads at the end of a scope.
 pub struct ThreadNames<'a> {
     recording: &'a Recording,

@@ -5,9 +5,17 @@ use crate::model::{Basis, Coverage, Format, Nanos, Provenance, Series, Tracer, U
 use crate::query::share;
 
 impl Scope<'_> {
-    /// A sentence on the time that the scope covers, if that is not the range which was asked for.
+    /// A sentence on the time that the scope covers, if the user has not asked for just that.
     pub fn range_notice(&self) -> Option<String> {
         let Window::Range(from, to) = self.window else { return None };
+        if self.recording.moment() == Some((from, to)) {
+            return Some(format!(
+                "this is the moment of the trigger, {:.1} to {:.1} s of {:.1} s; --from 0 takes the whole file",
+                self.start().seconds(),
+                self.end().seconds(),
+                self.recording.duration().seconds(),
+            ));
+        }
         let to = to.min(self.recording.duration());
         let is_off = |asked: Nanos, got: Nanos| asked.0.abs_diff(got.0) > RANGE_TOLERANCE.0;
         (is_off(from, self.start()) || is_off(to, self.end())).then(|| {

@@ -16,8 +16,8 @@ pub use self::duty_cycle::{DutyCycle, TracedAmount};
 pub use self::filter::{Group, LabelFilter, Window, pool_name};
 pub use self::wait_kind::{WaitKind, WaitSite};
 use crate::model::{
-    Activity, Basis, CgroupStats, Entry, Flags, Id, Interval, Nanos, Recording, Series, SeriesId, StackId,
-    TaskId, Tracer, Unit, Usage,
+    Activity, Basis, CgroupStats, Entry, Flags, Id, Interval, Nanos, Neighbours, Recording, Series, SeriesId,
+    StackId, TaskId, Tracer, Unit, Usage,
 };
 use crate::query::Stalls;
 use crate::query::stalls::StallEstimator;
@@ -263,7 +263,10 @@ impl<'a> Scope<'a> {
         let duty_cycle =
             self.series_info(series).and_then(Series::tracer).map(|tracer| self.duty_cycle(tracer));
         let basis = self.series_info(series).map_or(Basis::Samples, |series| series.basis);
+        // Among all processes, the waits of those that never ran have no stack.
+        let hides_stackless = self.hides_idle && self.recording.meta.is_of_all();
         let is_hidden = move |entry: &Entry| match basis {
+            Basis::Waits if hides_stackless && self.recording.stacks[entry.stack].caller.is_none() => true,
             Basis::Waits => self.hides_idle && self.wait_kind(entry) == WaitKind::Idle,
             Basis::Holders | Basis::Blockers => self.hides_idle && entry.flags.contains(Flags::IDLE),
             Basis::Unfreed => entry.weight == 0,
@@ -364,6 +367,14 @@ impl<'a> Scope<'a> {
             cgroup.absorb(&interval.cgroup);
         }
         cgroup
+    }
+
+    pub fn neighbours(&self) -> Neighbours {
+        let mut neighbours = Neighbours::default();
+        for interval in self.intervals {
+            neighbours.absorb(&interval.neighbours);
+        }
+        neighbours
     }
 
     pub fn activity_in(&self, interval: &'a Interval) -> impl Iterator<Item = &'a (TaskId, Activity)> {

@@ -54,6 +54,7 @@ impl SpikeTracker {
                 }
             }
         }
+        self.finished.retain(|spike| spike.to > recording.start());
         while self.finished.len() > MAX_KEPT {
             drop_least(&mut self.finished);
         }

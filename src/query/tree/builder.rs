@@ -16,12 +16,16 @@ pub struct StackNodes {
     whole: Vec<u32>,
     /// The same for a stack as the outer part of one whose interpreter frames are left out.
     folded: Vec<u32>,
+    /// The node that stacks begin below, and the stacks that have been placed there unless that is the root.
+    base: u32,
+    placed: Vec<StackId>,
 }
 
 impl StackNodes {
     pub fn of(scope: &Scope) -> Self {
         let count = scope.recording.stacks.len();
-        Self { whole: vec![0; count], folded: vec![0; if scope.is_folding() { count } else { 0 }] }
+        let folded = vec![0; if scope.is_folding() { count } else { 0 }];
+        Self { whole: vec![0; count], folded, base: 0, placed: Vec::new() }
     }
 }
 
@@ -42,6 +46,18 @@ impl TreeBuilder {
         nodes.len() as u32 - 1
     }
 
+    /// Adds a node for `function` below the root, and places the stacks that follow below that.
+    pub(super) fn begin_branch(&mut self, stack_nodes: &mut StackNodes, function: Function) {
+        let function = self.tree.functions.push(function);
+        stack_nodes.base = Self::add(&mut self.tree.nodes, 0, function);
+        for stack in stack_nodes.placed.drain(..) {
+            stack_nodes.whole[stack.index()] = 0;
+            if let Some(node) = stack_nodes.folded.get_mut(stack.index()) {
+                *node = 0;
+            }
+        }
+    }
+
     /// Finds or adds the node of `stack`. `rename` maps each of the recording's functions to the tree's.
     pub fn node_of(
         &mut self,
@@ -55,7 +71,10 @@ impl TreeBuilder {
         let nodes = if folds { &mut stack_nodes.folded } else { &mut stack_nodes.whole };
         let unplaced = Vec::from_iter(recording.callers(stack).take_while(|stack| nodes[stack.index()] == 0));
         let known = unplaced.last().map_or(Some(stack), |&outermost| recording.stacks[outermost].caller);
-        let mut node = known.map_or(0, |stack| nodes[stack.index()]);
+        let mut node = known.map_or(stack_nodes.base, |stack| nodes[stack.index()]);
+        if stack_nodes.base != 0 {
+            stack_nodes.placed.extend(&unplaced);
+        }
 
         for stack in unplaced.into_iter().rev() {
             for &function in

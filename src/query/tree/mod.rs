@@ -6,6 +6,7 @@ mod hot;
 mod search;
 mod sources;
 
+use std::collections::BTreeMap;
 use std::hash::Hash;
 use std::ops::{AddAssign, Range};
 
@@ -16,7 +17,8 @@ pub use self::class::{FrameClass, RuntimeWork};
 pub use self::hot::{CallEdges, Hot, HotFunction, Neighbours};
 pub use self::search::{Matches, SearchIndex};
 pub use self::sources::{CodeSource, sources};
-use crate::model::{CodePattern, Function, FunctionId, Id, Origin, Table, Tier};
+use crate::model::{CodePattern, Entry, Function, FunctionId, Id, Origin, Table, Tier};
+use crate::query::processes::program_names;
 use crate::query::{Scope, Stalls};
 
 pub type NodeId = usize;
@@ -84,7 +86,9 @@ impl CallTree {
         let mut stack_nodes = StackNodes::of(scope);
         let runtime_work =
             Vec::from_iter(recording.tasks.rows().map(|task| RuntimeWork::of_thread(&task.name)));
-        for (entry, weight, stalls) in scope.weighed() {
+        let add = |builder: &mut TreeBuilder,
+                   stack_nodes: &mut StackNodes,
+                   (entry, weight, stalls): (Entry, f64, Stalls)| {
             let is_hashing =
                 recording.leaf(entry.stack).site.is_some_and(|site| site.pattern == CodePattern::SipHash);
             let part = |is_it| if is_it { weight } else { 0.0 };
@@ -92,20 +96,37 @@ impl CallTree {
                 RuntimeWork::ALL.map(|work_kind| part(runtime_work[entry.task.index()] == Some(work_kind)));
             let tier = recording.leaf(scope.visible_tip(entry.stack)).tier;
             let tiers = Tier::ALL.map(|each| part(tier == Some(each)));
-            let node = builder.node_of(scope, &mut stack_nodes, entry.stack, |_, function| function);
+            let node = builder.node_of(scope, stack_nodes, entry.stack, |_, function| function);
             builder.charge(
                 node,
                 weight,
                 Breakdown { stalls, hashing: part(is_hashing), runtime_work, tiers },
             );
+        };
+        if recording.meta.is_of_all() {
+            let programs = program_names(recording);
+            let mut by_program = BTreeMap::<_, Vec<_>>::new();
+            for weighed in scope.weighed() {
+                by_program.entry(&programs[weighed.0.task.index()]).or_default().push(weighed);
+            }
+            for (program, entries) in by_program {
+                builder.begin_branch(&mut stack_nodes, Function::process(program.clone()));
+                for entry in entries {
+                    add(&mut builder, &mut stack_nodes, entry);
+                }
+            }
+        } else {
+            for entry in scope.weighed() {
+                add(&mut builder, &mut stack_nodes, entry);
+            }
         }
         // Everything below a function that does runtime work counts as that work.
         let mut below = Vec::<Option<RuntimeWork>>::new();
-        let mut functions = vec![None; recording.functions.len()];
+        let mut functions = vec![None; builder.tree.functions.len()];
         for (id, node) in builder.tree.nodes.iter().enumerate() {
             let own = |id: FunctionId| {
                 *functions[id.index()]
-                    .get_or_insert_with(|| RuntimeWork::of_function(&recording.functions[id].name))
+                    .get_or_insert_with(|| RuntimeWork::of_function(&builder.tree.functions[id].name))
             };
             let work_kind =
                 node.parent().and_then(|parent| below[parent]).or_else(|| node.function.and_then(own));

@@ -3,6 +3,7 @@
 
 mod capture_needs;
 mod data;
+mod dormant;
 mod frame_list;
 mod frames;
 mod goroutines;
@@ -87,7 +88,7 @@ impl Resolver {
             may_request_maps: settings.may_request_maps,
             frames: FrameResolver::new(symbolizer, settings.memory_of, &mut out),
             out,
-            processes: Processes::new(&meta.pids, settings.max_files),
+            processes: Processes::new(&meta.pids, settings.max_files, meta.is_of_all()),
             waits: WaitResolver::new(settings.hints.lock_words.clone()),
             stacks: StackResolver::new(settings.debug_folders, settings.hints),
             data: DataAccesses::new(meta.machine.caches.unwrap_or_default().core_or_usual()),
@@ -176,7 +177,7 @@ impl Resolver {
             Weight::Count(SampledEvent::Allocated, _) => SampleKind::Probe,
         };
         let out = &mut self.out;
-        let mut process = self.processes.get_mut(sample.pid);
+        let mut process = self.processes.wake(out, sample.pid);
         let unwound = self.stacks.unwind(
             out,
             &mut self.frames,
@@ -204,7 +205,7 @@ impl Resolver {
 
     fn wait(&mut self, wait: &Wait, clock_time: Nanos) {
         let out = &mut self.out;
-        let process = self.processes.get_mut(wait.pid);
+        let process = self.processes.wake(out, wait.pid);
         let blocked = self.stacks.unwind_blocked(out, &mut self.frames, process, wait, clock_time);
         let resolved = self.waits.resolve(out, self.processes.get(wait.pid), wait, blocked, clock_time);
         out.push(clock_time - self.start, Resolved::Waiting(resolved.into()));
@@ -249,7 +250,7 @@ impl Resolver {
     pub fn after_interval(&mut self, recording: &Recording) {
         self.hot_code.capture_recent(&mut self.out, recording, &self.frames.sites, &self.processes);
         self.frames.sites.tick();
-        self.processes.modules.release_unused();
+        self.processes.release_unused();
         if recording.needs_compaction() {
             log::info!("folding rare stacks and dead threads, of {} stacks", recording.stacks.len());
             self.out.compact();

@@ -279,6 +279,11 @@ impl ModuleCache {
         out.notice(notice);
     }
 
+    /// How many binaries some process maps.
+    pub fn mapped_binaries(&self) -> usize {
+        self.binaries.values().filter(|binary| Arc::strong_count(binary) > 1).count()
+    }
+
     /// Closes the binaries that nothing maps, once there are too many.
     pub fn release_unused(&mut self) {
         let is_idle = |binary: &Arc<Binary>| Arc::strong_count(binary) == 1;

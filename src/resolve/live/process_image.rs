@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
+use super::dormant::DormantMappings;
 use super::namespace_ids::NamespaceIds;
 use super::runtime_link::RuntimeLink;
 use crate::model::{EventWriter, Pid, ProcessState, ResidentSize, Text, Tid};
-use crate::process::{Opener, redact};
+use crate::process::{Opener, proc, redact};
 use crate::resolve::address_space::AddressSpace;
 use crate::resolve::symbolize::jit::{CodeOwner, GeneratedCode};
 use crate::runtime::{Evidence, Runtime};
@@ -38,6 +39,11 @@ pub struct ProcessImage {
     pub opener: Option<Arc<Opener>>,
     /// The opener is known to be this program's own.
     pub has_own_opener: bool,
+    /// While this is present, `space` is empty.
+    pub dormant: Option<DormantMappings>,
+    /// The number of the last interval that has needed its binaries.
+    pub last_needed: u64,
+    pub is_kernel_thread: bool,
 }
 
 impl ProcessImage {
@@ -58,6 +64,9 @@ impl ProcessImage {
             has_run: false,
             opener,
             has_own_opener: false,
+            dormant: None,
+            last_needed: 0,
+            is_kernel_thread: false,
         }
     }
 
@@ -70,7 +79,19 @@ impl ProcessImage {
             link: self.link.as_ref().map(|link| link.for_child(child)),
             were_options_checked: self.were_options_checked,
             has_own_opener: self.has_own_opener,
+            dormant: self.dormant.clone(),
+            last_needed: self.last_needed,
+            is_kernel_thread: self.is_kernel_thread,
             ..Self::new(child, self.opener.as_ref().map(|opener| Arc::new(opener.for_child(child))))
+        }
+    }
+
+    /// Reads what a dormant process needs from /proc, for itself or for a child that may end before it is woken.
+    pub fn list_mappings(&mut self) {
+        let pid = self.pid;
+        if self.dormant.as_mut().is_some_and(|dormant| dormant.list(pid)) {
+            self.opener = Opener::of(pid).ok().map(Arc::new).or(self.opener.take());
+            self.is_kernel_thread = proc::stat(pid).is_ok_and(|stat| proc::is_kernel_thread(&stat));
         }
     }
 

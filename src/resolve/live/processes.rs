@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+use super::dormant::DormantMappings;
 use super::module_cache::ModuleCache;
 use super::process_image::ProcessImage;
 use crate::model::{EventWriter, Mapping, Nanos, Pid, Tid};
@@ -15,25 +16,39 @@ use crate::resolve::elf::moved;
 
 /// The source lines of a process that has ended are read later, so its opener is kept among this many.
 const MAX_ENDED_PROCESSES: usize = 32;
+/// Among all processes, those that have run least lately give up their binaries once more than these are mapped.
+const MAX_MAPPED_BINARIES: usize = 256;
 
 pub struct Processes {
     living: FxHashMap<Pid, ProcessImage>,
     ended: VecDeque<(Pid, Arc<Opener>)>,
     pub modules: ModuleCache,
+    /// A process is dormant until it has a sample.
+    is_lazy: bool,
+    intervals: u64,
 }
 
-fn image(living: &mut FxHashMap<Pid, ProcessImage>, pid: Pid) -> &mut ProcessImage {
-    living.entry(pid).or_insert_with(|| ProcessImage::new(pid, None))
+/// The image of a process whose mappings are not known yet.
+fn blank(pid: Pid, is_dormant: bool) -> ProcessImage {
+    let mut process = ProcessImage::new(pid, None);
+    process.dormant = is_dormant.then(DormantMappings::default);
+    process
+}
+
+fn image(living: &mut FxHashMap<Pid, ProcessImage>, pid: Pid, is_lazy: bool) -> &mut ProcessImage {
+    living.entry(pid).or_insert_with(|| blank(pid, is_lazy))
 }
 
 impl Processes {
-    pub fn new(roots: &[Pid], max_files: usize) -> Self {
+    pub fn new(roots: &[Pid], max_files: usize, is_lazy: bool) -> Self {
         // The openers are made now, because a command may be gone by the time that its first mapping is reported.
         let root = |&pid| (pid, ProcessImage::new(pid, Opener::of(pid).ok().map(Arc::new)));
         Self {
             living: roots.iter().map(root).collect(),
             ended: VecDeque::new(),
             modules: ModuleCache::new(max_files),
+            is_lazy,
+            intervals: 0,
         }
     }
 
@@ -45,8 +60,38 @@ impl Processes {
         self.living.get_mut(&pid)
     }
 
+    /// The process, with its binaries open.
+    pub fn wake(&mut self, out: &mut EventWriter, pid: Pid) -> Option<&mut ProcessImage> {
+        let process = self.living.get_mut(&pid)?;
+        process.last_needed = self.intervals;
+        process.list_mappings();
+        if let Some(dormant) = process.dormant.take() {
+            self.map_all(out, pid, dormant.listed());
+            for (mapping, time) in dormant.recorded() {
+                self.map(out, pid, mapping, *time);
+            }
+        }
+        self.living.get_mut(&pid)
+    }
+
+    /// Closes binaries if too many are open. Call it after each interval.
+    pub fn release_unused(&mut self) {
+        if self.is_lazy && self.modules.mapped_binaries() > MAX_MAPPED_BINARIES {
+            let interval = self.intervals;
+            let mut idle = Vec::from_iter(self.living_mut().filter(|process| process.last_needed < interval));
+            idle.sort_by_key(|process| process.last_needed);
+            let count = idle.len().div_ceil(2);
+            for process in &mut idle[..count] {
+                **process = blank(process.pid, true);
+            }
+        }
+        self.intervals += 1;
+        self.modules.release_unused();
+    }
+
+    /// The living processes that are not dormant.
     pub fn living_mut(&mut self) -> impl Iterator<Item = &mut ProcessImage> {
-        self.living.values_mut()
+        self.living.values_mut().filter(|process| process.dormant.is_none())
     }
 
     /// The opener of a process that lives, or has ended lately.
@@ -58,12 +103,18 @@ impl Processes {
     }
 
     pub fn fork(&mut self, parent: Pid, child: Pid) {
-        let copy = self.living.get(&parent).map(|parent| parent.fork(child));
-        self.living.insert(child, copy.unwrap_or_else(|| ProcessImage::new(child, None)));
+        let copy = self.living.get_mut(&parent).map(|parent| {
+            parent.list_mappings();
+            parent.fork(child)
+        });
+        self.living.insert(child, copy.unwrap_or_else(|| blank(child, self.is_lazy)));
     }
 
     /// Tells the process's runtime that a thread is new, or has been renamed.
     pub fn note_thread(&mut self, pid: Pid, tid: Tid) {
+        if self.is_lazy {
+            image(&mut self.living, pid, true);
+        }
         let Some(process) = self.living.get_mut(&pid) else { return };
         process.ids.note_thread(tid);
         if let Some(link) = &mut process.link {
@@ -72,10 +123,11 @@ impl Processes {
     }
 
     pub fn exec(&mut self, pid: Pid) {
-        let process = image(&mut self.living, pid);
+        let process = image(&mut self.living, pid, self.is_lazy);
         let has_run = process.has_run;
         *process = ProcessImage::new(pid, process.opener.take());
         process.has_run = has_run;
+        process.dormant = self.is_lazy.then(|| DormantMappings::of(&[]));
     }
 
     /// Forgets a process that has ended, and returns it.
@@ -93,7 +145,11 @@ impl Processes {
 
     /// Replaces all that is mapped, as read from /proc.
     pub fn map_all(&mut self, out: &mut EventWriter, pid: Pid, mappings: &[Mapping]) {
-        let process = image(&mut self.living, pid);
+        let process = image(&mut self.living, pid, self.is_lazy);
+        if let Some(dormant) = &mut process.dormant {
+            *dormant = DormantMappings::of(mappings);
+            return;
+        }
         process.space = AddressSpace::default();
         // Without perf's records, an exec shows only in that the runtime's binary is gone or has moved.
         let link = process.link.take();
@@ -118,7 +174,10 @@ impl Processes {
 
     /// Adds a mapping that was seen being made, at `time` on the monotonic clock.
     pub fn map(&mut self, out: &mut EventWriter, pid: Pid, mapping: &Mapping, time: Nanos) {
-        let process = image(&mut self.living, pid);
+        let process = image(&mut self.living, pid, self.is_lazy);
+        if let Some(dormant) = &mut process.dormant {
+            return dormant.add(mapping, time);
+        }
         let covered = if moved::may_be_copy(mapping) {
             process.space.native_code_in(&mapping.range)
         } else {

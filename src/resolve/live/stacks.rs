@@ -141,6 +141,9 @@ impl StackResolver {
         if sample.in_kernel && frames.is_empty() {
             frames.push(out.marker(Marker::Kernel));
         }
+        if process.as_ref().is_some_and(|process| process.is_kernel_thread) {
+            return Some(whole(out, frames, Flags::NONE));
+        }
         let Some((registers, process)) = sample.registers.clone().zip(process) else {
             return Some(join(out, None, frames));
         };

@@ -85,8 +85,12 @@ struct Pipeline {
 
 impl Pipeline {
     fn new(pid: Pid, start: Nanos) -> Self {
-        let meta = Meta { pids: vec![pid], ..Meta::default() };
-        let resolver = Resolver::new(&meta, resolver_settings(start)).unwrap();
+        Self::with(pid, Meta { pids: vec![pid], ..Meta::default() }, resolver_settings(start))
+    }
+
+    fn with(pid: Pid, meta: Meta, settings: ResolverSettings) -> Self {
+        let start = settings.start;
+        let resolver = Resolver::new(&meta, settings).unwrap();
         let mut pipeline = Self { resolver, aggregator: Aggregator::new(meta) };
         let access = Access { sampler: Sampler::CpuClock, frequency: 1000, ..Access::default() };
         pipeline.feed(Observation::Access(access.into()).at(start));

@@ -6,8 +6,11 @@ use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 use super::*;
+use crate::formats::snapshot::CappedFolder;
 use crate::model::{Interval, Tid};
 use crate::process::proc::own_pid;
+use crate::query::{Condition, Triggers};
+use crate::session::FlightRecorder;
 
 /// Above any that the kernel gives out.
 const FIRST_ID: i32 = 5_000_000;
@@ -105,9 +108,49 @@ fn five_thousand_threads_on_128_cpus_keep_their_time_as_the_rate_falls() {
     );
 }
 
+#[test]
+fn among_all_processes_only_the_binaries_of_sampled_ones_are_open_and_not_too_many() {
+    let folder = tempfile::tempdir().unwrap();
+    let paths = Vec::from_iter((0..1200).map(|number| folder.path().join(format!("program-{number}"))));
+    std::fs::copy("/bin/sh", &paths[0]).unwrap();
+    for path in &paths[1..] {
+        std::fs::hard_link(&paths[0], path).unwrap();
+    }
+    let open_files = || {
+        let links =
+            std::fs::read_dir("/proc/self/fd").unwrap().filter_map(|fd| fd.ok()?.path().read_link().ok());
+        links.filter(|link| link.starts_with(folder.path())).count()
+    };
+    let mut machine = Machine::new();
+    let meta = Meta { settings: [(Meta::ALL.into(), "true".into())].into(), ..Meta::default() };
+    let settings =
+        ResolverSettings { max_files: crate::source::descriptors().files, ..resolver_settings(machine.time) };
+    machine.pipeline = Pipeline::with(own_pid(), meta, settings);
+    let programs = (FIRST_ID..).map(Pid).zip(&paths);
+    for (pid, path) in programs.clone() {
+        machine.fork(pid, pid.main_thread());
+        machine.emit(EventKind::Exec { pid });
+        machine.map(pid, 1 << 30, path.metadata().unwrap().ino(), path.clone());
+    }
+    machine.tick(Nanos::millis(500));
+    assert_eq!(open_files(), 0);
+    for (count, (pid, _)) in (1..).zip(programs) {
+        machine.run(pid, pid.main_thread(), 1 << 30, Nanos::millis(1), 0);
+        if count == 10 {
+            assert_eq!(open_files(), 10);
+        } else if count % 50 == 0 {
+            // A binary stays open while its symbols are being read, which takes real time.
+            machine.pipeline.resolver.wait_for_last_symbols();
+            machine.tick(Nanos::millis(500));
+            assert!(open_files() <= 256 + 128 + 50, "{} after {count}", open_files());
+        }
+    }
+    assert!(machine.finish().meta.notices.is_empty());
+}
+
 /// Each half minute has five new threads, two new processes with a new program each, and newly generated code.
-fn week() {
-    let (mut machine, pid, folder) = (Machine::new(), own_pid(), tempfile::tempdir().unwrap());
+fn week(machine: &mut Machine, mut after_interval: impl FnMut(&Recording)) {
+    let (pid, folder) = (own_pid(), tempfile::tempdir().unwrap());
     let path = folder.path().join("jit-1.dump");
     let mut names = std::fs::File::create(&path).unwrap();
     machine.map(pid, 1 << 30, 0, PathBuf::new());
@@ -136,28 +179,89 @@ fn week() {
             }
         }
         machine.tick(half_minute);
+        after_interval(machine.pipeline.aggregator.recording());
     }
     assert_eq!(machine.pipeline.resolver.living_processes(), 1);
+}
+
+fn recorded_week() {
+    let mut machine = Machine::new();
+    week(&mut machine, |_| ());
     let recording = machine.finish();
     assert!(recording.functions.rows().any(|function| function.name.starts_with("handler_")));
     assert!(
         recording.intervals.len() <= 160 && recording.tasks.len() < 4200 && recording.stacks.len() < 401_000
     );
-    let peak = crate::process::proc::status(pid).unwrap().vmhwm.unwrap() >> 10;
-    assert!(peak < MAX_MEBIBYTES, "{peak} MiB");
-    println!("a week took {peak} MiB");
 }
 
-/// In a process of its own, whose memory no other test adds to.
-#[test]
-fn a_week_stays_within_its_memory() {
+/// A signal comes each hour, and a limit is crossed each minute.
+fn watched_week() {
+    const MAX_DISK: u64 = 1 << 20;
+    let mut machine = Machine::new();
+    machine.pipeline.aggregator.keep_only_last(Nanos::millis(300_000));
+    let folder = tempfile::tempdir().unwrap();
+    let others = ["shop-19700101T000000Z-spike.stall", "shop-kept.stall", "till-19700101T000000Z-cpu.stall"];
+    for name in others {
+        std::fs::write(folder.path().join(name), "not a snapshot of this watch").unwrap();
+    }
+    let triggers = Triggers::new(&[Condition::Cpu(0.0)], Nanos::millis(3_600_000), None);
+    let mut recorder =
+        FlightRecorder::new(triggers, CappedFolder::open(folder.path(), "shop", MAX_DISK).unwrap());
+    let files = || Vec::from_iter(std::fs::read_dir(folder.path()).unwrap().map(Result::unwrap));
+    let mut lines = Vec::new();
+    week(&mut machine, |recording| {
+        let seconds = recording.duration().0 / Nanos::SECOND.0;
+        if seconds.is_multiple_of(3600) {
+            recorder.note_signal(recording);
+        }
+        let mut seen = recording.clone();
+        if let Some(last) = seen.intervals.last_mut().filter(|_| seconds.is_multiple_of(60)) {
+            Arc::make_mut(last).activity.clear();
+        }
+        let new_lines = recorder.observe(&seen, 1_700_000_000 + seconds);
+        if !new_lines.is_empty() {
+            assert!(files().iter().map(|file| file.metadata().unwrap().len()).sum::<u64>() <= MAX_DISK);
+        }
+        lines.extend(new_lines);
+        assert!(recording.intervals.len() <= 11);
+    });
+    assert!(lines.iter().all(|line| line.contains(" Saved ")), "{lines:?}");
+    assert_eq!(
+        ["Z cpu>0:", "Z signal:"].map(|kind| lines.iter().filter(|it| it.contains(kind)).count()),
+        [168, 167]
+    );
+    let names = Vec::from_iter(files().iter().map(|file| file.file_name().into_string().unwrap()));
+    assert!(others.iter().all(|other| names.iter().any(|name| name == other)), "{names:?}");
+    let own = names.iter().filter(|name| !others.contains(&name.as_str()));
+    let is_among_newest =
+        |name: &String| lines.iter().rev().take(names.len()).any(|line| line.ends_with(name));
+    assert!(
+        names.len() > others.len() + 1 && names.len() < 300 && own.clone().all(is_among_newest),
+        "{names:?}"
+    );
+}
+
+/// Runs `simulate` in a process of its own, whose memory no other test adds to.
+fn stays_within_its_memory(test: &str, simulate: fn()) {
     if std::env::var_os("ALONE").is_some() {
-        return week();
+        simulate();
+        let peak = crate::process::proc::status(own_pid()).unwrap().vmhwm.unwrap() >> 10;
+        assert!(peak < MAX_MEBIBYTES, "{peak} MiB");
+        return println!("a week took {peak} MiB");
     }
     let mut alone = std::process::Command::new(std::env::current_exe().unwrap());
-    let output =
-        alone.args(["--nocapture", "a_week_stays_within_its_memory"]).env("ALONE", "1").output().unwrap();
+    let output = alone.args(["--nocapture", test]).env("ALONE", "1").output().unwrap();
     let said = String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);
     assert!(output.status.success() && said.contains("a week took"), "{said}");
     println!("{said}");
+}
+
+#[test]
+fn a_recorded_week_stays_within_its_memory() {
+    stays_within_its_memory("a_recorded_week", recorded_week);
+}
+
+#[test]
+fn a_watched_week_with_a_storm_of_triggers_stays_within_its_memory_and_its_disk() {
+    stays_within_its_memory("a_watched_week", watched_week);
 }

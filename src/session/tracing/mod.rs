@@ -17,12 +17,12 @@ use rustc_hash::FxHashSet;
 use self::attacher::{AttacherReport, AttacherRequest, ProbeAttacher, TraceTarget};
 use super::Settings;
 use crate::model::{Event, EventKind, FileId, Mapping, Nanos, Observation, Pid, Text, Tracer, Tracing};
-use crate::process::ProcessTable;
+use crate::process::{ProcessTable, Selector};
 use crate::source::tracefs::{Tracefs, teardown};
 use crate::source::uprobe::{
     ControllerCommand, ControllerHandle, ControllerStatus, TracepointReader, TracerController,
 };
-use crate::source::{Context, Message, Source, TracerBudget, now, tracing_gap};
+use crate::source::{Context, Message, Source, SourceSettings, TracerBudget, now, tracing_gap};
 use crate::sys::waker::Waker;
 
 const MAX_TIMED_FUNCTIONS: usize = 8;
@@ -68,6 +68,8 @@ pub struct Tracers {
     /// Until this time, code that has not been found is not reported as missing.
     mapping_deadline: Nanos,
     budget: Arc<TracerBudget>,
+    /// The target is every process, which is too much to put probes in.
+    is_of_all: bool,
     debug_folders: Vec<PathBuf>,
     sudo: Text,
 }
@@ -217,18 +219,15 @@ impl RunningTracer {
 
 impl Tracers {
     /// With a `program`, the only root is held before it execs that, and is traced from its first instruction.
-    pub fn start(
-        settings: &Settings,
-        roots: &[Pid],
-        program: Option<PathBuf>,
-        budget: Arc<TracerBudget>,
-    ) -> Self {
+    pub fn start(settings: &Settings, target: &SourceSettings, program: Option<PathBuf>) -> Self {
+        let roots = &target.roots;
         let mut tracers = Self {
             running: Vec::new(),
             covered: roots.iter().copied().collect(),
             events: Vec::new(),
             mapping_deadline: Nanos::ZERO,
-            budget,
+            budget: target.tracer_budget.clone(),
+            is_of_all: target.selector.as_ref().is_some_and(Selector::is_all),
             debug_folders: settings.debug_folders.clone(),
             sudo: settings.sudo.clone(),
         };
@@ -267,6 +266,9 @@ impl Tracers {
         if let Some(at) = self.running.iter().position(|running| running.tracer == tracer) {
             self.running.remove(at);
             self.events.push(tracing(&tracer, Tracing::Off(None), now()));
+        } else if self.is_of_all {
+            let reason = "the target is every process; attach to the one that has this function";
+            self.events.push(tracing(&tracer, Tracing::Off(Some(reason.into())), now()));
         } else if timed >= MAX_TIMED_FUNCTIONS {
             let reason = format!("{timed} functions are being timed already; stop one");
             self.events.push(tracing(&tracer, Tracing::Off(Some(reason.into())), now()));
@@ -306,6 +308,9 @@ impl Source for Tracers {
 
     /// Follows the target's new files and processes.
     fn observe(&mut self, events: &[Event], table: &ProcessTable) {
+        if self.is_of_all {
+            return;
+        }
         let mut has_changed = false;
         let mut has_uncovered = false;
         for event in events {
@@ -325,8 +330,8 @@ impl Source for Tracers {
                 EventKind::Maps { pid, mappings } => {
                     let is_new = self.covered.insert(*pid);
                     has_changed |= is_new;
-                    // A process that enters a cgroup from outside has inherited no events.
-                    has_uncovered |= is_new && table.follows_group();
+                    // A process that joins the target from outside has inherited no events.
+                    has_uncovered |= is_new && table.has_selector();
                     for running in &mut self.running {
                         for mapping in mappings {
                             running.mapped(*pid, mapping);

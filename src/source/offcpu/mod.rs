@@ -61,11 +61,16 @@ pub struct OffCpuSampler {
     hints: Option<WaitHints>,
     thread: Option<SamplingThread>,
     had_many_events: bool,
+    /// If this is present, only the threads of these processes are sampled.
+    sampled_processes: Option<FxHashSet<Pid>>,
 }
 
 impl OffCpuSampler {
-    pub fn new(hints: WaitHints) -> Self {
-        Self { hints: Some(hints), thread: None, had_many_events: false }
+    /// With `awaits_samples`, a process's waits are sampled only from its first sample in user mode on. Unwinding
+    /// them would otherwise read the binaries of every process on the machine.
+    pub fn new(hints: WaitHints, awaits_samples: bool) -> Self {
+        let sampled_processes = awaits_samples.then(FxHashSet::default);
+        Self { hints: Some(hints), thread: None, had_many_events: false, sampled_processes }
     }
 
     fn start(&mut self, hints: WaitHints, table: &ProcessTable) -> io::Result<()> {
@@ -91,6 +96,11 @@ impl OffCpuSampler {
     }
 
     fn send_update(&self, update: ThreadUpdate) {
+        if let (ThreadUpdate::Active(pid, _), Some(sampled)) = (&update, &self.sampled_processes)
+            && !sampled.contains(pid)
+        {
+            return;
+        }
         if let Some(thread) = &self.thread {
             let _ = thread.updates.send(update);
         }
@@ -120,8 +130,32 @@ impl Source for OffCpuSampler {
         }
     }
 
+    fn observe(&mut self, events: &[Event], table: &ProcessTable) {
+        let Some(sampled) = &mut self.sampled_processes else { return };
+        let mut new = Vec::new();
+        for event in events {
+            if let EventKind::Sample(sample) = &event.kind
+                && sample.registers.is_some()
+                && table.thread(sample.tid).is_some()
+                && sampled.insert(sample.pid)
+            {
+                new.push(sample.pid);
+            }
+        }
+        for pid in new {
+            for tid in table.threads_of(pid) {
+                self.send_update(ThreadUpdate::Active(pid, tid));
+            }
+        }
+    }
+
     fn on_change(&mut self, change: &Change, _: &mut Context) {
         match *change {
+            Change::ProcessEnded { pid, .. } => {
+                if let Some(sampled) = &mut self.sampled_processes {
+                    sampled.remove(&pid);
+                }
+            }
             Change::ThreadAdded { pid, tid, .. } => self.send_update(ThreadUpdate::Active(pid, tid)),
             Change::ThreadEnded { tid, .. } => self.send_update(ThreadUpdate::Ended(tid)),
             _ => {}

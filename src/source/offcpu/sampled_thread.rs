@@ -14,8 +14,8 @@ use super::reason::reason;
 use super::syscall::BlockedSyscall;
 use crate::model::{AwaitedIo, LockWord, Nanos, Pid, Registers, Text, Tid, Wait, WaitReason};
 use crate::process::proc;
+use crate::process::schedstat::Schedstat;
 use crate::source::now;
-use crate::source::proc_files::schedstat::Schedstat;
 use crate::sys::ptrace::read_memory;
 
 const STACK_BYTES: usize = 64 << 10;

@@ -28,6 +28,8 @@ pub struct Wakeups {
     tracepoint: WakeupTracepoint,
     events: Vec<Counter>,
     covered: Vec<RangeInclusive<i32>>,
+    /// Every thread is covered from the start, so that new threads need no new events.
+    pub is_of_all: bool,
 }
 
 /// Returns at most `most` ranges that contain all of `ids`, which are sorted, and few other ids.
@@ -40,7 +42,7 @@ fn ranges(ids: &[i32], most: usize) -> Vec<RangeInclusive<i32>> {
 
 impl Wakeups {
     pub fn new(tracepoint: WakeupTracepoint) -> Self {
-        Self { tracepoint, events: Vec::new(), covered: Vec::new() }
+        Self { tracepoint, events: Vec::new(), covered: Vec::new(), is_of_all: false }
     }
 
     /// A filter cannot be changed, so a thread outside of it needs new events.
@@ -50,7 +52,7 @@ impl Wakeups {
             return Ok(());
         }
         ids.sort_unstable();
-        self.covered = ranges(&ids, MAX_RANGES);
+        self.covered = if self.is_of_all { vec![1..=i32::MAX] } else { ranges(&ids, MAX_RANGES) };
         let terms: Vec<_> = self
             .covered
             .iter()

@@ -2,4 +2,3 @@
 
 pub mod machine;
 pub mod maps;
-pub mod schedstat;

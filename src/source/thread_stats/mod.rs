@@ -11,10 +11,10 @@ use self::execs::ExecDetector;
 use self::process_clocks::ProcessClocks;
 use self::thread::{Progress, ThreadTotals};
 use super::pmu::TargetCounters;
-use super::proc_files::schedstat::Schedstat;
 use super::{Context, Source};
 use crate::model::{Ability, Nanos, Observation, Pid, Stat, Tid, Usage};
 use crate::process::cgroup::Cgroup;
+use crate::process::schedstat::Schedstat;
 use crate::process::{Arrival, Change, proc};
 use crate::sys::clock;
 

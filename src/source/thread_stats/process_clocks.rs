@@ -38,7 +38,7 @@ impl CpuTimeSource for ProcFs {
     fn child_totals(&self, pid: Pid) -> Option<ChildTotals> {
         // The main thread's file has the same figures, and is faster because it does not add up every thread.
         let stat = proc::thread_stat(pid, pid.main_thread()).ok()?;
-        let children_cpu = proc::ticks((stat.cutime + stat.cstime).max(0).cast_unsigned());
+        let children_cpu = proc::reaped_cpu_time(&stat);
         Some(ChildTotals { start_time: stat.starttime, children_cpu })
     }
 }

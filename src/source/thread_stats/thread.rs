@@ -4,9 +4,9 @@ use procfs::process::Stat as ProcStat;
 
 use crate::model::{Nanos, Pid, Stat, Tid, Usage};
 use crate::process::proc;
+use crate::process::schedstat::Schedstat;
 use crate::source::pmu::ThreadCounters;
 use crate::source::proc_files::machine::field;
-use crate::source::proc_files::schedstat::Schedstat;
 
 /// Among very many threads, this much CPU time makes one worth reading in full, and at every poll.
 const NOTABLE_CPU: Nanos = Nanos::millis(1);

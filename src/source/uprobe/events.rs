@@ -15,10 +15,10 @@ use super::tracepoint::Tracepoint;
 use crate::model::{Nanos, Pid, Tid};
 use crate::process::MemberScanner;
 use crate::process::proc;
+use crate::process::schedstat::Schedstat;
 use crate::source::now;
 use crate::source::perf::{timestamped_event, with_user_stack};
 use crate::source::pmu::EventCode;
-use crate::source::proc_files::schedstat::Schedstat;
 use crate::source::tracefs::teardown;
 use crate::sys;
 

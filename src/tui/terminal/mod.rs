@@ -142,6 +142,11 @@ impl Screen {
         self.inputs.recv_timeout(timeout).unwrap_or(Input::Wake)
     }
 
+    /// Lets a later call of [`Self::next`] return `input` again.
+    pub fn put_back(&self, input: Input) {
+        let _ = self.sender.try_send(input);
+    }
+
     /// Asks the terminal to put `text` on the clipboard of the machine that it runs on (OSC 52). The terminal gives
     /// no answer.
     pub fn copy(&self, text: &str) {

@@ -1,7 +1,8 @@
 //! Whole screens, driven by keys, on synthetic recordings.
 
+mod machine;
 mod sharing;
-mod ui;
+pub(super) mod ui;
 
 use crossterm::event::{KeyModifiers, MouseButton, MouseEvent, MouseEventKind};
 use ratatui::layout::Rect;
@@ -13,13 +14,13 @@ use super::canvas::Canvas;
 use super::data::Baseline;
 use super::effect::Effect;
 use super::keymap::BINDINGS;
-use super::picker::{Choice, Picker};
+use super::machine::MachineView;
 use super::theme::{Colors, Theme};
 use super::update;
 use crate::loadgen::LoadAdjustment;
 use crate::model::fixture::Fixture;
-use crate::model::{Ability, Cause, Excerpt, Limitation, Pid, Recording, Role, Sampler, StallUnit, Stat};
-use crate::process::{OutputLines, ProcessRow};
+use crate::model::{Ability, Cause, Excerpt, Limitation, Recording, Role, Sampler, StallUnit, Stat};
+use crate::process::OutputLines;
 use crate::session::{Command, End};
 
 #[test]
@@ -326,36 +327,6 @@ fn each_palette_keeps_to_its_colours_and_shows_the_cursor() {
     }
 }
 
-#[test]
-fn the_picker_filters_as_you_type_and_prefers_names() {
-    let candidate = |pid, name: &str, command: &str| ProcessRow {
-        pid: Pid(pid),
-        name: name.into(),
-        user: "www".into(),
-        threads: 1,
-        cpu: None,
-        container: (pid == 3).then(|| "shop-db".into()),
-        command: command.into(),
-    };
-    let choose = |keys: &str| {
-        let mut picker = Picker::default();
-        picker.candidates = vec![
-            candidate(1, "tail", "tail java.log"),
-            candidate(2, "java", "java"),
-            candidate(3, "qemu", "qemu"),
-        ];
-        keys.chars().find_map(|letter| picker.key(key(letter))).map(|choice| match choice {
-            Choice::Process(pid) => pid.0,
-            Choice::Quit => 0,
-        })
-    };
-    let keys = ["\n", "JAVA\n", "java↓\n", "/qe\n", "q", "nothing\n", "x\x1b↓\n", "ja\x03", "shop-d\n"];
-    assert_eq!(
-        keys.map(choose),
-        [Some(1), Some(2), Some(1), Some(3), Some(0), None, Some(2), Some(0), Some(3)]
-    );
-}
-
 proptest::proptest! {
     #![proptest_config(proptest::test_runner::Config { failure_persistence: None, ..Default::default() })]
 
@@ -363,10 +334,10 @@ proptest::proptest! {
     fn any_keys_at_any_size_leave_a_way_out(
         size in (0_u16..170, 0_u16..50),
         presses in proptest::collection::vec(proptest::num::usize::ANY, 0..40),
-        which in 0..6,
+        which in 0..7,
     ) {
         let keys: Vec<_> = BINDINGS.iter().flat_map(|binding| binding.keys).map(|bound| bound.0).collect();
-        let mut ui = Ui::new([Recording::default, Fixture::server, stalling, Fixture::waiting, imported, Fixture::stalled_on_data][which as usize]());
+        let mut ui = Ui::new([Recording::default, Fixture::server, stalling, Fixture::waiting, imported, Fixture::stalled_on_data, machine::all_processes][which as usize]());
         update::opened(&mut ui.state, Ok(Baseline::file("a".into(), Fixture::paced())));
         ui.state.output = Some(OutputLines { dropped: 3, lines: ["漢字".repeat(99).into()].into() });
         ui.area = Rect::new(0, 0, size.0, size.1);
@@ -379,7 +350,7 @@ let row = (press >> 24) as u16 % 50;
             update::key(&mut ui.state, keys[press % keys.len()]);
             ui.draw();
         }
-        Picker::default().draw(&mut Canvas::new(ui.area, PLAIN));
+        MachineView::default().draw(&mut Canvas::new(ui.area, PLAIN));
         let screen = ui.press("\x1b");
         assert!(size.0 < 40 || size.1 < 12 || screen.contains("q quit"), "{screen}");
     }

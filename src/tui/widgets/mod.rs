@@ -2,6 +2,7 @@
 
 pub mod chart;
 pub mod flame;
+pub mod footer;
 pub mod histogram;
 pub mod names;
 pub mod strip;

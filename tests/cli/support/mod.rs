@@ -4,8 +4,11 @@
 //! what the target measured in the same run, and it waits for events with [`until`] instead of sleeping.
 
 mod build;
+pub mod cgroup;
+pub mod guest;
 mod process;
 mod profile;
+pub mod pyroscope;
 mod requirements;
 mod runtime;
 pub mod server;
@@ -70,23 +73,27 @@ pub fn median(mut values: Vec<f64>) -> Option<f64> {
     values.get(values.len() / 2).copied()
 }
 
-/// The set of only the `nth` of the CPUs that the tests were started on, or of the last one if there are fewer.
-fn nth_cpu(nth: usize) -> CpuSet {
+/// The number of the `nth` of the CPUs that the tests were started on, or of the last one if there are fewer.
+pub fn nth_cpu(nth: usize) -> usize {
     static ALLOWED: LazyLock<CpuSet> = LazyLock::new(|| sched_getaffinity(None).unwrap());
     let cpus = (0..CpuSet::MAX_CPU).filter(|&cpu| ALLOWED.is_set(cpu));
+    cpus.take(nth.saturating_add(1)).last().unwrap()
+}
+
+fn only_cpu(nth: usize) -> CpuSet {
     let mut set = CpuSet::new();
-    set.set(cpus.take(nth.saturating_add(1)).last().unwrap());
+    set.set(nth_cpu(nth));
     set
 }
 
 /// Pins the calling thread, and so whatever it starts afterwards, to the `nth` CPU.
 pub fn pin(nth: usize) {
-    sched_setaffinity(None, &nth_cpu(nth)).unwrap();
+    sched_setaffinity(None, &only_cpu(nth)).unwrap();
 }
 
 /// Pins a thread of another process to the `nth` CPU.
 pub fn pin_thread(tid: i32, nth: usize) {
-    sched_setaffinity(Pid::from_raw(tid), &nth_cpu(nth)).unwrap();
+    sched_setaffinity(Pid::from_raw(tid), &only_cpu(nth)).unwrap();
 }
 
 /// The access that stalltop and its targets get.
@@ -233,6 +240,9 @@ impl Lab {
             .env_clear()
             .env("PATH", std::env::var_os("PATH").unwrap_or_default())
             .env("HOME", self.folder.path());
+        if !cgroup::confine() {
+            command.env("STALLTOP_PERF_SCOPE", "threads");
+        }
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         if self.changes_user() {
             command.uid(NOBODY).gid(NOBODY);

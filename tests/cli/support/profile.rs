@@ -74,8 +74,14 @@ impl Profile {
         let all = all.map(|finding| {
             (finding["id"].as_str().unwrap(), finding["function"].as_str().unwrap_or_default())
         });
-        let of_the_machine =
-            ["runqueue-delay", "cpu-saturated", "cpu-throttled", "numa-remote", "smt-shared"];
+        let of_the_machine = [
+            "noisy-neighbour",
+            "runqueue-delay",
+            "cpu-saturated",
+            "cpu-throttled",
+            "numa-remote",
+            "smt-shared",
+        ];
         all.filter(|finding| !of_the_machine.contains(&finding.0)).collect()
     }
 

@@ -13,8 +13,8 @@ use itertools::{Itertools, izip};
 use rustc_hash::FxHashMap;
 
 use self::values::{
-    cgroup, coverage, endpoint, function, histogram, lock, marker, meta, metric, module, process_state,
-    requests, site, span, task,
+    cgroup, coverage, endpoint, function, histogram, lock, marker, meta, metric, module, neighbours,
+    process_state, requests, site, span, task,
 };
 use super::error::Error;
 use super::limits::MemoryBudget;
@@ -273,6 +273,7 @@ impl Decoder {
             requests: if_present(stored.requests, requests)?,
             readings: stored.metrics.into_iter().filter_map(metric).collect(),
             cgroup: cgroup(stored.cgroup),
+            neighbours: neighbours(stored.neighbours_measured, stored.neighbours),
             touched: touched.collect::<Option<_>>()?,
             coverage: stored.coverage.into_iter().filter_map(coverage).collect(),
             lost_samples: stored.lost_samples,

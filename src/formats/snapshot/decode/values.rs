@@ -4,8 +4,8 @@ use crate::formats::snapshot::{enums, schema};
 use crate::model::{
     Ability, Access, Branch, BranchTarget, Caches, CgroupStats, Coverage, Cpu, Endpoint, EndpointKind,
     Function, Histogram, IoOperation, Limitation, Lock, LockKind, Machine, Marker, Meta, MissedEvents,
-    Module, Nanos, Origin, Pid, ProcessState, ReportedMetric, Requests, ResidentSize, Role, Site, Span, Task,
-    TaskKey, Text, Tid, Tracer, WaitReason,
+    Module, Nanos, Neighbour, Neighbours, Origin, Pid, ProcessState, ReportedMetric, Requests, ResidentSize,
+    Role, Site, Span, Task, TaskKey, Text, Tid, Tracer, Trigger, WaitReason,
 };
 
 pub fn meta(stored: schema::Meta) -> Meta {
@@ -25,6 +25,17 @@ pub fn meta(stored: schema::Meta) -> Meta {
         allowed_cpus: stored.allowed_cpus,
         notices: stored.notices.into_iter().map(Text::from).collect(),
         refusals: refusals.filter_map(|it| Some((tracer(it.tracer)?, it.reason.into()))).collect(),
+        trigger: stored.trigger.map(trigger),
+    }
+}
+
+fn trigger(stored: schema::Trigger) -> Trigger {
+    Trigger {
+        name: stored.name.into(),
+        time: Nanos(stored.time),
+        moment: (stored.from < stored.to).then_some((Nanos(stored.from), Nanos(stored.to))),
+        summary: stored.summary.into(),
+        finding: stored.finding.into(),
     }
 }
 
@@ -49,6 +60,7 @@ fn access(mut stored: schema::Access) -> Access {
     Access {
         gaps: gaps.collect(),
         sampler: enums::sampler::variant(stored.sampler, stored.cycles_per_second).unwrap_or_default(),
+        perf_scope: enums::perf_scope::variant(stored.perf_scope).unwrap_or_default(),
         frequency: stored.frequency,
         lowered_from: stored.lowered_from,
         uncovered: (stored.uncovered_threads, stored.has_uncovered_thread_run),
@@ -192,6 +204,15 @@ pub fn cgroup(stored: schema::CgroupStats) -> CgroupStats {
         memory_limit: stored.memory_limit,
         delays: std::array::from_fn(|kind| stored.delays.get(&(kind as u32)).copied().map(Nanos)),
     }
+}
+
+pub fn neighbours(measured: u64, stored: Vec<schema::Neighbour>) -> Neighbours {
+    let neighbour =
+        |it: schema::Neighbour| Neighbour { pid: Pid(it.pid), name: it.name.into(), cpu: Nanos(it.cpu) };
+    let mut neighbours =
+        Neighbours { measured: Nanos(measured), processes: stored.into_iter().map(neighbour).collect() };
+    neighbours.keep_busiest();
+    neighbours
 }
 
 pub fn coverage(stored: schema::Coverage) -> Option<(Tracer, Coverage)> {

@@ -11,7 +11,9 @@ use super::framing::{self, CODE, END, META, REQUIRED, Section, TABLES, TIMELINE,
 use super::schema::{BATCH_ROWS, Record};
 use super::{Description, annotate, read, records, write};
 use crate::model::fixture::Fixture;
-use crate::model::{Location, Module, Origin, Recording};
+use crate::model::{
+    Location, Module, Nanos, Neighbour, Neighbours, Origin, PerfScope, Pid, Recording, Trigger,
+};
 
 const HEADER_BYTES: usize = 12;
 
@@ -128,4 +130,22 @@ fn a_new_label_and_note_change_nothing_else() {
         let description = Description::read(&mut &changed[..]).unwrap();
         assert!(!String::from_utf8_lossy(&description.content).contains("a note"));
     }
+}
+
+#[test]
+fn a_trigger_the_neighbours_and_the_scope_of_the_events_are_kept() {
+    let mut run = Fixture::new();
+    let meta = run.recorder.meta_mut();
+    meta.access.perf_scope = PerfScope::Cgroup;
+    meta.trigger = Some(Trigger {
+        name: "cpu>80".into(),
+        time: Nanos(900),
+        moment: Some((Nanos(100), Nanos(900))),
+        summary: "CPU is 95.0%.".into(),
+        finding: "The threads are queued.".into(),
+    });
+    let processes = vec![Neighbour { pid: Pid(9), name: "ffmpeg".into(), cpu: Nanos(700) }];
+    run.open.neighbours = Neighbours { measured: Nanos(500), processes };
+    let recording = run.tick().finish();
+    assert_eq!(opened(&saved(&recording)), recording);
 }

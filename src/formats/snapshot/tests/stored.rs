@@ -95,6 +95,7 @@ fn describe(meta: &mut Meta) {
     meta.refusals.insert(Tracer::Calls("parse".into()), "it is inlined".into());
     meta.access = Access {
         sampler: Sampler::Cycles { per_second: 3_000_000_000 },
+        perf_scope: PerfScope::Threads,
         frequency: 499,
         lowered_from: Some(999),
         uncovered: (12, true),

@@ -23,6 +23,7 @@ pub mod kind {
     pub const MMAP2: u32 = 10;
     pub const LOST_SAMPLES: u32 = 13;
     pub const SWITCH: u32 = 14;
+    pub const SWITCH_CPU_WIDE: u32 = 15;
 }
 
 /// The bits of `sample_type`, `PERF_SAMPLE_*`.

@@ -105,9 +105,11 @@ impl<'a> Sideband<'a> {
                 let _pids = body.u64()?;
                 Self::Exit { tid: Tid(body.id()?) }
             }
-            kind::SWITCH if misc & SWITCH_OUT == 0 => Self::Switch(Switch::In),
-            kind::SWITCH if misc & SWITCH_OUT_PREEMPT != 0 => Self::Switch(Switch::Preempted),
-            kind::SWITCH => Self::Switch(Switch::Blocked),
+            kind::SWITCH | kind::SWITCH_CPU_WIDE if misc & SWITCH_OUT == 0 => Self::Switch(Switch::In),
+            kind::SWITCH | kind::SWITCH_CPU_WIDE if misc & SWITCH_OUT_PREEMPT != 0 => {
+                Self::Switch(Switch::Preempted)
+            }
+            kind::SWITCH | kind::SWITCH_CPU_WIDE => Self::Switch(Switch::Blocked),
             kind::THROTTLE => Self::Throttle,
             kind::LOST => {
                 let _event_id = body.u64()?;

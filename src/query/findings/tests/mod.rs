@@ -1,6 +1,7 @@
 //! For each rule, a recording that triggers it and a similar one that does not.
 
 mod runtimes;
+mod scheduling;
 mod waits;
 
 use super::*;
@@ -240,49 +241,6 @@ fn counts_are_judged_by_their_rate_and_explain_the_kernel_time() {
             &[(Stat::Branches, 1000), (Stat::BranchMisses, if has_problem { 51 } else { 49 })],
         );
     });
-}
-
-#[test]
-fn a_shortage_of_cpus_is_attributed_to_the_cores_the_quota_or_the_neighbours() {
-    check("cpu-saturated", Some("serve"), |run, threads, has_problem| {
-        run.recorder.meta_mut().allowed_cpus = (0..if has_problem { 2 } else { 4 }).collect();
-        run.open.cgroup.delays[Delay::Idle as usize] =
-            Some(Nanos::millis(if has_problem { 10 } else { 250 }));
-        for thread in threads {
-            run.spend(thread, "serve", 480);
-        }
-    });
-    for (id, quota) in [("cpu-throttled", Some(500)), ("runqueue-delay", None)] {
-        check(id, None, |run, [thread, _], has_problem| {
-            let lost = Nanos::millis(if has_problem { 240 } else { 10 });
-            run.open.cgroup.quota = quota;
-            run.open.cgroup.delays[Delay::Throttled as usize] = quota.map(|_| lost);
-            add(run.spend(thread, "serve", 250), thread, &[(Stat::Queued, lost.0), (Stat::Switches, 10)]);
-        });
-    }
-}
-
-#[test]
-fn when_others_have_the_cpus_the_targets_code_is_not_blamed() {
-    for (who, stolen) in
-        [("other processes take 150% of a core", 0), ("the hypervisor takes 150% of a core", 375)]
-    {
-        let message = check("cpu-saturated", None, |run, threads, has_problem| {
-            run.recorder.meta_mut().allowed_cpus = vec![0, 1];
-            run.open.cgroup.delays[Delay::Idle as usize] =
-                Some(Nanos::millis(if has_problem { 0 } else { 300 }));
-            run.open.cgroup.delays[Delay::Steal as usize] = Some(Nanos::millis(stolen));
-            for thread in threads {
-                let queued = Nanos::millis(if has_problem { 375 } else { 5 });
-                add(
-                    run.spend(thread, "serve", 125),
-                    thread,
-                    &[(Stat::Queued, queued.0), (Stat::Switches, 50)],
-                );
-            }
-        });
-        assert!(message.contains(who) && !message.contains("doing less"), "{message}");
-    }
 }
 
 #[test]

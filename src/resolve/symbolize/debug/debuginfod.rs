@@ -4,17 +4,14 @@ use std::cell::RefCell;
 use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use ureq::Agent;
-use ureq::http::Uri;
-use ureq::tls::{Certificate, RootCerts, TlsConfig};
 
 use crate::model::Text;
 use crate::resolve::elf::{Elf, hex};
-use crate::sys;
+use crate::sys::{self, http};
 
 const MAX_FILE_BYTES: u64 = 8 << 30;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -30,34 +27,8 @@ pub struct Debuginfod {
     failures: RefCell<Vec<Text>>,
 }
 
-/// The system's certificate authorities, or those in `SSL_CERT_FILE` and `SSL_CERT_DIR`. A system that has none gets Mozilla's.
-fn authorities() -> RootCerts {
-    let found = rustls_native_certs::load_native_certs().certs;
-    if found.is_empty() {
-        return RootCerts::WebPki;
-    }
-    found.iter().map(|certificate| Certificate::from_der(certificate).to_owned()).into()
-}
-
-/// A server's host and port. The rest of its URL may hold a password.
 fn shown(server: &str) -> String {
-    let uri = server.parse::<Uri>().ok();
-    let authority =
-        uri.as_ref().and_then(Uri::authority).and_then(|authority| authority.as_str().rsplit('@').next());
-    authority.unwrap_or("in DEBUGINFOD_URLS").into()
-}
-
-fn explain(error: ureq::Error) -> anyhow::Error {
-    let text = match &error {
-        ureq::Error::StatusCode(status) => format!("it answered with HTTP {status}"),
-        ureq::Error::Io(error) => sys::describe(error),
-        ureq::Error::BadUri(_) | ureq::Error::Http(_) => "its URL is not valid".into(),
-        other => other.to_string(),
-    };
-    if text.to_lowercase().contains("unknownissuer") {
-        return anyhow!("its certificate is from an unknown authority; name that one in SSL_CERT_FILE");
-    }
-    anyhow!(text)
+    http::host_of(server).unwrap_or("in DEBUGINFOD_URLS".into())
 }
 
 impl Debuginfod {
@@ -74,12 +45,7 @@ impl Debuginfod {
         if urls.is_empty() {
             return None;
         }
-        #[allow(deprecated, reason = "the other provider needs cmake to build")]
-        let tls = TlsConfig::builder()
-            .root_certs(authorities())
-            .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()));
-        let config = Agent::config_builder()
-            .tls_config(tls.build())
+        let config = http::client_config()
             .timeout_connect(Some(CONNECT_TIMEOUT))
             .timeout_recv_response(Some(ANSWER_TIMEOUT))
             .timeout_global(Some(DOWNLOAD_TIMEOUT));
@@ -122,7 +88,7 @@ impl Debuginfod {
                 log::info!("the debuginfod server {} has no file for build id {}", shown(server), hex(id));
                 return Ok(false);
             }
-            response => response.map_err(explain)?.into_body(),
+            response => response.map_err(|error| anyhow!(http::explain(&error)))?.into_body(),
         };
         let unsaved = |error| {
             anyhow!("its file cannot be saved ({}); set DEBUGINFOD_CACHE_PATH", sys::describe(&error))

@@ -30,13 +30,13 @@ pub struct DebugFile {
 }
 
 /// A path at which a debug file may be.
-enum ProcessRow {
+enum Candidate {
     /// It is opened in the target's root, with the target's rights.
     InTarget(PathBuf),
     OnHost(PathBuf),
 }
 
-impl fmt::Display for ProcessRow {
+impl fmt::Display for Candidate {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::InTarget(path) => write!(out, "{} in the target's root", path.display()),
@@ -48,7 +48,7 @@ impl fmt::Display for ProcessRow {
 /// Says why a file is not the wanted one.
 type Check<'a> = &'a dyn Fn(&Elf) -> Result<(), String>;
 
-impl ProcessRow {
+impl Candidate {
     fn load(&self, binary: &Binary, check: Check) -> Result<DebugFile, String> {
         let (file, path) = match self {
             Self::InTarget(path) => (binary.opener().ok_or("the binary has no root")?.open(path), path),
@@ -102,18 +102,18 @@ fn check_build_id(elf: &Elf, wanted: &[u8]) -> Result<(), String> {
 
 impl DebugFileFinder {
     /// The file name of `path` in each of the user's folders.
-    fn in_user_folders(&self, path: &Path) -> Vec<ProcessRow> {
+    fn in_user_folders(&self, path: &Path) -> Vec<Candidate> {
         let Some(name) = path.file_name() else { return Vec::new() };
-        self.folders.iter().map(|folder| ProcessRow::OnHost(folder.join(name))).collect()
+        self.folders.iter().map(|folder| Candidate::OnHost(folder.join(name))).collect()
     }
 
     /// Tries the `.build-id` folders, then `elsewhere`, and then the debuginfod servers.
-    fn by_build_id(&self, binary: &Binary, id: &[u8], elsewhere: Vec<ProcessRow>) -> Option<DebugFile> {
+    fn by_build_id(&self, binary: &Binary, id: &[u8], elsewhere: Vec<Candidate>) -> Option<DebugFile> {
         let name = format!(".build-id/{}/{}.debug", hex(id.get(..1)?), hex(&id[1..]));
-        let ours = self.folders.iter().map(|folder| ProcessRow::OnHost(folder.join(&name)));
+        let ours = self.folders.iter().map(|folder| Candidate::OnHost(folder.join(&name)));
         let system_path = Path::new(SYSTEM_FOLDER).join(&name);
-        let system = [ProcessRow::InTarget(system_path.clone()), ProcessRow::OnHost(system_path)];
-        let downloaded = self.servers.iter().filter_map(|servers| servers.fetch(id).map(ProcessRow::OnHost));
+        let system = [Candidate::InTarget(system_path.clone()), Candidate::OnHost(system_path)];
+        let downloaded = self.servers.iter().filter_map(|servers| servers.fetch(id).map(Candidate::OnHost));
         let mut candidates = ours.chain(system).chain(elsewhere).chain(downloaded);
         candidates.find_map(|candidate| candidate.open(binary, &|elf| check_build_id(elf, id)))
     }
@@ -127,7 +127,7 @@ impl DebugFileFinder {
             if let Some(folder) = folder_of(binary) {
                 let mirrored = Path::new(SYSTEM_FOLDER).join(folder.strip_prefix("/").unwrap_or(folder));
                 for folder in [folder, &folder.join(".debug"), &mirrored] {
-                    candidates.push(ProcessRow::InTarget(folder.join(name)));
+                    candidates.push(Candidate::InTarget(folder.join(name)));
                 }
             }
         }
@@ -158,12 +158,12 @@ impl DebugFileFinder {
     pub(super) fn supplement(&self, binary: &Binary, debug: &Elf, path: Option<&Path>) -> Option<Elf> {
         let Link { name, identity } = Link::read(debug, ".gnu_debugaltlink")?;
         let beside = path.and_then(Path::parent).map_or(name.clone(), |folder| folder.join(&name));
-        let mut candidates = vec![ProcessRow::InTarget(beside.clone())];
+        let mut candidates = vec![Candidate::InTarget(beside.clone())];
         // Whatever the link names on the host is used only if it has this very build id.
         let is_in_debug_folder =
             beside.starts_with(SYSTEM_FOLDER) || self.folders.iter().any(|folder| beside.starts_with(folder));
         if is_in_debug_folder && !name.components().any(|component| component == Component::ParentDir) {
-            candidates.push(ProcessRow::OnHost(beside));
+            candidates.push(Candidate::OnHost(beside));
         }
         candidates.extend(self.in_user_folders(&name));
         Some(self.by_build_id(binary, &identity, candidates)?.elf)
@@ -175,9 +175,9 @@ impl DebugFileFinder {
         binary: &'a Binary,
         path: &Path,
     ) -> impl Iterator<Item = Elf> + use<'a> {
-        let mut candidates = vec![ProcessRow::InTarget(path.into())];
+        let mut candidates = vec![Candidate::InTarget(path.into())];
         if let Some((folder, name)) = folder_of(binary).zip(path.file_name()) {
-            candidates.push(ProcessRow::InTarget(folder.join(name)));
+            candidates.push(Candidate::InTarget(folder.join(name)));
         }
         candidates.extend(self.in_user_folders(path));
         candidates.into_iter().filter_map(|candidate| Some(candidate.open(binary, &|_| Ok(()))?.elf))

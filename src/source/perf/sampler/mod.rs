@@ -1,6 +1,7 @@
-//! Owns the perf events and their ring buffers: opens events on threads, replaces them, and closes them.
+//! Owns the perf events and their ring buffers: opens events on threads or on a shared scope, and closes them.
 
 mod read;
+mod replace;
 
 use std::collections::hash_map::Entry;
 use std::io;
@@ -8,28 +9,32 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Once;
 
 use perf_event::Counter;
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
 use super::Ring;
 use super::capture_size::CaptureSizer;
 use super::coverage::DescriptorNeeds;
 use super::losses::LossCounters;
 use super::ring::{self, map_ring};
+use super::shared_scope::SharedScope;
 use super::streams::{self, ExtraEvents, Stream};
 use super::wakeups::Wakeups;
-use crate::model::{Ability, Access, Capture, Nanos, StackRoot, Tid};
-use crate::source::now;
+use crate::model::{Ability, Access, Capture, Nanos, PerfScope, StackRoot, Tid};
 use crate::source::pmu::{CpuInfo, EventCode};
 use crate::source::proc_files::machine;
 use crate::sys;
 
 const MAX_SWAP_BLOCKERS: usize = 128;
-const REPLACE_PASSES: usize = 6;
 
 pub struct PerfSampler {
     rings: Vec<Ring>,
     cpu: CpuInfo,
     streams: Vec<Stream>,
+    /// What the events are opened on, unless that is each thread.
+    scope: Option<SharedScope>,
+    /// All events from this id on are shared ones.
+    first_shared_event: u64,
+    are_switches_traced: bool,
     wakeups: Option<Wakeups>,
     /// The stream of each event, by its id. The events that sample CPU time or record context switches are left out.
     streams_of_events: FxHashMap<u64, usize>,
@@ -46,6 +51,8 @@ pub struct PerfSampler {
     /// The samples of CPU time, kept or lost, since this was last reset.
     pub samples: u64,
     replacement: Replacement,
+    /// The events of context switch records are replaced only for another scope.
+    switch_replacement: Replacement,
     /// A thread that starts during the attach may both inherit events and get its own, and then has each record
     /// twice. So for each thread, ring and stream, only the first event that gave a record counts.
     chosen_events: FxHashMap<RecordKey, u64>,
@@ -78,6 +85,20 @@ struct Replacement {
     time: Nanos,
 }
 
+impl Replacement {
+    /// Whether `event` was the one in force at `time`.
+    fn is_in_force(self, event: u64, time: Nanos) -> bool {
+        (event >= self.first_event) == (time >= self.time)
+    }
+}
+
+/// What one set of events is opened on.
+#[derive(Clone, Copy)]
+enum Subject {
+    Thread(Tid),
+    Scope,
+}
+
 impl PerfSampler {
     /// With `on_exec`, a thread's events start at its next exec instead of at once.
     pub fn new(
@@ -103,6 +124,9 @@ impl PerfSampler {
             rings,
             cpu,
             streams,
+            scope: None,
+            first_shared_event: u64::MAX,
+            are_switches_traced: true,
             wakeups: extras.wakeups.map(Wakeups::new),
             streams_of_events: FxHashMap::default(),
             spare_descriptors,
@@ -113,6 +137,7 @@ impl PerfSampler {
             rings_of_events: FxHashMap::default(),
             samples: 0,
             replacement: Replacement::default(),
+            switch_replacement: Replacement::default(),
             chosen_events: FxHashMap::default(),
             swap_blockers: FxHashMap::default(),
             parents: FxHashMap::default(),
@@ -148,6 +173,18 @@ impl PerfSampler {
         self.rings.iter().filter(|ring| !ring.switches).count()
     }
 
+    pub fn scope(&self) -> Option<&SharedScope> {
+        self.scope.as_ref()
+    }
+
+    pub fn scope_kind(&self) -> PerfScope {
+        self.scope().map_or(PerfScope::Threads, SharedScope::kind)
+    }
+
+    pub fn events_per_thread(&self) -> usize {
+        self.cpu_count() * self.streams.len()
+    }
+
     pub fn descriptor_needs(&self) -> DescriptorNeeds {
         let open: usize = self.streams.iter().map(|stream| stream.events.len()).sum();
         DescriptorNeeds {
@@ -156,8 +193,8 @@ impl PerfSampler {
         }
     }
 
-    /// Opens one stream's event for `tid` on each CPU.
-    fn open(&mut self, tid: Tid, index: usize) -> io::Result<()> {
+    /// Opens one stream's event on each CPU.
+    fn open(&mut self, subject: Subject, index: usize) -> io::Result<()> {
         if self.descriptor_needs().left < self.cpu_count() {
             return Err(io::Error::from_raw_os_error(libc::EMFILE));
         }
@@ -169,7 +206,13 @@ impl PerfSampler {
             code.set(builder);
             // The event is opened enabled, because a child that is forked before a later enable could
             // inherit it disabled.
-            let event = builder.observe_pid(tid.0).one_cpu(ring.cpu).build()?;
+            let event = match (subject, &self.scope) {
+                (Subject::Thread(tid), _) => builder.observe_pid(tid.0).one_cpu(ring.cpu).build()?,
+                (Subject::Scope, Some(scope)) => {
+                    scope.open(builder, ring.cpu, layout.is_some() || self.are_switches_traced)?
+                }
+                (Subject::Scope, None) => return Err(io::ErrorKind::InvalidInput.into()),
+            };
             sys::perf::redirect(&event, &ring.buffer)?;
             if layout.is_some() {
                 self.rings_of_events.insert(event.id(), number);
@@ -191,9 +234,9 @@ impl PerfSampler {
         for index in 0..self.streams.len() {
             let Stream { is_optional, ref events, .. } = self.streams[index];
             if !is_optional {
-                self.open(tid, index)?;
+                self.open(Subject::Thread(tid), index)?;
             } else if events.len() < self.spare_descriptors / 8
-                && let Err(error) = self.open(tid, index)
+                && let Err(error) = self.open(Subject::Thread(tid), index)
                 && error.raw_os_error() != Some(libc::ESRCH)
             {
                 // The same error would come for every thread.
@@ -218,6 +261,12 @@ impl PerfSampler {
         }
     }
 
+    pub fn trace_wakeups_of_all(&mut self) {
+        if let Some(wakeups) = &mut self.wakeups {
+            wakeups.is_of_all = true;
+        }
+    }
+
     /// Times the wake-ups of these threads from now on, if that is allowed.
     pub fn trace_wakeups(&mut self, threads: impl Iterator<Item = Tid>) -> io::Result<()> {
         let Some(wakeups) = &mut self.wakeups else { return Ok(()) };
@@ -231,6 +280,7 @@ impl PerfSampler {
 
     /// Pauses context switch records and wake-ups, or resumes the former. That affects inherited events too.
     pub fn trace_switches(&mut self, on: bool) {
+        self.are_switches_traced = on;
         if !on && let Some(wakeups) = &mut self.wakeups {
             wakeups.close();
         }
@@ -252,76 +302,20 @@ impl PerfSampler {
         }
     }
 
-    /// Replaces all sampling events, since an open event's capture and period cannot be changed. `threads` is
-    /// called until it lists no new thread. If any thread refuses, the old events stay, the capture never changes
-    /// again, and the result is false.
-    pub fn replace(
-        &mut self,
-        capture: Option<Capture>,
-        rate_divisor: u32,
-        threads: impl FnMut() -> Vec<Tid>,
-    ) -> bool {
-        self.configure(capture.unwrap_or(self.capture_sizer.current), rate_divisor);
-        let old_counts = Vec::from_iter(self.streams.iter().map(|stream| stream.events.len()));
-        for stream in self.streams.iter_mut().filter(|stream| stream.layout.is_some()) {
-            stream.builder.enable_on_exec(false).enabled(true);
+    /// Closes the events of all threads, which is the only way to stop them costing anything.
+    pub fn close_thread_events(&mut self) {
+        for stream in &mut self.streams {
+            stream.events.clear();
+            stream.builder.enable_on_exec(false).enabled(stream.layout.is_some() || self.are_switches_traced);
         }
-        let is_opened = self.open_sampling_events(threads);
-        let first_event = self.streams[0].events.get(old_counts[0]).map(Counter::id).filter(|_| is_opened);
-        if let Some(first_event) = first_event {
-            self.replacement = Replacement { first_event, time: now() };
-            self.previous_rate_divisor = self.rate_divisor;
-            self.rate_divisor = rate_divisor;
-            if let Some(capture) = capture {
-                self.capture_sizer.adopt(capture);
-            }
-            for (stream, old_count) in self.streams.iter_mut().zip(old_counts) {
-                if stream.layout.is_some() {
-                    stream.events.drain(..old_count);
-                }
-            }
-            // A pinned event that found no counter beside the one that it replaces stays off until it is enabled.
-            for stream in self.streams.iter_mut().filter(|stream| stream.is_pinned) {
-                for event in &mut stream.events {
-                    let _ = event.enable();
-                }
-            }
-        } else {
-            for (stream, old_count) in self.streams.iter_mut().zip(old_counts) {
-                stream.events.truncate(old_count);
-            }
-            self.capture_sizer.give_up();
-            self.configure(self.capture_sizer.current, self.rate_divisor);
-        }
-        let open: FxHashSet<u64> =
-            self.streams.iter().flat_map(|stream| &stream.events).map(Counter::id).collect();
-        self.rings_of_events.retain(|event, _| open.contains(event));
-        first_event.is_some()
+        self.swap_blockers.clear();
     }
 
-    /// Opens one more set of sampling events on each of the `threads`. Returns whether every thread got them.
-    fn open_sampling_events(&mut self, mut threads: impl FnMut() -> Vec<Tid>) -> bool {
-        let sampling =
-            Vec::from_iter((0..self.streams.len()).filter(|&index| self.streams[index].layout.is_some()));
-        let mut covered = FxHashSet::default();
-        for _ in 0..REPLACE_PASSES {
-            let fresh: Vec<_> = threads().into_iter().filter(|&tid| covered.insert(tid)).collect();
-            if fresh.is_empty() {
-                return true;
-            }
-            for tid in fresh {
-                for &index in &sampling {
-                    if let Err(error) = self.open(tid, index)
-                        && error.raw_os_error() != Some(libc::ESRCH)
-                        && !self.streams[index].is_optional
-                    {
-                        log::warn!("cannot open new perf events on thread {tid}: {error}");
-                        return false;
-                    }
-                }
-            }
-        }
-        false
+    /// Forgets the events that were closed. All their records must have been read.
+    pub fn forget_closed_events(&mut self) {
+        self.streams_of_events.clear();
+        self.rings_of_events.clear();
+        self.chosen_events.clear();
     }
 
     pub fn descriptors(&self) -> impl Iterator<Item = RawFd> {
@@ -333,7 +327,7 @@ impl PerfSampler {
     }
 
     pub fn thread_ended(&mut self, tid: Tid) {
-        if let Some(parent) = self.parents.remove(&tid) {
+        if let Some(parent) = self.parents.remove(&tid).filter(|_| self.scope.is_none()) {
             self.prevent_context_swap(parent);
         }
         self.swap_blockers.remove(&tid);

@@ -8,20 +8,10 @@ use crate::source::perf::losses::{self, KeptSample};
 use crate::source::perf::record::{self, Layout, Origin};
 use crate::source::perf::ring::read_ring;
 
-/// Whether a record counts, and is not the duplicate of one from another event on the same thread.
-fn is_original(
-    chosen: Entry<RecordKey, u64>,
-    event: u64,
-    time: Nanos,
-    replacement: Option<Replacement>,
-) -> bool {
-    let replacement = replacement.unwrap_or_default();
-    let is_new_event = event >= replacement.first_event;
-    if is_new_event != (time >= replacement.time) {
-        return false;
-    }
+/// Whether a record is not the duplicate of one from another event on the same thread.
+fn is_original(chosen: Entry<RecordKey, u64>, event: u64, replacement: Replacement) -> bool {
     let chosen = chosen.or_insert(event);
-    if *chosen < replacement.first_event && is_new_event {
+    if *chosen < replacement.first_event && event >= replacement.first_event {
         *chosen = event;
     }
     *chosen == event
@@ -50,7 +40,7 @@ impl PerfSampler {
                 let layout = self.streams[stream].layout.map(|layout| layout.with_rate_divisor(rate_divisor));
                 let lost = record::lost(kind, bytes);
                 self.switch_records += if switches { lost.unwrap_or(1) } else { 0 };
-                let replacement = (!switches).then_some(self.replacement);
+                let replacement = if switches { self.switch_replacement } else { self.replacement };
                 bytes_read += bytes.len() + 8;
                 was_full |= lost.is_some()
                     || bytes_read + 2 * self.capture_sizer.current.stack_bytes.max(bytes.len())
@@ -66,12 +56,14 @@ impl PerfSampler {
                     {
                         out.push(wakeup.at(time));
                     }
-                } else if is_original(
-                    self.chosen_events.entry(RecordKey { tid, ring: index, stream }),
-                    event,
-                    time,
-                    replacement,
-                ) && let Some(layout) = layout
+                } else if replacement.is_in_force(event, time)
+                    && (event >= self.first_shared_event
+                        || is_original(
+                            self.chosen_events.entry(RecordKey { tid, ring: index, stream }),
+                            event,
+                            replacement,
+                        ))
+                    && let Some(layout) = layout
                 {
                     self.samples += u64::from(stream == 0 && !switches && kind == record::SAMPLE);
                     layout.parse(kind, misc, bytes, self.roots.get(&tid).copied(), |kind| {

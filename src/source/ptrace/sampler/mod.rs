@@ -24,8 +24,8 @@ use crate::model::{
     Event, EventKind, Nanos, Observation, Pid, Sample, StackRanges, StackRequest, Text, Tid, Weight,
 };
 use crate::process::proc;
+use crate::process::schedstat::Schedstat;
 use crate::source::proc_files::maps::Maps;
-use crate::source::proc_files::schedstat::Schedstat;
 use crate::source::{descriptors, now};
 use crate::sys::random::jitter;
 use crate::sys::{self, clock};

@@ -9,8 +9,8 @@ use super::ticks::Ticks;
 use crate::model::{EventKind, Nanos, Observation, Pid, Tid};
 use crate::process::proc;
 use crate::process::proc::tick_times;
+use crate::process::schedstat::Schedstat;
 use crate::source::now;
-use crate::source::proc_files::schedstat::Schedstat;
 use crate::source::ptrace::messages::Bystander;
 use crate::source::ptrace::phases::Phases;
 

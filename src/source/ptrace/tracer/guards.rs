@@ -14,8 +14,8 @@ use std::time::{Duration, Instant};
 
 use crate::model::{Nanos, Pid};
 use crate::process::proc;
+use crate::process::schedstat::Schedstat;
 use crate::source::now;
-use crate::source::proc_files::schedstat::Schedstat;
 use crate::source::ptrace::messages::Bystander;
 use crate::source::ptrace::repair::{Claim, Paused, ResumeHook};
 use crate::source::ptrace::signals::Signals;

@@ -15,7 +15,7 @@ use super::repair::Paused;
 use super::{leak_check, phases};
 use crate::model::Nanos;
 use crate::process::proc;
-use crate::source::proc_files::schedstat::Schedstat;
+use crate::process::schedstat::Schedstat;
 use crate::sys::random::jitter;
 use crate::sys::{clock, ptrace};
 

@@ -8,15 +8,15 @@ use std::collections::VecDeque;
 use procfs::process::Stat;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::cgroup::Cgroup;
 use super::members::MemberScanner;
 use super::proc;
+use super::selector::Selector;
 use crate::model::{Event, EventKind, Nanos, Observation, Pid, Text, Tid};
 
 /// How a thread or a process came into the table.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Arrival {
-    /// It was there at the start, or has entered the target's cgroup from outside.
+    /// It was there at the start, or has come to match the target's selector.
     Existing,
     /// A record has reported its birth.
     Forked,
@@ -35,7 +35,7 @@ impl Arrival {
 }
 
 pub enum Change {
-    /// These threads have entered the target's cgroup, and are about to be added.
+    /// These threads have come to match the target's selector, and are about to be added.
     Joining(Vec<Tid>),
     /// A process has turned up. It may already have ended, and then gets no threads.
     ProcessFound {
@@ -85,21 +85,24 @@ pub struct ProcessTable {
     changes: VecDeque<Change>,
     /// perf reports each birth and each end.
     pub has_records: bool,
-    /// Some of those records may have been lost.
+    /// The events are on a cgroup or on the CPUs, and so also have the records of other processes.
+    pub sees_other_processes: bool,
+    /// Some of perf's records may have been lost.
     has_lost_records: bool,
     /// The time of each process's last exec among the records that are being applied.
     last_execs: FxHashMap<Pid, Nanos>,
 }
 
 impl ProcessTable {
-    /// The target is `roots` with their descendants, and whatever is in `group` now or later.
-    pub fn new(roots: &[Pid], group: Option<Cgroup>) -> Self {
+    /// The target is `roots` with their descendants, and whatever matches `selector` now or later.
+    pub fn new(roots: &[Pid], selector: Option<Selector>) -> Self {
         Self {
-            scanner: MemberScanner::new(roots, group),
+            scanner: MemberScanner::new(roots, selector),
             processes: FxHashMap::default(),
             threads: FxHashMap::default(),
             changes: VecDeque::new(),
             has_records: false,
+            sees_other_processes: false,
             has_lost_records: false,
             last_execs: FxHashMap::default(),
         }
@@ -110,8 +113,8 @@ impl ProcessTable {
         &mut self.scanner
     }
 
-    pub fn follows_group(&self) -> bool {
-        self.scanner.has_group()
+    pub fn has_selector(&self) -> bool {
+        self.scanner.has_selector()
     }
 
     pub fn thread(&self, tid: Tid) -> Option<&ThreadEntry> {
@@ -120,6 +123,10 @@ impl ProcessTable {
 
     pub fn thread_mut(&mut self, tid: Tid) -> Option<&mut ThreadEntry> {
         self.threads.get_mut(&tid)
+    }
+
+    pub fn threads_of(&self, pid: Pid) -> impl Iterator<Item = Tid> {
+        self.processes.get(&pid).into_iter().flatten().copied()
     }
 
     /// The threads that have not been missed.
@@ -140,9 +147,9 @@ impl ProcessTable {
         pids
     }
 
-    /// A cgroup never ends: its processes may be restarted.
+    /// A target with a selector never ends: its processes may be restarted.
     pub fn has_target_ended(&self) -> bool {
-        !self.follows_group() && self.living().next().is_none()
+        !self.has_selector() && self.living().next().is_none()
     }
 
     pub fn next_change(&mut self) -> Option<Change> {
@@ -178,8 +185,8 @@ impl ProcessTable {
         !self.changes.is_empty()
     }
 
-    /// Adds the processes that have entered the target's cgroup from outside.
-    pub fn search_group(&mut self) {
+    /// Adds the processes that have come to match the target's selector.
+    pub fn search_newcomers(&mut self) {
         let threads_of = |pid| proc::threads(pid).map(move |tid| (pid, tid));
         let threads = Vec::from_iter(self.scanner.newcomers().into_iter().flat_map(threads_of));
         if !threads.is_empty() {
@@ -306,8 +313,30 @@ impl ProcessTable {
         }
     }
 
+    fn is_of_target(&self, event: &Event) -> bool {
+        let has_process = |pid: Pid| self.processes.contains_key(&pid);
+        match event.kind {
+            EventKind::Fork { parent_pid: pid, .. }
+            | EventKind::Named { pid, .. }
+            | EventKind::Exec { pid }
+            | EventKind::Map { pid, .. } => has_process(pid),
+            // A thread is still sampled in the kernel for a moment after the record of its end.
+            EventKind::Sample(ref sample) => {
+                self.threads.contains_key(&sample.tid) || (has_process(sample.pid) && !sample.in_kernel)
+            }
+            EventKind::Exit { tid }
+            | EventKind::Observed(Observation::Switch { tid, .. } | Observation::Missed { tid, .. }) => {
+                self.threads.contains_key(&tid) || has_process(Pid(tid.0))
+            }
+            _ => true,
+        }
+    }
+
     /// Takes in a raw event, and says whether to pass it on. An end is passed on as a [`Change`] instead.
     pub fn apply(&mut self, event: &Event) -> bool {
+        if self.sees_other_processes && !self.is_of_target(event) {
+            return false;
+        }
         match event.kind {
             EventKind::Fork { parent_tid, pid, tid, .. } if !self.threads.contains_key(&tid) => {
                 self.add_recorded(pid, tid, Arrival::Forked);
@@ -350,75 +379,4 @@ impl ProcessTable {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::model::Switch;
-
-    /// No process has this id.
-    const PID: Pid = Pid(i32::MAX - 1);
-    const FIRST: Tid = Tid(PID.0);
-    const SECOND: Tid = Tid(i32::MAX);
-
-    /// The changes that `records` make to a process of two threads. The time of each is its place.
-    fn changes(records: Vec<EventKind>) -> Vec<String> {
-        let mut table = ProcessTable::new(&[], None);
-        table.has_records = true;
-        for tid in [FIRST, SECOND] {
-            table.apply(
-                &EventKind::Fork { parent_pid: PID, parent_tid: FIRST, pid: PID, tid }.at(Nanos::ZERO),
-            );
-        }
-        table.changes.clear();
-        let records = Vec::from_iter((1..).zip(records).map(|(time, record)| record.at(Nanos(time))));
-        table.preview(&records);
-        for record in &records {
-            table.apply(record);
-        }
-        let name = |tid| if tid == FIRST { "first" } else { "second" };
-        let describe = |change| match change {
-            Change::ThreadAdded { tid, arrival, .. } => Some(format!("{} {arrival:?}", name(tid))),
-            Change::ThreadEnded { tid, time, is_readable } => {
-                Some(format!("{} ends at {}{}", name(tid), time.0, if is_readable { "" } else { ", unread" }))
-            }
-            Change::ProcessEnded { time, .. } => Some(format!("process ends at {}", time.0)),
-            _ => None,
-        };
-        table.changes.into_iter().filter_map(describe).collect()
-    }
-
-    #[test]
-    fn a_process_ends_with_its_last_thread() {
-        let exits = [SECOND, FIRST].map(|tid| EventKind::Exit { tid });
-        assert_eq!(changes(exits.into()), ["second ends at 1", "first ends at 2", "process ends at 2"]);
-    }
-
-    #[test]
-    fn a_main_thread_that_ends_before_its_sibling_is_read_a_last_time() {
-        let exits = [FIRST, SECOND].map(|tid| EventKind::Exit { tid });
-        assert_eq!(changes(exits.into()), ["first ends at 1", "second ends at 2", "process ends at 2"]);
-    }
-
-    #[test]
-    fn a_thread_that_execs_changes_its_id_at_its_first_record_and_is_no_newborn() {
-        let switch = Observation::Switch { tid: FIRST, switch: Switch::Preempted };
-        let records = vec![EventKind::Exit { tid: FIRST }, switch.into(), EventKind::Exec { pid: PID }];
-        assert_eq!(changes(records), ["first ends at 1, unread", "second ends at 2", "first Renamed"]);
-    }
-
-    #[test]
-    fn the_record_of_an_exec_alone_does_the_same() {
-        let records = vec![EventKind::Exit { tid: FIRST }, EventKind::Exec { pid: PID }];
-        assert_eq!(changes(records), ["first ends at 1, unread", "second ends at 2", "first Renamed"]);
-    }
-
-    #[test]
-    fn a_living_process_outlives_its_last_known_thread() {
-        let pid = proc::own_pid();
-        let mut table = ProcessTable::new(&[pid], None);
-        table
-            .apply(&EventKind::Fork { parent_pid: pid, parent_tid: FIRST, pid, tid: SECOND }.at(Nanos::ZERO));
-        table.end(SECOND, Nanos(1));
-        assert_eq!(Vec::from_iter(table.living().map(|(tid, _)| tid)), [pid.main_thread()]);
-        assert!(matches!(table.changes.back(), Some(Change::ThreadAdded { arrival: Arrival::Renamed, .. })));
-    }
-}
+mod tests;

@@ -1,15 +1,19 @@
 //! The records of format version 2, as Protocol Buffers messages.
 //!
-//! A new field takes one line here, one in `encode.rs` and one in `decode/`. Give it a tag that its message has never
+//! A new field takes one line here, one in `encode/` and one in `decode/`. Give it a tag that its message has never
 //! had. It is zero or empty in earlier files, so make it `optional` if zero is a valid value. A released tag keeps its
 //! type and its meaning for good.
 //!
 //! A record refers to a row of a table by its number from 0, and comes after that row. Times are in nanoseconds, and the
 //! numbers of enum variants are in `enums.rs`. A field without a comment means what the model's field of that name does.
 
+mod timeline;
+
 use std::collections::BTreeMap;
 
 use prost::{Message, Oneof};
+
+pub use self::timeline::*;
 
 /// A section is a sequence of these, each with one record. `record` is `None` for a kind that this release does not know.
 #[derive(Message)]
@@ -63,6 +67,18 @@ pub struct Meta {
     #[prost(uint32, repeated, tag = 10)] pub allowed_cpus: Vec<u32>,
     #[prost(string, repeated, tag = 11)] pub notices: Vec<String>,
     #[prost(message, repeated, tag = 12)] pub refusals: Vec<Refusal>,
+    #[prost(message, optional, tag = 13)] pub trigger: Option<Trigger>,
+}
+
+#[derive(Message)]
+pub struct Trigger {
+    #[prost(string, tag = 1)] pub name: String,
+    #[prost(uint64, tag = 2)] pub time: u64,
+    /// The start and the end of the moment. They are equal if there is none.
+    #[prost(uint64, tag = 3)] pub from: u64,
+    #[prost(uint64, tag = 4)] pub to: u64,
+    #[prost(string, tag = 5)] pub summary: String,
+    #[prost(string, tag = 6)] pub finding: String,
 }
 
 #[derive(Message)]
@@ -102,6 +118,7 @@ pub struct Access {
     #[prost(uint32, tag = 8)] pub stall_unit: u32,
     /// The keys are those of `Ability::key`.
     #[prost(btree_map = "string, message", tag = 9)] pub gaps: BTreeMap<String, Limitation>,
+    #[prost(uint32, tag = 10)] pub perf_scope: u32,
 }
 
 #[derive(PartialEq, Message)]
@@ -285,150 +302,6 @@ pub struct LabelSet {
 pub struct TaskKey {
     #[prost(int32, tag = 1)] pub tid: i32,
     #[prost(uint64, tag = 2)] pub start: u64,
-}
-
-// The section TIME.
-
-/// Entries of one series in the next [`Interval`], as columns of equal length.
-#[derive(Message)]
-pub struct Entries {
-    #[prost(uint32, tag = 1)] pub series: u32,
-    #[prost(uint32, repeated, tag = 2)] pub tasks: Vec<u32>,
-    /// Each entry's stack minus that of the entry before it in this record. Small numbers compress far better.
-    #[prost(sint32, repeated, tag = 3)] pub stack_steps: Vec<i32>,
-    #[prost(uint32, repeated, tag = 4)] pub flags: Vec<u32>,
-    /// A [`LabelSet`] counted from 1, or 0 for no labels.
-    #[prost(uint32, repeated, tag = 5)] pub label_sets: Vec<u32>,
-    #[prost(uint32, repeated, tag = 6)] pub counts: Vec<u32>,
-    #[prost(uint64, repeated, tag = 7)] pub weights: Vec<u64>,
-}
-
-/// What one thread did in the next [`Interval`].
-#[derive(Message)]
-pub struct Activity {
-    #[prost(uint32, tag = 1)] pub task: u32,
-    /// The values are in the order of `Stat`.
-    #[prost(uint64, repeated, tag = 2)] pub usage: Vec<u64>,
-    #[prost(message, repeated, tag = 3)] pub timings: Vec<Timing>,
-    #[prost(btree_map = "uint32, uint64", tag = 4)] pub placement: BTreeMap<u32, u64>,
-    #[prost(message, optional, tag = 5)] pub process: Option<ProcessState>,
-}
-
-#[derive(Message)]
-pub struct ProcessState {
-    #[prost(uint64, tag = 1)] pub resident_bytes: u64,
-    #[prost(uint64, tag = 2)] pub anonymous_bytes: u64,
-    #[prost(string, optional, tag = 3)] pub title: Option<String>,
-}
-
-#[derive(Message)]
-pub struct Timing {
-    #[prost(message, required, tag = 1)] pub span: Span,
-    #[prost(message, required, tag = 2)] pub histogram: Histogram,
-    #[prost(message, required, tag = 3)] pub shortest: Histogram,
-    #[prost(uint64, tag = 4)] pub missed: u64,
-    #[prost(uint64, tag = 5)] pub nested: u64,
-    #[prost(uint64, tag = 6)] pub bytes: u64,
-}
-
-#[derive(Message)]
-pub struct Span {
-    #[prost(uint32, tag = 1)] pub kind: u32,
-    /// The name of the function or the system call.
-    #[prost(string, tag = 2)] pub name: String,
-}
-
-/// The buckets that are in use, as columns of equal length.
-#[derive(Message)]
-pub struct Histogram {
-    /// Each bucket's highest value minus that of the bucket before it.
-    #[prost(uint64, repeated, tag = 1)] pub value_steps: Vec<u64>,
-    #[prost(uint64, repeated, tag = 2)] pub counts: Vec<u64>,
-}
-
-/// Closes an interval. The [`Entries`] and [`Activity`] records since the previous one belong to it.
-#[derive(Message)]
-pub struct Interval {
-    #[prost(uint64, tag = 1)] pub length: u64,
-    /// How many series had begun by then.
-    #[prost(uint32, tag = 2)] pub tracks: u32,
-    #[prost(message, optional, tag = 3)] pub requests: Option<Requests>,
-    #[prost(message, repeated, tag = 4)] pub metrics: Vec<ReportedMetric>,
-    #[prost(message, required, tag = 5)] pub cgroup: CgroupStats,
-    #[prost(btree_map = "uint32, uint64", tag = 6)] pub touched: BTreeMap<u32, u64>,
-    #[prost(message, repeated, tag = 7)] pub coverage: Vec<Coverage>,
-    #[prost(uint64, tag = 8)] pub lost_samples: u64,
-    #[prost(uint64, tag = 9)] pub lost_switches: u64,
-    #[prost(uint64, tag = 10)] pub cost: u64,
-}
-
-#[derive(Message)]
-pub struct Requests {
-    #[prost(message, required, tag = 1)] pub latency: Histogram,
-    #[prost(message, required, tag = 2)] pub service: Histogram,
-    #[prost(btree_map = "string, uint64", tag = 3)] pub errors: BTreeMap<String, u64>,
-    #[prost(btree_map = "string, uint64", tag = 4)] pub statuses: BTreeMap<String, u64>,
-    #[prost(uint64, tag = 5)] pub bytes: u64,
-    #[prost(uint64, tag = 6)] pub due: u64,
-    #[prost(uint64, tag = 7)] pub sent: u64,
-    #[prost(uint64, tag = 8)] pub late: u64,
-    #[prost(uint64, tag = 9)] pub length: u64,
-    #[prost(uint64, tag = 10)] pub flight: u64,
-    #[prost(uint64, tag = 11)] pub running: u64,
-    #[prost(uint64, tag = 12)] pub queued: u64,
-    #[prost(uint32, tag = 13)] pub open: u32,
-    #[prost(uint32, tag = 14)] pub connections: u32,
-    #[prost(double, optional, tag = 15)] pub rate: Option<f64>,
-    #[prost(message, repeated, tag = 16)] pub backends: Vec<Backend>,
-}
-
-#[derive(Message)]
-pub struct Backend {
-    #[prost(int32, tag = 1)] pub pid: i32,
-    #[prost(string, tag = 2)] pub address: String,
-}
-
-#[derive(Message)]
-pub struct ReportedMetric {
-    #[prost(string, tag = 1)] pub name: String,
-    #[prost(uint32, tag = 2)] pub better: u32,
-    #[prost(string, tag = 3)] pub unit: String,
-    #[prost(double, tag = 4)] pub value: f64,
-}
-
-#[derive(Message)]
-pub struct CgroupStats {
-    #[prost(bool, tag = 1)] pub contained: bool,
-    #[prost(uint64, optional, tag = 2)] pub quota: Option<u64>,
-    #[prost(uint64, optional, tag = 3)] pub memory: Option<u64>,
-    #[prost(uint64, optional, tag = 4)] pub memory_limit: Option<u64>,
-    /// The keys are places in the order of `Delay`.
-    #[prost(btree_map = "uint32, uint64", tag = 5)] pub delays: BTreeMap<u32, u64>,
-}
-
-#[derive(Message)]
-pub struct Coverage {
-    #[prost(message, required, tag = 1)] pub tracer: Tracer,
-    #[prost(uint64, tag = 2)] pub wanted: u64,
-    #[prost(uint64, tag = 3)] pub traced: u64,
-    #[prost(uint64, tag = 4)] pub kept: u64,
-    #[prost(uint64, tag = 5)] pub lost: u64,
-    #[prost(uint64, tag = 6)] pub cost: u64,
-    #[prost(uint64, tag = 7)] pub unseen_pause: u64,
-    #[prost(uint64, tag = 8)] pub unseen_least: u64,
-    #[prost(uint64, tag = 9)] pub unseen_most: u64,
-}
-
-/// A spike comes after the intervals that it lies in.
-#[derive(Message)]
-pub struct Spike {
-    #[prost(uint64, tag = 1)] pub from: u64,
-    #[prost(uint64, tag = 2)] pub to: u64,
-    #[prost(uint32, tag = 3)] pub subject: u32,
-    /// Only the subject `Span` has this.
-    #[prost(message, optional, tag = 4)] pub span: Option<Span>,
-    #[prost(uint64, tag = 5)] pub peak: u64,
-    #[prost(uint64, tag = 6)] pub usual: u64,
 }
 
 // The section CODE.

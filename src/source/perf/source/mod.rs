@@ -1,14 +1,18 @@
 //! Adapts the perf events to the target: which threads have them, how often they sample, how much stack they copy,
 //! and when context switch records are paused.
 
+mod scope;
+
 use std::os::fd::RawFd;
 use std::sync::mpsc::Receiver;
 
 use itertools::Itertools;
 
 use super::coverage::UncoveredThreads;
-use super::open::{self, DEFAULT_FREQUENCY, PerfSettings};
+use super::open::{self, PerfSettings};
 use super::sampler::PerfSampler;
+use super::scope_chooser::ScopeChooser;
+use super::thread_event_cost::ActivityMeter;
 use crate::model::{
     Ability, Capture, CaptureNeeds, Event, EventKind, Limitation, Nanos, Observation, Pid, Text, Tid, Tracer,
     Tracing,
@@ -34,6 +38,15 @@ const RECORDS_PER_PAUSE: u64 = 8000;
 
 pub struct PerfSource {
     sampler: PerfSampler,
+    chooser: ScopeChooser,
+    /// The events have moved to another scope since the last drain, so that the rings hold those of two scopes.
+    has_just_moved: bool,
+    meter: ActivityMeter,
+    /// Pays for what the events on threads cost by being there. While it is paused, they are closed.
+    thread_event_bucket: TokenBucket,
+    /// What they have cost since the last poll.
+    thread_event_cost: Nanos,
+    are_closed: bool,
     uncovered: UncoveredThreads,
     /// The threads that have run without events since the last poll.
     unsampled: Vec<Tid>,
@@ -51,6 +64,9 @@ pub struct PerfSource {
     /// The log has been told of a full ring.
     has_overflowed: bool,
     is_held: bool,
+    is_all: bool,
+    /// In percent of a core.
+    max_overhead: f64,
     sudo: Text,
 }
 
@@ -75,29 +91,46 @@ impl PerfSource {
         threads: &mut Vec<(Pid, Tid)>,
         context: &mut Context,
     ) -> Result<Self, Limitation> {
-        let (sampler, uncovered) = open::open(&settings, threads, context)?;
+        let mut chooser = ScopeChooser::new(settings.scope, now());
+        let (mut sampler, uncovered) = open::open(&settings, &mut chooser, threads, context)?;
+        if settings.is_all {
+            sampler.trace_wakeups_of_all();
+        }
         if context.access.gap(Ability::Switches).is_none() {
             context.report(switch_tracing(Tracing::On));
         }
         Ok(Self {
             sampler,
+            chooser,
+            has_just_moved: false,
+            meter: ActivityMeter::default(),
+            thread_event_bucket: scope::thread_event_bucket(settings.max_overhead),
+            thread_event_cost: Nanos::ZERO,
+            are_closed: false,
             uncovered,
             unsampled: Vec::new(),
             hints,
             needs: CaptureNeeds::default(),
-            rate_limiter: SampleRateLimiter::new(
-                settings.max_overhead,
-                settings.frequency.unwrap_or(DEFAULT_FREQUENCY),
-                now(),
-            ),
+            rate_limiter: SampleRateLimiter::new(settings.max_overhead, settings.wanted_frequency(), now()),
             switch_bucket: TokenBucket::new(settings.max_overhead, SWITCH_COST, Nanos::ZERO, now()),
             suspend_blocker: None,
             switch_events: Vec::new(),
             has_new_threads: false,
             has_overflowed: false,
             is_held: settings.is_held,
+            is_all: settings.is_all,
+            max_overhead: settings.max_overhead,
             sudo: settings.sudo,
         })
+    }
+
+    /// Reports the mappings again, after records of them may have been missed.
+    fn report_all_mappings(&self, context: &mut Context) {
+        // Of a whole machine's processes, most have not run and so have mapped nothing.
+        let threads = context.table.living().filter(|(_, thread)| thread.has_run || !self.is_all);
+        for pid in threads.map(|(_, thread)| thread.pid).sorted_unstable().dedup() {
+            report_mappings(pid, context);
+        }
     }
 
     /// Opens events on `threads`. Those for which there are no descriptors go without for now.
@@ -116,6 +149,9 @@ impl PerfSource {
     fn cover_busy_threads(&mut self, context: &mut Context) {
         for tid in self.unsampled.drain(..) {
             context.report(Observation::Unsampled { tid });
+        }
+        if self.are_closed {
+            return;
         }
         if self.uncovered.is_starved() {
             self.sampler.release_ended();
@@ -162,7 +198,8 @@ impl PerfSource {
     /// Events that a thread did not inherit make each of its context switches slower. Where those are very frequent,
     /// that can double a command's run time, which is far more than a shorter copy or a slightly lower rate saves.
     fn has_had_switch_storm(&self) -> bool {
-        self.is_held && (self.switch_bucket.has_paused || self.switch_bucket.is_short())
+        let is_short = self.switch_bucket.has_paused || self.switch_bucket.is_short();
+        self.is_held && is_short && self.sampler.scope().is_none()
     }
 
     /// What samples should capture from now on, if that is worth new events.
@@ -175,7 +212,8 @@ impl PerfSource {
         let covered = table.living().filter(|(tid, _)| !self.uncovered.contains(*tid)).count();
         let are_too_many = UncoveredThreads::are_too_many(covered, self.sampler.descriptor_needs());
         let to_replace = if are_too_many { table.running().count() } else { covered };
-        let may_shrink = to_replace <= MAX_THREADS_TO_SHRINK && !self.has_had_switch_storm();
+        let is_quick = to_replace <= MAX_THREADS_TO_SHRINK || self.sampler.scope().is_some();
+        let may_shrink = is_quick && !self.has_had_switch_storm();
         (may_shrink || self.sampler.capture_sizer.is_more(capture)).then_some(capture)
     }
 
@@ -184,7 +222,8 @@ impl PerfSource {
         let capture = self.better_capture(&context.table);
         let had_storm = self.has_had_switch_storm();
         let samples = std::mem::take(&mut self.sampler.samples);
-        self.switch_bucket.set_other_cost(Nanos(samples * SAMPLE_COST.0) + context.overhead.counters_cost);
+        let other_cost = context.overhead.counters_cost + std::mem::take(&mut self.thread_event_cost);
+        self.switch_bucket.set_other_cost(Nanos(samples * SAMPLE_COST.0) + other_cost);
         let rate_divisor = self.rate_limiter.advise(samples, context.time);
         let changes_rate = rate_divisor != self.rate_limiter.rate_divisor;
         let is_needless =
@@ -248,13 +287,16 @@ impl Source for PerfSource {
     }
 
     fn drain(&mut self, context: &mut Context) {
+        self.has_just_moved = false;
         context.out.append(&mut self.switch_events);
         self.sampler.drain(context.time, &mut context.out);
     }
 
     fn after_drain(&mut self, context: &mut Context) {
+        self.assess_thread_events(context);
         self.suspend_blocker = Some(SuspendBlocker::take());
-        self.switch_bucket.is_forced_to_pause = pending_suspend::is_pending();
+        let is_suspending = pending_suspend::is_pending();
+        self.switch_bucket.is_forced_to_pause = is_suspending || self.are_closed;
         let has_changed = self.limit_switch_records(context);
         let has_new_threads = std::mem::take(&mut self.has_new_threads);
         if (has_changed || has_new_threads)
@@ -264,7 +306,7 @@ impl Source for PerfSource {
             context.access.gaps.insert(Ability::Wakeups, tracing_gap(&error, &self.sudo));
             context.report_access();
         }
-        if self.switch_bucket.is_forced_to_pause {
+        if is_suspending {
             self.suspend_blocker = None;
         }
     }
@@ -276,21 +318,24 @@ impl Source for PerfSource {
                     "a ring buffer was full; after each such loss, the mappings of all processes are read again"
                 );
             }
-            for pid in context.table.processes() {
-                report_mappings(pid, context);
-            }
+            self.report_all_mappings(context);
         }
+        self.follow_out_of_scope(context);
+        self.resume_thread_events();
         self.cover_busy_threads(context);
-        if context.ending.is_none() {
+        if context.ending.is_none() && !self.has_just_moved && !self.are_closed {
             self.retune(context);
         }
     }
 
     fn on_change(&mut self, change: &Change, context: &mut Context) {
         match *change {
+            Change::Joining(_) if self.sampler.scope().is_some() => {}
             Change::Joining(ref threads) => {
                 self.sampler.release_ended();
-                if UncoveredThreads::are_too_many(threads.len(), self.sampler.descriptor_needs()) {
+                if self.are_closed
+                    || UncoveredThreads::are_too_many(threads.len(), self.sampler.descriptor_needs())
+                {
                     for &tid in threads {
                         self.uncovered.add(tid);
                     }
@@ -298,8 +343,16 @@ impl Source for PerfSource {
                     self.cover(threads, context);
                 }
             }
-            // A child that is held before its exec still has our own mappings.
-            Change::ProcessFound { pid, arrival: Arrival::Existing } if !self.is_held => {
+            Change::ProcessFound { pid, arrival: Arrival::Existing } => {
+                self.chooser.note_newcomer(pid);
+                // A child that is held before its exec still has our own mappings. Among all processes, the resolver
+                // reads those of each one when it needs them.
+                if !self.is_held && !self.is_all {
+                    report_mappings(pid, context);
+                }
+            }
+            // If the record of its birth was lost, then its other records were taken for those of another process.
+            Change::ProcessFound { pid, arrival: Arrival::Found } if self.sampler.scope().is_some() => {
                 report_mappings(pid, context)
             }
             Change::ThreadAdded { tid, arrival, ref stat, .. } => {
@@ -315,7 +368,11 @@ impl Source for PerfSource {
 
     fn observe(&mut self, events: &[Event], _: &ProcessTable) {
         for event in events {
+            if self.sampler.scope().is_none() {
+                self.meter.observe(event, |tid| !self.uncovered.contains(tid));
+            }
             match event.kind {
+                EventKind::Fork { tid, .. } if self.are_closed => self.uncovered.add(tid),
                 EventKind::Fork { parent_tid, tid, .. } => {
                     self.uncovered.remove(tid);
                     self.sampler.thread_started(parent_tid, tid);
