@@ -9,7 +9,7 @@ use super::options::{
 use super::output::report_outcome;
 use super::push::PushOptions;
 use crate::process::cgroup::Cgroup;
-use crate::process::check_attachable;
+use crate::process::{Selector, check_attachable};
 use crate::session::{Settings, Setup, Target};
 use crate::tui::{self, Choice, Screen, ScreenOptions};
 
@@ -49,7 +49,7 @@ fn prepare(choice: Choice, mut settings: Settings) -> Result<Setup> {
         }
         Choice::Cgroup(path) => {
             settings.sudo = under_sudo(&["--cgroup".into(), path.to_string()]);
-            cgroup_target(Cgroup::at((*path).as_ref())?)?
+            cgroup_target(Selector::Cgroup(Cgroup::at((*path).as_ref())?))?
         }
         Choice::All => {
             settings.sudo = under_sudo(&["--all".into()]);

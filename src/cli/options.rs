@@ -37,7 +37,7 @@ pub struct TargetOptions {
     /// Follow every process in this cgroup, across restarts: a folder, or a path as in /proc/PID/cgroup
     #[arg(long, value_name = "PATH", group = "target")]
     cgroup: Option<PathBuf>,
-    /// Follow every process in the running container whose id starts with this, across restarts
+    /// Follow every process in the running container that has this name or whose id starts with this, across restarts
     #[arg(long, value_name = "ID", group = "target", value_parser = NonEmptyStringValueParser::new())]
     container: Option<String>,
     /// Sample every process that this user may see, in one flame graph by process
@@ -164,10 +164,11 @@ impl TargetOptions {
             return all_target(settings);
         }
         if let Some(path) = &self.cgroup {
-            return cgroup_target(Cgroup::at(path)?);
+            return cgroup_target(Selector::Cgroup(Cgroup::at(path)?));
         }
-        if let Some(id) = &self.container {
-            return cgroup_target(Cgroup::of_container(id)?);
+        if let Some(name) = self.container {
+            let group = Cgroup::of_container(&name)?;
+            return cgroup_target(Selector::Container { name, group });
         }
         if let Some(pattern) = self.name {
             let (pids, skipped) = NameSearch::new(&pattern)?.find()?;
@@ -260,11 +261,12 @@ pub fn all_target(settings: &mut Settings) -> Result<Target> {
 }
 
 /// Fails if the cgroup has members and none of them may be profiled. The error is that for one of them.
-pub fn cgroup_target(group: Cgroup) -> Result<Target> {
-    if let Some(Err(error)) = group.members().into_iter().map(process::check_attachable).reduce(Result::or) {
+pub fn cgroup_target(mut selector: Selector) -> Result<Target> {
+    if let Some(Err(error)) = selector.members().into_iter().map(process::check_attachable).reduce(Result::or)
+    {
         return Err(error);
     }
-    Ok(Target::Follow(Selector::Cgroup(group)))
+    Ok(Target::Follow(selector))
 }
 
 impl SamplingOptions {

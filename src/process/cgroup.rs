@@ -208,6 +208,16 @@ impl Cgroup {
             .with_context(|| format!("the cgroup of {wanted} is not mounted here; use -p PID"))
     }
 
+    /// The group of a running container that is beside this one and has that name. A container that is made anew
+    /// keeps its name, and gets another id.
+    pub fn sibling_container(&self, name: &str) -> Option<Self> {
+        let has_name = |entry: &fs::DirEntry| {
+            entry.file_name().to_str().and_then(container_in).is_some_and(|id| container_label(id) == name)
+        };
+        let siblings = fs::read_dir(self.folder.parent()?).ok()?.flatten().filter(has_name);
+        siblings.map(|entry| Self { folder: entry.path() }).find(|group| !group.members().is_empty())
+    }
+
     /// The processes that are in this group or below it, except stalltop.
     pub fn members(&self) -> Vec<Pid> {
         let mut folders = vec![self.folder.clone()];

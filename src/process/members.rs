@@ -5,6 +5,7 @@ use std::fs;
 use procfs::process::Stat;
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::cgroup::Cgroup;
 use super::proc;
 use super::selector::Selector;
 use super::supervisor::supervisor_of;
@@ -66,6 +67,11 @@ impl MemberScanner {
 
     pub fn has_selector(&self) -> bool {
         self.selector.is_some()
+    }
+
+    /// The cgroup that is the target at present, if one is.
+    pub fn cgroup(&self) -> Option<&Cgroup> {
+        self.selector.as_ref()?.cgroup()
     }
 
     /// The `stat` of a member's main thread, if that thread is alive.

@@ -11,6 +11,11 @@ use crate::model::Pid;
 #[derive(Clone)]
 pub enum Selector {
     Cgroup(Cgroup),
+    /// The container that was asked for by `name`, and the group that it has at present.
+    Container {
+        name: String,
+        group: Cgroup,
+    },
     Name(NameSearch),
     /// Every process but stalltop, or only those of one user.
     All {
@@ -21,7 +26,7 @@ pub enum Selector {
 impl Selector {
     pub fn name(&self) -> String {
         match self {
-            Self::Cgroup(group) => group.name(),
+            Self::Cgroup(group) | Self::Container { group, .. } => group.name(),
             Self::Name(search) => search.name(),
             Self::All { user: None } => "all processes".into(),
             Self::All { user: Some(_) } => "own processes".into(),
@@ -29,7 +34,10 @@ impl Selector {
     }
 
     pub fn cgroup(&self) -> Option<&Cgroup> {
-        if let Self::Cgroup(group) = self { Some(group) } else { None }
+        match self {
+            Self::Cgroup(group) | Self::Container { group, .. } => Some(group),
+            Self::Name(_) | Self::All { .. } => None,
+        }
     }
 
     pub fn is_all(&self) -> bool {
@@ -54,6 +62,16 @@ impl Selector {
         let unknown = || proc::all().filter(|&pid| !is_known(pid) && pid != proc::own_pid());
         match self {
             Self::Cgroup(group) => group.members().into_iter().filter(|&pid| !is_known(pid)).collect(),
+            Self::Container { name, group } => {
+                let mut members = group.members();
+                if members.is_empty()
+                    && let Some(successor) = group.sibling_container(name)
+                {
+                    *group = successor;
+                    members = group.members();
+                }
+                members.into_iter().filter(|&pid| !is_known(pid)).collect()
+            }
             Self::Name(search) => search.new_matches(unknown()),
             Self::All { user: None } => unknown().collect(),
             Self::All { user: Some(uid) } => {

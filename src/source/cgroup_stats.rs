@@ -34,8 +34,8 @@ struct Limit {
 pub struct CgroupStatsReader {
     /// For each hierarchy, the target's group and then its ancestors, whose limits apply too.
     groups: Vec<Vec<PathBuf>>,
-    /// The target is a whole cgroup, so the groups below that one belong to it too.
-    is_whole_group: bool,
+    /// The target, if that is a whole cgroup. The groups below it then belong to it too.
+    whole_group: Option<Cgroup>,
     /// The process whose groups are read, and its memberships when they were found.
     member: Option<(Pid, Memberships)>,
     proc: PathBuf,
@@ -138,7 +138,7 @@ impl CgroupStatsReader {
         let contained = group.is_some() || memberships.container().is_some();
         let mut reader = Self {
             groups: hierarchies.iter().filter_map(lineage).collect(),
-            is_whole_group: group.is_some(),
+            whole_group: group.cloned(),
             member: pid.filter(|_| group.is_none()).map(|pid| (pid, memberships.clone())),
             proc: "/proc".into(),
             contained,
@@ -177,7 +177,7 @@ impl CgroupStatsReader {
     fn subgroups(&self) -> Vec<PathBuf> {
         let mut found = Vec::new();
         let mut unlisted = Vec::from_iter(
-            self.groups.iter().filter(|_| self.is_whole_group).map(|lineage| lineage[0].clone()),
+            self.groups.iter().filter(|_| self.whole_group.is_some()).map(|lineage| lineage[0].clone()),
         );
         while let Some(folder) = unlisted.pop().filter(|_| found.len() < MAX_SUBGROUPS) {
             for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
@@ -281,6 +281,10 @@ fn allowed_cpus(table: &ProcessTable) -> Vec<u32> {
 
 impl Source for CgroupStatsReader {
     fn poll(&mut self, context: &mut Context) {
+        let scanner = context.table.scanner();
+        if let Some(successor) = scanner.cgroup().filter(|&group| self.whole_group.as_ref() != Some(group)) {
+            *self = Self::new(Some(successor), successor.members().first().copied());
+        }
         let allowed = allowed_cpus(&context.table);
         context.report(Observation::CgroupStats(self.read(&allowed).into()));
         if !allowed.is_empty() {
@@ -299,7 +303,7 @@ mod tests {
         let groups = vec![["pod/app", "pod"].map(|group| root.path().join(group)).into()];
         let mut reader = CgroupStatsReader {
             groups,
-            is_whole_group: true,
+            whole_group: Some(Cgroup { folder: root.path().join("pod/app") }),
             proc: root.path().into(),
             contained: true,
             ..Default::default()

@@ -81,3 +81,44 @@ fn a_container_is_listed_found_by_its_id_and_shown_with_its_throttling() {
     assert!(terminal.press("q").finish().success());
     assert_eq!(store.accepted()[0].labels["container"], id[..12]);
 }
+
+#[test]
+fn a_named_container_is_followed_when_it_is_made_anew_and_another_is_not() {
+    let Some(lab) = Lab::with_perf(Level::Own).filter(|_| needs_root("to create a cgroup")) else { return };
+    let Some(options) = lab.unshare("--mount") else { return };
+    let names = [("old", "web"), ("other", "db"), ("new", "web")];
+    let ids = ["a", "b", "d"].map(|digit| format!("{:012x}{}", std::process::id(), digit.repeat(52)));
+    let containers = Vec::from_iter(ids.iter().filter_map(|id| create_container(id)));
+    if !needs(containers.len() == 3, "a cgroup that it may create, with a CPU quota") {
+        return;
+    }
+    for (id, (program, name)) in ids.iter().zip(names) {
+        lab.build_as("tree", program, &[]);
+        let folder = lab.path(&format!("lib/docker/containers/{id}"));
+        fs::create_dir_all(&folder).unwrap();
+        fs::write(folder.join("config.v2.json"), format!(r#"{{"Name": "/{name}"}}"#)).unwrap();
+    }
+    let start = |nth: usize| {
+        let member = lab.start(names[nth].0);
+        containers[nth].add(member.id());
+        member
+    };
+    let old = start(0);
+    let mut command =
+        lab.after(&format!("unshare {options}"), "mount --bind lib /var/lib", "--container web");
+    command.envs([("TERM", "xterm-256color"), ("LANG", "C.UTF-8")]);
+    let mut terminal = Terminal::run(&lab, command);
+    terminal.shows(&[&format!("{} old", old.id()), "quota 20.0%"]);
+    let _other = start(1);
+    drop(old);
+    terminal.press("w").shows(&["old (en"]);
+    let quota = ["cpu.cfs_quota_us", "cpu.max"].map(|file| containers[2].0.join(file));
+    fs::write(quota.iter().find(|file| file.exists()).unwrap(), "50000").unwrap();
+    let new = start(2);
+    terminal.shows(&[&format!("{} new", new.id()), "quota 50.0%"]);
+    new.works(0.5);
+    let profile = terminal.save(&lab);
+    assert!(profile.seconds(&["new", "main;left_leaf"]) > 0.0, "{profile}");
+    assert!(!profile.report["threads"].to_string().contains("other"), "{profile}");
+    assert!(terminal.press("q").finish().success());
+}

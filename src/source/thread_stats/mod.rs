@@ -246,6 +246,9 @@ impl Source for ThreadStats {
     }
 
     fn poll(&mut self, context: &mut Context) {
+        if let Some(group) = context.table.scanner().cgroup() {
+            self.clocks.follow_group(group);
+        }
         // The processes are read first, so that what they have beyond their threads is that of ended ones.
         let total_cpu = self.clocks.read();
         self.polls = self.polls.wrapping_add(1);

@@ -88,6 +88,13 @@ impl ProcessClocks {
         }
     }
 
+    /// Goes on with `group`, if that has taken the place of the one that has been counted. All of its time is new.
+    pub fn follow_group(&mut self, group: &Cgroup) {
+        if let Some(clock) = self.group.as_mut().filter(|clock| clock.group != *group) {
+            *clock = GroupClock { group: group.clone(), last: Nanos::ZERO };
+        }
+    }
+
     /// The CPU time since the start of the recording.
     pub fn read(&mut self) -> Nanos {
         let Some(clock) = &mut self.group else { return self.read_from(&ProcFs) };
@@ -212,6 +219,14 @@ mod tests {
             clocks.read()
         });
         assert_eq!(totals, [300, 340].map(Nanos::millis));
+
+        let successor = tempfile::tempdir().unwrap();
+        std::fs::write(successor.path().join("cpu.stat"), "usage_usec 60000\n").unwrap();
+        let totals = [(); 2].map(|()| {
+            clocks.follow_group(&Cgroup { folder: successor.path().into() });
+            clocks.read()
+        });
+        assert_eq!(totals, [400, 400].map(Nanos::millis));
     }
 
     #[test]
