@@ -6,6 +6,7 @@
 mod blockers;
 mod deadlocks;
 mod history;
+mod slots;
 #[cfg(test)]
 mod tests;
 mod wait_stacks;
@@ -233,6 +234,8 @@ impl Waits {
         context.history.forget_before(end - HISTORY);
         context.sites.clear();
         self.threads.retain(|&task, _| tasks[task].end.is_none());
+        let last_stacks = self.threads.values().filter_map(|thread| thread.last_stack);
+        context.labels.release_unused(recorder, last_stacks.map(|stack| stack.labels));
     }
 
     /// Forgets the past, and returns the stacks that are still kept from one interval to the next.

@@ -108,7 +108,10 @@ impl Script {
     }
 
     fn finish(&mut self) -> Recording {
-        let mut aggregator = Aggregator::default();
+        self.finish_in(Aggregator::default())
+    }
+
+    fn finish_in(&mut self, mut aggregator: Aggregator) -> Recording {
         for event in self.0.take() {
             aggregator.ingest(event);
         }
@@ -243,6 +246,63 @@ fn a_join_and_a_second_lock_by_its_own_holder_can_be_deadlocks() {
             "t3 (3) holds audit and wants audit, in again"
         ]
     );
+}
+
+#[test]
+fn a_watch_still_has_labels_after_more_locks_peers_and_blockers_than_its_tables_hold() {
+    let mut script = Script::new();
+    script.want(0, 4, "forgotten", 1);
+    for time in (0..200_000).step_by(10) {
+        script.wait_with(time, 1, "transfer", |wait| {
+            wait.reason = WaitReason::Lock;
+            wait.lock = Some(Lock { pid: PID, address: time + 2, name: None, kind: LockKind::Mutex });
+        });
+        script.wait_with(time, 3, "fetch", |wait| {
+            let name = format!("peer-{time}").into();
+            wait.endpoint =
+                Some(Endpoint { kind: EndpointKind::Peer, name, operation: IoOperation::Read, pid: None });
+        });
+        let owner = LockOwner { pid: PID, address: time + 2, owner: Some(Tid(2)) };
+        script.push(time + 1, Resolved::LockOwners([owner].into()));
+        if time % 500 == 490 {
+            script.tick(time + 10);
+        }
+    }
+    script
+        .want(200_000, 1, "again", 0)
+        .owners(200_001, &[1])
+        .tick(200_500)
+        .owners(200_600, &[1])
+        .tick(201_000);
+    let mut aggregator = Aggregator::default();
+    aggregator.keep_only_last(Nanos::millis(15_000));
+    let recording = script.finish_in(aggregator);
+
+    assert_eq!(deadlocks(&Scope::whole(&recording)).len(), 1);
+    assert!(recording.locks.len() <= 4096 && recording.endpoints.len() <= 4096);
+    assert!(recording.label_sets.len() <= 2 * 4096 + 16_384);
+    let waits = recording.waits().unwrap();
+    let mut checked = [0; 3];
+    for interval in recording.intervals.iter().filter(|interval| interval.end <= Nanos::millis(200_000)) {
+        let is_current = |time: u64| (interval.start..=interval.end).contains(&Nanos::millis(time + 10));
+        for entry in interval.track(waits).unwrap().entries.iter() {
+            let labels = recording.labels(entry.labels);
+            if let Some(lock) = labels.lock.map(|id| &recording.locks[id]) {
+                let is_forgotten = recording.tasks[entry.task].key.tid == Tid(4);
+                assert!(
+                    if is_forgotten { lock.address == 1 } else { is_current(lock.address - 2) },
+                    "{lock:?}"
+                );
+                checked[0] += 1;
+            }
+            if let Some(endpoint) = labels.endpoint.map(|id| &recording.endpoints[id]) {
+                assert!(is_current(endpoint.name["peer-".len()..].parse().unwrap()), "{endpoint:?}");
+                checked[1] += 1;
+            }
+            checked[2] += usize::from(labels.blocker.is_some());
+        }
+    }
+    assert!(checked.iter().all(|&count| count >= 1400), "{checked:?}");
 }
 
 #[test]

@@ -1,10 +1,11 @@
 //! Gives each wait its stack and its labels.
 
-use rustc_hash::FxHashMap;
+use rustc_hash::FxHashSet;
 
+use super::slots::Slots;
 use crate::model::{
     Endpoint, EndpointId, Flags, Function, Id, LabelSet, LabelSetId, Location, Lock, LockId, LockKind,
-    Marker, Pid, Recorder, ResolvedWait, StackId, TaskId, WaitReason,
+    Marker, Nanos, Pid, Recorder, ResolvedWait, StackId, TaskId, WaitReason,
 };
 
 /// Beyond this many locks, or endpoints, a new one gets no label.
@@ -12,6 +13,8 @@ const MAX_LOCKS: usize = 4096;
 const MAX_ENDPOINTS: usize = 4096;
 /// Beyond this many pairs of what was waited for and who had it, a new pair gets no label for the thread.
 const MAX_BLOCKERS: usize = 16_384;
+/// Looking for unused labels reads every entry, so that is done only after this much time has been dropped.
+const RELEASE_PERIOD: Nanos = Nanos::millis(10_000);
 
 /// Where a thread waits.
 #[derive(Clone, Copy)]
@@ -51,14 +54,16 @@ impl WaitStack {
 
 #[derive(Default)]
 pub struct WaitLabels {
-    locks: FxHashMap<(Pid, u64), LockId>,
-    endpoints: FxHashMap<Endpoint, EndpointId>,
-    with_blockers: FxHashMap<LabelSet, LabelSetId>,
+    locks: Slots<(Pid, u64), LockId, MAX_LOCKS>,
+    endpoints: Slots<Endpoint, EndpointId, MAX_ENDPOINTS>,
+    with_blockers: Slots<LabelSet, LabelSetId, MAX_BLOCKERS>,
+    /// Where the recording started when unused labels were last released.
+    start_at_release: Nanos,
 }
 
 impl WaitLabels {
     pub fn known_lock(&self, pid: Pid, address: u64) -> Option<LockId> {
-        self.locks.get(&(pid, address)).copied()
+        self.locks.get(&(pid, address))
     }
 
     pub fn lock(&mut self, recorder: &mut Recorder, lock: Lock) -> Option<LockId> {
@@ -69,20 +74,26 @@ impl WaitLabels {
             }
             return Some(id);
         }
-        (self.locks.len() < MAX_LOCKS)
-            .then(|| *self.locks.entry((lock.pid, lock.address)).or_insert(recorder.add_lock(lock)))
+        self.locks.add((lock.pid, lock.address), |free| match free {
+            Some(id) => {
+                *recorder.lock_mut(id) = lock;
+                id
+            }
+            None => recorder.add_lock(lock),
+        })
     }
 
     fn endpoint(&mut self, recorder: &mut Recorder, endpoint: Endpoint) -> Option<EndpointId> {
-        if self.endpoints.len() >= MAX_ENDPOINTS {
-            return self.endpoints.get(&endpoint).copied();
+        if let Some(id) = self.endpoints.get(&endpoint) {
+            return Some(id);
         }
-        Some(
-            *self
-                .endpoints
-                .entry(endpoint)
-                .or_insert_with_key(|endpoint| recorder.add_endpoint(endpoint.clone())),
-        )
+        self.endpoints.add(endpoint.clone(), |free| match free {
+            Some(id) => {
+                *recorder.endpoint_mut(id) = endpoint;
+                id
+            }
+            None => recorder.add_endpoint(endpoint),
+        })
     }
 
     /// `stacks` are the recording's, by their keys.
@@ -115,9 +126,38 @@ impl WaitLabels {
     ) -> LabelSetId {
         let recording = recorder.recording();
         let wanted = LabelSet { blocker: Some(recording.tasks[blocker].key), ..recording.labels(labels) };
-        if self.with_blockers.len() >= MAX_BLOCKERS {
-            return self.with_blockers.get(&wanted).copied().unwrap_or(labels);
+        if let Some(id) = self.with_blockers.get(&wanted) {
+            return id;
         }
-        *self.with_blockers.entry(wanted).or_insert_with(|| recorder.label_set(wanted))
+        let added = self.with_blockers.add(wanted, |free| match free {
+            Some(id) => {
+                recorder.replace_label_set(id, wanted);
+                id
+            }
+            None => recorder.add_label_set(wanted),
+        });
+        added.unwrap_or(labels)
+    }
+
+    /// Makes room for new labels in a recording that drops its old intervals, by releasing those that only the dropped
+    /// ones had. The labels in `held` stay too.
+    pub fn release_unused(&mut self, recorder: &Recorder, held: impl Iterator<Item = LabelSetId>) {
+        let recording = recorder.recording();
+        let is_crowded =
+            self.locks.is_half_full() || self.endpoints.is_half_full() || self.with_blockers.is_half_full();
+        if !is_crowded || recording.start() < self.start_at_release + RELEASE_PERIOD {
+            return;
+        }
+        self.start_at_release = recording.start();
+        let tracks = recording.intervals.iter().flat_map(|interval| &interval.tracks);
+        let mut used = FxHashSet::from_iter(held);
+        used.extend(tracks.flat_map(|track| track.entries.iter()).map(|entry| entry.labels));
+        used.extend(recorder.logged().iter().map(|(_, _, entry)| entry.labels));
+        let sets = || used.iter().map(|&id| recording.labels(id));
+        let locks = FxHashSet::from_iter(sets().filter_map(|labels| labels.lock));
+        let endpoints = FxHashSet::from_iter(sets().filter_map(|labels| labels.endpoint));
+        self.locks.release(|id| !locks.contains(&id));
+        self.endpoints.release(|id| !endpoints.contains(&id));
+        self.with_blockers.release(|id| !used.contains(&id));
     }
 }

@@ -105,6 +105,10 @@ impl Recorder {
         self.recording.endpoints.push(endpoint)
     }
 
+    pub fn endpoint_mut(&mut self, endpoint: EndpointId) -> &mut Endpoint {
+        &mut self.recording.endpoints[endpoint]
+    }
+
     pub fn add_data(&mut self, data: AccessedData) -> DataId {
         self.recording.data.push(data)
     }
@@ -113,11 +117,23 @@ impl Recorder {
         if labels == LabelSet::default() {
             return LabelSetId::NONE;
         }
-        *self.label_sets.entry(labels).or_insert_with(|| {
-            let all = Arc::make_mut(&mut self.recording.label_sets);
-            all.push(labels);
-            LabelSetId(all.len() as u32)
-        })
+        if let Some(&id) = self.label_sets.get(&labels) {
+            return id;
+        }
+        let id = self.add_label_set(labels);
+        self.label_sets.insert(labels, id);
+        id
+    }
+
+    /// Adds a set that [`Self::label_set`] does not know of, and that the caller may therefore replace.
+    pub fn add_label_set(&mut self, labels: LabelSet) -> LabelSetId {
+        let all = Arc::make_mut(&mut self.recording.label_sets);
+        all.push(labels);
+        LabelSetId(all.len() as u32)
+    }
+
+    pub fn replace_label_set(&mut self, id: LabelSetId, labels: LabelSet) {
+        Arc::make_mut(&mut self.recording.label_sets)[id.0 as usize - 1] = labels;
     }
 
     pub fn add_module(&mut self, module: Module) -> ModuleId {
