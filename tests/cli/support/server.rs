@@ -2,6 +2,7 @@
 
 use std::net::{TcpListener, TcpStream};
 use std::process::Command;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use super::{Lab, Process, tool, until};
 
@@ -14,14 +15,24 @@ pub struct Server {
     load: String,
 }
 
+/// A port that no other test gets. The kernel's own choice could be made twice before a server listens on it, so these
+/// are taken in turn from below its usual range.
 pub fn free_port() -> u16 {
-    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+    const FIRST: u32 = 20_000;
+    const COUNT: u32 = 12_000;
+    static TRIED: AtomicU32 = AtomicU32::new(0);
+    // Two runs of the tests that start together have close ids, and must start far apart.
+    let start = std::process::id() % COUNT * 997;
+    let mut ports =
+        (0..COUNT).map(|_| (FIRST + (start + TRIED.fetch_add(1, Ordering::Relaxed)) % COUNT) as u16);
+    ports.find(|&port| TcpListener::bind(("127.0.0.1", port)).is_ok()).unwrap()
 }
 
 /// Waits until something accepts connections on `port`.
-pub fn listening(process: Process, port: u16) -> Process {
+pub fn listening(mut process: Process, port: u16) -> Process {
     until(|| {
-        TcpStream::connect(("127.0.0.1", port)).map_err(|error| format!("{error}: {}", process.output()))
+        TcpStream::connect(("127.0.0.1", port))
+            .map_err(|error| format!("{error}: {}{}", process.output(), process.await_error("")))
     });
     process
 }
