@@ -82,7 +82,7 @@ impl FlightRecorder {
             return format!("{line} Not saved: {error}.");
         }
         let fired = excerpt.meta.trigger.as_ref().map_or(Nanos::ZERO, |trigger| trigger.time);
-        let time = report::clock_time(&excerpt.meta, fired);
+        let time = excerpt.meta.clock_time(fired);
         let kind = firing.condition.kind();
         let error = match self.folder.save(&bytes, &time, kind) {
             Ok(path) => return format!("{line} Saved {}", shown(&path)),

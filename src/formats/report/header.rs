@@ -1,29 +1,18 @@
 //! The lines at the head of a report, which the screen and other commands reuse.
 
-use std::time::{Duration, SystemTime};
-
 use super::stalled;
 use crate::model::{Ability, Basis, Format, Machine, Meta, Nanos, Recording, ReportedMetric, Requests, Text};
 use crate::query::{PerRequest, Quality, Rates, ResourcePressure, Scope, Summary};
 
-/// The last second of the year 9999, after which a date cannot be written.
-const LAST_DATE: u64 = 253_402_300_799;
-
 /// When the recording began, in RFC 3339 and UTC.
 pub fn started(meta: &Meta) -> String {
-    clock_time(meta, Nanos::ZERO)
-}
-
-/// A time of the recording, in RFC 3339 and UTC.
-pub fn clock_time(meta: &Meta, time: Nanos) -> String {
-    let seconds = meta.started.saturating_add(time.seconds().round() as u64).min(LAST_DATE);
-    humantime::format_rfc3339_seconds(SystemTime::UNIX_EPOCH + Duration::from_secs(seconds)).to_string()
+    meta.clock_time(Nanos::ZERO)
 }
 
 /// One line on why `stalltop watch` has saved a snapshot, if it has.
 pub fn trigger(meta: &Meta) -> Option<String> {
     let trigger = meta.trigger.as_ref()?;
-    Some(format!("{} {}: {}", clock_time(meta, trigger.time), trigger.name, trigger.describe()))
+    Some(format!("{} {}: {}", meta.clock_time(trigger.time), trigger.name, trigger.describe()))
 }
 
 pub fn command(meta: &Meta) -> String {

@@ -2,7 +2,6 @@
 
 use std::io::{self, Write};
 
-use super::header::clock_time;
 use crate::formats::shown;
 use crate::formats::snapshot::SnapshotInfo;
 use crate::model::{Nanos, Trigger};
@@ -14,7 +13,7 @@ pub fn listing(info: &SnapshotInfo) -> [String; 4] {
         Err(why) => return ["-".into(), "-".into(), "unreadable".into(), why.clone()],
     };
     let trigger = meta.trigger.as_ref();
-    let time = clock_time(meta, trigger.map_or(Nanos::ZERO, |trigger| trigger.time));
+    let time = meta.clock_time(trigger.map_or(Nanos::ZERO, |trigger| trigger.time));
     let texts =
         [meta.label.to_string(), meta.note.to_string(), trigger.map(Trigger::describe).unwrap_or_default()];
     [

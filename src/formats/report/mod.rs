@@ -12,7 +12,7 @@ use std::io::{self, Write};
 
 pub use self::data::{offset_use, sharers, stall_share, waiters};
 pub use self::header::{
-    clock_time, command, facts, machine, pace, sampled, sampling, started, throughput, title, trigger,
+    command, facts, machine, pace, sampled, sampling, started, throughput, title, trigger,
 };
 pub use self::listing::{listing, write_listing};
 pub use self::processes::{byte_rate, growth_rate, level_by_function, process_cells};

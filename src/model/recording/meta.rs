@@ -1,6 +1,7 @@
 //! What a recording says about itself: the target, the machine and what could be measured.
 
 use std::collections::BTreeMap;
+use std::time::{Duration, SystemTime};
 
 use crate::model::{Caches, Nanos, Pid, Text, Tracer};
 
@@ -54,7 +55,16 @@ impl Trigger {
     }
 }
 
+/// The last second of the year 9999, after which a date cannot be written.
+const LAST_DATE: u64 = 253_402_300_799;
+
 impl Meta {
+    /// A time of the recording, in RFC 3339 and UTC.
+    pub fn clock_time(&self, time: Nanos) -> String {
+        let seconds = self.started.saturating_add(time.seconds().round() as u64).min(LAST_DATE);
+        humantime::format_rfc3339_seconds(SystemTime::UNIX_EPOCH + Duration::from_secs(seconds)).to_string()
+    }
+
     /// The setting that marks a recording of every process.
     pub const ALL: &str = "all";
 

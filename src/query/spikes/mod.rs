@@ -6,14 +6,10 @@ mod tracker;
 use std::cell::LazyCell;
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
-use std::time::{Duration, SystemTime};
 
 pub use self::tracker::SpikeTracker;
 use super::{Attribution, Contributor, Latency, Scope, SlowCalls, Window};
 use crate::model::{Format, LatencyBucket, Meta, Nanos, Series, SeriesId, Spike, SpikeSubject};
-
-/// The last second of the year 9999, after which a date cannot be written.
-const LAST_DATE: u64 = 253_402_300_799;
 
 pub struct ExplainedSpike {
     pub spike: Spike,
@@ -54,9 +50,7 @@ impl ExplainedSpike {
 
     /// The start of the spike in RFC 3339 and UTC, if the recording has a date.
     pub fn clock_time(&self, meta: &Meta) -> Option<String> {
-        let seconds = meta.started.saturating_add(self.spike.from.seconds().round() as u64).min(LAST_DATE);
-        let time = SystemTime::UNIX_EPOCH + Duration::from_secs(seconds);
-        (meta.started > 0).then(|| humantime::format_rfc3339_seconds(time).to_string())
+        (meta.started > 0).then(|| meta.clock_time(self.spike.from))
     }
 }
 
