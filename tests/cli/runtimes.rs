@@ -132,7 +132,6 @@ fn the_gil_and_rubys_lock_are_one_lock_each_which_a_sleeping_thread_does_not_wai
                 panic!("{shop:?}: {}", waits.report["locks"])
             };
             assert!(lock["name"] == name && lock["threads"].as_u64() >= Some(3), "{shop:?}: {lock}");
-            // The main thread may still wait for the lock on its way to its nap.
             assert!(!lock["waiters"].to_string().contains("nap"), "{shop:?}: {lock}");
             // Ruby's lock has no owner that can be read.
             let has_holder = lock["holders"].to_string().contains("spin (shop.py)");

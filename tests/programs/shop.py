@@ -62,11 +62,16 @@ def crunch():
 
 
 def threads():
-    threading.Thread(target=nap, name="night-porter-of-the-east-wing").start()
+    sleeper = threading.Thread(target=nap, name="night-porter-of-the-east-wing")
+    sleeper.start()
+    # A thread that has entered `nap` may still wait for the GIL, so the others start only once it sleeps.
+    while sys._current_frames()[sleeper.ident].f_lineno != nap.__code__.co_firstlineno + 1:
+        time.sleep(0.001)
+    time.sleep(0.001)
     for _ in range(3):
         threading.Thread(target=crunch).start()
     print("ready", flush=True)
-    nap()
+    sleeper.join()
 
 
 def read_config():

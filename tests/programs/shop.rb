@@ -35,10 +35,12 @@ class Shop
   def nap = sleep
 
   def threads
-    Thread.new { nap }
+    sleeper = Thread.new { nap }
+    # A thread that has entered `nap` may still wait for the VM lock, so the others start only once it sleeps.
+    Thread.pass until sleeper.status == 'sleep'
     3.times { Thread.new { loop { split } } }
     puts 'ready'
-    nap
+    sleeper.join
   end
 end
 
