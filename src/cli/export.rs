@@ -21,7 +21,7 @@ pub struct Args {
     /// Write to this file instead of standard output
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
-    /// For hgrm, the histogram to write, by its name in the report [default: the first]
+    /// For hgrm and hlog, the histogram to write, by its name in the report [default: the first]
     #[arg(long, value_name = "NAME")]
     histogram: Option<String>,
     #[command(flatten)]
@@ -35,7 +35,7 @@ pub fn run(args: &Args) -> Result<()> {
         .format
         .of(&scope, args.histogram.as_deref())
         .with_context(|| format!("cannot export {}", shown(&args.file)))?;
-    if scope.total() == 0.0 && args.format != Export::Hgrm {
+    if scope.total() == 0.0 && !args.format.is_histogram() {
         print_message(&format!("{} has {}", shown(&args.file), report::sampling(&scope)));
     }
     for notice in [scope.range_notice(), scope.bursts_notice()].into_iter().flatten() {

@@ -2,7 +2,7 @@
 //! that cannot be done.
 //!
 //! Each has a folder with one implementation of [`Runtime`], and a place in [`ALL`]. Nothing outside this module
-//! knows one runtime from another.
+//! knows one runtime from another, except that the importers of a runtime's own profiles give functions the same names.
 //!
 //! May import `process`, `model` and `sys`.
 
@@ -28,12 +28,14 @@ use std::sync::Arc;
 use self::image::Symbols;
 pub use self::image::{BinaryFile, GoFrame, Image};
 pub use self::interpreter::Poller;
+pub use self::jvm::{Authorship as JavaAuthorship, class_name as java_class_name};
 use self::launch::Launcher;
 pub use self::launch::{AddedOptions, Jit, add_options};
 pub use self::leftovers::watch_leftovers;
 pub use self::map_entry::NamedCode;
 pub use self::map_requests::{MapRequests, remove_requested_maps};
 pub use self::memory::{Memory, memory_of};
+pub use self::node::named_function as javascript_function;
 pub use self::reader::{
     AttachError, Code, CompiledCode, GoroutineState, Goroutines, InterpretedFrames, ManagedFrame,
     NativeFrame, Reader, StackWords, Step, ThreadStack, WaitCause,

@@ -3,9 +3,11 @@
 mod firefox;
 pub(super) mod folded;
 pub mod hgrm;
+mod hlog;
 mod html;
 mod pprof;
 pub mod pyroscope;
+mod speedscope;
 pub(super) mod svg;
 pub mod tables;
 
@@ -14,7 +16,7 @@ use std::io::{self, Write};
 use anyhow::{Result, bail};
 
 use super::report;
-use crate::query::{Durations, Scope, latencies};
+use crate::query::{Durations, Latency, Scope, latencies};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Export {
@@ -28,6 +30,8 @@ pub enum Export {
     Pprof,
     /// For the Firefox Profiler
     Firefox,
+    /// For speedscope
+    Speedscope,
     /// A row for each function
     Csv,
     /// A row for each thread
@@ -36,22 +40,25 @@ pub enum Export {
     Jsonl,
     /// One histogram's percentiles, as HdrHistogram prints them
     Hgrm,
+    /// One histogram for each interval, as HdrHistogram's interval log
+    Hlog,
 }
 
 pub type Writer<'a> = Box<dyn Fn(&mut dyn Write) -> io::Result<()> + 'a>;
 
 /// The histogram with the name `wanted`, or the first one that is not empty if no name is given.
-fn histogram(scope: &Scope, wanted: Option<&str>) -> Result<Durations> {
+fn histogram(scope: &Scope, wanted: Option<&str>) -> Result<(Latency, Durations)> {
     let known = latencies(scope).into_iter().filter_map(|(kind, found)| Some((kind, found.ok()?)));
     let mut known = Vec::from_iter(known.filter(|(_, found)| found.histogram.count() > 0));
     if known.is_empty() {
         bail!("it has no histogram; record with --load, --time or --syscalls");
     }
-    let Some(wanted) = wanted else { return Ok(known.swap_remove(0).1) };
-    match known.iter().position(|(kind, _)| kind.name() == wanted.trim_start_matches('~')) {
-        Some(at) => Ok(known.swap_remove(at).1),
+    let Some(wanted) = wanted else { return Ok(known.swap_remove(0)) };
+    let position = |name: fn(&Latency) -> String| known.iter().position(|(kind, _)| name(kind) == wanted);
+    match position(Latency::label).or_else(|| position(Latency::name)) {
+        Some(at) => Ok(known.swap_remove(at)),
         None => {
-            let names = Vec::from_iter(known.iter().map(|(kind, _)| kind.name())).join(", ");
+            let names = Vec::from_iter(known.iter().map(|(kind, _)| kind.label())).join(", ");
             bail!("it has no histogram of {wanted}; give --histogram one of: {names}")
         }
     }
@@ -65,23 +72,35 @@ impl Export {
             Self::Folded => "folded",
             Self::Pprof => "pb.gz",
             Self::Firefox => "json",
+            Self::Speedscope => "speedscope.json",
             Self::Csv | Self::ThreadsCsv => "csv",
             Self::Jsonl => "jsonl",
             Self::Hgrm => "hgrm",
+            Self::Hlog => "hlog",
         }
+    }
+
+    /// Whether the format holds a histogram, and so needs no samples.
+    pub fn is_histogram(self) -> bool {
+        matches!(self, Self::Hgrm | Self::Hlog)
     }
 
     /// Prepares the export. It fails before any file is touched if there is nothing to write in this format.
     /// `latency` picks the histogram.
     pub fn of<'a>(self, scope: &'a Scope, latency: Option<&str>) -> Result<Writer<'a>> {
         let write = match self {
-            Self::Svg if scope.total() == 0.0 => {
+            Self::Svg | Self::Speedscope if scope.total() == 0.0 => {
                 bail!("it has {}; record a busier target to get a flame", report::sampling(scope))
             }
             Self::Hgrm => {
-                let found = histogram(scope, latency)?;
+                let (_, found) = histogram(scope, latency)?;
                 return Ok(Box::new(move |out| hgrm::write_durations(&found, out)));
             }
+            Self::Hlog => {
+                let (kind, found) = histogram(scope, latency)?;
+                return Ok(Box::new(move |out| hlog::write(scope, &kind, &found, out)));
+            }
+            Self::Speedscope => speedscope::write,
             Self::Html => html::write,
             Self::Svg => svg::write,
             Self::Folded => folded::write,

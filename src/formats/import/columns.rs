@@ -55,6 +55,14 @@ impl Columns {
         Ok(Column(index as u32))
     }
 
+    /// Gives the column named `old` the name `new`, unless another has that name.
+    pub fn rename_if_free(&mut self, old: &str, new: &str) {
+        let position = |name: &str| self.all.iter().position(|column| *column.series.name == *name);
+        if let (Some(index), None) = (position(old), position(new)) {
+            self.all[index].series.name = new.into();
+        }
+    }
+
     /// The column of one of perf's events. Without periods, each sample counts as one.
     pub fn perf_event(&mut self, name: &str, has_periods: bool) -> Result<Column> {
         let column = self.named(name, Unit::Count)?;

@@ -23,6 +23,7 @@ pub struct Import {
     aggregator: Aggregator,
     /// For each frame key, how many functions the frame has, with the inlined ones.
     frame_depths: Vec<u32>,
+    frames_at_lines: FxHashMap<(Function, Option<SourceLine>), FrameKey>,
     stack_count: usize,
     frames_read: usize,
     tasks: FxHashMap<(Tid, Text), TaskId>,
@@ -38,6 +39,7 @@ impl Import {
             writer: EventWriter::default(),
             aggregator: Aggregator::new(Meta { name: name.into(), access, ..Meta::default() }),
             frame_depths: Vec::new(),
+            frames_at_lines: FxHashMap::default(),
             stack_count: 0,
             frames_read: 0,
             tasks: FxHashMap::default(),
@@ -96,6 +98,24 @@ impl Import {
             self.footprint.name_bytes += name_bytes;
         }
         frame
+    }
+
+    /// The frame of a function at one of its lines, for a file that has no addresses.
+    pub fn frame_at_line(&mut self, function: Function, line: Option<SourceLine>) -> Result<FrameKey> {
+        let name_bytes = function.name.len() + line.as_ref().map_or(0, |line| line.file.len());
+        // Looking up a long name takes as long as reading many frames.
+        self.count_frames_read(1 + name_bytes / 64)?;
+        let place = (function, line);
+        if let Some(&frame) = self.frames_at_lines.get(&place) {
+            return Ok(frame);
+        }
+        let location = Location::Managed(self.frames_at_lines.len() as u64);
+        let frame = self.symbolized_frame(location, vec![place.clone()]);
+        self.frames_at_lines.insert(place, frame);
+        self.footprint.name_bytes += name_bytes;
+        self.footprint.locations += 1;
+        self.check_footprint()?;
+        Ok(frame)
     }
 
     pub fn unknown_frame(&mut self) -> FrameKey {
@@ -184,6 +204,7 @@ impl Import {
         self.flush();
         // Cutting the samples into intervals takes the most memory, so the writer's tables are freed first.
         self.writer = EventWriter::default();
+        self.frames_at_lines = FxHashMap::default();
         let summary = std::mem::take(&mut self.summary);
         self.emit(Imported::End(summary.into()));
         self.aggregator.finish()

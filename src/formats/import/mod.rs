@@ -3,10 +3,13 @@
 //! A reader gives what it finds to an [`Import`], which turns it into resolved events for the aggregator.
 
 mod columns;
+mod cpuprofile;
 mod events;
 mod folded;
 mod hybrid;
 mod input;
+mod jfr;
+mod json;
 mod limits;
 mod lines;
 mod names;
@@ -14,6 +17,8 @@ mod perf_data;
 mod perf_script;
 mod pprof;
 mod py_spy;
+mod speedscope;
+mod stack_counts;
 mod stackprof;
 mod unsupported;
 
@@ -29,6 +34,7 @@ use flate2::read::MultiGzDecoder;
 use self::events::Import;
 use self::input::{CountingReader, Input, LimitedReader, read_head};
 use self::limits::MAX_BYTES;
+use self::stack_counts::{bcc, bpftrace};
 use super::{shown, snapshot};
 use crate::model::Recording;
 use crate::sys;
@@ -36,7 +42,8 @@ use crate::sys;
 const BUFFER_BYTES: usize = 256 << 10;
 const GZIP_MAGIC: &[u8] = &[0x1f, 0x8b];
 const CUT_SHORT: &str = "the file is cut short; copy or record it again";
-const UNKNOWN_FORMAT: &str = "it is no snapshot, folded stacks, perf script text, perf.data, pprof or StackProf JSON; make a snapshot with stalltop record";
+const TOO_LONG: &str = "it has too many samples or frames; record less";
+const UNKNOWN_FORMAT: &str = "it is no snapshot, and none of the profiles that stalltop reads: folded stacks, perf, pprof, JFR, cpuprofile, speedscope, StackProf, bpftrace and BCC; make a snapshot with stalltop record";
 
 fn explain(error: &io::Error) -> String {
     match error.kind() {
@@ -69,11 +76,16 @@ fn read_text(input: Input, import: &mut Import) -> Result<()> {
     let mut input = BufReader::with_capacity(BUFFER_BYTES, input);
     unsupported::refuse_text(&head)?;
     let has_bare_carriage_returns = !head.contains('\n') && head.trim_end().contains('\r');
-    match head.trim_start().strip_prefix('{') {
-        Some(rest) if rest.trim_start().starts_with('"') => stackprof::read(&head, &mut input, import),
+    let is_json = json::matches(&head);
+    match () {
+        _ if is_json && cpuprofile::matches(&head) => cpuprofile::read(&mut input, import),
+        _ if is_json && speedscope::matches(&head) => speedscope::read(&head, &mut input, import),
+        _ if is_json => stackprof::read_json(&head, &mut input, import),
         _ if has_bare_carriage_returns => {
             bail!("its lines end in a carriage return alone; convert it with tr '\\r' '\\n'")
         }
+        _ if bpftrace::matches(&head) => bpftrace::read(&mut input, import),
+        _ if bcc::matches(&head) => bcc::read(&head, &mut input, import),
         _ if perf_script::matches(&head) => perf_script::read(&head, &mut input, import),
         _ if folded::matches(&head) => folded::read(&head, &mut input, import),
         _ => bail!(UNKNOWN_FORMAT),
@@ -99,6 +111,8 @@ fn read(input: impl Read, name: &str, modified: SystemTime) -> Result<Recording>
             });
         }
         _ if perf_data::matches(&head) => perf_data::read(&mut input, is_gzipped, modified, &mut import)?,
+        _ if jfr::matches(&head) => jfr::read(&mut input, &mut import)?,
+        _ if stackprof::matches_dump(&head) => stackprof::read_dump(&mut input, &mut import)?,
         _ if is_binary(&head) && pprof::matches(&head) => pprof::read(&mut input, &mut import)?,
         _ if is_binary(&head) => bail!(UNKNOWN_FORMAT),
         _ => read_text(input, &mut import)?,

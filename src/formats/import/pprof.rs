@@ -11,6 +11,7 @@ use prost::encoding::{WireType, decode_key, decode_varint};
 use rustc_hash::FxHashMap;
 
 use super::events::Import;
+use super::input::read_whole;
 use super::limits::{MAX_EVENTS, MAX_FUNCTIONS, MAX_LOCATIONS, MAX_SAMPLES};
 use super::names;
 use crate::formats::profile_proto as proto;
@@ -226,13 +227,7 @@ pub fn matches(head: &[u8]) -> bool {
 }
 
 pub fn read(input: &mut dyn Read, import: &mut Import) -> Result<()> {
-    let mut bytes = Vec::new();
-    input.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
-    ensure!(
-        bytes.len() as u64 <= MAX_BYTES,
-        "a pprof profile may hold {} MiB at most; record less",
-        MAX_BYTES >> 20
-    );
+    let bytes = read_whole(input, MAX_BYTES, "a pprof profile")?;
     let reader = Reader::new(&bytes, import)?;
     let columns = reader.columns(import)?;
     let frames = reader.frames(import)?;

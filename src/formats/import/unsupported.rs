@@ -9,7 +9,7 @@ use regex_lite::Regex;
 
 /// The patterns are matched against this many bytes at the start of a text.
 const SEARCHED_BYTES: usize = 8 << 10;
-const UNPACK: &str = "unpack it first";
+const THROUGH_SPEEDSCOPE: &str = "convert it with npx speedscope FILE and that page's Export";
 const OPEN_PERF_DATA: &str = "open the perf.data that it was made from";
 const RECORD: &str = "record the program with stalltop record";
 const CPROFILE: &str = "a Python cProfile file, which has no whole stacks";
@@ -17,10 +17,9 @@ const USE_PSTATS: &str = "read it with python -m pstats, or record the program w
 
 /// The first bytes, what the file is, and what to do.
 #[rustfmt::skip]
-const BINARY: [(&[u8], &str, &str); 16] = [
-    (b"FLR\0", "a Java Flight Recorder file (JFR)", "convert it with async-profiler's jfrconv -o collapsed"),
+const BINARY: [(&[u8], &str, &str); 15] = [
+    (b"FLR\0\0\0", "a Flight Recorder file of Oracle's JDK 7 or 8", "convert it with jfr-flame-graph's flamegraph-output.sh folded -f FILE"),
     (b"JAVA PROFILE 1.0", "a Java HPROF file", RECORD),
-    (b"\x04\x08{", "a Ruby Marshal dump, as StackProf writes", "convert it with stackprof --json"),
     (b"\xfb\x29\x03", CPROFILE, USE_PSTATS),
     (b"\xfb\xa9\x03", CPROFILE, USE_PSTATS),
     (b"MOJ\x03", "Austin's MOJO format", "convert it with mojo2austin"),
@@ -30,18 +29,18 @@ const BINARY: [(&[u8], &str, &str); 16] = [
     (b"\0\0\0\0\0\0\0\0\x03\0\0\0\0\0\0\0", "in pprof's legacy binary CPU format", "convert it with pprof -proto"),
     (b"\0\0\0\0\x03\0\0\0\0\0\0\0", "in pprof's legacy binary CPU format", "convert it with pprof -proto"),
     (b"\x7fELF", "a program or a core dump, not a profile", "run a program with stalltop record -- PROGRAM"),
-    (b"PK\x03\x04", "a zip archive", UNPACK),
-    (b"\x28\xb5\x2f\xfd", "compressed with zstd", UNPACK),
-    (b"\xfd7zXZ\0", "compressed with xz", UNPACK),
-    (b"BZh91AY&SY", "compressed with bzip2", UNPACK),
+    (b"PK\x03\x04", "a zip archive", "unpack it with unzip"),
+    (b"\x28\xb5\x2f\xfd", "compressed with zstd", "unpack it with zstd -d"),
+    (b"\xfd7zXZ\0", "compressed with xz", "unpack it with xz -d"),
+    (b"BZh91AY&SY", "compressed with bzip2", "unpack it with bunzip2"),
 ];
 
 /// A pattern in which `^` is the start of any line, what the file is, and what to do. The first match wins.
 #[rustfmt::skip]
-const TEXT: [(&str, &str, &str); 27] = [
-    (r#"\A\s*\{[\s\S]*"callFrame"\s*:"#, "a V8 profile (.cpuprofile or .heapprofile)", "open it in Chrome's DevTools, or record the program with stalltop record"),
-    (r#"\A\s*\{[\s\S]*(speedscope\.app|"shared"\s*:\s*\{\s*"frames")"#, "speedscope's JSON", "have the profiler write folded stacks instead, as py-spy does with -f raw"),
-    (r#"\A\s*[{\[][\s\S]*("traceEvents"\s*:|"ph"\s*:\s*")"#, "a Chrome trace", "open it in Perfetto, or record the program with stalltop record"),
+const TEXT: [(&str, &str, &str); 26] = [
+    (r#"\A\s*\{\s*"snapshot"\s*:\s*\{\s*"meta""#, "a V8 heap snapshot, which has objects and no stacks", "open it in Chrome's DevTools"),
+    (r#"\A\s*\{[\s\S]*"head"\s*:\s*\{[\s\S]*"(callFrame|functionName)"\s*:"#, "a V8 heap profile, or a CPU profile from before 2017", THROUGH_SPEEDSCOPE),
+    (r#"\A\s*[{\[][\s\S]*("traceEvents"\s*:|"ph"\s*:\s*")"#, "a Chrome trace", THROUGH_SPEEDSCOPE),
     (r#"\A\s*\{[\s\S]*"(preprocessedProfileVersion|markerSchema|stackTable)"\s*:"#, "a Firefox Profiler file", "open it in the Firefox Profiler, or record the program with stalltop record"),
     (r"\A\s*<(\?xml|svg|!DOCTYPE|!doctype|html)\b", "a picture or a web page", "open the profile that it was drawn from"),
     (r"^(# callgrind format|events: \w[^;\n]*)\r?$", "in the callgrind format, which has no whole stacks", "read it with callgrind_annotate or KCachegrind, or record the program with stalltop record"),
@@ -52,8 +51,7 @@ const TEXT: [(&str, &str, &str); 27] = [
     (r"\A\s*(heap profile: +\d|--- (heapz|contentionz|threadz) )", "in pprof's legacy text format", "convert it with pprof -proto"),
     (r"\Aheap_v2/\d", "a jemalloc heap profile", "convert it with jeprof --collapsed"),
     (r"^(Showing nodes accounting for |-{11}\+-{20}|PeriodType: )", "a report that pprof printed", "open the profile that it was made from"),
-    (r"^@\w*(\[|: )", "the output of bpftrace", "convert it with FlameGraph's stackcollapse-bpftrace.pl"),
-    (r"^ +- +[^\n]+ \(\d+\)\r?\n +\d+\r?$", "the output of a BCC tool such as profile or offcputime", "run the tool with -f, which gives folded stacks"),
+    (r"^\s*\d+ bytes in \d+ allocations from stack", "the output of BCC's memleak", "record the program with stalltop record --alloc, and report on it with --mode unfreed"),
     (r"^CPU +ID +FUNCTION:NAME|^ +\S+`\S+\r?\n +\d+\r?$", "the output of DTrace", "convert it with FlameGraph's stackcollapse.pl"),
     (r"^# mode: full\r?$", "Austin's output with three figures for each stack", "run austin without --full"),
     (r"^# (Samples: [^\n]* of events? '|(Overhead|Children) +\w)", "the output of perf report", OPEN_PERF_DATA),
@@ -74,7 +72,7 @@ static PATTERNS: LazyLock<[Regex; TEXT.len()]> = LazyLock::new(|| {
 
 pub fn refuse_binary(head: &[u8]) -> Result<()> {
     if head.get(257..).is_some_and(|rest| rest.starts_with(b"ustar\0") || rest.starts_with(b"ustar  \0")) {
-        bail!("it is a tar archive; {UNPACK}");
+        bail!("it is a tar archive; unpack it with tar -xf");
     }
     match BINARY.iter().find(|(start, ..)| head.starts_with(start)) {
         Some((_, what, remedy)) => bail!("it is {what}; {remedy}"),

@@ -42,10 +42,14 @@ impl NameLayout {
         checked_name(&symbol.inner(self.symbol_body).copy(length)?)
     }
 
-    /// The name as a program writes it, such as `java.util.HashMap`.
     pub fn class(self, class: Remote) -> Option<String> {
-        Some(without_load_number(&self.symbol(class.follow(self.class_name)?)?).replace('/', "."))
+        Some(class_name(&self.symbol(class.follow(self.class_name)?)?))
     }
+}
+
+/// Turns the JVM's own name for a class, such as `java/util/HashMap`, into the one that a program writes.
+pub fn class_name(internal: &str) -> String {
+    without_load_number(internal).replace('/', ".")
 }
 
 /// The class of a lambda or a method handle has a counter and an address in its name, which differ in each run.

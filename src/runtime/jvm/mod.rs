@@ -20,6 +20,8 @@ use std::ffi::OsStr;
 use std::path::PathBuf;
 use std::{env, fs};
 
+pub use self::authorship::Authorship;
+pub use self::methods::class_name;
 use self::reader::{JvmReader, MONITOR_FUNCTIONS, SAFEPOINT_FUNCTIONS, SLEEP_FUNCTIONS, VERSIONS};
 use super::launch::{Launcher, parse_version};
 use super::map_entry::{COMPILED, NamedCode, STUBS};

@@ -64,6 +64,16 @@ fn function(name: String, path: &str) -> Function {
     Function { name: name.into(), module: module.into(), origin, unnamed: None }
 }
 
+/// The function of the script at `path` that begins at `start`. One without a name is called after that place.
+pub fn named_function(name: Option<&str>, path: &str, start: Option<&SourceLine>) -> Function {
+    let name = match (name, start) {
+        (Some(name), _) => format!("{name} ({})", base_name(path)),
+        (None, Some(line)) => format!("(anonymous {line})"),
+        (None, None) => format!("(anonymous {})", base_name(path)),
+    };
+    function(name, path)
+}
+
 /// V8 works out the lines of a script only when it needs them, so they are counted here.
 fn line_ends(heap: &Heap, source: Remote) -> Option<Vec<u32>> {
     let parts = heap
@@ -134,12 +144,8 @@ impl Functions {
                 heap,
                 heap.object(scope).filter(|&scope| heap.is_of_type(scope, layout.types.scope_info))?,
             )?;
-            let name = match (name, script.line(start)) {
-                (Some(name), _) => format!("{name} ({})", base_name(&script.path)),
-                (None, Some(line)) => format!("(anonymous {line})"),
-                (None, None) => format!("(anonymous {})", base_name(&script.path)),
-            };
-            Some(Arc::new(JsFunction { function: function(name, &script.path), script, start }))
+            let function = named_function(name.as_deref(), &script.path, script.line(start).as_ref());
+            Some(Arc::new(JsFunction { function, script, start }))
         })
     }
 

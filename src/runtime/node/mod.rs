@@ -7,6 +7,7 @@ mod layout;
 mod positions;
 mod reader;
 
+pub use self::functions::named_function;
 use self::layout::VERSION_SYMBOL;
 use self::reader::V8Reader;
 use super::launch::Launcher;

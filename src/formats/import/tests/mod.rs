@@ -1,5 +1,8 @@
+mod jfr;
 mod masking;
 mod refusals;
+mod stack_counts;
+mod trees;
 
 use std::collections::BTreeMap;
 use std::io::Write;
@@ -7,6 +10,8 @@ use std::io::Write;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
+use self::stack_counts::{BCC, BPFTRACE};
+use self::trees::{CPUPROFILE, DUMP, SPEEDSCOPE};
 use super::*;
 use crate::formats::{Export, diff, json};
 use crate::model::fixture::Fixture;
@@ -31,6 +36,15 @@ pub fn folded(bytes: impl AsRef<[u8]>) -> String {
 fn refusal(bytes: impl AsRef<[u8]>) -> String {
     let error = import(bytes.as_ref()).unwrap_err();
     error.downcast_ref().map_or(error.to_string(), explain)
+}
+
+/// The folded stacks of the event with this name.
+fn folded_event(file: &[u8], event: &str) -> String {
+    let recording = import(file).unwrap();
+    let scope = Scope::whole(&recording).showing(recording.series_named(event).unwrap());
+    let mut bytes = Vec::new();
+    Export::Folded.of(&scope, None).unwrap()(&mut bytes).unwrap();
+    String::from_utf8(bytes).unwrap()
 }
 
 fn gzip(bytes: &[u8]) -> Vec<u8> {
@@ -94,7 +108,7 @@ fn a_text_reads_the_same_however_it_was_saved() {
     let utf16 = |text: &str, order: fn(u16) -> [u8; 2]| {
         Vec::from_iter(format!("\u{feff}{text}").encode_utf16().flat_map(order))
     };
-    for clean in [FOLDED, SCRIPT, STACKPROF] {
+    for clean in [FOLDED, SCRIPT, STACKPROF, CPUPROFILE, SPEEDSCOPE, BPFTRACE, BCC] {
         let windows = clean.replace('\n', "\r\n");
         let mut forms = vec![
             windows.clone().into_bytes(),
@@ -106,7 +120,7 @@ fn a_text_reads_the_same_however_it_was_saved() {
             utf16(clean, u16::to_be_bytes),
             clean.replace('\t', "    ").into(),
         ]);
-        if clean != STACKPROF {
+        if !clean.starts_with('{') {
             forms.push(format!("# took 5\n\n{clean}\n# end\n").into());
         }
         for form in forms {
@@ -259,10 +273,12 @@ proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
-    fn folded_stacks_come_back_and_so_they_do_through_pprof(stacks in stacks()) {
+    fn folded_stacks_come_back_and_so_they_do_through_pprof_and_speedscope(stacks in stacks()) {
         let file = String::from_iter(stacks.iter().map(|(frames, count)| format!("{} {count}\n", frames.join(";"))));
         prop_assert_eq!(folded(&file), expected(&stacks, ""));
-        prop_assert_eq!(folded(export(&import(file.as_bytes()).unwrap(), Export::Pprof)), expected(&stacks, ""));
+        for format in [Export::Pprof, Export::Speedscope] {
+            prop_assert_eq!(folded(export(&import(file.as_bytes()).unwrap(), format)), expected(&stacks, ""));
+        }
     }
 
     #[test]
@@ -299,7 +315,8 @@ proptest! {
     fn no_damage_makes_a_reader_or_a_writer_panic(changes in prop::collection::vec(any::<(usize, u8)>(), 1..4), cut: Option<usize>) {
         let mut pprof = Vec::new();
         MultiGzDecoder::new(&export(&Fixture::of(&[("main;f", 3), ("main", 1)]), Export::Pprof)[..]).read_to_end(&mut pprof).unwrap();
-        for mut file in [FOLDED.into(), SCRIPT.into(), STACKPROF.into(), perf_data(&[[5, 6], [7, 8]]), pprof] {
+        let texts = [FOLDED, SCRIPT, STACKPROF, CPUPROFILE, SPEEDSCOPE, BPFTRACE, BCC].map(Vec::from);
+        for mut file in texts.into_iter().chain([perf_data(&[[5, 6], [7, 8]]), pprof, DUMP.into(), jfr::recording()]) {
             let length = file.len();
             for &(at, byte) in &changes {
                 file[at % length] = byte;
