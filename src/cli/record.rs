@@ -35,16 +35,19 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let is_launch = args.target.is_launch();
     let mut settings = args.sampling.settings(args.load.plan()?);
     settings.push = args.push.settings()?;
     let metric_names = args.target.metric_names();
     let target = args.target.resolve(false, &mut settings)?;
-    let file = args.output.map(|path| OutputFile::check(path, is_launch)).transpose()?;
+    let file = args.output.map(OutputFile::check).transpose()?;
     let mut writer = SnapshotWriter { file, last_checkpoint: Nanos::ZERO, last_checkpoint_failed: false };
 
     let mut run = HeadlessRun::start(target, settings, None)?;
     while let Some(status) = run.next_status() {
+        // Without a terminal, the end of an ssh connection sends no signal.
+        if writer.file.as_ref().is_some_and(|file| file.destination.is_abandoned()) {
+            break;
+        }
         writer.checkpoint(&status);
     }
     let (recording, end) = run.finish()?;
@@ -85,17 +88,17 @@ struct OutputFile {
 
 impl OutputFile {
     /// Checks the value of `-o`.
-    fn check(path: PathBuf, is_launch: bool) -> Result<Self> {
+    fn check(path: PathBuf) -> Result<Self> {
         if path.as_os_str() != "-" {
             return Ok(Self { destination: Destination::check(&path)?, name: path });
-        }
-        if is_launch {
-            bail!("cannot record to standard output, which a launched command shares; give -o a file");
         }
         if io::stdout().is_terminal() {
             bail!("cannot record to standard output, which is a terminal; redirect it, or give -o a file");
         }
-        Ok(Self { destination: Destination::standard_output()?, name: "to standard output".into() })
+        let destination = Destination::standard_output()?;
+        // A launched command must not print into the snapshot.
+        rustix::stdio::dup2_stdout(io::stderr())?;
+        Ok(Self { destination, name: "to standard output".into() })
     }
 }
 

@@ -29,7 +29,6 @@ fn a_bad_target_or_option_is_refused() {
     refuses(&lab, "record -d soon -- true", "soon", "10s");
     refuses(&lab, "record --max-overhead 0 -- true", "--max-overhead", "0.01 to 100");
     refuses(&lab, "record --load ftp://127.0.0.1/ -- true", "ftp://127.0.0.1/", "http://");
-    refuses(&lab, "record -o - -- true", "standard output", "-o a file");
     refuses(&lab, "record --cgroup /no/such/group", "no cgroup", "/proc/PID/cgroup");
     refuses(&lab, "record --container no-such-container", "no running container", "ids");
     refuses(&lab, "record --debug-dir absent -- true", "absent", "folder that exists");

@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use anyhow::{Result, anyhow};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tempfile::NamedTempFile;
 
 pub use self::folder::{Entry, Folder};
@@ -116,6 +117,14 @@ impl Destination {
 
     pub fn is_stream(&self) -> bool {
         matches!(self.sink, Sink::Stream(_))
+    }
+
+    /// Whether this is a pipe or a socket whose reader has gone, as when an ssh connection has ended.
+    pub fn is_abandoned(&self) -> bool {
+        let Sink::Stream(stream) = &self.sink else { return false };
+        let mut polled = [PollFd::new(stream, PollFlags::empty())];
+        poll(&mut polled, Some(&Timespec::default())).is_ok()
+            && polled[0].revents().intersects(PollFlags::ERR | PollFlags::HUP)
     }
 
     /// Writes `content`. An existing file is replaced only once the new one is complete.
