@@ -49,6 +49,7 @@ pub struct ThreadStats {
     switches: u64,
     has_schedstat: bool,
     spare_descriptors: usize,
+    has_started: bool,
     polls: u32,
     /// While threads are read in turns, the CPU time of each process at the last poll.
     process_cpu: FxHashMap<Pid, Nanos>,
@@ -69,6 +70,7 @@ impl ThreadStats {
             switches: 0,
             has_schedstat: context.access.gap(Ability::QueueTime).is_none(),
             spare_descriptors,
+            has_started: false,
             polls: 0,
             process_cpu: FxHashMap::default(),
         }
@@ -238,6 +240,9 @@ fn report_counters(tid: Tid, thread: &mut ThreadTotals, context: &mut Context) {
 
 impl Source for ThreadStats {
     fn after_drain(&mut self, context: &mut Context) {
+        if !std::mem::replace(&mut self.has_started, true) {
+            self.clocks.restart();
+        }
         if !context.table.has_records {
             self.end_vanished(context);
         }

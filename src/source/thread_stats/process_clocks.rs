@@ -95,6 +95,21 @@ impl ProcessClocks {
         }
     }
 
+    /// Starts the count again. Called once the first threads have their baselines, this leaves out what they used in
+    /// the meantime, which would otherwise be taken for the time of threads that ended unseen.
+    pub fn restart(&mut self) {
+        if let Some(clock) = &mut self.group {
+            clock.last = clock.group.cpu_time().unwrap_or(clock.last);
+        }
+        self.restart_in(&ProcFs);
+    }
+
+    fn restart_in(&mut self, kernel: &impl CpuTimeSource) {
+        for (&pid, process) in &mut self.processes {
+            process.own_cpu = kernel.own_cpu(pid).unwrap_or(process.own_cpu);
+        }
+    }
+
     /// The CPU time since the start of the recording.
     pub fn read(&mut self) -> Nanos {
         let Some(clock) = &mut self.group else { return self.read_from(&ProcFs) };
@@ -199,6 +214,15 @@ mod tests {
             clocks.follow_in(&states[0], Pid(row.0), false);
         }
         states[1..].iter().map(|state| clocks.read_from(state).0 / 1_000_000).collect()
+    }
+
+    #[test]
+    fn what_a_process_uses_while_its_threads_are_found_does_not_count() {
+        let [found, started, polled]: [State; 3] = [&[(10, 900, 0)], &[(10, 960, 0)], &[(10, 1000, 0)]];
+        let mut clocks = ProcessClocks::default();
+        clocks.follow_in(&found, Pid(10), false);
+        clocks.restart_in(&started);
+        assert_eq!(clocks.read_from(&polled), Nanos::millis(40));
     }
 
     #[test]
