@@ -8,6 +8,7 @@ use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use flate2::bufread::ZlibDecoder;
 use object::elf::{self, FileHeader64};
@@ -16,6 +17,7 @@ use object::{LittleEndian as LE, ReadCache};
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::compressed::SectionReader;
+use super::large_section::LargeSection;
 use super::symbols::{RawSymbol, SymbolTableBuilder, name_at};
 use crate::model::FileOffset;
 use crate::process::{FileMetadata, TargetFile};
@@ -47,7 +49,7 @@ struct Section {
 }
 
 pub struct Elf {
-    pub file: TargetFile,
+    pub file: Arc<TargetFile>,
     /// The metadata as it was when the file was loaded.
     pub metadata: FileMetadata,
     pub build_id: Option<Vec<u8>>,
@@ -185,7 +187,7 @@ impl Elf {
         });
         let (build_id, build_id_note) = note.unzip();
         Some(Self {
-            file,
+            file: file.into(),
             metadata,
             build_id,
             build_id_note,
@@ -313,6 +315,23 @@ impl Elf {
             }
         };
         Some((size, Box::new(decoder.take(size))))
+    }
+
+    /// A section of at least `least` bytes that can be read in parts. One that is compressed with zstd cannot.
+    pub fn large_section(&self, name: &str, least: u64) -> Option<LargeSection> {
+        let section = self.find(name)?;
+        let FileRange { offset, size, .. } = section.extent;
+        let end = offset.checked_add(size).filter(|&end| end <= self.metadata.size)?;
+        let fits = |size: &u64| (least..=MAX_SECTION_BYTES).contains(size);
+        if !section.compressed {
+            return fits(&size).then(|| LargeSection::plain(self.file.clone(), offset..end));
+        }
+        let header_size = size_of::<elf::CompressionHeader64<LE>>() as u64;
+        let bytes = self.read(FileRange { size: header_size.min(size), ..section.extent })?;
+        let header = object::pod::from_bytes::<elf::CompressionHeader64<LE>>(&bytes).ok()?.0;
+        let size = Some(header.ch_size.get(LE)).filter(fits)?;
+        (header.ch_type.get(LE) == elf::ELFCOMPRESS_ZLIB)
+            .then(|| LargeSection::zlib(self.file.clone(), offset + header_size..end, size as usize))
     }
 
     /// The section's content, decompressed if need be.

@@ -6,8 +6,8 @@ pub(super) mod compressed;
 pub(super) mod demangle;
 mod file;
 mod go;
+pub(super) mod large_section;
 pub mod moved;
-
 mod stubs;
 pub(super) mod symbols;
 

@@ -121,7 +121,9 @@ fn start_stage<W: Worker>(
     let (requests, batches) = channel::<Vec<Request>>();
     let work = move || {
         let mut worker = make_worker();
-        for batch in batches {
+        for mut batch in batches {
+            // Neighbouring addresses are in the same unit of debug data, which is then read once.
+            batch.sort_by_key(|request| request.address);
             let mut reply = Reply { stage, outcomes: Vec::new(), passed_on: Vec::new() };
             for request in batch {
                 let mut outcomes = Vec::new();

@@ -13,7 +13,7 @@ use addr2line::{Context, LookupContinuation, LookupResult, SplitDwarfLoad};
 use gimli::{
     DebugInfoOffset, DwarfPackage, DwarfSections, EndianReader, LittleEndian, Reader as _, Section, SectionId,
 };
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::DebugFileFinder;
 use crate::model::{SourceLine, Text};
@@ -21,6 +21,7 @@ use crate::resolve::Binary;
 use crate::resolve::elf::Elf;
 use crate::resolve::elf::compressed::CompressedBlocks;
 use crate::resolve::elf::demangle::demangle;
+use crate::resolve::elf::large_section::LargeSection;
 use crate::resolve::log_once::log_once;
 
 /// This is deeper than any real nesting of inlined calls.
@@ -30,12 +31,29 @@ const MAX_CHAIN: usize = 128;
 pub const STACK_BYTES: usize = 256 << 20;
 const SAFE_UNIT_BYTES: usize = STACK_BYTES / 2048;
 const MAX_NESTING: isize = 4096;
-/// A `.debug_info` of this size, such as libc's, is kept compressed. Compressing a larger one would delay its names.
+/// A `.debug_info` of this size, such as libc's, is kept compressed. A larger one stays in its file.
 const PACKED_BYTES: Range<u64> = 2 << 20..16 << 20;
 const PACKED_BLOCK_BYTES: usize = 128 << 10;
 /// A packed unit below this size is quick to read again, so few of those are kept.
 const SMALL_UNIT_BYTES: usize = 64 << 10;
 const MAX_SMALL_UNITS: usize = 24;
+/// Once the units that are kept have this many bytes, they are dropped. A unit takes several times that when parsed.
+const MAX_UNIT_BYTES: usize = 8 << 20;
+
+/// A `.debug_info` that is read a unit at a time.
+enum PackedUnits {
+    InMemory(CompressedBlocks),
+    InFile(LargeSection),
+}
+
+impl PackedUnits {
+    fn read(&self, range: Range<usize>) -> Vec<u8> {
+        match self {
+            Self::InMemory(blocks) => blocks.read(range),
+            Self::InFile(section) => section.read(range),
+        }
+    }
+}
 
 type Reader = EndianReader<LittleEndian, Arc<[u8]>>;
 
@@ -43,21 +61,29 @@ type Reader = EndianReader<LittleEndian, Arc<[u8]>>;
 /// given one unit at a time, wherever the file's index of addresses allows.
 pub struct Dwarf {
     sections: DwarfSections<Reader>,
-    /// The compressed `.debug_info`, which takes the place of that in `sections` where few units will ever be read.
-    packed: Option<CompressedBlocks>,
+    /// It takes the place of the `.debug_info` in `sections` where few units will ever be read.
+    packed: Option<PackedUnits>,
     supplement: Option<DwarfSections<Reader>>,
     /// Each range of addresses with the offset of its unit, sorted by address.
     index: Vec<(gimli::Range, DebugInfoOffset)>,
     /// The units that have been read, by offset. One that refers to other units has `None`.
     units: RefCell<FxHashMap<usize, Option<Unit>>>,
     whole: OnceCell<Option<Context<Reader>>>,
+    is_index_complete: OnceCell<bool>,
     /// The `.dwp` file, which holds all of a binary's split units.
     package: OnceCell<Option<DwarfPackage<Reader>>>,
 }
 
 struct Unit {
     context: Context<Reader>,
-    is_small: bool,
+    /// How much of a packed `.debug_info` it has copied.
+    copied_bytes: usize,
+}
+
+impl Unit {
+    fn is_small(&self) -> bool {
+        (1..SMALL_UNIT_BYTES).contains(&self.copied_bytes)
+    }
 }
 
 fn reader(elf: &Elf, id: SectionId, name: Option<&str>) -> Reader {
@@ -80,9 +106,14 @@ fn sections(elf: &Elf, name: fn(SectionId) -> Option<&'static str>) -> DwarfSect
     sections
 }
 
-/// Compresses the units if that is worthwhile, and an index says which of them to read.
-fn packed_units(elf: &Elf) -> Option<CompressedBlocks> {
+/// Keeps the units out of memory if that is worthwhile, and an index says which of them to read.
+fn packed_units(elf: &Elf) -> Option<PackedUnits> {
     let name = elf.extent(".debug_aranges").map(|_| SectionId::DebugInfo.name())?;
+    let in_file = elf.large_section(name, PACKED_BYTES.end).map(PackedUnits::InFile);
+    in_file.or_else(|| compressed_in_memory(elf, name).map(PackedUnits::InMemory))
+}
+
+fn compressed_in_memory(elf: &Elf, name: &str) -> Option<CompressedBlocks> {
     let fits = |size: u64| PACKED_BYTES.contains(&size);
     match elf.compressed(name) {
         Some((size, source)) => fits(size).then(|| CompressedBlocks::lazy(source, PACKED_BLOCK_BYTES)),
@@ -130,6 +161,17 @@ fn context(dwarf: gimli::Dwarf<Reader>) -> Option<Context<Reader>> {
     Context::from_dwarf(Some(dwarf).filter(is_shallow)?).ok()
 }
 
+/// Drops units that can be read again, if too many are kept.
+fn make_room(units: &mut FxHashMap<usize, Option<Unit>>) {
+    let kept = || units.values().flatten();
+    let has_too_many_bytes = kept().map(|unit| unit.copied_bytes).sum::<usize>() >= MAX_UNIT_BYTES;
+    if has_too_many_bytes {
+        units.retain(|_, unit| unit.is_none());
+    } else if kept().filter(|unit| unit.is_small()).count() >= MAX_SMALL_UNITS {
+        units.retain(|_, unit| !unit.as_ref().is_some_and(Unit::is_small));
+    }
+}
+
 fn package(elf: &Elf) -> Option<DwarfPackage<Reader>> {
     // A package's index points into every section, so none can be left out.
     let section = |id: SectionId| {
@@ -158,6 +200,7 @@ impl Dwarf {
             supplement,
             units: RefCell::default(),
             whole: OnceCell::new(),
+            is_index_complete: OnceCell::new(),
             package: OnceCell::new(),
         }
     }
@@ -176,16 +219,36 @@ impl Dwarf {
         Some(dwarf)
     }
 
+    /// Where the unit that begins at `start` ends, if there is one.
+    fn end_of_unit(&self, start: usize) -> Option<usize> {
+        let mut head = self.part(start..start.saturating_add(12))?.debug_info.reader().clone();
+        let (length, format) = head.read_initial_length().ok()?;
+        start.checked_add(length)?.checked_add(format.initial_length_size().into())
+    }
+
+    /// Whether the index knows every unit of a large file. An address that it lacks then has no debug data, which
+    /// saves reading all units to find that out.
+    fn is_index_complete(&self) -> bool {
+        *self.is_index_complete.get_or_init(|| {
+            let Some(PackedUnits::InFile(_)) = self.packed else { return false };
+            let mut headers = self.sections.debug_aranges.headers();
+            let listed =
+                std::iter::from_fn(|| headers.next().ok()?).map(|header| header.debug_info_offset().0);
+            let listed = FxHashSet::from_iter(listed);
+            let mut start = 0;
+            while let Some(end) = self.end_of_unit(start) {
+                if !listed.contains(&start) {
+                    return false;
+                }
+                start = end;
+            }
+            true
+        })
+    }
+
     fn unit_alone(&self, DebugInfoOffset(start): DebugInfoOffset) -> Option<Unit> {
-        let (length, format) = self
-            .part(start..start.saturating_add(12))?
-            .debug_info
-            .reader()
-            .clone()
-            .read_initial_length()
-            .ok()?;
-        let mut dwarf =
-            self.part(start..start.checked_add(length)?.checked_add(format.initial_length_size().into())?)?;
+        let end = self.end_of_unit(start)?;
+        let mut dwarf = self.part(start..end)?;
         let header = dwarf.units().next().ok()??;
         let abbreviations = dwarf.abbreviations(&header).ok()?;
         let mut attributes = (1..)
@@ -197,7 +260,10 @@ impl Dwarf {
             return None;
         }
         dwarf.debug_aranges = Reader::new(Arc::default(), LittleEndian).into();
-        Some(Unit { context: context(dwarf)?, is_small: self.packed.is_some() && length < SMALL_UNIT_BYTES })
+        Some(Unit {
+            context: context(dwarf)?,
+            copied_bytes: if self.packed.is_some() { end - start } else { 0 },
+        })
     }
 
     fn split_unit(
@@ -262,13 +328,13 @@ impl Dwarf {
         let indexed = self.index[..self.index.partition_point(|(range, _)| range.begin <= address)]
             .last()
             .filter(|(range, _)| address < range.end);
+        if indexed.is_none() && self.is_index_complete() {
+            return Vec::new();
+        }
         let mut units = self.units.borrow_mut();
         let unit = indexed.and_then(|&(_, offset)| {
-            let is_small = |unit: &Option<Unit>| unit.as_ref().is_some_and(|unit| unit.is_small);
-            if !units.contains_key(&offset.0)
-                && units.values().filter(|unit| is_small(unit)).count() >= MAX_SMALL_UNITS
-            {
-                units.retain(|_, unit| !is_small(unit));
+            if !units.contains_key(&offset.0) {
+                make_room(&mut units);
             }
             Some(&units.entry(offset.0).or_insert_with(|| self.unit_alone(offset)).as_ref()?.context)
         });
