@@ -57,7 +57,7 @@ pub struct TargetOptions {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Sampling")]
 pub struct SamplingOptions {
-    /// Take this many samples for each second of CPU time [default: 999, or 99 with ptrace or --all]
+    /// Take this many samples for each second of CPU time, whatever they cost [default: 999 at first, then what fits --max-overhead; 99 with ptrace or --all]
     #[arg(short = 'F', long, value_name = "HZ", env = "STALLTOP_FREQUENCY", value_parser = value_parser!(u32).range(1..))]
     frequency: Option<u32>,
     /// Stop recording after this long, such as 10s, 2m or 1.5
@@ -78,7 +78,7 @@ pub struct SamplingOptions {
     /// Count native allocations and their bytes by stack (needs root)
     #[arg(long, env = "STALLTOP_ALLOC", value_parser = BoolishValueParser::new())]
     alloc: bool,
-    /// Sample less often, and pause tracing, to cost no more than this percentage of a core; 100 sets no limit
+    /// Sample less often, and pause tracing, to slow the target by no more than this percentage; 100 sets no limit
     #[arg(long, value_name = "PCT", default_value_t = 2.0, env = "STALLTOP_MAX_OVERHEAD", value_parser = parse_overhead)]
     max_overhead: f64,
     /// When to use hardware counters, for IPC and counted stalls

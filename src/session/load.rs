@@ -12,6 +12,9 @@ use crate::source::{Context, Ending, Message, Source, now};
 const SERVER_TIMEOUT: Nanos = Nanos::millis(5000);
 /// How often the target's own connections are examined. The shortest window then has one such check.
 const BACKEND_CHECK_PERIOD: Nanos = Nanos::millis(1900);
+/// A check reads the kernel's whole table of connections. After this many that found none, they are this many times rarer.
+const EMPTY_CHECKS: u64 = 3;
+const EMPTY_CHECK_BACKOFF: u64 = 4;
 /// Requests that are quicker than this wait for nothing worth finding.
 const SLOW_REQUEST: Nanos = Nanos::millis(1);
 /// The kernel times a connection's idleness in ticks, and the check itself takes time.
@@ -23,13 +26,14 @@ pub struct LoadSource {
     load: Arc<Load>,
     start: Nanos,
     next_backend_check: Nanos,
+    empty_checks: u64,
     /// The user has asked for the end of the recording.
     is_interrupted: Arc<AtomicBool>,
 }
 
 impl LoadSource {
     pub fn new(load: Arc<Load>, start: Nanos, is_interrupted: Arc<AtomicBool>) -> Self {
-        Self { load, start, next_backend_check: start, is_interrupted }
+        Self { load, start, next_backend_check: start, empty_checks: 0, is_interrupted }
     }
 }
 
@@ -52,7 +56,9 @@ impl Source for LoadSource {
             // A connection that has carried nothing for longer than any request took is not what they wait for.
             let longest = requests.service_time().percentile(100.0).unwrap_or_default();
             requests.backends = backends(&context.table.processes(), longest + IDLE_MARGIN);
-            self.next_backend_check = time + BACKEND_CHECK_PERIOD;
+            self.empty_checks = if requests.backends.is_empty() { self.empty_checks + 1 } else { 0 };
+            let periods = if self.empty_checks >= EMPTY_CHECKS { EMPTY_CHECK_BACKOFF } else { 1 };
+            self.next_backend_check = time + Nanos(BACKEND_CHECK_PERIOD.0 * periods);
         }
         context.report(Observation::Requests(requests.into()));
         match self.load.phase() {

@@ -4,7 +4,7 @@ use std::fs;
 
 use rustix::process::{Resource, Signal, getrlimit};
 
-use crate::support::{Lab, Level, Process, Profile, Terminal, text, until};
+use crate::support::{Lab, Level, Process, Profile, Terminal, text, until, works};
 
 /// Records `target` from a shell that has run `prelude`. After a second of CPU time it calls `meanwhile`, and stops.
 fn record(lab: &Lab, prelude: &str, target: &mut Process, meanwhile: fn(&mut Process)) -> Profile {
@@ -87,6 +87,32 @@ fn cpus_may_have_gaps_in_their_numbers_and_be_offline() {
 }
 
 #[test]
+fn the_rate_settles_by_a_measured_cost_unless_it_was_chosen() {
+    let Some(lab) = Lab::with_perf(Level::Own) else { return };
+    lab.build("tree", &[]);
+    let record = |options: &str| {
+        let mut command = lab.stalltop(&format!("record -o out.stall {options} -- ./tree"));
+        command.env("STALLTOP_LOG", lab.path("log"));
+        lab.spawn(command)
+    };
+    let mut chosen = record("-F 999 --max-overhead 0.02");
+    works(chosen.recorded_pid(), 1.5);
+    assert!(lab.interrupt(chosen).report["access"]["lowered_from_hz"].is_null());
+
+    // One thread's samples cost stalltop itself less than this budget.
+    let recorder = record("--max-overhead 0.7");
+    let nanos: f64 = until(|| {
+        let log = std::fs::read_to_string(lab.path("log")).unwrap();
+        let measured =
+            log.split("a sample interrupts a thread for ").nth(1).and_then(|rest| rest.split_once(" ns"));
+        measured.map(|(nanos, _)| nanos.parse().unwrap()).ok_or(log.clone())
+    });
+    let rate = lab.interrupt(recorder).number("/access/frequency_hz");
+    // The unit tests have the arithmetic. On hardware, samples may be cheap enough to keep the full rate.
+    assert!(nanos >= 500.0 && (rate < 999.0 || nanos * 999.0 / 1e9 < 0.02), "{rate} Hz for {nanos} ns");
+}
+
+#[test]
 fn a_small_budget_lowers_the_rate_and_keeps_the_weights() {
     let Some(lab) = Lab::with_perf(Level::Own) else { return };
     lab.build("tree", &[]);
@@ -97,7 +123,11 @@ fn a_small_budget_lowers_the_rate_and_keeps_the_weights() {
         "{profile}"
     );
     assert!((profile.seconds(&[]) / cpu - 1.0).abs() < 0.15, "{cpu}: {profile}");
-    Terminal::open(&lab, "--max-overhead 0.02 -- ./tree").shows(&["live, down to", "within --max-overhead"]);
+    Terminal::open(&lab, "--max-overhead 0.02 -- ./tree").shows(&[
+        "live, ",
+        " Hz  ",
+        "within --max-overhead",
+    ]);
 }
 
 #[test]

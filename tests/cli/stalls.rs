@@ -113,7 +113,7 @@ fn an_event_gets_its_own_flame_beside_cpu_time() {
     let mut terminal = Terminal::open(&lab, "view out.stall");
     terminal.press("2");
     terminal.shows(&["Flame: page-faults", "touch", "!compute"]);
-    terminal.press("m");
+    terminal.press("mm\r");
     terminal.shows(&["compute", "!Flame: page-faults"]);
 }
 

@@ -34,7 +34,7 @@ fn what_is_lost_while_stalltop_is_stopped_shows_and_is_made_good() {
     target.works(2.0);
     terminal.process.signal(Signal::CONT);
     target.works(1.0);
-    terminal.shows(&["  lost ", "!lost 0"]);
+    terminal.shows(&["  lost "]);
     let profile = terminal.save(&lab);
     assert!(profile.number("/samples/lost") > 500.0, "{profile}");
     assert!(

@@ -84,21 +84,32 @@ impl Meta {
                 == (other.started, &other.pids, &other.machine.host)
     }
 
+    /// Says that the rate has given way to the budget, if it has.
+    pub fn rate_notice(&self) -> Option<String> {
+        let Access { frequency, lowered_from, .. } = self.access;
+        Some(format!(
+            "sampling at {frequency} Hz instead of {}, to stay within --max-overhead",
+            lowered_from?
+        ))
+    }
+
     /// The notices, and a sentence for each refusal and for what is held back.
     pub fn warnings(&self) -> Vec<String> {
         let refusals = self.refusals.iter().map(|(tracer, why)| format!("cannot {}: {why}", tracer.task()));
-        let Access { frequency, lowered_from, uncovered, .. } = self.access;
-        let lowered = lowered_from.map(|full| {
-            format!("sampling at {frequency} Hz instead of {full}, to stay within --max-overhead")
-        });
-        let uncovered = match uncovered {
+        let uncovered = match self.access.uncovered {
             (0, _) => None,
             (count, false) => Some(format!("{count} idle threads are not sampled until they run")),
             (count, true) => {
                 Some(format!("{count} threads are not sampled: too few descriptors; run: ulimit -n 1048576"))
             }
         };
-        self.notices.iter().map(Text::to_string).chain(uncovered).chain(lowered).chain(refusals).collect()
+        self.notices
+            .iter()
+            .map(Text::to_string)
+            .chain(uncovered)
+            .chain(self.rate_notice())
+            .chain(refusals)
+            .collect()
     }
 }
 

@@ -1,6 +1,8 @@
 //! A token bucket that decides when to pause something that costs the target time at each context switch: switch
 //! records and wake-ups, or hardware counters.
 
+use super::sample_rate::SAMPLING_SHARE;
+use super::slowdown::LEAST_CORES;
 use crate::model::Nanos;
 
 /// Paused tracing resumes once it has saved the budget of this many seconds, so that most intervals
@@ -18,6 +20,8 @@ pub struct TokenBucket {
     credit: f64,
     /// The part of [`Self::set_other_cost`] that has not been paid yet.
     other_cost: f64,
+    /// The part of the budget that is earned, by [`Self::set_busy_cores`].
+    earned_share: f64,
     charged_at: Nanos,
     pub is_paused: bool,
     pub has_paused: bool,
@@ -37,6 +41,7 @@ impl TokenBucket {
             horizon,
             credit: budget * horizon,
             other_cost: 0.0,
+            earned_share: 1.0,
             charged_at: time,
             is_paused: false,
             has_paused: false,
@@ -55,11 +60,16 @@ impl TokenBucket {
         self.other_cost = cost.seconds();
     }
 
+    /// Shrinks the budget for a target that uses less than one core, so that it bounds the target's slowdown.
+    pub fn set_busy_cores(&mut self, cores: f64) {
+        self.earned_share = cores.clamp(LEAST_CORES, 1.0);
+    }
+
     /// Charges for `records`, and says whether `is_paused` has changed.
     pub fn charge(&mut self, records: u64, sharers: usize, time: Nanos) -> bool {
-        let rate = self.budget / sharers.max(1) as f64;
+        let rate = self.budget * self.earned_share / sharers.max(1) as f64;
         let earned = (time - std::mem::replace(&mut self.charged_at, time)).seconds() * rate;
-        let paid = self.other_cost.min(earned * 0.75);
+        let paid = self.other_cost.min(earned * SAMPLING_SHARE);
         self.other_cost -= paid;
         self.credit =
             (self.credit + earned - paid - records as f64 * self.cost).min(self.budget * self.horizon);

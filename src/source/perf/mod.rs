@@ -15,6 +15,7 @@ mod losses;
 mod open;
 pub mod record;
 mod ring;
+mod sample_cost;
 mod sampler;
 mod scope_chooser;
 mod shared_scope;

@@ -169,7 +169,7 @@ impl PerfSampler {
         self.rings.iter().any(|ring| ring.cpu == cpu as usize)
     }
 
-    fn cpu_count(&self) -> usize {
+    pub fn cpu_count(&self) -> usize {
         self.rings.iter().filter(|ring| !ring.switches).count()
     }
 

@@ -1,6 +1,7 @@
 //! Adapts the perf events to the target: which threads have them, how often they sample, how much stack they copy,
 //! and when context switch records are paused.
 
+mod retune;
 mod scope;
 
 use std::os::fd::RawFd;
@@ -14,8 +15,8 @@ use super::sampler::PerfSampler;
 use super::scope_chooser::ScopeChooser;
 use super::thread_event_cost::ActivityMeter;
 use crate::model::{
-    Ability, Capture, CaptureNeeds, Event, EventKind, Limitation, Nanos, Observation, Pid, Text, Tid, Tracer,
-    Tracing,
+    Ability, CaptureNeeds, Event, EventKind, Limitation, Nanos, Observation, Pid, Text, Tid, Tracer, Tracing,
+    Usage,
 };
 use crate::process::{Arrival, Change, ProcessTable, proc};
 use crate::source::overhead::{SampleRateLimiter, TokenBucket};
@@ -24,12 +25,6 @@ use crate::source::{Context, Source, now};
 use crate::sys;
 use crate::sys::pending_suspend::{self, SuspendBlocker};
 
-/// With more threads, replacing every event would keep the rings undrained for too long to be worth a shorter copy.
-const MAX_THREADS_TO_SHRINK: usize = 256;
-/// Where new events would slow the target down, the rate is lowered only by a larger factor than this.
-const NEEDLESS_RATE_DIVISOR: u32 = 2;
-/// What a sample costs the target. Context switch records get only the rest of the budget.
-const SAMPLE_COST: Nanos = Nanos(15_000);
 /// What a context switch record or a wake-up costs the target.
 const SWITCH_COST: Nanos = Nanos(1200);
 /// A pause is charged like this many more records, because the wake-up tracepoint goes on costing the target for
@@ -53,6 +48,10 @@ pub struct PerfSource {
     hints: Receiver<CaptureNeeds>,
     needs: CaptureNeeds,
     rate_limiter: SampleRateLimiter,
+    /// What the target has used and how many threads it has started since the rate was last tuned, and when that was.
+    usage: Usage,
+    births: u64,
+    tuned_at: Nanos,
     switch_bucket: TokenBucket,
     /// Delays Ctrl-Z until context switch records have been paused.
     suspend_blocker: Option<SuspendBlocker>,
@@ -111,7 +110,16 @@ impl PerfSource {
             unsampled: Vec::new(),
             hints,
             needs: CaptureNeeds::default(),
-            rate_limiter: SampleRateLimiter::new(settings.max_overhead, settings.wanted_frequency(), now()),
+            rate_limiter: SampleRateLimiter::new(
+                settings.max_overhead,
+                context.access.frequency,
+                settings.frequency.is_some(),
+                sys::clock::tick().into(),
+                now(),
+            ),
+            usage: Usage::default(),
+            births: 0,
+            tuned_at: now(),
             switch_bucket: TokenBucket::new(settings.max_overhead, SWITCH_COST, Nanos::ZERO, now()),
             suspend_blocker: None,
             switch_events: Vec::new(),
@@ -193,91 +201,6 @@ impl PerfSource {
         let state = if bucket.is_paused { Tracing::Paused } else { Tracing::On };
         self.switch_events.push(switch_tracing(state).at(now()));
         true
-    }
-
-    /// Events that a thread did not inherit make each of its context switches slower. Where those are very frequent,
-    /// that can double a command's run time, which is far more than a shorter copy or a slightly lower rate saves.
-    fn has_had_switch_storm(&self) -> bool {
-        let is_short = self.switch_bucket.has_paused || self.switch_bucket.is_short();
-        self.is_held && is_short && self.sampler.scope().is_none()
-    }
-
-    /// What samples should capture from now on, if that is worth new events.
-    fn better_capture(&mut self, table: &ProcessTable) -> Option<Capture> {
-        if let Some(mut needs) = self.hints.try_iter().last() {
-            self.sampler.roots = std::mem::take(&mut needs.roots);
-            self.needs = needs;
-        }
-        let capture = self.sampler.capture_sizer.better(self.needs.capture, self.needs.samples)?;
-        let covered = table.living().filter(|(tid, _)| !self.uncovered.contains(*tid)).count();
-        let are_too_many = UncoveredThreads::are_too_many(covered, self.sampler.descriptor_needs());
-        let to_replace = if are_too_many { table.running().count() } else { covered };
-        let is_quick = to_replace <= MAX_THREADS_TO_SHRINK || self.sampler.scope().is_some();
-        let may_shrink = is_quick && !self.has_had_switch_storm();
-        (may_shrink || self.sampler.capture_sizer.is_more(capture)).then_some(capture)
-    }
-
-    /// Replaces the events if they should capture more or less, or sample at another rate.
-    fn retune(&mut self, context: &mut Context) {
-        let capture = self.better_capture(&context.table);
-        let had_storm = self.has_had_switch_storm();
-        let samples = std::mem::take(&mut self.sampler.samples);
-        let other_cost = context.overhead.counters_cost + std::mem::take(&mut self.thread_event_cost);
-        self.switch_bucket.set_other_cost(Nanos(samples * SAMPLE_COST.0) + other_cost);
-        let rate_divisor = self.rate_limiter.advise(samples, context.time);
-        let changes_rate = rate_divisor != self.rate_limiter.rate_divisor;
-        let is_needless =
-            had_storm && self.rate_limiter.rate_divisor == 1 && rate_divisor <= NEEDLESS_RATE_DIVISOR;
-        if capture.is_none() && (!changes_rate || is_needless) {
-            return;
-        }
-        if !self.replace_events(capture, rate_divisor, &mut context.table) {
-            log::warn!(
-                "cannot replace the perf events, so they keep their rate and their size of stack copy"
-            );
-            if changes_rate {
-                self.rate_limiter.give_up();
-            }
-            return;
-        }
-        if changes_rate {
-            self.rate_limiter.rate_divisor = rate_divisor;
-            let full = context.access.lowered_from.unwrap_or(context.access.frequency);
-            context.access.frequency = full / rate_divisor;
-            context.access.lowered_from = (rate_divisor > 1).then_some(full);
-            context.report_access();
-        }
-        log::info!(
-            "sampling at {} Hz, with {:?}",
-            context.access.frequency,
-            self.sampler.capture_sizer.current
-        );
-    }
-
-    /// Among too many threads, only those that run get new events.
-    fn replace_events(
-        &mut self,
-        capture: Option<Capture>,
-        rate_divisor: u32,
-        table: &mut ProcessTable,
-    ) -> bool {
-        let needs = self.sampler.descriptor_needs();
-        let mut left_out = Vec::new();
-        let is_replaced = self.sampler.replace(capture, rate_divisor, || {
-            let mut threads = Vec::from_iter(table.scanner().all_threads().into_iter().map(|(_, tid)| tid));
-            threads.retain(|&tid| !self.uncovered.contains(tid));
-            let has_run = |tid: Tid| table.thread(tid).is_none_or(|thread| thread.has_run);
-            if UncoveredThreads::are_too_many(threads.len(), needs) && threads.iter().copied().any(has_run) {
-                left_out.extend(threads.extract_if(.., |&mut tid| !has_run(tid)));
-            }
-            threads
-        });
-        if is_replaced {
-            for tid in left_out {
-                self.uncovered.add(tid);
-            }
-        }
-        is_replaced
     }
 }
 
@@ -371,6 +294,7 @@ impl Source for PerfSource {
             if self.sampler.scope().is_none() {
                 self.meter.observe(event, |tid| !self.uncovered.contains(tid));
             }
+            self.births += u64::from(matches!(event.kind, EventKind::Fork { .. }));
             match event.kind {
                 EventKind::Fork { tid, .. } if self.are_closed => self.uncovered.add(tid),
                 EventKind::Fork { parent_tid, tid, .. } => {
@@ -382,6 +306,7 @@ impl Source for PerfSource {
                     self.sampler.thread_ended(tid);
                 }
                 EventKind::Observed(Observation::Used { tid, ref usage, cpu }) => {
+                    self.usage += usage;
                     let was_uncovered = self.uncovered.charge(tid, Nanos(usage.cpu()));
                     if was_uncovered || cpu.is_some_and(|cpu| !self.sampler.covers_cpu(cpu)) {
                         self.unsampled.push(tid);
