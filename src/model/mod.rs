@@ -58,6 +58,7 @@ pub use recording::labels::{LabelSet, LabelSetId};
 pub use recording::meta::{
     Ability, Access, Cpu, Limitation, Machine, Meta, PerfScope, Sampler, StallUnit, Trigger,
 };
+pub use recording::order::{SPIKE_SURROUNDINGS, Slice};
 pub use recording::recorder::Recorder;
 pub use recording::spike::{Spike, SpikeSubject};
 pub use recording::{Basis, Provenance, Recording, Series, StackNode, Task, TaskKey, Unit};

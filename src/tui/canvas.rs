@@ -56,6 +56,12 @@ pub enum Element {
         node: NodeId,
         depth: usize,
     },
+    /// The frame `at` a place in a row of the flame chart, which is `width` columns wide.
+    ChartFrame {
+        depth: usize,
+        at: usize,
+        width: usize,
+    },
     /// A column of the timeline, and a column of a histogram.
     Moment(Nanos),
     Duration(Nanos),
@@ -112,6 +118,13 @@ impl HitMap {
     pub fn scrolled(&self, list: List, length: usize, motion: Motion) -> usize {
         let shown = self.rows(list);
         self.moved(list, shown.start, length.saturating_sub(shown.len()) + 1, motion)
+    }
+
+    pub fn chart_width(&self) -> Option<usize> {
+        self.0.iter().find_map(|(_, element)| match *element {
+            Element::ChartFrame { width, .. } => Some(width),
+            _ => None,
+        })
     }
 
     /// The frames of the flame graph, row by row from the left.
@@ -188,6 +201,13 @@ impl Canvas {
         let width = line.width().min(area.width.into()) as u16;
         line.render(row(area, 0), &mut self.buffer);
         Rect { x: area.x + width, width: area.width - width, ..area }
+    }
+
+    /// Marks a whole row that has been drawn as the selected one.
+    pub fn highlight(&mut self, row: Rect) {
+        for position in row.positions() {
+            self.theme.highlight(&mut self.buffer[position]);
+        }
     }
 
     /// Draws a line that does `action` when clicked.

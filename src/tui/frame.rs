@@ -22,7 +22,7 @@ pub fn draw(state: &State, canvas: &mut Canvas) {
         return canvas.explain(area, &[format!("stalltop needs {}x{}; q quits", SMALLEST.0, SMALLEST.1)]);
     }
     let (tone, notice) = notice(state);
-    let mut lines = wrap(&notice, area.width - 4);
+    let mut lines = if notice.is_empty() { Vec::new() } else { wrap(&notice, area.width - 4) };
     if lines.len() > MAX_NOTICE_LINES {
         lines = wrap(&notice, area.width - 16);
         lines.truncate(MAX_NOTICE_LINES);
@@ -37,7 +37,7 @@ pub fn draw(state: &State, canvas: &mut Canvas) {
     let [top, body, below, bottom] = Layout::vertical(heights).areas(area);
     header::draw(state, canvas, top);
     match state.help {
-        Some(top) => help::draw(state, canvas, body, top),
+        Some(top) => help::draw(state, canvas, body, views::of(state.view).title, top),
         None => (views::of(state.view).draw)(state, canvas, body),
     }
     if let Some(menu) = &state.menu {
@@ -105,10 +105,8 @@ fn notice(state: &State) -> (Tone, String) {
         (Tone::Warning, "waits for work are left out of every view; z shows them".into())
     } else if let Some(gap) = state.data.window().unfreed_gap() {
         (Tone::Warning, format!("no unfreed flame: {gap}"))
-    } else if let Some(notice) = meta.warnings().pop() {
-        (Tone::Warning, notice)
     } else {
-        (Tone::Faint, meta.access.explanations().into_iter().next().unwrap_or_default())
+        state.notes.current(meta).unwrap_or((Tone::Faint, String::new()))
     }
 }
 

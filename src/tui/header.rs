@@ -21,6 +21,8 @@ use crate::query::{Rates, history};
 
 pub const HEIGHT: u16 = 3;
 const MAX_SPARK: usize = 24;
+/// From this width on, the first line has room for all its figures.
+const ROOMY: u16 = 100;
 
 pub fn draw(state: &State, canvas: &mut Canvas, area: Rect) {
     identity(state, canvas, row(area, 0));
@@ -35,34 +37,49 @@ fn clock(time: Nanos) -> String {
     }
 }
 
-/// The figures that say how far the rest of the screen can be trusted.
-fn quality(state: &State, canvas: &Canvas) -> Line<'static> {
+/// The figures that say how far the rest of the screen can be trusted. With `is_brief`, those that give no cause for
+/// doubt may be left out.
+fn quality(state: &State, canvas: &Canvas, is_brief: bool) -> Line<'static> {
     let quality = state.data.quality();
     let below = |figure: &Figure, limit| figure.value().is_some_and(|value| value < limit);
+    let faint = |text: &'static str| canvas.span(text, Tone::Faint);
+    let value =
+        |text: String, is_poor| if is_poor { canvas.span(text, Tone::Warning).bold() } else { text.into() };
+    let percent = |figure: &Figure, is_poor| value(figure.show(Format::Percent), is_poor);
     let lost = quality.lost + quality.lost_switches;
-    let items = [
-        ("cost", quality.cost.show(Format::Percent), quality.cost.value() > Some(5.0)),
-        ("whole", quality.whole.show(Format::Percent), below(&quality.whole, 95.0)),
-        ("named", quality.named.show(Format::Percent), below(&quality.named, 80.0)),
-        ("lost", Format::Count.show(lost as f64), lost > 0),
-    ];
-    let spans = items.into_iter().flat_map(|(name, value, poor)| {
-        let value = if poor { canvas.span(value, Tone::Warning).bold() } else { value.into() };
-        [canvas.span(format!("  {name} "), Tone::Faint), value]
-    });
-    spans.chain([" ".into()]).collect()
+    let lacks_names = below(&quality.named, 80.0);
+    let mut line = Line::default();
+    if quality.cost.value().is_some() {
+        line.extend([faint("  own CPU "), percent(&quality.cost, quality.cost.value() > Some(5.0))]);
+    }
+    if quality.whole.value().is_some() {
+        line.extend([
+            faint("  stacks "),
+            percent(&quality.whole, below(&quality.whole, 95.0)),
+            faint(" complete"),
+        ]);
+    }
+    if quality.named.value().is_some() && (lacks_names || !is_brief) {
+        let lead = if quality.whole.value().is_some() { ", " } else { "  stacks " };
+        line.extend([faint(lead), percent(&quality.named, lacks_names), faint(" named")]);
+    }
+    if lost > 0 {
+        line.extend([faint("  lost "), value(Format::Count.show(lost as f64), true)]);
+    }
+    line.push_span(" ");
+    line
 }
 
 fn identity(state: &State, canvas: &mut Canvas, area: Rect) {
     let recording = state.data.recording();
     let is_imported = recording.meta.is_imported();
-    let lowered = format!("live, down to {} Hz", recording.meta.access.frequency);
+    let lowered = format!("live, {} Hz", recording.meta.access.frequency);
     let (word, tone) = if state.paused {
         ("paused", Tone::Warning)
     } else if state.is_live() && recording.meta.access.sampler == Sampler::Ptrace {
         ("live, ptrace", Tone::Good)
     } else if state.is_live() && recording.meta.access.lowered_from.is_some() {
-        (&*lowered, Tone::Warning)
+        (&*lowered, Tone::Good)
     } else if state.is_live() {
         ("live", Tone::Good)
     } else if is_imported {
@@ -75,7 +92,7 @@ fn identity(state: &State, canvas: &mut Canvas, area: Rect) {
     let length =
         if recording.has_duration() { format!("  {} ", clock(recording.duration())) } else { "  ".into() };
     let time = [length.into(), canvas.span(word.to_owned(), tone).bold()];
-    let quality = quality(state, canvas);
+    let quality = quality(state, canvas, area.width < ROOMY);
     let free_width = usize::from(area.width)
         .saturating_sub(quality.width() + time.iter().map(Span::width).sum::<usize>() + 1);
 
@@ -88,6 +105,10 @@ fn identity(state: &State, canvas: &mut Canvas, area: Rect) {
         .saturating_sub(1);
     let mut ids = recording.meta.pids.first().map(|pid| format!(" ({pid})")).unwrap_or_default();
     ids += &if others > 0 { format!(" +{others}") } else { String::new() };
+    // The name says more than the id does.
+    if recording.meta.name.len() + ids.len() > free_width {
+        ids.clear();
+    }
     let name =
         Span::from(names::cut(&recording.meta.name, free_width.saturating_sub(ids.len()).max(4))).bold();
     let mut line = Line::from(vec![" ".into(), name, canvas.span(ids, Tone::Faint)]);

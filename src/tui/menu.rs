@@ -1,4 +1,4 @@
-//! The pop-up menus: the formats to export, and the baselines to compare with.
+//! The pop-up menus: the flames to show, the formats to export, and the baselines to compare with.
 
 use crossterm::event::KeyCode;
 use ratatui::layout::Rect;
@@ -9,16 +9,18 @@ use super::canvas::{Canvas, Element, Labels, List};
 use super::data::Baseline;
 use super::effect::Effect;
 use super::export;
-use super::keymap::{self, Action, ViewId};
+use super::keymap::{self, Action, Direction, ViewId};
 use super::state::{Choices, Menu, State};
 use super::theme::Tone;
+use super::views::flame;
 use super::widgets::names;
 use super::widgets::table::{Column, Table};
 use crate::formats::snapshot::SnapshotInfo;
 use crate::formats::{report, shown};
-use crate::model::Text;
+use crate::model::{Basis, Series, SeriesId, Text};
 
 const EXPORTS: [Column; 2] = [Column::text("", 11, 11, 0), Column::text("", 10, 400, 0)];
+const FLAMES: [Column; 2] = [Column::text("", 14, 20, 0), Column::text("", 10, 400, 0)];
 const BASELINES: [Column; 4] = [
     Column::text("FILE", 20, 40, 0),
     Column::text("LABEL", 10, 24, 0),
@@ -43,6 +45,30 @@ pub fn listed(state: &mut State, snapshots: Vec<SnapshotInfo>) {
     state.menu = Some(Menu { choices: Choices::Baselines(snapshots), cursor, draft: None });
 }
 
+/// Opens the list of flames, on the one that is shown.
+pub fn list_flames(state: &mut State) {
+    let shown = state.data.window().series;
+    let cursor = state.data.recording().flames().position(|(series, _)| series == shown).unwrap_or(0);
+    state.menu = Some(Menu { choices: Choices::Flames, cursor, draft: None });
+}
+
+/// The name of a flame, and what it shows.
+fn describe(state: &State, id: SeriesId, series: &Series) -> Vec<String> {
+    let scope = state.data.window().hiding_idle(false).showing(id);
+    let meaning = match series.basis {
+        _ if scope.is_cpu_time() => "where the threads run",
+        Basis::Waits => "where they wait, and for what",
+        Basis::Wall => "running and waiting together",
+        Basis::Blockers | Basis::Holders => "what the threads that were waited for were doing",
+        Basis::Allocations => "where memory is allocated",
+        Basis::Unfreed => "where the memory that is still held was allocated",
+        Basis::Goroutines => "where each goroutine is",
+        Basis::Samples if *series.name == *Series::PAGE_FAULTS => "where memory is first touched",
+        Basis::Samples | Basis::Calls => "",
+    };
+    vec![scope.measure(), meaning.into()]
+}
+
 /// Makes the selected time the baseline, which leaves the range free to select B.
 pub fn compare_with_range(state: &mut State) {
     let baseline =
@@ -55,8 +81,14 @@ pub fn compare_with_range(state: &mut State) {
 }
 
 fn rows(state: &State, menu: &Menu) -> Vec<Vec<String>> {
-    let Choices::Baselines(snapshots) = &menu.choices else {
-        return export::formats(state).into_iter().map(|choice| vec![choice.name, choice.help]).collect();
+    let snapshots = match &menu.choices {
+        Choices::Exports => {
+            return export::formats(state).into_iter().map(|choice| vec![choice.name, choice.help]).collect();
+        }
+        Choices::Flames => {
+            return state.data.recording().flames().map(|(id, series)| describe(state, id, series)).collect();
+        }
+        Choices::Baselines(snapshots) => snapshots,
     };
     let range = vec![state.data.when(), String::new(), String::new(), "the selected time of this run".into()];
     let info = |info: &SnapshotInfo| match &info.meta {
@@ -83,6 +115,9 @@ pub fn draw(state: &State, menu: &Menu, canvas: &mut Canvas, area: Rect) {
     let subject = state.data.subject();
     let (title, subject, columns, hint, most) = match menu.choices {
         Choices::Exports => ("Export", &*subject, &EXPORTS[..], "Enter writes a file here, Esc closes", 76),
+        Choices::Flames => {
+            ("Show a flame of", "", &FLAMES[..], "m or ↓ moves, Enter shows it, Esc closes", 76)
+        }
         Choices::Baselines(_) => (
             "Compare with",
             "newest first",
@@ -121,6 +156,15 @@ pub fn draw(state: &State, menu: &Menu, canvas: &mut Canvas, area: Rect) {
 fn choose(state: &mut State) -> Option<Effect> {
     let path = selected_snapshot(state).map(|info| info.path.clone());
     let menu = state.menu.take()?;
+    if let Choices::Flames = menu.choices {
+        let (series, _) = state.data.recording().flames().nth(menu.cursor)?;
+        flame::set_series(state, Some(series), None);
+        if !matches!(state.view, ViewId::Overview | ViewId::Hot | ViewId::Compare) {
+            state.view = ViewId::Flame;
+        }
+        state.help = None;
+        return None;
+    }
     if let Choices::Exports = menu.choices {
         let format = export::formats(state).get(menu.cursor)?.format;
         state.say(Tone::Faint, "writing");
@@ -143,6 +187,11 @@ pub fn act(state: &mut State, action: Action) -> Option<Effect> {
             let menu = state.menu.as_mut()?;
             menu.cursor = state.drawn.moved(List::Menu, menu.cursor, length, motion);
             menu.draft = None;
+        }
+        Action::Mode if matches!(state.menu.as_ref()?.choices, Choices::Flames) => {
+            let length = state.data.recording().flames().count();
+            let menu = state.menu.as_mut()?;
+            menu.cursor = Direction::Forward.step(Some(menu.cursor), length)?;
         }
         Action::Annotate => {
             let meta = selected_snapshot(state)?.meta.as_ref().ok()?;

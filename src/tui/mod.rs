@@ -13,6 +13,7 @@ mod header;
 mod keymap;
 mod machine;
 mod menu;
+mod notes;
 mod run;
 mod snapshot_list;
 mod state;

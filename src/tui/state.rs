@@ -1,16 +1,18 @@
 //! Everything that the screen depends on. Cursors hold functions and threads instead of row
 //! numbers, so they stay on the same thing while the figures change.
 
+use std::ops::Range;
 use std::path::PathBuf;
 
 use super::canvas::{HitMap, List};
 use super::data::{Baseline, Data};
 use super::keymap::ViewId;
+use super::notes::Notes;
 use super::theme::Tone;
 use crate::formats::snapshot::SnapshotInfo;
-use crate::model::{DataObject, Function, LatencyBucket, Location, Nanos, SourceLine};
+use crate::model::{DataObject, Function, LatencyBucket, Location, Nanos, SourceLine, TaskKey};
 use crate::process::OutputLines;
-use crate::query::{Group, Grouping, LabelFilter, Latency, Window};
+use crate::query::{Group, Grouping, LabelFilter, Latency, Window, most_telling};
 use crate::session::Status;
 
 pub const WINDOWS: [Window; 4] = [
@@ -29,6 +31,22 @@ pub struct FlameState {
     pub zooms: Vec<FramePath>,
     /// Until the cursor is placed, the flame graph scrolls by itself to where it branches.
     pub cursor: Option<FramePath>,
+}
+
+/// A row of the flame chart, and a time within one of its frames.
+#[derive(Clone, Copy)]
+pub struct ChartCursor {
+    pub depth: usize,
+    pub time: Nanos,
+}
+
+#[derive(Default)]
+pub struct ChartState {
+    /// The thread that it was opened on. It stays there when another gets busier.
+    pub thread: Option<TaskKey>,
+    /// The time of each zoom so far, the current one last.
+    pub zooms: Vec<Range<Nanos>>,
+    pub cursor: Option<ChartCursor>,
 }
 
 /// The list that the keys move in.
@@ -95,6 +113,7 @@ pub struct SlowCallsState {
 
 pub enum Choices {
     Exports,
+    Flames,
     /// The snapshots to choose from. A selected time range is listed before them.
     Baselines(Vec<SnapshotInfo>),
 }
@@ -131,6 +150,11 @@ pub struct State {
     /// The baseline is older than the last snapshot.
     pub stale_baseline: bool,
     pub flame: FlameState,
+    /// This is `Some` while the Flame view shows the flame chart.
+    pub chart: Option<ChartState>,
+    /// No frames are folded.
+    pub shows_all_frames: bool,
+    pub notes: Notes,
     pub colours_stalls: bool,
     pub hot: HotState,
     pub code: CodeState,
@@ -175,6 +199,9 @@ impl State {
             saved: Vec::new(),
             stale_baseline: false,
             flame: FlameState::default(),
+            chart: None,
+            shows_all_frames: false,
+            notes: Notes::default(),
             colours_stalls: false,
             code: CodeState::default(),
             finding: None,
@@ -207,10 +234,15 @@ impl State {
         self.compare.zooms.clear();
     }
 
-    /// The latency that the user chose, or else the first one that has any durations.
+    /// The latency that the user chose, or else the one that says most about this target, if any does.
+    pub fn telling_latency(&self) -> Option<Latency> {
+        self.latency.clone().or_else(|| most_telling(self.data.latencies(), &self.data.summary().rates))
+    }
+
+    /// That, or else the first one that has any durations.
     pub fn selected_latency(&self) -> Latency {
-        if let Some(chosen) = &self.latency {
-            return chosen.clone();
+        if let Some(telling) = self.telling_latency() {
+            return telling;
         }
         let mut all = self.data.latencies().iter();
         let first = all.find(|(_, found)| found.as_ref().is_ok_and(|found| found.histogram.count() > 0));

@@ -6,6 +6,7 @@
 use std::hash::{BuildHasher, Hash};
 
 use clap::builder::BoolishValueParser;
+use ratatui::buffer::Cell;
 use ratatui::style::{Color, Modifier, Style};
 use rustc_hash::FxBuildHasher;
 
@@ -156,6 +157,21 @@ impl Theme {
     /// The style of the cursor. It uses reverse video, so it needs no colour and works on any background.
     pub fn selected(self) -> Style {
         Style::reset().add_modifier(Modifier::REVERSED | Modifier::BOLD)
+    }
+
+    /// Marks a cell of the selected row. With enough colours it gets a dark background, on which bars keep their own.
+    pub fn highlight(self, cell: &mut Cell) {
+        if matches!(self.colors, Colors::Indexed | Colors::True) {
+            let is_plain = cell.fg == Color::Reset || Some(cell.fg) == self.tone(Tone::Faint).fg;
+            let ink = if is_plain { self.color([240, 242, 246], Color::White) } else { cell.fg };
+            cell.set_fg(ink).set_bg(self.color([52, 62, 84], Color::Black)).modifier |= Modifier::BOLD;
+            return;
+        }
+        // In reverse video, a full block would look like a hole in the row.
+        if cell.symbol() == "█" {
+            cell.set_symbol("■");
+        }
+        cell.set_style(self.selected());
     }
 
     /// The style of a frame, and the character that pads its name. A hash of `name` picks the shade, so that it

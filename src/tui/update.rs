@@ -10,7 +10,8 @@ use super::effect::Effect;
 use super::keymap::{self, Action, Direction, Motion, ViewId};
 use super::state::{Choices, FlameState, Menu, State, WINDOWS};
 use super::theme::Tone;
-use super::views::{self, findings, help, time};
+use super::views::{self, findings, time};
+use super::widgets::help;
 use super::{export, menu};
 use crate::formats::shown;
 use crate::model::{Origin, Span, Tracer};
@@ -31,6 +32,7 @@ pub fn published(state: &mut State, status: Status, output: Option<OutputLines>)
     if !state.paused {
         state.data.set_recording(&state.status.recording);
         state.output = output;
+        state.notes.advance(&state.status.recording.meta, state.status.recording.duration());
     }
 }
 
@@ -61,6 +63,10 @@ pub fn exported(state: &mut State, result: anyhow::Result<PathBuf>) {
 
 pub fn key(state: &mut State, key: KeyCode) -> Option<Effect> {
     state.message = None;
+    // A file has no clock to time its notes by.
+    if state.file.is_some() {
+        state.notes.dismiss(&state.status.recording.meta);
+    }
     if state.menu.is_some() {
         return menu::key(state, key);
     } else if state.types_to_command() {
@@ -159,8 +165,11 @@ fn act(state: &mut State, action: Action) -> Option<Effect> {
         Action::Invert => {
             state.data.query_mut().inverted ^= true;
             state.flame = FlameState::default();
+            state.chart = None;
         }
-        Action::Mode => cycle_series(state),
+        Action::Mode => menu::list_flames(state),
+        Action::Chart => views::chart::toggle(state),
+        Action::Unfold => toggle_folds(state),
         Action::Idle => toggle_idle(state),
         Action::InterpreterFrames => toggle_interpreter_frames(state),
         Action::AdjustLoad(adjustment) => {
@@ -214,13 +223,14 @@ fn show(state: &mut State, view: ViewId) -> Option<Effect> {
     }
 }
 
-fn cycle_series(state: &mut State) {
-    let flames: Vec<_> = state.data.recording().flames().map(|flame| flame.0).collect();
-    let current = flames.iter().position(|&series| series == state.data.window().series);
-    match Direction::Forward.step(current, flames.len()).filter(|_| flames.len() > 1) {
-        Some(next) => views::flame::set_series(state, Some(flames[next]), None),
-        None => state.say(Tone::Faint, "this recording has no other flame"),
-    }
+fn toggle_folds(state: &mut State) {
+    state.shows_all_frames ^= true;
+    let what = if state.shows_all_frames {
+        "every frame has its own row"
+    } else {
+        "runs of frames that say little are folded"
+    };
+    state.say(Tone::Faint, what);
 }
 
 fn toggle_idle(state: &mut State) {

@@ -31,9 +31,10 @@ fn growing_memory_is_on_the_overview_at_every_level() {
         let lab = Lab::new(level);
         lab.build("holders", &[]);
         let target = lab.start("holders growing");
-        (Terminal::open(&lab, &format!("-p {}", target.id())), target, lab)
+        let terminal = Terminal::open(&lab, &format!("-p {}", target.id()));
+        (lab, target, terminal)
     });
-    for (mut terminal, _target, lab) in runs {
+    for (lab, _target, mut terminal) in runs {
         terminal.shows(&["memory ", "MiB/s", "has grown steadily"]);
         assert!(terminal.save(&lab).number("/processes/0/rss_growth_bytes_per_s") > 0.0);
     }

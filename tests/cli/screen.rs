@@ -33,7 +33,7 @@ fn launch_zoom_search_snapshot_compare_and_quit() {
     terminal.press("c").shows(&["no snapshot to compare with"]);
     terminal.press("s").shows(&["saved tree-"]);
     terminal.press("c").shows(&["A is tree-", "B/A"]);
-    terminal.press("?").resize(160, 48).shows(&["Keys", "Figures", "This recording", "q quit"]);
+    terminal.press("?").resize(160, 48).shows(&["Move around", "Figures", "This recording", "q quit"]);
     assert!(terminal.press("q").finish().success());
     assert!(!is_running(child));
 

@@ -8,7 +8,7 @@ use super::blockers::{Blockers, Doing};
 use super::history::{CpuSample, History};
 use super::wait_stacks::{WaitLabels, WaitStack};
 use crate::model::{
-    Basis, Entry, Flags, Marker, Nanos, Recorder, Series, SeriesId, StackId, TaskId, Unit, WaitReason,
+    Basis, Entry, Flags, Marker, Nanos, Recorder, Series, SeriesId, Slice, StackId, TaskId, Unit, WaitReason,
 };
 use crate::query::{WaitKind, WaitSite, is_beneath_reader};
 
@@ -62,10 +62,17 @@ impl WaitWriter<'_> {
             let entry = Entry { task: self.task, stack: whole, flags, labels, count, weight };
             let time = part.time.min(self.end);
             match &part.sampled {
-                Some((seen, span)) => self.sampled_wait(time, entry, *seen, span.clone()),
+                Some((seen, span)) => {
+                    self.place(whole, span);
+                    self.sampled_wait(time, entry, *seen, span.clone());
+                }
                 None => self.recorder.log(time, self.series, entry),
             }
         }
+    }
+
+    fn place(&mut self, stack: StackId, span: &Range<Nanos>) {
+        self.recorder.place_wait(Slice { task: self.task, start: span.start, end: span.end, stack });
     }
 
     fn kind_of(&mut self, entry: &Entry) -> WaitKind {
@@ -141,7 +148,9 @@ impl WaitWriter<'_> {
             let before = samples.partition_point(|sample| sample.time <= preemption.start).saturating_sub(1);
             if let Some(sample) = samples.get(before) {
                 let length = (preemption.end - preemption.start).0 as f64;
-                timed_parts.push(self.queued_at(sample.stack, sample.flags, preemption.start, length));
+                let part = self.queued_at(sample.stack, sample.flags, preemption.start, length);
+                self.place(part.stack.whole, preemption);
+                timed_parts.push(part);
             }
         }
         let timed = timed_parts.iter().map(|part| part.length).sum::<f64>().min(total);

@@ -12,7 +12,13 @@ pub fn started(meta: &Meta) -> String {
 /// One line on why `stalltop watch` has saved a snapshot, if it has.
 pub fn trigger(meta: &Meta) -> Option<String> {
     let trigger = meta.trigger.as_ref()?;
-    Some(format!("{} {}: {}", meta.clock_time(trigger.time), trigger.name, trigger.describe()))
+    let description = trigger.describe();
+    // The finding of a deadlock begins with that word too.
+    let description = description
+        .strip_prefix("Deadlock: ")
+        .filter(|_| &*trigger.name == "deadlock")
+        .unwrap_or(&description);
+    Some(format!("{} {}: {description}", meta.clock_time(trigger.time), trigger.name))
 }
 
 pub fn command(meta: &Meta) -> String {

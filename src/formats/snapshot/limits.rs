@@ -4,7 +4,7 @@
 use super::error::Error;
 use super::schema::Record;
 use crate::model::{
-    AccessedData, Activity, Endpoint, Entry, Frame, Function, Interval, Lock, Module, Series, Spike,
+    AccessedData, Activity, Endpoint, Entry, Frame, Function, Interval, Lock, Module, Series, Slice, Spike,
     StackNode, Task, Track,
 };
 
@@ -69,6 +69,7 @@ fn memory_of(record: &Record) -> usize {
                 + interval.neighbours.len();
             size_of::<Interval>()
                 + interval.tracks as usize * size_of::<Track>()
+                + interval.order.as_ref().map_or(0, |order| order.tasks.len()) * size_of::<Slice>()
                 + 2 * NODE_BYTES
                 + items * ITEM_BYTES
         }

@@ -4,6 +4,8 @@
 //! kilobytes. The buckets are those of an HdrHistogram with two significant digits: each power of two is
 //! cut into 128, so a value is off by less than 1%. Converting between the two forms loses nothing.
 
+use itertools::Itertools;
+
 use crate::model::Nanos;
 
 const PRECISION_BITS: u32 = 7;
@@ -52,9 +54,18 @@ impl Histogram {
     }
 
     pub fn merge(&mut self, other: &Self) {
-        for (value, count) in other.buckets() {
-            self.record_many(value, count);
+        if other.buckets.is_empty() {
+            return;
         }
+        let index = |word: &u64| word >> COUNT_BITS;
+        let mut merged = Vec::with_capacity(self.buckets.len().max(other.buckets.len()));
+        for both in self.buckets.iter().merge_join_by(&other.buckets, |a, b| index(a).cmp(&index(b))) {
+            let sum =
+                |mine: u64, theirs: u64| mine + (theirs & MAX_COUNT).min(MAX_COUNT - (mine & MAX_COUNT));
+            merged.push(both.map_any(|&word| word, |&word| word).reduce(sum));
+        }
+        self.buckets = merged;
+        self.max = self.max.max(other.max);
     }
 
     /// The highest value of each bucket in use, with its count, in rising order. Recording these

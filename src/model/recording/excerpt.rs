@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use super::recorder::Recorder;
 use super::{retention, rolling};
 use crate::model::{
-    Entry, Id, Interval, LabelSet, Nanos, Recording, Spike, StackId, Task, TaskId, TaskKey, Track,
+    Entry, Id, Interval, LabelSet, Nanos, Recording, Slice, Spike, StackId, Task, TaskId, TaskKey, Track,
 };
 
 struct Copier<'a> {
@@ -32,13 +32,14 @@ impl Copier<'_> {
             .get_or_insert_with(|| self.recorder.add_task(Task { key, end, ..task.clone() }))
     }
 
+    fn stack(&mut self, id: StackId) -> StackId {
+        *self.stacks.entry(id).or_insert_with(|| self.recorder.copy_stack(self.source, id))
+    }
+
     fn entry(&mut self, entry: Entry) -> Entry {
         let labels = self.source.labels(entry.labels);
         let labels = LabelSet { blocker: labels.blocker.map(|key| self.key(key)), ..labels };
-        let stack = *self
-            .stacks
-            .entry(entry.stack)
-            .or_insert_with(|| self.recorder.copy_stack(self.source, entry.stack));
+        let stack = self.stack(entry.stack);
         Entry { task: self.task(entry.task), stack, labels: self.recorder.label_set(labels), ..entry }
     }
 
@@ -48,6 +49,14 @@ impl Copier<'_> {
         copy.end = interval.end - self.origin;
         for Track { entries } in &mut copy.tracks {
             *entries = entries.iter().map(|entry| self.entry(entry)).collect();
+        }
+        for slice in &mut copy.order {
+            *slice = Slice {
+                task: self.task(slice.task),
+                start: slice.start - self.origin,
+                end: slice.end - self.origin,
+                stack: self.stack(slice.stack),
+            };
         }
         for (task, _) in &mut copy.activity {
             *task = self.task(*task);

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::model::{
     CgroupStats, Coverage, DataId, Entries, Id, Nanos, Neighbours, ProcessState, ReportedMetric, Requests,
-    SeriesId, Span, TaskId, Timing, Tracer, Usage,
+    SeriesId, Slice, Span, TaskId, Timing, Tracer, Usage,
 };
 
 /// One series within one interval.
@@ -54,6 +54,8 @@ pub struct Interval {
     pub end: Nanos,
     /// By series. A series that began later has no track here.
     pub tracks: Vec<Track>,
+    /// What each thread did when, sorted by task and time. Most older intervals have none.
+    pub order: Vec<Slice>,
     /// Sorted by task. Threads that did nothing are left out.
     pub activity: Vec<(TaskId, Activity)>,
     /// Absent when no load was running.
@@ -87,8 +89,9 @@ impl Interval {
         self.tracks.get(series.index())
     }
 
-    /// Restores the order of activity after it was added to or renumbered.
+    /// Sorts the activity and the slices again, after they were added to or renumbered.
     pub fn fold(&mut self) {
+        self.order = Slice::arranged(std::mem::take(&mut self.order), self.start, self.end);
         self.activity.sort_by_key(|row| row.0);
         self.activity.dedup_by(|next, kept| {
             let same = next.0 == kept.0;
@@ -108,6 +111,7 @@ impl Interval {
     /// Takes in the interval that follows this one.
     pub fn absorb(&mut self, next: &Self) {
         self.end = next.end;
+        self.order = Vec::new();
         self.tracks.resize_with(self.tracks.len().max(next.tracks.len()), Track::default);
         for (mine, theirs) in self.tracks.iter_mut().zip(&next.tracks) {
             mine.entries = mine.entries.plus(&theirs.entries);

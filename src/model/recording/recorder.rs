@@ -5,13 +5,13 @@ use std::sync::Arc;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::retention::{self, Limits};
-use super::rolling;
+use super::{order, rolling};
 use crate::model::base::lookup::{Keyed, Lookup};
 use crate::model::{
     AccessedData, Activity, DataId, Endpoint, EndpointId, Entry, Flags, Frame, FrameId, Function, FunctionId,
     Id, Interval, LabelSet, LabelSetId, Listings, Location, Lock, LockId, Marker, Meta, Module, ModuleId,
-    Nanos, Recording, Series, SeriesId, Site, SourceLine, Spike, StackId, StackNode, Stat, Table, Task,
-    TaskId, Text, Tier, Track, Unnamed, Usage,
+    Nanos, Recording, Series, SeriesId, Site, Slice, SourceLine, Spike, StackId, StackNode, Stat, Table,
+    Task, TaskId, Text, Tier, Track, Unnamed, Usage,
 };
 
 impl Keyed for Function {
@@ -46,6 +46,8 @@ pub struct Recorder {
     files: FxHashSet<Text>,
     /// Entries not yet sealed, with the time of each.
     log: Vec<(Nanos, SeriesId, Entry)>,
+    /// The waits of the open interval whose times are known.
+    timed_waits: Vec<Slice>,
     activity: FxHashMap<TaskId, Activity>,
     limits: Limits,
     /// If this is set, older intervals are dropped instead of merged.
@@ -238,6 +240,10 @@ impl Recorder {
         self.log.push((time, series, entry));
     }
 
+    pub fn place_wait(&mut self, wait: Slice) {
+        self.timed_waits.push(wait);
+    }
+
     /// What has not been sealed yet.
     pub fn logged(&self) -> &[(Nanos, SeriesId, Entry)] {
         &self.log
@@ -318,7 +324,13 @@ impl Recorder {
     pub fn seal(&mut self, mut interval: Interval) {
         interval.start = self.recording.duration();
         let mut logged = vec![Vec::new(); self.recording.series.len()];
-        for (_, series, entry) in self.log.extract_if(.., |logged| logged.0 <= interval.end) {
+        interval.order = std::mem::take(&mut self.timed_waits);
+        let has_cpu_time = self.recording.has_cpu_time();
+        for (time, series, entry) in self.log.extract_if(.., |logged| logged.0 <= interval.end) {
+            if has_cpu_time && series == SeriesId::PRIMARY && entry.count > 0 {
+                let Entry { task, stack, weight, .. } = entry;
+                interval.order.push(Slice { task, start: time - Nanos(weight), end: time, stack });
+            }
             logged[series.index()].push(entry);
         }
         interval.tracks =
@@ -326,6 +338,7 @@ impl Recorder {
         interval.activity = self.activity.drain().collect();
         interval.fold();
         self.recording.intervals.push(Arc::new(interval));
+        order::forget_old(&mut self.recording);
         if let Some(time) = self.kept_time {
             return rolling::drop_old(&mut self.recording, time);
         }
@@ -348,15 +361,17 @@ impl Recorder {
         // Copying the stacks takes far longer than the rest, and a server may end thousands of threads a minute.
         let has_too_many_stacks = self.recording.stacks.len() > self.limits.stacks;
         let stacks = has_too_many_stacks.then(|| self.drop_rare_stacks(held));
-        let renumber = |entry: Entry| Entry {
-            task: tasks[entry.task.index()],
-            stack: stacks.as_ref().map_or(entry.stack, |stacks| stacks[entry.stack.index()]),
-            ..entry
-        };
+        let new_stack = |stack: StackId| stacks.as_ref().map_or(stack, |stacks| stacks[stack.index()]);
+        let renumber =
+            |entry: Entry| Entry { task: tasks[entry.task.index()], stack: new_stack(entry.stack), ..entry };
         for interval in &mut self.recording.intervals {
             let interval = Arc::make_mut(interval);
             for track in &mut interval.tracks {
                 track.entries = track.entries.iter().map(renumber).collect();
+            }
+            for slice in &mut interval.order {
+                slice.task = tasks[slice.task.index()];
+                slice.stack = new_stack(slice.stack);
             }
             for (task, _) in &mut interval.activity {
                 *task = tasks[task.index()];

@@ -13,7 +13,9 @@ fn approximate_bytes(interval: &Interval) -> usize {
     /// A thread that has run has a few histograms.
     const HISTOGRAM_BYTES: usize = 1536;
     let entries: usize = interval.tracks.iter().map(|track| track.entries.len()).sum();
-    entries * ENTRY_BYTES + interval.activity.len() * (size_of::<Activity>() + HISTOGRAM_BYTES)
+    entries * ENTRY_BYTES
+        + size_of_val(&interval.order[..])
+        + interval.activity.len() * (size_of::<Activity>() + HISTOGRAM_BYTES)
 }
 
 /// Drops the intervals that ended more than `keep` ago.

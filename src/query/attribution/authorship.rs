@@ -36,6 +36,19 @@ const LIBRARY_NAMES: [&str; 29] = [
 const LIBRARY_FOLDERS: [&str; 6] =
     ["/rustc/", "/rust/deps/", "/.cargo/registry/", "/usr/include/", "/pkg/mod/", "/include/c++/"];
 
+/// How the names of the frames begin that lead into the kernel, or into a thread.
+#[rustfmt::skip]
+const ENTRIES: [&str; 33] = [
+    "entry_SYSCALL", "do_syscall_", "x64_sys_call", "__x64_sys_", "__se_sys_", "__do_sys_", "ksys_", "asm_exc_", "exc_page_fault", "do_user_addr_fault",
+    "asm_sysvec_", "sysvec_", "__sysvec_", "asm_common_interrupt", "common_interrupt", "irq_exit_rcu", "__irq_exit_rcu",
+    "el0t_", "el0_", "do_el0_", "invoke_syscall", "__arm64_sys_", "do_mem_abort", "ret_from_fork",
+    "_start", "__libc_start", "clone3", "__clone", "__GI___clone", "start_thread", "thread_start", "runtime.goexit", "runtime.main",
+];
+
+pub fn is_entry(function: &Function) -> bool {
+    ENTRIES.iter().any(|entry| function.name.starts_with(entry))
+}
+
 /// Whether `function` is the program's own code. `line` may be any of its lines. It is needed because inlined
 /// functions have no path in their name if the binary has only line tables.
 pub fn is_own(function: &Function, line: Option<&SourceLine>) -> bool {
@@ -47,8 +60,8 @@ pub fn is_own(function: &Function, line: Option<&SourceLine>) -> bool {
     let is_builtin_type = name.split_once(" as ").is_some_and(|(of, _)| !of.contains("::"));
     let is_library = is_builtin_type
         || name.ends_with("@plt")
-// A closure with no path says less than the function around it.
-|| name.starts_with('{')
+        // A closure with no path says less than the function around it.
+        || name.starts_with('{')
         || LIBRARY_NAMES.iter().any(|start| name.starts_with(start))
         || line.is_some_and(|line| LIBRARY_FOLDERS.iter().any(|folder| line.file.contains(folder)));
     !is_library && (function.origin == Origin::Application || is_managed(function))

@@ -4,7 +4,7 @@ mod authorship;
 
 use rustc_hash::FxHashMap;
 
-pub use self::authorship::{is_managed, is_own};
+pub use self::authorship::{is_entry, is_managed, is_own};
 use crate::model::{Format, Frame, Function, FunctionId, Origin, Recording, SourceLine, StackId, WaitReason};
 use crate::query::Scope;
 
@@ -38,7 +38,7 @@ pub fn own_functions(recording: &Recording, stack: StackId) -> impl Iterator<Ite
     own_lines(recording, stack).map(|(function, _)| function)
 }
 
-/// The innermost of the program's own functions in `stack`, or else the innermost function in user mode.
+/// The innermost of the program's own functions in `stack`, or else the innermost function in user mode that has a name.
 pub fn author(recording: &Recording, stack: StackId) -> FunctionId {
     author_and_line(recording, stack).0
 }
@@ -56,17 +56,21 @@ pub fn host_of_author(recording: &Recording, stack: StackId) -> FunctionId {
 }
 
 pub fn author_and_line(recording: &Recording, stack: StackId) -> (FunctionId, Option<&SourceLine>) {
-    let innermost = |is_wanted: &dyn Fn(Origin) -> bool| {
+    let innermost = |is_wanted: &dyn Fn(&Function) -> bool| {
         let mut all = recording.callers(stack).flat_map(|stack| lines_of(recording.leaf(stack)));
-        all.find(|&(function, _)| is_wanted(recording.functions[function].origin))
+        all.find(|&(function, _)| is_wanted(&recording.functions[function]))
     };
+    let is_user_code = |function: &Function| !matches!(function.origin, Origin::Kernel | Origin::Marker);
     // Under a runtime, the program is what that runs, even if it has been installed as a package.
     let managed = [Origin::ManagedProgram, Origin::ManagedPackage, Origin::ManagedRuntime];
     let found = managed
         .into_iter()
-        .find_map(|origin| innermost(&|found| found == origin))
+        .find_map(|origin| innermost(&|function| function.origin == origin))
         .or_else(|| own_lines(recording, stack).next())
-        .or_else(|| innermost(&|origin| !matches!(origin, Origin::Kernel | Origin::Marker)));
+        .or_else(|| {
+            innermost(&|function| is_user_code(function) && function.unnamed.is_none() && !is_entry(function))
+        })
+        .or_else(|| innermost(&is_user_code));
     found.unwrap_or((recording.chain(stack)[0], None))
 }
 

@@ -62,7 +62,9 @@ pub fn memory(facts: &Facts) -> Option<RuleMatch> {
     };
     let waits = all.iter().filter_map(|data| Some((data, wait_for(data)?)));
     let data = Vec::from_iter(waits.sorted_by(|a, b| b.1.total_cmp(&a.1)).map(|(data, _)| data));
-    let subject = &waiter.function.name;
+    let named =
+        Some(&waiter.function).filter(|function| function.unnamed.is_none()).or(matched.function.as_ref());
+    let subject = &named.unwrap_or(&waiter.function).name.clone();
     let worst = data.first()?;
     if worst.shared > worst.stall / 2.0 {
         matched.detail =

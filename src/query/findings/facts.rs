@@ -58,7 +58,9 @@ fn walk(tree: &CallTree, lines: &FxHashMap<Function, SourceLine>) -> TimeByCateg
         if let Some((id, function)) = node.function.zip(tree.function(id)) {
             let (found, own, is_probe) = *known.entry(id).or_insert_with(|| {
                 let line = lines.get(function);
-                (Operation::of(function, line), is_own(function, line), is_probing(function))
+                // A function without a name leaves its time to the nearest caller that has one.
+                let is_author = function.unnamed.is_none() && is_own(function, line);
+                (Operation::of(function, line), is_author, is_probing(function))
             });
             if is_probe {
                 *spent.entry((Category::Probes, None)).or_default() += node.total;

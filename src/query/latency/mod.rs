@@ -8,10 +8,13 @@ use std::collections::{BTreeMap, BTreeSet};
 pub use self::slow_calls::{SlowCalls, growth};
 use crate::model::{Ability, Basis, Figure, Format, Histogram, Interval, Span, Text, Timing, Tracer};
 use crate::query::scope::{DutyCycle, TracedAmount};
-use crate::query::{NO_LOAD, NOT_IN_FILE, Scope};
+use crate::query::{NO_LOAD, NOT_IN_FILE, Rates, Scope};
 
 /// A duration counts as measured if its upper and lower bounds are within this factor.
 const EXACT: f64 = 1.05;
+/// Waits for a CPU matter from this percentage of a core on, and other waits make a histogram from this number on.
+const QUEUED_PERCENT: f64 = 10.0;
+const LEAST_WAITS: u64 = 10;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Latency {
@@ -261,6 +264,30 @@ fn untraced(scope: &Scope, histogram: Histogram) -> Durations {
     }
 }
 
+/// The one of `all` that says most about the target, if any says much: the time that its work takes, or else the pauses
+/// of its collector, or else its waits for a CPU if those are long, or else its other waits if it has many.
+pub fn most_telling(all: &[(Latency, Result<Durations, Text>)], rates: &Rates) -> Option<Latency> {
+    let is_queued = rates.queued.value() >= Some(QUEUED_PERCENT);
+    let measured =
+        || all.iter().filter_map(|(kind, found)| Some((kind, found.as_ref().ok()?.histogram.count())));
+    let count =
+        |span: Span| measured().find(|(kind, _)| **kind == Latency::Of(span.clone())).map_or(0, |it| it.1);
+    let is_work = |&(kind, count): &(&Latency, u64)| kind.is_work() && count > 0;
+    if let Some((kind, _)) = measured().find(is_work) {
+        return Some(kind.clone());
+    }
+    let commoner_queue =
+        if count(Span::Wakeup) > count(Span::Runqueue) { Span::Wakeup } else { Span::Runqueue };
+    let span = match () {
+        _ if count(Span::GcPause) > 0 => Span::GcPause,
+        // Without switch records, that pane still gives the mean wait.
+        _ if is_queued => commoner_queue,
+        _ if count(Span::Blocked) >= LEAST_WAITS => Span::Blocked,
+        _ => return None,
+    };
+    Some(Latency::Of(span))
+}
+
 /// Each kind of latency with its durations, or the reason why it has none. System calls come last, most frequent
 /// first.
 pub fn latencies(scope: &Scope) -> Vec<(Latency, Result<Durations, Text>)> {
@@ -318,7 +345,8 @@ pub fn latencies(scope: &Scope) -> Vec<(Latency, Result<Durations, Text>)> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::{Nanos, NanosRange};
+    use crate::model::fixture::Fixture;
+    use crate::model::{Nanos, NanosRange, Stat};
 
     /// The median of the calls that `ended` with these lower and upper bounds, and of those that a pause `cut`
     /// short.
@@ -339,6 +367,30 @@ mod tests {
         assert_eq!(median(&[[12_000, 16_000]], &[]), "~13.7 µs");
         assert_eq!(median(&[[0, 2000]], &[]), "<2.00 µs");
         assert_eq!(median(&[], &[]), "-");
+    }
+
+    #[test]
+    fn the_most_telling_histogram_is_of_work_then_of_pauses_then_of_long_queues_then_of_waits() {
+        let telling = |spans: &[Span], queued_millis: u64| {
+            let mut run = Fixture::new();
+            let thread = run.thread(1, 1, "main");
+            run.call(thread, "handle", "main", 1, 0);
+            let activity = run.spend(thread, "main", 100).recorder.activity(thread);
+            activity.usage[Stat::Queued] = Nanos::millis(queued_millis).0;
+            for span in spans {
+                activity.timing(span.clone()).histogram.record_many(Nanos(1000), 50);
+            }
+            let recording = run.tick().finish();
+            let scope = Scope::whole(&recording);
+            most_telling(&latencies(&scope), &Rates::of(&scope)).map(|kind| kind.name())
+        };
+        let all = [Span::Runqueue, Span::Blocked, Span::GcPause, Span::Call("handle".into())];
+        let found = [(4, 200), (3, 200), (2, 200), (2, 5), (1, 5)]
+            .map(|(count, queued)| telling(&all[..count], queued));
+        assert_eq!(
+            found.each_ref().map(Option::as_deref),
+            [Some("handle"), Some("GC pauses"), Some("run-queue waits"), Some("blocked time"), None]
+        );
     }
 
     #[test]

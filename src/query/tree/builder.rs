@@ -3,9 +3,12 @@
 use rustc_hash::FxHashMap;
 
 use super::{Breakdown, CallTree, Node, NodeId};
-use crate::model::{Function, FunctionId, Id, StackId, Table};
+use crate::model::{Function, FunctionId, Id, Marker, StackId, Table, Unnamed};
 use crate::query::Scope;
 
+const STITCHED: Option<Unnamed> = Some(Unnamed::Marker(Marker::Stitched));
+
+#[derive(Clone)]
 pub struct TreeBuilder {
     pub tree: CallTree,
     edges: FxHashMap<(u32, FunctionId), u32>,
@@ -19,13 +22,15 @@ pub struct StackNodes {
     /// The node that stacks begin below, and the stacks that have been placed there unless that is the root.
     base: u32,
     placed: Vec<StackId>,
+    /// `[stitched]` gets no node.
+    pub skips_seams: bool,
 }
 
 impl StackNodes {
     pub fn of(scope: &Scope) -> Self {
         let count = scope.recording.stacks.len();
         let folded = vec![0; if scope.is_folding() { count } else { 0 }];
-        Self { whole: vec![0; count], folded, base: 0, placed: Vec::new() }
+        Self { whole: vec![0; count], folded, base: 0, placed: Vec::new(), skips_seams: false }
     }
 }
 
@@ -37,6 +42,7 @@ impl TreeBuilder {
             children: Vec::new(),
             child_totals: Vec::new(),
             breakdowns: FxHashMap::default(),
+            seams: FxHashMap::default(),
         };
         Self { tree, edges: FxHashMap::default() }
     }
@@ -44,6 +50,13 @@ impl TreeBuilder {
     pub(super) fn add(nodes: &mut Vec<Node>, parent: u32, function: FunctionId) -> u32 {
         nodes.push(Node { function: Some(function), parent, ..Node::default() });
         nodes.len() as u32 - 1
+    }
+
+    /// Finds or adds the node of `function` below `parent`.
+    pub(super) fn child(&mut self, parent: NodeId, function: FunctionId) -> NodeId {
+        let parent = parent as u32;
+        let add = || Self::add(&mut self.tree.nodes, parent, function);
+        *self.edges.entry((parent, function)).or_insert_with(add) as NodeId
     }
 
     /// Adds a node for `function` below the root, and places the stacks that follow below that.
@@ -81,11 +94,9 @@ impl TreeBuilder {
                 recording.chain(stack).iter().filter(|&&function| !(folds && scope.is_foldable(function)))
             {
                 let function = rename(&mut self.tree.functions, function);
-                let parent = node;
-                node = *self
-                    .edges
-                    .entry((parent, function))
-                    .or_insert_with(|| Self::add(&mut self.tree.nodes, parent, function));
+                if !(stack_nodes.skips_seams && self.tree.functions[function].unnamed == STITCHED) {
+                    node = self.child(node as NodeId, function) as u32;
+                }
             }
             nodes[stack.index()] = node;
         }

@@ -2,7 +2,9 @@
 
 mod builder;
 mod class;
+mod folds;
 mod hot;
+mod mend;
 mod search;
 mod sources;
 
@@ -14,6 +16,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 pub use self::builder::{StackNodes, TreeBuilder};
 pub use self::class::{FrameClass, RuntimeWork};
+pub use self::folds::{Fold, Folds, is_programs_own};
 pub use self::hot::{CallEdges, Hot, HotFunction, Neighbours};
 pub use self::search::{Matches, SearchIndex};
 pub use self::sources::{CodeSource, sources};
@@ -75,6 +78,8 @@ pub struct CallTree {
     child_totals: Vec<f64>,
     /// The breakdowns of the self and the total weight, for the nodes that have any.
     breakdowns: FxHashMap<NodeId, [Breakdown; 2]>,
+    /// See [`Self::seam`].
+    seams: FxHashMap<NodeId, f64>,
 }
 
 impl CallTree {
@@ -327,7 +332,7 @@ impl CallTree {
 mod tests {
     use super::*;
 
-    fn outline(tree: &CallTree, node: NodeId) -> String {
+    pub fn outline(tree: &CallTree, node: NodeId) -> String {
         let children: Vec<_> = tree.children(node).map(|child| outline(tree, child)).collect();
         let name = tree.function(node).map_or("all", |function| &function.name);
         format!("{name} {}({})", tree.nodes[node].total / 1e6, children.join(", ")).replace("()", "")

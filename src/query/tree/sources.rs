@@ -15,6 +15,14 @@ pub struct CodeSource {
     pub own: f64,
 }
 
+impl CodeSource {
+    /// The name, after the class if it is that of a tier, since the program and its packages each have those.
+    pub fn label(&self) -> String {
+        let is_tier = Tier::ALL.iter().any(|tier| *tier.name() == *self.name);
+        if is_tier { format!("{}, {}", self.class.label(), self.name) } else { self.name.to_string() }
+    }
+}
+
 /// The sources of the tree's time, largest first.
 pub fn sources(tree: &CallTree) -> Vec<CodeSource> {
     let mut weights = BTreeMap::<(FrameClass, &str), f64>::new();

@@ -6,7 +6,7 @@ mod query;
 mod trees;
 
 use std::cell::{OnceCell, RefCell};
-use std::ops::{Deref, DerefMut};
+use std::ops::{Deref, DerefMut, Range};
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -16,14 +16,15 @@ pub use self::query::{Baseline, Query};
 pub use self::trees::Trees;
 use crate::formats::report;
 use crate::model::{
-    Ability, Basis, Cause, Function, LatencyBucket, Origin, Recording, SeriesId, SourceLine, Text,
+    Ability, Basis, Cause, Function, LatencyBucket, Nanos, Origin, Recording, SeriesId, SourceLine, TaskId,
+    Text,
 };
 use crate::query::{
     CallTree, CodeSource, Comparison, Contention, Contributor, Costs, Durations, ExplainedSpike, Finding,
-    Group, GroupStats, Hot, HotFunction, HotRegion, LabelFilter, Latency, Listing, Matches, NameMatcher,
-    Neighbours, ProcessFigures, Quality, Scope, ScopeCache, SharedLine, SlowCalls, StalledData, Summary,
-    Window, awaited, busiest_lines, findings, growth, latencies, processes, regions, rows, shared_lines,
-    spikes_at_any_time, spinners, stalled_data,
+    FlameChart, Group, GroupStats, Hot, HotFunction, HotRegion, LabelFilter, Latency, Listing, Matches,
+    NameMatcher, Neighbours, ProcessFigures, Quality, Scope, ScopeCache, SharedLine, SlowCalls, StalledData,
+    Summary, Window, awaited, busiest_lines, findings, growth, latencies, processes, regions, rows,
+    shared_lines, spikes_at_any_time, spinners, stalled_data,
 };
 
 const REGIONS: usize = 50;
@@ -60,6 +61,7 @@ pub struct SlowCallsFlame {
 #[derive(Default)]
 struct Results {
     cache: ScopeCache,
+    chart: LastResult<(TaskId, Range<Nanos>), FlameChart>,
     costs: OnceCell<Costs>,
     findings: OnceCell<Vec<Finding>>,
     regions: OnceCell<Vec<HotRegion>>,
@@ -235,9 +237,9 @@ impl Data {
     ) -> Rc<Option<SlowCallsFlame>> {
         self.results.slow_calls.get(&(function.clone(), threshold), || {
             let calls = SlowCalls::of(&self.scope(), function, threshold)?;
-            let tree = CallTree::of(&calls.slow_scope(self.scope()));
+            let tree = CallTree::of(&calls.slow_scope(self.scope())).into_mended();
             Some(SlowCallsFlame {
-                growth: growth(&CallTree::of(&calls.ordinary_scope(self.scope())), &tree),
+                growth: growth(&CallTree::of(&calls.ordinary_scope(self.scope())).into_mended(), &tree),
                 tree,
                 calls,
             })
@@ -280,7 +282,8 @@ impl Data {
 
     pub fn waiters_and_holders(&self, contention: &Contention) -> Rc<[Option<CallTree>; 2]> {
         let filter = &contention.filter;
-        let tree = |series| CallTree::of(&self.scope().showing(series).labelled(Some(filter.clone())));
+        let tree =
+            |series| CallTree::of(&self.scope().showing(series).labelled(Some(filter.clone()))).into_mended();
         let both = [Some(contention.series), self.recording.series_of(Basis::Holders)];
         self.results.waiters_and_holders.get(filter, || both.map(|series| series.map(tree)))
     }
@@ -315,7 +318,11 @@ impl Data {
 
     /// The tree in the order that the flame shows.
     pub fn flame(&self) -> &CallTree {
-        if self.query.inverted { self.trees().inverted() } else { self.tree() }
+        if self.query.inverted { self.trees().inverted() } else { self.trees().mended() }
+    }
+
+    pub fn chart(&self, task: TaskId, time: Range<Nanos>) -> Rc<FlameChart> {
+        self.results.chart.get(&(task, time.clone()), || FlameChart::of(&self.window(), task, time))
     }
 
     pub fn hot(&self) -> &Hot {

@@ -157,6 +157,7 @@ impl MachineView {
             ("*", "profile all"),
             ("←→", "sort"),
             ("Tab", if self.by_cgroup { "processes" } else { "cgroups" }),
+            ("?", "help"),
             if self.filter.is_some() { ("Esc", "clear") } else { ("q", "quit") },
         ];
         let area = footer::draw(canvas, self.error.as_deref(), &hints);
@@ -166,7 +167,10 @@ impl MachineView {
         for (index, meter) in meters(canvas, &self.scan.figures).into_iter().enumerate() {
             draw_meter(canvas, row(middle, index), meter);
         }
-        self.draw_table(canvas, body);
+        match self.help {
+            Some(top) => super::help_page::draw(canvas, body, top),
+            None => self.draw_table(canvas, body),
+        }
     }
 
     fn draw_title(&self, canvas: &mut Canvas, area: Rect) {

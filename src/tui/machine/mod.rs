@@ -1,6 +1,7 @@
 //! The screen without a target: the whole machine's figures, over a table of its processes or cgroups.
 
 mod draw;
+mod help_page;
 mod rows;
 
 use crossterm::event::{KeyCode, MouseButton, MouseEvent, MouseEventKind};
@@ -8,6 +9,7 @@ use crossterm::event::{KeyCode, MouseButton, MouseEvent, MouseEventKind};
 use self::rows::{Field, Row, RowKey};
 use super::canvas::{Element, HitMap, List};
 use super::keymap::{self, Action, Direction, Motion};
+use super::widgets::help;
 use super::widgets::table::Column;
 use crate::model::{Pid, Text};
 use crate::process::machine::MachineScan;
@@ -27,7 +29,7 @@ const PROCESS_COLUMNS: [(Field, Column); 13] = [
     (Field::Writes, Column::number("WRITE/s", 7, 3)),
     (Field::Threads, Column::number("THR", 4, 6)),
     (Field::Name, Column::text("NAME", 15, 15, 0)),
-    (Field::Container, Column::text("CONTAINER", 12, 20, 2)),
+    (Field::Container, Column::text("CONTAINER", 11, 20, 2)),
     (Field::Command, Column::text("COMMAND", 18, 400, 5)),
 ];
 
@@ -41,7 +43,7 @@ const CGROUP_COLUMNS: [(Field, Column); 11] = [
     (Field::Reads, Column::number("READ/s", 6, 3)),
     (Field::Writes, Column::number("WRITE/s", 7, 3)),
     (Field::Cgroup, Column::text("CGROUP", 20, 70, 0)),
-    (Field::Container, Column::text("CONTAINER", 12, 20, 2)),
+    (Field::Container, Column::text("CONTAINER", 11, 20, 2)),
     (Field::Name, Column::text("BUSIEST", 15, 15, 5)),
 ];
 
@@ -69,6 +71,8 @@ pub struct MachineView {
     /// This is `None` until something is typed. Until then, `q` quits.
     filter: Option<String>,
     cursor: Option<RowKey>,
+    /// The first line shown, while the help is open.
+    help: Option<usize>,
     /// Why the last choice failed.
     pub error: Option<String>,
     pub drawn: HitMap,
@@ -106,6 +110,10 @@ impl MachineView {
     }
 
     fn move_cursor(&mut self, motion: Motion) {
+        if let Some(top) = &mut self.help {
+            *top = self.drawn.scrolled(List::Help, help::MAX_LINES, motion);
+            return;
+        }
         let shown = self.shown();
         let to = self.drawn.moved(List::Processes, self.cursor_in(&shown), shown.len(), motion);
         self.cursor = shown.get(to).map(|row| row.key.clone());
@@ -134,10 +142,21 @@ impl MachineView {
 
     pub fn key(&mut self, key: KeyCode) -> Option<Decision> {
         self.error = None;
+        let action = keymap::action(key);
+        match (self.help, action) {
+            (None, Some(Action::Help)) => self.help = Some(0),
+            (Some(_), Some(Action::Move(motion))) => self.move_cursor(motion),
+            (Some(_), Some(Action::Quit)) => return Some(Decision::Quit),
+            (Some(_), _) => self.help = None,
+            (None, _) => return self.key_in_table(key, action),
+        }
+        None
+    }
+
+    fn key_in_table(&mut self, key: KeyCode, action: Option<Action>) -> Option<Decision> {
         if key == ALL_KEY {
             return Some(Decision::Profile(Choice::All));
         }
-        let action = keymap::action(key);
         let is_command =
             self.filter.is_none() && matches!(action, Some(Action::Quit | Action::Search | Action::Sort(_)));
         let mut filter = self.filter.clone().unwrap_or_default();
@@ -175,7 +194,7 @@ impl MachineView {
             (MouseEventKind::Down(MouseButton::Left), Some(Element::Heading(_, index))) => {
                 self.sort_by(self.columns().get(index)?.0)
             }
-            (MouseEventKind::Down(MouseButton::Left), Some(Element::Row(_, row))) => {
+            (MouseEventKind::Down(MouseButton::Left), Some(Element::Row(List::Processes, row))) => {
                 let clicked = self.shown().get(row)?.key.clone();
                 return self.cursor.replace(clicked.clone()).filter(|before| *before == clicked).map(profile);
             }

@@ -40,7 +40,7 @@ fn the_flame_of_all_processes_begins_with_their_names() {
     let mut ui = Ui::new(all_processes());
     has(&ui.draw(), &["Processes: 4", "│cc1", "│shop"]);
     has(&ui.press("2t"), &["│shop", "!│cc1"]);
-    has(&ui.press("\x1bm"), &["off-CPU", "│shop", "│cron"]);
+    has(&ui.press("\x1bmm\n"), &["off-CPU", "│shop", "│cron"]);
     has(&ui.press("z"), &["│shop", "!│cron"]);
 }
 

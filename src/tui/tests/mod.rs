@@ -1,5 +1,6 @@
 //! Whole screens, driven by keys, on synthetic recordings.
 
+mod flames;
 mod machine;
 mod sharing;
 pub(super) mod ui;
@@ -77,7 +78,9 @@ fn the_data_pane_ranks_objects_and_leads_to_the_code_that_waits() {
 #[test]
 fn waits_show_in_every_view() {
     let mut ui = Ui::new(Fixture::waiting());
-    insta::assert_snapshot!(["2m", "z", "3mm", "5", "\n", "8", "9j"].map(|keys| ui.press(keys)).join("\n"));
+    insta::assert_snapshot!(
+        ["2mm\n", "z", "3mmm\n", "5", "\n", "8", "9j"].map(|keys| ui.press(keys)).join("\n")
+    );
 }
 
 #[test]
@@ -105,7 +108,7 @@ fn the_limit_of_the_slow_calls_moves_and_only_native_frames_are_timed() {
     has(&ui.press("5\n"), &["1 from 1.84 ms, against 2000", "!│parse"]);
     has(&ui.press("h"), &["2001 from 918 µs, against 0", "│parse"]);
     has(&ui.press("l"), &["1 from 268 ms"]);
-    has(&ui.press("2m⇲d"), &["only native code"]);
+    has(&ui.press("2mm\n⇲d"), &["only native code"]);
     ui.press("k");
     assert!(matches!(update::key(&mut ui.state, key('d')), Some(Effect::Send(Command::Time(_)))));
 }
@@ -218,7 +221,7 @@ fn a_thread_or_pool_narrows_every_view() {
     has(&ui.press("⇲k\n"), &["thread flusher (200)", "● flusher", "vfs_write", "!lookup"]);
     has(&ui.press("3"), &["vfs_write", "!lookup"]);
     has(&ui.press("\x1b"), &["all threads", "lookup"]);
-    has(&ui.press("4g"), &["Pools: 3", "2 worker-*", "108"]);
+    has(&ui.press("4g"), &["Pools: 3", "2  worker-*", "108"]);
     has(&ui.press("\n"), &["pool worker-*", "!flush"]);
     has(&ui.press("4g"), &["Processes: 2"]);
     has(&ui.press("g2\x1bt"), &["thread worker-1"]);
@@ -299,7 +302,7 @@ fn without_stacks_the_screen_says_why_and_what_to_do() {
     let mut ui = Ui::new(run.tick().finish());
     assert!(update::key(&mut ui.state, key('p')).is_none());
     ui.state.status.offers_ptrace = true;
-    has(&ui.draw(), &["paranoid is 3", "sudo stalltop -p 100", "Press p", "whole n/a"]);
+    has(&ui.draw(), &["paranoid is 3", "sudo stalltop -p 100", "Press p", "!complete"]);
     assert!(matches!(update::key(&mut ui.state, key('p')), Some(Effect::Send(Command::UsePtrace))));
     ui.state.status.end = Some(End::Exited(7));
     has(&ui.draw(), &["ended with status 7"]);

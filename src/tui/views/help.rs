@@ -1,21 +1,14 @@
 //! The keys, what each figure means, and all that is known about the recording.
 
-use ratatui::layout::{Constraint, Layout, Margin, Rect};
-use ratatui::style::Stylize;
-use ratatui::text::Line;
+use ratatui::layout::Rect;
 
 use crate::formats::report;
-use crate::tui::canvas::{Canvas, Element, Labels, List, row, wrap};
-use crate::tui::keymap::BINDINGS;
+use crate::tui::canvas::Canvas;
+use crate::tui::keymap::{BINDINGS, IN_VIEW, Task};
 use crate::tui::state::State;
-use crate::tui::theme::Tone;
-use crate::tui::widgets::table::scrollbar;
+use crate::tui::widgets::help::{self, Section};
 
-/// A bound on the help's number of lines. Drawing stops the scrolling at the real end.
-pub const MAX_LINES: usize = 10_000;
-const TERM_WIDTH: u16 = 17;
-
-const FIGURES: [(&str, &str); 37] = [
+const FIGURES: [(&str, &str); 38] = [
     ("CPU", "Time on a CPU, in percent of one core. A thread at 100% can only get faster by doing less."),
     (
         "user, system",
@@ -85,7 +78,7 @@ const FIGURES: [(&str, &str); 37] = [
     ("wake-ups", "From being woken to running. Without root, that is part of blocked time."),
     (
         "off-CPU, wall",
-        "Off-CPU is time not running, by the stack that waited and the reason. Wall adds CPU time to it. WAIT is a function's off-CPU time.",
+        "Off-CPU is time not running, by the stack that waited and the reason. Wall adds CPU time to it. WAIT SUM is a function's off-CPU time. These are sums over threads, and so can be longer than the window.",
     ),
     (
         "mutex, condition",
@@ -123,10 +116,14 @@ const FIGURES: [(&str, &str); 37] = [
         "A, B, *",
         "A is the baseline, B is what is shown, and * marks a change beyond the noise within the two. Only stalltop bench measures the noise between runs.",
     ),
-    ("[cut] [stitched]", "The outer part of a stack is missing, or was reconstructed apart from the sample."),
-    ("cost", "stalltop's own CPU time, in percent of one core, without the load generator's."),
     (
-        "whole, named",
+        "[cut], ~frame",
+        "The outer part of a stack is missing. In a flame, ~ marks a frame whose callers were partly found apart from the sample, or taken from the other stacks.",
+    ),
+    ("5 frames", "A row of a flame that stands for a run of frames. Below it is what any of them calls."),
+    ("own CPU", "stalltop's own CPU time, in percent of one core, without the load generator's."),
+    (
+        "complete, named",
         "The share of stacks that reach the thread's entry point, and of samples whose function has a name. Trust the flame above 95%.",
     ),
     ("lost", "Records dropped because they came too fast. The rest are scaled up; lower -F if it grows."),
@@ -135,23 +132,6 @@ const FIGURES: [(&str, &str); 37] = [
         "~ marks an estimate, and n/a a figure that is not available here. The notes on this recording say why.",
     ),
 ];
-
-fn section<'a>(
-    canvas: &Canvas,
-    width: u16,
-    title: &'a str,
-    entries: impl IntoIterator<Item = (&'a str, String)>,
-) -> Vec<Line<'a>> {
-    let mut lines = vec![canvas.span(title, Tone::Accent).bold().into()];
-    for (term, text) in entries {
-        for (at, part) in wrap(&text, width.saturating_sub(TERM_WIDTH)).into_iter().enumerate() {
-            let term = format!("{:<1$}", if at == 0 { term } else { "" }, TERM_WIDTH.into());
-            lines.push(vec![term.bold(), part.into()].into());
-        }
-    }
-    lines.push(Line::default());
-    lines
-}
 
 fn about(state: &State) -> Vec<(&'static str, String)> {
     let meta = &state.data.recording().meta;
@@ -168,31 +148,27 @@ fn about(state: &State) -> Vec<(&'static str, String)> {
     facts.into_iter().filter(|fact| !fact.1.is_empty()).chain(notes.map(|note| ("note", note))).collect()
 }
 
-pub fn draw(state: &State, canvas: &mut Canvas, area: Rect, top: usize) {
-    let hint = canvas.span("↑↓ scroll, Esc closes", Tone::Faint).into();
-    let pane = canvas.pane(area, Labels { title: "Help", top_right: hint, ..Labels::default() });
-    let inside = pane.inner(Margin::new(1, 0));
-    let areas = Layout::horizontal(vec![Constraint::Fill(1); 1 + usize::from(inside.width >= 150)])
-        .spacing(2)
-        .split(inside);
-    let mouse = ("mouse", "click to zoom, select or sort; right-click is Esc".into());
-    let keys = BINDINGS.iter().map(|binding| (binding.label, binding.help.into())).chain([mouse]);
-    let keys = section(canvas, areas[0].width, "Keys", keys);
-    let figures = section(canvas, areas[0].width, "Figures", FIGURES.map(|(term, text)| (term, text.into())));
-    let about = section(canvas, areas[0].width, "This recording", about(state));
-    let columns = match areas.len() {
-        1 => vec![[keys, figures, about].concat()],
-        _ => vec![keys, [about, figures].concat()],
-    };
-    let length = columns.iter().map(Vec::len).max().unwrap_or(1) - 1;
-    let top = top.min(length.saturating_sub(inside.height.into()));
-    for (lines, &area) in columns.into_iter().zip(areas.iter()) {
-        for (at, line) in lines.into_iter().skip(top).take(area.height.into()).enumerate() {
-            canvas.line(row(area, at), line);
+/// The keys that mean something special in the current view, and those that its footer names.
+fn keys_of_view(state: &State) -> Vec<(&'static str, &'static str)> {
+    let special = IN_VIEW.iter().filter(|(view, ..)| *view == state.view);
+    let mut keys = Vec::from_iter(special.map(|&(_, label, help)| (label, help)));
+    for binding in BINDINGS.iter().filter(|it| it.hints.iter().any(|hint| hint.0 == Some(state.view))) {
+        if keys.iter().all(|key| key.0 != binding.label) {
+            keys.push((binding.label, binding.help));
         }
     }
-    for at in 0..inside.height.into() {
-        canvas.mark(row(inside, at), Element::Row(List::Help, top + at));
+    keys
+}
+
+/// `view` is the title of the current view.
+pub fn draw(state: &State, canvas: &mut Canvas, area: Rect, view: &str, top: usize) {
+    let mut keys = vec![Section::new(format!("In the {view} view"), keys_of_view(state))];
+    for (task, title) in Task::ALL {
+        let bindings = BINDINGS.iter().filter(|binding| binding.task == task);
+        let mouse =
+            (task == Task::Move).then_some(("mouse", "click to zoom, select or sort; right-click is Esc"));
+        keys.push(Section::new(title, bindings.map(|binding| (binding.label, binding.help)).chain(mouse)));
     }
-    scrollbar(canvas, pane, top, length);
+    let others = [Section::new("This recording", about(state)), Section::new("Figures", FIGURES)];
+    help::draw(canvas, area, &keys, &others, top);
 }

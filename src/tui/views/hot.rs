@@ -7,7 +7,7 @@ use ratatui::text::{Line, Span};
 use super::flame;
 use crate::formats::report;
 use crate::model::{Format, Function, Origin, Unit};
-use crate::query::{FrameClass, HotFunction, Neighbours};
+use crate::query::{CodeSource, FrameClass, HotFunction, Neighbours};
 use crate::tui::canvas::{Canvas, Element, Labels, List};
 use crate::tui::keymap::{Action, Direction, Motion, ViewId};
 use crate::tui::state::{Focus, State};
@@ -18,14 +18,14 @@ use crate::tui::widgets::{chart, names};
 const COLUMNS: [Column; 11] = [
     Column::number("SELF%", 6, 0),
     Column::number("TOTAL%", 7, 0),
-    Column::number("WAIT", 8, 1),
+    Column::number("WAIT SUM", 9, 1),
     Column::number("TIME", 8, 6),
     Column::graphic("", 10, 20, 3),
     Column::text("STALL%", 14, 14, 1),
     Column::number("IPC", 5, 1),
     Column::number("CYCLES", 6, 4),
     Column::number("INSTR", 6, 4),
-    Column::text("FUNCTION", 28, 400, 0),
+    Column::text("FUNCTION", 26, 400, 0),
     Column::text("MODULE", 12, 20, 2),
 ];
 /// The columns of the side panes. The last three are for sources, and need hardware counters.
@@ -41,6 +41,7 @@ const PANES: [List; 4] = [List::Functions, List::Callers, List::Callees, List::S
 
 /// The column of waits, the last that can be sorted by.
 const WAIT: usize = 2;
+const STALL: usize = 5;
 
 fn wait(state: &State, function: &Function) -> f64 {
     state.data.waits().get(function).copied().unwrap_or(0.0)
@@ -104,7 +105,8 @@ pub fn draw(state: &State, canvas: &mut Canvas, area: Rect) {
     let inside = flame::footnote(canvas, inside, Some(&selected.function), &name);
     let mut columns = COLUMNS;
     let costs = state.data.costs();
-    columns[WAIT] = columns[WAIT].shown_if(state.data.recording().waits().is_some());
+    columns[WAIT] = columns[WAIT].shown_if(!state.data.waits().is_empty());
+    columns[STALL] = columns[STALL].shown_if(state.data.window().is_cpu_time());
     columns[3].title = match state.data.window().unit() {
         Unit::Nanoseconds => "TIME",
         Unit::Count => "COUNT",
@@ -166,8 +168,9 @@ pub fn draw(state: &State, canvas: &mut Canvas, area: Rect) {
             .map(|(function, share)| (&*function.name, FrameClass::Code(function.origin), *share))
             .collect()
     });
-    let sources =
-        state.data.sources().iter().map(|source| (&*source.name, source.class, source.own)).collect();
+    let labels = Vec::from_iter(state.data.sources().iter().map(CodeSource::label));
+    let sources = state.data.sources().iter().zip(&labels);
+    let sources = sources.map(|(source, label)| (label.as_str(), source.class, source.own)).collect();
     let lists: [(_, Vec<_>); 3] = [("Callers", callers), ("Callees", callees), ("Sources", sources)];
     for (((title, rows), area), &list) in lists.into_iter().zip(sides).zip(&PANES[1..]) {
         let inside = canvas.pane(area, Labels { title, ..Labels::default() });
@@ -242,11 +245,12 @@ fn follow(state: &mut State, at: usize) {
             }
         }
         List::Sources => {
-            let module = state.data.sources().get(row).map(|source| &source.name);
-            select(
-                state,
-                functions(state).iter().position(|hot| Some(&hot.function.module) == module).unwrap_or(at),
-            );
+            let Some(source) = state.data.sources().get(row) else { return };
+            // A tier of a runtime is no module, so it leads to the hottest function of its class.
+            let functions = functions(state);
+            let in_module = functions.iter().position(|hot| hot.function.module == source.name);
+            let in_class = || functions.iter().position(|hot| FrameClass::of(&hot.function) == source.class);
+            select(state, in_module.or_else(in_class).unwrap_or(at));
         }
         _ => {
             state.hot.cursor = neighbours(state, list).into_iter().take(row + 1).next_back();

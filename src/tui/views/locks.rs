@@ -17,7 +17,7 @@ use crate::tui::widgets::{chart, names};
 const LOCKS: [Column; 8] = [
     Column::number("WAITED", 8, 0),
     Column::graphic("", 8, 20, 3),
-    Column::number("THR", 3, 2),
+    Column::number("THREADS", 7, 2),
     Column::text("KIND", 12, 15, 1),
     Column::text("FOR", 16, 50, 0),
     Column::text("WAITER", 12, 50, 0),
@@ -26,6 +26,7 @@ const LOCKS: [Column; 8] = [
 ];
 const KIND: usize = 3;
 const HOLDER: usize = 6;
+const PID: usize = 7;
 const SPINNERS: [Column; 3] =
     [Column::number("CPU", 8, 0), Column::text("ON", 6, 6, 1), Column::text("FUNCTION", 12, 400, 0)];
 
@@ -36,8 +37,11 @@ fn cursor(state: &State) -> usize {
 fn list(state: &State, canvas: &mut Canvas, area: Rect) {
     let awaited = state.data.awaited();
     let subject = state.data.time_and_threads();
-    let inside =
-        canvas.pane(area, Labels { title: "Locks, files and peers", subject: &subject, ..Labels::default() });
+    let bottom = canvas
+        .span(if awaited.is_empty() { "" } else { "WAITED is the sum over all waiting threads" }, Tone::Faint)
+        .into();
+    let labels = Labels { title: "Locks, files and peers", subject: &subject, bottom, ..Labels::default() };
+    let inside = canvas.pane(area, labels);
     if awaited.is_empty() {
         let why = match state.data.recording().meta.access.gap(Ability::WaitStacks) {
             Some(gap) => format!("Locks cannot be told apart: {}", gap.advice()),
@@ -50,6 +54,7 @@ fn list(state: &State, canvas: &mut Canvas, area: Rect) {
     let widest_kind = awaited.iter().map(|it| it.full_kind().len()).max().unwrap_or(0);
     columns[KIND] = columns[KIND].with_width(widest_kind as u16);
     columns[HOLDER] = columns[HOLDER].shown_if(awaited.iter().any(|it| !it.holders.is_empty()));
+    columns[PID] = columns[PID].shown_if(awaited.iter().any(|it| it.lock().is_some()));
     let table = Table {
         cursor: Some(cursor(state)),
         ..Table::new(List::Locks, &columns, awaited.len(), &state.drawn)
@@ -95,8 +100,8 @@ fn spinning(state: &State, canvas: &mut Canvas, area: Rect) {
     );
 }
 
-fn stacks(canvas: &mut Canvas, area: Rect, labels: Labels, tree: &CallTree) {
-    flame::draw_static(canvas, area, labels, tree, |node| Fill::Class(tree.class(node)));
+fn stacks(state: &State, canvas: &mut Canvas, area: Rect, labels: Labels, tree: &CallTree) {
+    flame::draw_static(state, canvas, area, labels, tree, |node| Fill::Class(tree.class(node)));
 }
 
 /// Why nobody is known to have held a lock.
@@ -118,7 +123,13 @@ fn waiters_and_holders(state: &State, canvas: &mut Canvas, area: Rect, contentio
     let subject =
         names::cut_start(&contention.awaited.to_string(), usize::from(left.width).saturating_sub(14));
     if let Some(tree) = waiters {
-        stacks(canvas, left, Labels { title: "Waiters", subject: &subject, ..Labels::default() }, tree);
+        stacks(
+            state,
+            canvas,
+            left,
+            Labels { title: "Waiters", subject: &subject, ..Labels::default() },
+            tree,
+        );
     }
     match holders {
         Some(tree) => {
@@ -126,6 +137,7 @@ fn waiters_and_holders(state: &State, canvas: &mut Canvas, area: Rect, contentio
                 format!("known for {:.0}% of the wait", share(tree.total(), contention.waited).min(100.0));
             let bottom = canvas.span("→ enlarges", Tone::Faint).into();
             stacks(
+                state,
                 canvas,
                 right,
                 Labels { title: "Holders", subject: &subject, bottom, ..Labels::default() },

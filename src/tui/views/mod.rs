@@ -1,5 +1,6 @@
 //! The views, a file each, and the table that registers them.
 
+pub mod chart;
 pub mod code;
 mod compare;
 pub mod findings;
@@ -36,10 +37,26 @@ pub struct View {
 
 fn no_clicks(_: &mut State, _: Element) {}
 
+fn draw_flame(state: &State, canvas: &mut Canvas, area: Rect) {
+    match &state.chart {
+        Some(chart) => chart::draw(state, chart, canvas, area),
+        None => flame::draw(state, canvas, area),
+    }
+}
+
+fn act_on_flame(state: &mut State, action: Action) -> bool {
+    if state.chart.is_some() { chart::act(state, action) } else { flame::act(state, action) }
+}
+
+fn click_on_flame(state: &mut State, element: Element) {
+    chart::click(state, element);
+    flame::click(state, element);
+}
+
 #[rustfmt::skip]
 static VIEWS: [View; 10] = [
     View { id: ViewId::Overview, key: '1', title: "Overview", draw: overview::draw, act: overview::act, click: overview::click },
-    View { id: ViewId::Flame, key: '2', title: "Flame", draw: flame::draw, act: flame::act, click: flame::click },
+    View { id: ViewId::Flame, key: '2', title: "Flame", draw: draw_flame, act: act_on_flame, click: click_on_flame },
     View { id: ViewId::Hot, key: '3', title: "Hot", draw: hot::draw, act: hot::act, click: hot::click },
     View { id: ViewId::Threads, key: '4', title: "Threads", draw: threads::draw, act: threads::act, click: threads::click },
     View { id: ViewId::Latency, key: '5', title: "Latency", draw: latency::draw, act: latency::act, click: latency::click },
@@ -57,6 +74,7 @@ pub fn of(id: ViewId) -> &'static View {
 /// The function under the current view's cursor, if that has been put on one.
 pub fn selected_function(state: &State) -> Option<Function> {
     match state.view {
+        ViewId::Flame if state.chart.is_some() => None,
         ViewId::Flame | ViewId::Overview
             if state.view == ViewId::Flame || !state.data.recording().has_threads() =>
         {

@@ -48,8 +48,7 @@ pub fn draw(state: &State, canvas: &mut Canvas, area: Rect) {
     let most = area.height * 2 / 5 + 1;
     let upper = (state.data.rows().len().min(99) as u16 + 3).max(area.height / 4).max(7).min(most);
     let [upper, lower] = Layout::vertical([Constraint::Length(upper), Constraint::Fill(1)]).areas(rest);
-    let side =
-        if area.width < 70 || !state.data.recording().has_latencies() { 0 } else { area.width * 3 / 8 };
+    let side = if area.width < 70 || state.telling_latency().is_none() { 0 } else { area.width * 3 / 8 };
     let [left, right] = Layout::horizontal([Constraint::Fill(1), Constraint::Length(side)]).areas(upper);
     threads::list(state, canvas, left);
     latency::small(state, canvas, right);

@@ -68,8 +68,9 @@ pub fn draw(
         ),
         ..Labels::default()
     };
-    let inside =
-        flame::draw_static(canvas, graph, labels, tree, |node| Fill::Change(growth[node] / STRONG / 4.0));
+    let inside = flame::draw_static(state, canvas, graph, labels, tree, |node| {
+        Fill::Change(growth[node] / STRONG / 4.0)
+    });
     if tree.total() == 0.0 {
         canvas.explain(
             inside,

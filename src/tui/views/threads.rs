@@ -3,6 +3,7 @@
 use ratatui::layout::{Constraint, Layout, Rect};
 use ratatui::style::Stylize;
 use ratatui::text::{Line, Span};
+use unicode_width::UnicodeWidthStr;
 
 use super::thread_detail::{self, usage_history};
 use crate::formats::report::process_cells;
@@ -39,6 +40,8 @@ const STATUS: usize = 4;
 const IDLE_PERCENT: f64 = 5.0;
 /// A column of titles is at least this wide, and at most that.
 const TITLE_WIDTHS: (u16, u16) = (18, 44);
+/// This is added to the rank of a column that has nothing in it.
+const EMPTY_COLUMN_RANK: u8 = 15;
 const FIELDS: [(Column, Field); 27] = [
     (Column::number("TID", 7, 2), Field::Id),
     (Column::text("NAME", 10, 16, 0), Field::Name),
@@ -137,6 +140,10 @@ const PARTS: [(&str, &str, Tone); 5] = [
     ("░", "queued", Tone::Warning),
 ];
 
+fn cause(rates: &Rates) -> Option<Cause> {
+    rates.estimate.main_cause().filter(|_| rates.estimate.percent().value().is_some())
+}
+
 pub fn list(state: &State, canvas: &mut Canvas, area: Rect) {
     let rows = rows(state);
     let has_stalls = state.data.summary().rates.stalled.value().is_some();
@@ -179,14 +186,21 @@ pub fn list(state: &State, canvas: &mut Canvas, area: Rect) {
         },
     );
 
-    // A column of n/a is the first to be dropped for lack of width, because the header already shows that.
     let sorted = order(state);
-    let mut columns = FIELDS.map(|(column, field)| match field {
-        Field::Rate(_, read) if read(&state.data.summary().rates).value().is_none() => {
-            Column { rank: column.rank + 9, ..column }
+    let mut columns = FIELDS.map(|(column, field)| {
+        let any = |has: &dyn Fn(&Rates) -> bool| rows.iter().any(|row| has(&row.rates));
+        match field {
+            Field::Cause => column.shown_if(any(&|rates| cause(rates).is_some())),
+            // A column of zeros or of n/a is the first to be dropped for lack of width.
+            Field::Rate(_, read) if !any(&|rates| read(rates).value() > Some(0.0)) => {
+                Column { rank: column.rank + EMPTY_COLUMN_RANK, ..column }
+            }
+            _ => column.shown_if(exists(state, field)),
         }
-        _ => column.shown_if(exists(state, field)),
     });
+    let longest_name = rows.iter().map(|row| row.label().width()).max().unwrap_or(0).min(999) as u16;
+    columns[NAME].min_width = columns[NAME].min_width.max(longest_name.min(inside.width / 3));
+    columns[NAME].max_width = columns[NAME].max_width.max(longest_name);
     columns[0].title = id_title;
     if rows.iter().any(|row| row.title.is_some()) {
         let (least, most) = TITLE_WIDTHS;
@@ -223,14 +237,7 @@ pub fn list(state: &State, canvas: &mut Canvas, area: Rect) {
                 let process = state.data.processes().iter().find(|process| process.pid == row.pid);
                 process.map(|process| process_cells(process)[cell].clone()).unwrap_or_default().into()
             }
-            Field::Cause => {
-                let cause = row
-                    .rates
-                    .estimate
-                    .main_cause()
-                    .filter(|_| row.rates.estimate.percent().value().is_some());
-                canvas.span(cause.map_or("", Cause::name), Tone::Faint).into()
-            }
+            Field::Cause => canvas.span(cause(&row.rates).map_or("", Cause::name), Tone::Faint).into(),
             Field::Rate(format, read) | Field::Counted(format, read) => {
                 figure(canvas, read(&row.rates), format).into()
             }

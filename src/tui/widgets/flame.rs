@@ -5,7 +5,8 @@ use ratatui::text::Span;
 use unicode_width::UnicodeWidthStr;
 
 use super::names;
-use crate::query::{CallTree, NodeId, is_own};
+use crate::model::Origin;
+use crate::query::{CallTree, Fold, Folds, FrameClass, NodeId, is_programs_own};
 use crate::tui::canvas::{Canvas, Element, row};
 use crate::tui::theme::{Colors, Fill};
 
@@ -13,6 +14,8 @@ use crate::tui::theme::{Colors, Fill};
 const TRUNK: f64 = 0.8;
 /// The flame graph scrolls by itself only once it is more than this many rows from its best position.
 const SLACK: usize = 2;
+/// A frame is marked if this share of it has callers that were not in the samples themselves.
+const MARKED_SEAM: f64 = 0.05;
 
 struct Placed {
     node: NodeId,
@@ -22,18 +25,73 @@ struct Placed {
 
 pub struct Flame<'a> {
     tree: &'a CallTree,
+    folds: Folds,
     zoom: NodeId,
     /// The frames that are wide enough to draw, by depth.
     rows: Vec<Vec<Placed>>,
 }
 
-pub fn depth(tree: &CallTree, node: NodeId) -> usize {
-    tree.ancestry(node).count() - 1
+/// How one frame is drawn.
+pub struct FrameLook {
+    pub fill: Fill,
+    /// The run of frames that it stands for.
+    pub fold: Option<Fold>,
+    pub is_selected: bool,
+}
+
+pub fn has_seam(tree: &CallTree, node: NodeId) -> bool {
+    tree.seam(node) > tree.nodes[node].total * MARKED_SEAM
+}
+
+/// As much as fits of `5 frames: start → poll`.
+fn fold_label(tree: &CallTree, fold: Fold, width: usize) -> String {
+    const LEAST_NAME: usize = 10;
+    let name = |node, width| names::shorten(tree.function(node).map_or("", |function| &function.name), width);
+    let count = format!("{} frames", fold.frames);
+    match width.checked_sub(count.len() + ":  → ".chars().count()) {
+        Some(room) if room >= 2 * LEAST_NAME => {
+            let first = name(fold.first, room / 2);
+            format!("{count}: {first} → {}", name(fold.last, room - first.width()))
+        }
+        Some(room) if room >= LEAST_NAME => format!("{count}: → {}", name(fold.last, room + 1)),
+        _ if count.len() <= width => count,
+        _ => names::cut(&format!("+{}", fold.frames), width),
+    }
+}
+
+pub fn draw_frame(canvas: &mut Canvas, place: Rect, tree: &CallTree, node: NodeId, look: FrameLook) {
+    let name = tree.function(node).map_or("all", |function| &function.name);
+    let fill = match look.fill {
+        Fill::Class(class) if look.fold.is_some() && class != FrameClass::Code(Origin::Kernel) => {
+            Fill::Context
+        }
+        fill => fill,
+    };
+    let (style, padding) = canvas.theme.fill(fill, name);
+    let free_width = usize::from(place.width).saturating_sub(1);
+    let mut text = match look.fold {
+        _ if free_width < 2 => String::new(),
+        Some(fold) => fold_label(tree, fold, free_width),
+        None => names::shorten(name, free_width),
+    };
+    if padding != ' ' && !text.is_empty() && text.width() < free_width {
+        text.push(' ');
+    }
+    text.extend(std::iter::repeat_n(padding, free_width.saturating_sub(text.width())));
+    let (edge, style) = match canvas.theme.colors {
+        _ if look.is_selected => ('▶', canvas.theme.selected()),
+        _ if has_seam(tree, node) => ('~', style),
+        Colors::None => ('│', style),
+        _ => ('▏', style),
+    };
+    canvas.line(place, Span::styled(format!("{edge}{text}"), style));
 }
 
 impl<'a> Flame<'a> {
-    pub fn new(tree: &'a CallTree, zoom: NodeId, width: u16) -> Self {
-        let mut rows: Vec<_> = tree.ancestry(zoom).map(|node| vec![Placed { node, x: 0, width }]).collect();
+    pub fn new(tree: &'a CallTree, mut folds: Folds, zoom: NodeId, width: u16) -> Self {
+        folds.reveal(zoom);
+        let above = folds.rows_above(tree, zoom);
+        let mut rows: Vec<_> = above.map(|node| vec![Placed { node, x: 0, width }]).collect();
         rows.reverse();
         // Edges are rounded instead of widths, so that errors never add up along a row.
         let column =
@@ -44,7 +102,7 @@ impl<'a> Flame<'a> {
             let mut next = Vec::new();
             let mut placed = Vec::new();
             for (parent, mut start) in level {
-                for (node, total) in tree.weighed_children(parent) {
+                for (node, total) in folds.callees(tree, parent) {
                     let end = start + total;
                     // A sliver would come and go with the rounding.
                     if total >= sliver && column(end) > column(start) {
@@ -59,12 +117,16 @@ impl<'a> Flame<'a> {
             }
             level = next;
         }
-        Self { tree, zoom, rows }
+        Self { tree, folds, zoom, rows }
     }
 
     /// The frames that are wide enough to draw.
     pub fn frames(&self) -> impl Iterator<Item = NodeId> {
         self.rows.iter().flatten().map(|frame| frame.node)
+    }
+
+    fn depth(&self, node: NodeId) -> usize {
+        self.folds.rows_above(self.tree, node).count() - 1
     }
 
     pub fn depths(&self) -> usize {
@@ -76,20 +138,20 @@ impl<'a> Flame<'a> {
         let whole = self.tree.nodes[self.zoom].total;
         let is_large_and_own = |frame: &Placed| {
             self.tree.nodes[frame.node].total >= whole * (1.0 - TRUNK)
-                && self.tree.function(frame.node).is_some_and(|function| is_own(function, None))
+                && self.tree.function(frame.node).is_some_and(|function| is_programs_own(function, None))
         };
         let last = self
             .rows
             .iter()
             .rposition(|row| row.iter().any(is_large_and_own))
-            .filter(|&last| last >= depth(self.tree, self.zoom));
+            .filter(|&last| last >= self.depth(self.zoom));
         last.map_or(usize::MAX, |last| last.max(1))
     }
 
     /// The depth of the top row, given that it was `before` in the last frame. Without a cursor to keep in view,
     /// just enough of the trunk is hidden for the branches to fit.
     pub fn top(&self, height: usize, cursor: Option<NodeId>, before: usize) -> usize {
-        if let Some(cursor) = cursor.map(|node| depth(self.tree, node)) {
+        if let Some(cursor) = cursor.map(|node| self.depth(node)) {
             let lowest = (cursor + height.min(3)).saturating_sub(height);
             return before.clamp(lowest, cursor.max(lowest)).min(self.depths().saturating_sub(height));
         }
@@ -125,26 +187,20 @@ impl<'a> Flame<'a> {
         cursor: Option<NodeId>,
         fill: impl Fn(NodeId) -> Fill,
     ) {
-        let zoomed = depth(self.tree, self.zoom);
+        let zoomed = self.depth(self.zoom);
         for (depth, frames) in self.rows.iter().enumerate().skip(top).take(area.height.into()) {
             for &Placed { node, x, width } in frames {
-                let name = self.tree.function(node).map_or("all", |function| &function.name);
                 let is_context = depth < zoomed || node == CallTree::ROOT;
-                let (style, padding) =
-                    canvas.theme.fill(if is_context { Fill::Context } else { fill(node) }, name);
-                let free_width = usize::from(width) - 1;
-                let mut text = if free_width < 2 { String::new() } else { names::shorten(name, free_width) };
-                if padding != ' ' && !text.is_empty() && text.width() < free_width {
-                    text.push(' ');
-                }
-                text.extend(std::iter::repeat_n(padding, free_width.saturating_sub(text.width())));
-                let (edge, style) = match canvas.theme.colors {
-                    _ if cursor == Some(node) => ('▶', canvas.theme.selected()),
-                    Colors::None => ('│', style),
-                    _ => ('▏', style),
+                let hides_match =
+                    || self.folds.members(self.tree, node).any(|member| fill(member) == Fill::Found);
+                let fill = match () {
+                    _ if is_context => Fill::Context,
+                    _ if hides_match() => Fill::Found,
+                    _ => fill(node),
                 };
+                let look = FrameLook { fill, fold: self.folds.at(node), is_selected: cursor == Some(node) };
                 let place = Rect { x: area.x + x, width, ..row(area, depth - top) };
-                canvas.line(place, Span::styled(format!("{edge}{text}"), style));
+                draw_frame(canvas, place, self.tree, node, look);
                 canvas.mark(place, Element::Frame { node, depth });
             }
         }

@@ -3,6 +3,7 @@
 pub mod chart;
 pub mod flame;
 pub mod footer;
+pub mod help;
 pub mod histogram;
 pub mod names;
 pub mod strip;

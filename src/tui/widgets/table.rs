@@ -12,7 +12,7 @@ use crate::tui::theme::Tone;
 pub enum Content {
     Number,
     Text,
-    /// A graphic is not drawn in reverse video under the cursor, where it would turn into its own negative.
+    /// A bar or a sparkline.
     Graphic,
 }
 
@@ -49,17 +49,28 @@ impl Column {
     }
 }
 
+/// The space between two columns. A heading on the right of its column and one on the left of the next would
+/// otherwise read as one.
+fn gap(before: &Column, after: &Column) -> u16 {
+    let would_join =
+        before.content == Content::Number && after.content != Content::Number && !after.title.is_empty();
+    1 + u16::from(would_join)
+}
+
 /// The index and width of each column that fits.
 fn arrange(columns: &[Column], free_width: u16) -> Vec<(usize, u16)> {
     let mut kept: Vec<(usize, u16)> =
         columns.iter().map(|column| column.min_width).enumerate().filter(|column| column.1 > 0).collect();
-    let used = |kept: &[(usize, u16)]| kept.iter().map(|column| column.1 + 1).sum::<u16>();
-    while used(&kept) > free_width + 1
+    let used = |kept: &[(usize, u16)]| {
+        let gaps = kept.windows(2).map(|pair| gap(&columns[pair[0].0], &columns[pair[1].0]));
+        kept.iter().map(|column| column.1).chain(gaps).sum::<u16>()
+    };
+    while used(&kept) > free_width
         && let Some(least) = (0..kept.len()).max_by_key(|&at| columns[kept[at].0].rank)
     {
         kept.remove(least);
     }
-    for _ in used(&kept)..=free_width {
+    for _ in used(&kept)..free_width {
         let growing = kept.iter_mut().filter(|(index, width)| *width < columns[*index].max_width);
         if let Some((_, width)) =
             growing.min_by_key(|(index, width)| u32::from(*width) * 64 / u32::from(columns[*index].min_width))
@@ -115,11 +126,24 @@ impl<'a> Table<'a> {
         area: Rect,
         cell: impl Fn(&Canvas, usize, usize, usize) -> Line<'c>,
     ) {
-        let columns = arrange(self.columns, area.width.saturating_sub(2));
+        let mut widened = self.columns.to_vec();
+        if let Some(column) =
+            self.sorted.map(|sorted| &mut widened[sorted.column]).filter(|it| it.min_width > 0)
+        {
+            // The arrow must not take the gap between two headings.
+            column.min_width = column.min_width.max(column.title.len() as u16 + 1);
+            column.max_width = column.max_width.max(column.min_width);
+        }
+        let columns = arrange(&widened, area.width.saturating_sub(2));
+        let mut spans = Vec::<(usize, Rect)>::new();
+        for (index, width) in columns {
+            let after_previous =
+                |&(previous, place): &(usize, Rect)| place.right() + gap(&widened[previous], &widened[index]);
+            let x = spans.last().map_or(area.x + 1, after_previous);
+            spans.push((index, Rect { x, width, ..area }));
+        }
         let places = |line: Rect| {
-            columns.iter().scan(line.x + 1, move |x, &(index, width)| {
-                Some((index, Rect { x: std::mem::replace(x, *x + width + 1), width, ..line }))
-            })
+            spans.iter().map(move |&(index, span)| (index, Rect { x: span.x, width: span.width, ..line }))
         };
         let align = |line: Line<'c>, column: &Column| {
             if column.content == Content::Number { line.right_aligned() } else { line }
@@ -134,12 +158,7 @@ impl<'a> Table<'a> {
                 ),
                 None => canvas.span(column.title, Tone::Faint),
             };
-            // The arrow may stand in the gap before the column.
-            let extra = u16::from(title.width() > place.width.into());
-            canvas.line(
-                Rect { x: place.x - extra, width: place.width + extra, ..place },
-                align(title.bold().into(), column),
-            );
+            canvas.line(place, align(title.bold().into(), column));
             canvas.mark(place, Element::Heading(self.list, index));
         }
 
@@ -152,13 +171,11 @@ impl<'a> Table<'a> {
             for (index, place) in places(line) {
                 let column = &self.columns[index];
                 canvas.line(place, align(cell(canvas, at, index, place.width.into()), column));
-                if self.cursor == Some(at) && self.has_focus && column.content != Content::Graphic {
-                    canvas
-                        .buffer
-                        .set_style(Rect { width: place.width + 1, ..place }, canvas.theme.selected());
-                }
             }
             if self.cursor == Some(at) {
+                if self.has_focus {
+                    canvas.highlight(line);
+                }
                 canvas.line(line, canvas.span("▶", Tone::Accent));
             }
         }

@@ -51,7 +51,11 @@ fn function_in(line: &str) -> Function {
     {
         text = name;
     }
-    names::function(if is_address(text) { "[unknown]" } else { text }, module.as_ref())
+    if is_address(text) {
+        // The addresses still tell one stack from another.
+        return names::function(&format!("[unknown+0x{}]", text.trim_start_matches("0x")), None);
+    }
+    names::function(text, module.as_ref())
 }
 
 /// The frames of one stack as they are read.

@@ -56,10 +56,10 @@ fn kernel_functions(file: &str) -> Vec<String> {
 fn each_of_bpftraces_maps_with_stacks_is_an_event_with_all_its_counts() {
     assert_eq!(
         folded(BPFTRACE),
-        "nginx;main;read;entry_SYSCALL_64_after_hwframe;vfs_read 25\nsh;[unknown];operator+(int) 75\n\
+        "nginx;main;read;entry_SYSCALL_64_after_hwframe;vfs_read 25\nsh;[unknown+0x4010];operator+(int) 75\n\
          swapper/0;[unknown] 2\n"
     );
-    assert_eq!(folded_event(BPFTRACE.as_bytes(), "bytes"), "[all];main;[unknown] 4096\n");
+    assert_eq!(folded_event(BPFTRACE.as_bytes(), "bytes"), "[all];main;[unknown+0x7f12] 4096\n");
     assert_eq!(import(BPFTRACE.as_bytes()).unwrap().series.len(), 2);
     assert_eq!(kernel_functions(BPFTRACE), ["vfs_read", "entry_SYSCALL_64_after_hwframe"]);
 }

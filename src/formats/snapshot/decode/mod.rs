@@ -23,7 +23,8 @@ use super::{enums, records};
 use crate::model::{
     AccessedData, Activity, Basis, DataKind, DataObject, Entry, Excerpt, Flags, Frame, Id, Interval,
     LabelSet, LabelSetId, LatencyBucket, Location, Meta, Nanos, Pid, Provenance, Recording, Series,
-    SharedWord, SourceLine, Spike, StackNode, Table, TaskId, TaskKey, Text, Tid, Timing, Track, Unit, Usage,
+    SharedWord, Slice, SourceLine, Spike, StackNode, Table, TaskId, TaskKey, Text, Tid, Timing, Track, Unit,
+    Usage,
 };
 
 /// A century. The limit keeps arithmetic on times clear of overflow.
@@ -253,6 +254,28 @@ impl Decoder {
         Some(())
     }
 
+    /// The slices of the interval that begins at `origin`.
+    fn order(&self, stored: schema::Order, origin: Nanos) -> Option<Vec<Slice>> {
+        let schema::Order { tasks, stacks, gaps, lengths } = stored;
+        if ![tasks.len(), stacks.len(), gaps.len(), lengths.len()].iter().all_equal() {
+            return None;
+        }
+        let time = |micros: u64| Some(Nanos(origin.0.checked_add(micros.checked_mul(1000)?)?));
+        let mut slices = Vec::new();
+        let mut end = 0_u64;
+        for (task, stack, gap, length) in izip!(tasks, stacks, gaps, lengths) {
+            let start = end.checked_add_signed(gap)?;
+            end = start.checked_add(length)?;
+            slices.push(Slice {
+                task: id_in(&self.recording.tasks, task)?,
+                start: time(start)?,
+                end: time(end)?,
+                stack: id_in(&self.recording.stacks, stack)?,
+            });
+        }
+        Some(slices)
+    }
+
     fn add_interval(&mut self, stored: schema::Interval) -> Option<()> {
         let start = self.recording.duration();
         let end = start + Nanos(stored.length);
@@ -269,6 +292,7 @@ impl Decoder {
             start,
             end,
             tracks,
+            order: if_present(stored.order, |order| self.order(order, start))?.unwrap_or_default(),
             activity: mem::take(&mut self.open_activity),
             requests: if_present(stored.requests, requests)?,
             readings: stored.metrics.into_iter().filter_map(metric).collect(),

@@ -9,7 +9,7 @@ use crate::formats::snapshot::enums;
 use crate::formats::snapshot::records::CheckedWriter;
 use crate::formats::snapshot::schema::{self, BATCH_ROWS, Record};
 use crate::model::{
-    Activity, CgroupStats, Coverage, Entry, Histogram, Interval, Neighbour, Recording, ReportedMetric,
+    Activity, CgroupStats, Coverage, Entry, Histogram, Interval, Nanos, Neighbour, Recording, ReportedMetric,
     Requests, Span, Spike, SpikeSubject, TaskId, Text, Timing, Tracer,
 };
 
@@ -98,7 +98,22 @@ fn interval(interval: &Interval) -> Record {
         cost: interval.cost.0,
         neighbours_measured: interval.neighbours.measured.0,
         neighbours: interval.neighbours.processes.iter().map(neighbour).collect(),
+        order: (!interval.order.is_empty()).then(|| order(interval)),
     }))
+}
+
+fn order(interval: &Interval) -> schema::Order {
+    let micros = |time: Nanos| (time - interval.start).0 / 1000;
+    let mut columns = schema::Order::default();
+    let mut previous_end = 0;
+    for slice in &interval.order {
+        columns.tasks.push(slice.task.0);
+        columns.stacks.push(slice.stack.0);
+        columns.gaps.push(micros(slice.start).wrapping_sub(previous_end).cast_signed());
+        columns.lengths.push(micros(slice.end) - micros(slice.start));
+        previous_end = micros(slice.end);
+    }
+    columns
 }
 
 fn neighbour(neighbour: &Neighbour) -> schema::Neighbour {

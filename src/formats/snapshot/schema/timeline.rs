@@ -79,6 +79,17 @@ pub struct Interval {
     #[prost(uint64, tag = 10)] pub cost: u64,
     #[prost(uint64, tag = 11)] pub neighbours_measured: u64,
     #[prost(message, repeated, tag = 12)] pub neighbours: Vec<Neighbour>,
+    #[prost(message, optional, tag = 13)] pub order: Option<Order>,
+}
+
+/// What each thread did when, as columns of equal length. Times are in microseconds since the start of the interval.
+#[derive(Message)]
+pub struct Order {
+    #[prost(uint32, repeated, tag = 1)] pub tasks: Vec<u32>,
+    #[prost(uint32, repeated, tag = 2)] pub stacks: Vec<u32>,
+    /// Each slice's start minus the end of the slice before it.
+    #[prost(sint64, repeated, tag = 3)] pub gaps: Vec<i64>,
+    #[prost(uint64, repeated, tag = 4)] pub lengths: Vec<u64>,
 }
 
 #[derive(Message)]

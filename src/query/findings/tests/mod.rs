@@ -398,3 +398,13 @@ fn time_in_probes_is_not_the_probed_functions() {
         run.spend(thread, &format!("run;libc`malloc;{inner}"), 60);
     });
 }
+
+#[test]
+fn a_function_without_a_name_leaves_its_finding_to_the_nearest_caller_that_has_one() {
+    for (stack, named) in [("main;checkout;?;?", Some("checkout")), ("libc`__libc_start_main;?;?", None)] {
+        check("allocator-heavy", named, |run, [thread, _], has_problem| {
+            run.spend(thread, stack, 250);
+            run.spend(thread, &format!("{stack};libc`malloc"), if has_problem { 200 } else { 10 });
+        });
+    }
+}

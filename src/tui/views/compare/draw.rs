@@ -106,10 +106,16 @@ fn detail(
 
 fn graph(state: &State, canvas: &mut Canvas, area: Rect, comparison: &Comparison, tree: &CallTree) {
     let zoom = zoom(state, tree);
-    let graph = Flame::new(tree, zoom, area.width.saturating_sub(2));
     let height = usize::from(area.height.saturating_sub(2));
     let is_selected =
         |node| state.compare.cursor.is_some() && tree.function(node) == state.compare.cursor.as_ref();
+    let mut folds = flame::folds(state, tree, zoom);
+    if state.compare.cursor.is_some() {
+        for node in flame::widest(tree, is_selected).into_iter().take(1) {
+            folds.reveal(node);
+        }
+    }
+    let graph = Flame::new(tree, folds, zoom, area.width.saturating_sub(2));
     let cursor = graph
         .frames()
         .filter(|&node| is_selected(node))

@@ -7,19 +7,17 @@ use ratatui::text::{Line, Span};
 
 use super::cursor;
 use crate::model::{Format, Histogram, Interval, Nanos, WaitReason};
-use crate::query::{Scope, ThreadStates};
+use crate::query::{Group, Scope, ThreadStates};
 use crate::tui::canvas::{Canvas, Element, Labels, List, row};
 use crate::tui::state::State;
 use crate::tui::theme::Tone;
 use crate::tui::widgets::table::{Column, Table, scrollbar};
 use crate::tui::widgets::{chart, names};
 
-/// The width of the names to the left of the columns.
-const MARGIN: u16 = 14;
 /// A state that took less than this share of a column's time is not drawn.
 const VISIBLE: f64 = 0.03;
-const SHADES: [(&str, Tone); 4] =
-    [("░", Tone::Bad), ("▒", Tone::Warning), ("▓", Tone::Accent), ("█", Tone::Accent)];
+/// From the smallest share of a column to the largest.
+const SHADES: [&str; 4] = ["░", "▒", "▓", "█"];
 /// Each state has a name, a letter for terminals without colour, a tone, and the waits that it covers.
 const STATES: [(&str, &str, Tone, &[WaitReason]); 5] = [
     ("running", "#", Tone::Good, &[]),
@@ -36,6 +34,11 @@ const SPIKES: [Column; 6] = [
     Column::number("USUAL", 7, 2),
     Column::text("MOST OF IT IN", 20, 400, 0),
 ];
+
+/// The width of the names to the left of the columns, in a pane of this width.
+fn margin(width: u16) -> u16 {
+    if width >= 120 { 28 } else { 20 }
+}
 
 struct TimeColumn<'a> {
     /// The middle of the column's time.
@@ -89,8 +92,9 @@ fn cell(canvas: &Canvas, states: &ThreadStates) -> Span<'static> {
 
 /// Draws a row's name, and returns the area for its columns.
 fn heading(canvas: &mut Canvas, line: Rect, name: Line) -> Rect {
-    let [left, columns] =
-        Layout::horizontal([Constraint::Length(MARGIN), Constraint::Fill(1)]).spacing(1).areas(line);
+    let [left, columns] = Layout::horizontal([Constraint::Length(margin(line.width)), Constraint::Fill(1)])
+        .spacing(1)
+        .areas(line);
     canvas.line(left, name);
     columns
 }
@@ -122,7 +126,7 @@ fn axis(canvas: &mut Canvas, line: Rect, scope: &Scope, steps: &[TimeColumn]) {
 }
 
 fn mark(canvas: &mut Canvas, inside: Rect, steps: &[TimeColumn]) {
-    for (step, place) in steps.iter().zip(inside.columns().skip(usize::from(MARGIN) + 1)) {
+    for (step, place) in steps.iter().zip(inside.columns().skip(usize::from(margin(inside.width)) + 1)) {
         canvas.mark(place, Element::Moment(step.time));
     }
 }
@@ -146,8 +150,14 @@ fn threads(state: &State, canvas: &mut Canvas, area: Rect, scope: &Scope, steps:
     let top = state.timeline_top.min(rows.len().saturating_sub(height));
     for (at, thread) in rows.iter().enumerate().skip(top).take(height) {
         let line = row(inside, at - top);
-        let columns =
-            heading(canvas, line, format!(" {}", names::cut(thread.label(), usize::from(MARGIN) - 1)).into());
+        let id = match thread.group {
+            Group::Thread(key) => format!(" {}", key.tid),
+            Group::Process(pid) => format!(" {pid}"),
+            Group::Pool(_) => String::new(),
+        };
+        let room = usize::from(margin(inside.width)).saturating_sub(1 + id.len());
+        let name = format!(" {:<room$}", names::cut(thread.label(), room));
+        let columns = heading(canvas, line, vec![name.into(), canvas.span(id, Tone::Faint)].into());
         let cells: Line = steps
             .iter()
             .map(|step| cell(canvas, &ThreadStates::of(scope, step.intervals, &thread.members)))
@@ -163,8 +173,12 @@ fn threads(state: &State, canvas: &mut Canvas, area: Rect, scope: &Scope, steps:
 fn heat_map(state: &State, canvas: &mut Canvas, area: Rect, scope: &Scope, steps: &[TimeColumn]) {
     let kind = state.selected_latency();
     let mut legend = Line::from(canvas.span("of each column:", Tone::Faint));
-    for ((shade, tone), share) in SHADES.into_iter().zip(["<1%", "<10%", "<50%", "more"]) {
-        legend.extend([" ".into(), canvas.span(shade, tone), canvas.span(format!(" {share}"), Tone::Faint)]);
+    for (shade, share) in SHADES.into_iter().zip(["<1%", "<10%", "<50%", "more"]) {
+        legend.extend([
+            " ".into(),
+            canvas.span(shade, Tone::Accent),
+            canvas.span(format!(" {share}"), Tone::Faint),
+        ]);
     }
     let inside = canvas.pane(
         area,
@@ -206,8 +220,8 @@ fn heat_map(state: &State, canvas: &mut Canvas, area: Rect, scope: &Scope, steps
             Line::from(canvas.span(format!("to {upper:>7}"), Tone::Faint)).right_aligned(),
         );
         let cell = |share: f64| {
-            let (shade, tone) = SHADES[[0.01, 0.1, 0.5].partition_point(|&limit| share >= limit)];
-            canvas.span(if share > 0.0 { shade } else { " " }, tone)
+            let shade = SHADES[[0.01, 0.1, 0.5].partition_point(|&limit| share >= limit)];
+            canvas.span(if share > 0.0 { shade } else { " " }, Tone::Accent)
         };
         let cells: Line = shares.iter().map(|column| cell(column[at])).collect();
         canvas.line(place, cells);
@@ -217,7 +231,8 @@ fn heat_map(state: &State, canvas: &mut Canvas, area: Rect, scope: &Scope, steps
 
 fn spikes(state: &State, canvas: &mut Canvas, area: Rect) {
     let spikes = state.data.spikes();
-    let top_right = canvas.span(if spikes.is_empty() { "" } else { "↑↓ selects" }, Tone::Faint).into();
+    let top_right =
+        canvas.span(if spikes.is_empty() { "" } else { "↑↓ selects, C charts" }, Tone::Faint).into();
     let inside = canvas.pane(area, Labels { title: "Spikes", top_right, ..Labels::default() });
     if spikes.is_empty() {
         return canvas.explain(inside, &["No moment stands out."]);
@@ -258,7 +273,7 @@ pub fn draw(state: &State, canvas: &mut Canvas, area: Rect) {
         return canvas.explain(inside, &["The imported file does not say when its samples were taken."]);
     }
     let scope = state.data.timeline();
-    let steps = steps(state, &scope, area.width.saturating_sub(MARGIN + 4));
+    let steps = steps(state, &scope, area.width.saturating_sub(margin(area.width.saturating_sub(2)) + 4));
     let listed = (state.data.spikes().len() as u16 + 2).max(2).min(area.height / 5) + 1;
     let rows = (state.data.timeline_rows().len().min(999) as u16 + 3)
         .min(area.height.saturating_sub(listed) * 3 / 5);

@@ -1,19 +1,18 @@
 //! The flame graph, with its cursor, zoom and search.
 
-use std::collections::BTreeSet;
+mod labels;
 
 use ratatui::layout::Rect;
-use ratatui::style::Stylize;
-use ratatui::text::{Line, Span};
 
-use crate::formats::report;
-use crate::model::{Ability, Basis, Format, Function, Origin, SeriesId, Text, WaitReason};
-use crate::query::{CallTree, FrameClass, LabelFilter, Matches, NodeId, share};
-use crate::tui::canvas::{Canvas, Element, Labels, row, wrap};
+use self::labels::{classes, detail, draw_notes, frame_note, name_note, reasons};
+pub use self::labels::{footnote, hidden, legend, line_or_module, matched};
+use crate::model::{Ability, Basis, Function, SeriesId};
+use crate::query::{CallTree, Folds, LabelFilter, Matches, NodeId, is_programs_own};
+use crate::tui::canvas::{Canvas, Element, Labels};
 use crate::tui::keymap::{Action, Direction, Motion};
 use crate::tui::state::{FlameState, FramePath, State};
-use crate::tui::theme::{Fill, Tone};
-use crate::tui::widgets::flame::{Flame, depth};
+use crate::tui::theme::Fill;
+use crate::tui::widgets::flame::Flame;
 use crate::tui::widgets::names;
 
 /// A search zooms in on a frame that has less than this share of the zoomed frame.
@@ -21,6 +20,9 @@ const LEGIBLE: f64 = 0.04;
 /// A frame with less than this share of the tree is a sliver. A large file has millions of them.
 const SLIVER: f64 = 0.0001;
 const MAX_SLIVERS: usize = 1000;
+/// Frames are folded down to this share of the zoomed frame, but not below this share of the whole tree.
+const FOLDED_OF_ZOOM: f64 = 0.003;
+const FOLDED_OF_TREE: f64 = 0.0005;
 
 fn zoom(state: &State) -> NodeId {
     state.flame.zooms.last().map_or(CallTree::ROOT, |frame_path| state.data.flame().nearest(frame_path))
@@ -28,6 +30,27 @@ fn zoom(state: &State) -> NodeId {
 
 fn cursor(state: &State) -> Option<NodeId> {
     state.flame.cursor.as_ref().map(|frame_path| state.data.flame().nearest(frame_path))
+}
+
+/// The runs of frames in `tree` that take one row each, unless the user has opened them.
+pub fn folds(state: &State, tree: &CallTree, zoom: NodeId) -> Folds {
+    if state.shows_all_frames {
+        return Folds::default();
+    }
+    let part = (tree.nodes[zoom].total / tree.total() * FOLDED_OF_ZOOM).max(FOLDED_OF_TREE);
+    Folds::of(tree, part, |function| is_programs_own(function, state.data.line(function)))
+}
+
+/// The folds of the main flame. None of them hides the zoomed frame or the cursor.
+fn main_folds(state: &State) -> Folds {
+    if state.data.query().inverted {
+        return Folds::default();
+    }
+    let mut folds = folds(state, state.data.flame(), zoom(state));
+    for node in cursor(state).into_iter().chain([zoom(state)]) {
+        folds.reveal(node);
+    }
+    folds
 }
 
 fn is_found(state: &State, node: NodeId) -> bool {
@@ -55,129 +78,6 @@ pub fn empty_reason(state: &State) -> Vec<String> {
     }
 }
 
-/// The search and its share, for a pane's border.
-pub fn matched(state: &State, canvas: &Canvas) -> Option<Line<'static>> {
-    let matches = state.data.matches()?;
-    let search = Text::new(&state.data.query().search);
-    let share = format!(" matches {}", Format::Percent.show(matches.share));
-    Some(vec![canvas.span(names::cut(&search, 16), Tone::Found), share.bold()].into())
-}
-
-/// A legend that shows each fill beside its meaning.
-pub fn legend(
-    canvas: &Canvas,
-    entries: impl IntoIterator<Item = (Fill, impl std::fmt::Display)>,
-) -> Line<'static> {
-    let mut line = Line::default();
-    for (fill, meaning) in entries {
-        let sample = match canvas.theme.fill(fill, "") {
-            (style, ' ') => "■".fg(style.bg.unwrap_or_default()),
-            (_, pattern) => pattern.to_string().into(),
-        };
-        if !line.spans.is_empty() {
-            line.push_span(Span::raw(" "));
-        }
-        line.extend([sample, canvas.span(format!(" {meaning}"), Tone::Faint)]);
-    }
-    line
-}
-
-/// The classes in the tree. If not all fit in `width`, the commonplace ones are left out.
-fn classes(tree: &CallTree, canvas: &Canvas, width: usize) -> Line<'static> {
-    let visible = tree.wider_than(0.005).skip(1);
-    let classes: BTreeSet<_> = visible
-        .map(|node| tree.class(node))
-        .filter(|&class| class != FrameClass::Code(Origin::Marker))
-        .collect();
-    let short = |class: FrameClass| class.label().replace("application", "app");
-    let from =
-        |first| legend(canvas, classes.iter().skip(first).map(|&class| (Fill::Class(class), short(class))));
-    (0..classes.len()).map(from).find(|line| line.width() <= width).unwrap_or_default()
-}
-
-/// As many of the largest reasons for waiting as fit in `width`. In a deep flame they are out of sight.
-fn reasons(state: &State, canvas: &Canvas, width: usize) -> Line<'static> {
-    let mut line = Line::default();
-    for source in state.data.sources().iter().filter(|source| source.own >= 0.5) {
-        let name = format!(
-            "{}{} ",
-            if line.spans.is_empty() { "" } else { "  " },
-            source.name.replace(WaitReason::Cpu.name(), "queued")
-        );
-        let item = [canvas.span(name, Tone::Faint), format!("{:.0}%", source.own).bold()];
-        if line.width() + item.iter().map(Span::width).sum::<usize>() > width {
-            break;
-        }
-        line.extend(item);
-    }
-    line
-}
-
-/// Where a function is from: its line if that is known, or else its module.
-pub fn line_or_module(state: &State, function: &Function) -> String {
-    state.data.line(function).map_or(function.module.to_string(), ToString::to_string)
-}
-
-/// Draws a note at the foot of `area` that does not fit in the border: why a function has no name, or the full name
-/// if `border` had to shorten it. Returns the rest of the area.
-pub fn footnote(canvas: &mut Canvas, area: Rect, function: Option<&Function>, border: &str) -> Rect {
-    let note = function.and_then(|function| match function.unnamed {
-        Some(why) => Some(format!("{}: {}", function.name, why.reason())),
-        None => (!border.starts_with(&*function.name)).then(|| function.name.to_string()),
-    });
-    let mut lines = note.map(|note| wrap(&note, area.width.saturating_sub(2))).unwrap_or_default();
-    lines.truncate(usize::from(area.height / 3));
-    let rest = Rect { height: area.height - lines.len() as u16, ..area };
-    for (at, line) in lines.into_iter().enumerate() {
-        let place = row(area, usize::from(rest.height) + at);
-        canvas.clear(place);
-        canvas.line(place, format!(" {line}"));
-    }
-    rest
-}
-
-fn detail(state: &State, canvas: &Canvas, node: NodeId, width: usize) -> Line<'static> {
-    let tree = state.data.flame();
-    let total = tree.nodes[node].total;
-    let function = tree.function(node);
-    let percent = |weight| Format::Percent.show(share(weight, tree.total())).bold();
-    let mut figures = vec![
-        canvas.span("  total ", Tone::Faint),
-        percent(total),
-        format!(" {}", state.data.window().show(total)).into(),
-    ];
-    if function.is_some() && !state.data.query().inverted {
-        figures.splice(0..0, [canvas.span("  self ", Tone::Faint), percent(tree.nodes[node].own)]);
-    }
-    let stalls = &tree.breakdown(node).stalls;
-    let stalled = [
-        canvas.span("  stalled ", Tone::Faint),
-        report::stalled(&stalls.percent(), stalls, Format::Percent).bold(),
-    ];
-    // The name and the line come first.
-    let fits = figures.iter().chain(&stalled).map(Span::width).sum::<usize>()
-        + if function.is_some() { 36 } else { 3 }
-        <= width;
-    figures.extend(stalled.into_iter().filter(|_| fits && stalls.percent().value().is_some()));
-    let mut free_width = width.saturating_sub(figures.iter().map(Span::width).sum());
-    let module = function.map(|function| {
-        canvas.span(
-            format!("  {}", names::cut(&line_or_module(state, function), free_width * 2 / 5)),
-            Tone::Faint,
-        )
-    });
-    free_width = free_width.saturating_sub(module.as_ref().map_or(0, Span::width));
-    let name = names::shorten(function.map_or("all", |function| &function.name), free_width).bold();
-    [name].into_iter().chain(module).chain(figures).collect()
-}
-
-/// How many rows of frames are out of sight.
-pub fn hidden(canvas: &Canvas, above: usize, below: usize) -> Line<'static> {
-    let counts = [("↑", above), ("↓", below)].into_iter().filter(|side| side.1 > 0);
-    let text: Vec<_> = counts.map(|(arrow, count)| format!("{arrow}{count}")).collect();
-    canvas.span(text.join(" "), Tone::Faint).into()
-}
-
 pub fn draw(state: &State, canvas: &mut Canvas, area: Rect) {
     let tree = state.data.flame();
     let zoom = zoom(state);
@@ -190,7 +90,9 @@ pub fn draw(state: &State, canvas: &mut Canvas, area: Rect) {
     }
     let width = area.width.saturating_sub(2);
     let height = usize::from(area.height.saturating_sub(2));
-    let flame = Flame::new(tree, zoom, width);
+    let folds = main_folds(state);
+    let note = cursor.and_then(|node| frame_note(tree, &folds, node));
+    let flame = Flame::new(tree, folds, zoom, width);
     // With a cursor, a footnote may cover the last rows.
     let top = flame.top(
         height - if cursor.is_some() { height / 6 } else { 0 },
@@ -233,7 +135,8 @@ pub fn draw(state: &State, canvas: &mut Canvas, area: Rect) {
         _ if !state.colours_stalls => Fill::Class(tree.class(node)),
         stalled => stalled.map_or(Fill::Context, |percent| Fill::Stall(percent / 100.0)),
     });
-    footnote(canvas, inside, cursor.and_then(|node| tree.function(node)), &border);
+    let name_note = cursor.and_then(|node| name_note(tree.function(node)?, &border));
+    draw_notes(canvas, inside, name_note.into_iter().chain(note));
 }
 
 fn heaviest(tree: &CallTree, nodes: impl IntoIterator<Item = NodeId>) -> Option<NodeId> {
@@ -243,20 +146,21 @@ fn heaviest(tree: &CallTree, nodes: impl IntoIterator<Item = NodeId>) -> Option<
 fn moved(state: &State, from: NodeId, motion: Motion) -> NodeId {
     let tree = state.data.flame();
     let zoom = zoom(state);
-    let towards_zoom: Vec<_> = tree.ancestry(zoom).collect();
+    let folds = main_folds(state);
+    let towards_zoom: Vec<_> = folds.rows_above(tree, zoom).collect();
     let down = |&node: &NodeId| match towards_zoom.iter().position(|&step| step == node) {
         Some(above @ 1..) => Some(towards_zoom[above - 1]),
-        _ => heaviest(tree, tree.children(node)),
+        _ => heaviest(tree, folds.callees(tree, node).map(|(callee, _)| callee)),
     };
     let depths = || state.drawn.frames().map(|frame| frame.depth);
     let page = depths().max().unwrap_or(0) - depths().min().unwrap_or(0) + 1;
     let neighbours = || {
-        let level = depth(tree, from);
+        let level = folds.rows_above(tree, from).count() - 1;
         state.drawn.frames().filter(move |frame| frame.depth == level).map(|frame| frame.node)
     };
     let to = match motion {
-        Motion::Up => tree.nodes[from].parent(),
-        Motion::PageUp => tree.ancestry(from).take(page + 1).last(),
+        Motion::Up => folds.rows_above(tree, from).nth(1),
+        Motion::PageUp => folds.rows_above(tree, from).take(page + 1).last(),
         Motion::First => Some(CallTree::ROOT),
         Motion::Down => down(&from),
         Motion::PageDown => std::iter::successors(Some(from), down).take(page + 1).last(),
@@ -295,6 +199,7 @@ fn reveal(state: &mut State, node: NodeId) {
 /// Changes the series that stacks are weighted by. A lock's waiters and the slow calls form another tree, so the
 /// zoom is reset.
 pub fn set_series(state: &mut State, series: Option<SeriesId>, label_filter: Option<LabelFilter>) {
+    state.chart = None;
     if label_filter.is_some() {
         state.flame = FlameState::default();
     }
@@ -305,13 +210,15 @@ pub fn set_series(state: &mut State, series: Option<SeriesId>, label_filter: Opt
 
 /// Draws a flame graph without a cursor, in a pane of another view.
 pub fn draw_static(
+    state: &State,
     canvas: &mut Canvas,
     area: Rect,
     labels: Labels,
     tree: &CallTree,
     fill: impl Fn(NodeId) -> Fill,
 ) -> Rect {
-    let flame = Flame::new(tree, CallTree::ROOT, area.width.saturating_sub(2));
+    let flame =
+        Flame::new(tree, folds(state, tree, CallTree::ROOT), CallTree::ROOT, area.width.saturating_sub(2));
     let height = usize::from(area.height.saturating_sub(2));
     let top = flame.top(height, None, 0);
     let inside = canvas.pane(
@@ -342,6 +249,7 @@ pub fn frame_of(tree: &CallTree, function: &Function) -> Option<NodeId> {
 
 /// Goes to the widest frame of `function`.
 pub fn go_to(state: &mut State, function: &Function) {
+    state.chart = None;
     if let Some(node) = frame_of(state.data.flame(), function) {
         reveal(state, node);
     }

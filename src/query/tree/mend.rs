@@ -1,0 +1,161 @@
+//! Joins the towers that `[stitched]` and `[cut]` would split in a flame. Tables and exports keep the markers.
+
+use rustc_hash::FxHashMap;
+
+use super::{CallTree, NodeId, TreeBuilder};
+use crate::model::{FunctionId, Marker, Unnamed};
+
+/// Cut stacks are joined to a frame that has this share of their outermost function's time in the other stacks.
+const UNAMBIGUOUS: f64 = 0.95;
+
+/// The frames that a function has in the stacks that are not cut, leaving out its recursive calls.
+#[derive(Default)]
+struct Places {
+    total: f64,
+    widest: Option<NodeId>,
+}
+
+impl CallTree {
+    fn marker(&self, node: NodeId) -> Option<Marker> {
+        match self.function(node)?.unnamed? {
+            Unnamed::Marker(marker) => Some(marker),
+            _ => None,
+        }
+    }
+
+    /// For each node, whether it is a `[cut]` or lies below one.
+    fn cut_nodes(&self) -> Vec<bool> {
+        let mut are_cut = Vec::with_capacity(self.nodes.len());
+        for (id, node) in self.nodes.iter().enumerate() {
+            let is_below = node.parent().is_some_and(|parent| are_cut[parent]);
+            are_cut.push(is_below || self.marker(id) == Some(Marker::Cut));
+        }
+        are_cut
+    }
+
+    /// The tree without its `[stitched]` frames and its cut stacks, and the node in it for each of this tree's.
+    fn without_markers(&self, are_cut: &[bool]) -> (TreeBuilder, Vec<NodeId>) {
+        let mut builder = TreeBuilder::new(self.functions.clone());
+        let mut copies = vec![Self::ROOT; self.nodes.len()];
+        for id in (1..self.nodes.len()).filter(|&id| !are_cut[id]) {
+            copies[id] = self.copy_node(id, copies[self.nodes[id].parent as NodeId], &mut builder);
+        }
+        (builder, copies)
+    }
+
+    /// Adds the node `id` below the builder's node `parent`, and returns where its callees go.
+    fn copy_node(&self, id: NodeId, parent: NodeId, builder: &mut TreeBuilder) -> NodeId {
+        let node = &self.nodes[id];
+        let copy = match node.function {
+            Some(function) if self.marker(id) != Some(Marker::Stitched) => builder.child(parent, function),
+            _ => parent,
+        };
+        if self.marker(node.parent as NodeId) == Some(Marker::Stitched) {
+            *builder.tree.seams.entry(copy).or_default() += node.total;
+        }
+        builder.charge(copy, node.own, self.own_breakdown(id));
+        copy
+    }
+
+    fn places(&self) -> FxHashMap<FunctionId, Places> {
+        let mut all = FxHashMap::<FunctionId, Places>::default();
+        self.each_outermost(
+            |node| node.function,
+            |id, is_outermost| {
+                let Some(function) = self.nodes[id].function.filter(|_| is_outermost) else { return };
+                let places = all.entry(function).or_default();
+                places.total += self.nodes[id].total;
+                if places.widest.is_none_or(|widest| self.nodes[widest].total < self.nodes[id].total) {
+                    places.widest = Some(id);
+                }
+            },
+        );
+        all
+    }
+
+    /// The same weights, in which a stitched stack has no frame for its marker, and a cut stack lies below the callers
+    /// that its outermost function nearly always has. Both are then known by [`Self::seam`].
+    ///
+    /// Returns `None` if there is neither.
+    pub fn mended(&self) -> Option<Self> {
+        let splits = |id| matches!(self.marker(id), Some(Marker::Cut | Marker::Stitched));
+        (0..self.nodes.len()).find(|&id| splits(id))?;
+        let are_cut = self.cut_nodes();
+        let (mut builder, mut copies) = self.without_markers(&are_cut);
+        let uncut = are_cut.contains(&true).then(|| builder.clone().finish());
+        let places = uncut.as_ref().map(Self::places).unwrap_or_default();
+        // The caller that the function of `id` has among the whole stacks below `base`, if there is no doubt of it.
+        let usual_caller = |id: NodeId, base: NodeId| {
+            let uncut = uncut.as_ref()?;
+            let places = places.get(&self.nodes[id].function?).filter(|_| self.marker(id).is_none())?;
+            let widest = places.widest.filter(|&it| uncut.nodes[it].total >= places.total * UNAMBIGUOUS)?;
+            uncut.nodes[widest].parent().filter(|&caller| uncut.ancestry(caller).any(|outer| outer == base))
+        };
+        for id in (1..self.nodes.len()).filter(|&id| are_cut[id]) {
+            let node = &self.nodes[id];
+            let parent = node.parent as NodeId;
+            let is_outermost = !are_cut[self.nodes[parent].parent as NodeId];
+            if !are_cut[parent] {
+                // The marker gets a frame only for what stays below it.
+                copies[id] = copies[parent];
+                if node.own > 0.0 {
+                    self.copy_node(id, copies[parent], &mut builder);
+                }
+            } else if !is_outermost {
+                copies[id] = self.copy_node(id, copies[parent], &mut builder);
+            } else if let Some(caller) = usual_caller(id, copies[parent]) {
+                copies[id] = self.copy_node(id, caller, &mut builder);
+                *builder.tree.seams.entry(copies[id]).or_default() += node.total;
+            } else {
+                let marker = builder.child(copies[parent], self.nodes[parent].function?);
+                copies[id] = self.copy_node(id, marker, &mut builder);
+            }
+        }
+        Some(builder.finish())
+    }
+
+    pub fn into_mended(self) -> Self {
+        self.mended().unwrap_or(self)
+    }
+
+    /// The weight of a mended tree's `node` whose callers were not in the samples themselves.
+    pub fn seam(&self, node: NodeId) -> f64 {
+        self.seams.get(&node).copied().unwrap_or(0.0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::tests::outline;
+    use super::*;
+
+    fn mended(stacks: &[(&str, u32)]) -> (String, Vec<(String, f64)>) {
+        let tree = CallTree::from_stacks(stacks).mended().unwrap();
+        let seams = (0..tree.nodes.len()).filter(|&node| tree.seam(node) > 0.0);
+        let seams = seams.map(|node| (tree.function(node).unwrap().name.to_string(), tree.seam(node) / 1e6));
+        (outline(&tree, CallTree::ROOT), seams.collect())
+    }
+
+    #[test]
+    fn a_stitched_stack_joins_its_tower_and_leaves_a_seam() {
+        let (tree, seams) = mended(&[("main;[stitched];run;leaf", 3), ("main;run;leaf", 5)]);
+        assert_eq!((&*tree, seams), ("all 8(main 8(run 8(leaf 8)))", vec![("run".into(), 3.0)]));
+        assert!(CallTree::from_stacks(&[("main;run", 1)]).mended().is_none());
+    }
+
+    #[test]
+    fn a_cut_stack_joins_a_tower_only_where_its_outermost_function_has_one_place() {
+        let (tree, seams) = mended(&[
+            ("main;walk;walk;copy", 10),
+            ("main;copy", 10),
+            ("[cut];walk;visit", 2),
+            ("[cut];copy", 1),
+            ("[cut];stranger", 4),
+        ]);
+        assert_eq!(
+            tree,
+            "all 27([cut] 5(copy 1, stranger 4), main 22(copy 10, walk 12(visit 2, walk 10(copy 10))))"
+        );
+        assert_eq!(seams, [("walk".into(), 2.0)]);
+    }
+}
