@@ -2,12 +2,9 @@
 
 use std::fs;
 
-use crate::row;
 use crate::screen::watch;
 use crate::support::{Lab, Terminal, median, needs_tools};
-
-const ROUNDS: usize = 3;
-const SECONDS: u64 = 30;
+use crate::{row, sized};
 
 /// The CPU time of a process in seconds, which is more exact than the clock ticks of its `stat`.
 fn cpu_seconds(pid: &str) -> f64 {
@@ -29,12 +26,13 @@ fn cost(lab: &Lab, options: &str, program: &str, first_words: &str) -> f64 {
     let mut terminal = Terminal::run(lab, command);
     let unshare = terminal.process.id();
     terminal.shows(&[first_words]);
-    watch(&mut terminal, SECONDS);
+    let seconds = sized(15, 30);
+    watch(&mut terminal, seconds);
     let processes = procfs::process::all_processes().unwrap().filter_map(|process| process.ok()?.stat().ok());
     let viewer = processes.into_iter().find(|stat| stat.ppid == unshare as i32).unwrap();
     let used = cpu_seconds(&viewer.pid.to_string());
     terminal.press("q").process.wait();
-    used / SECONDS as f64 * 100.0
+    used / seconds as f64 * 100.0
 }
 
 pub fn beside_top(lab: &Lab) {
@@ -45,7 +43,7 @@ pub fn beside_top(lab: &Lab) {
     let stalltop = lab.stalltop("").get_program().display().to_string();
     let round =
         |_| [cost(lab, &options, &stalltop, "Processes"), cost(lab, &options, "top -d 1.5", "COMMAND")];
-    let rounds = Vec::from_iter((0..ROUNDS).map(round));
+    let rounds = Vec::from_iter((0..sized(1, 3)).map(round));
     let own = median(rounds.iter().map(|round| round[0]).collect()).unwrap();
     let ratio = median(rounds.iter().map(|round| round[0] / round[1]).collect()).unwrap();
     row("the machine view with 2,000 processes", format!("{own:.2}% of a core; {ratio:.2} of top's"), "1");

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use crate::support::{Lab, Terminal, median};
-use crate::{apart, busy_redis, row, sleep};
+use crate::{apart, busy_redis, row, sized, sleep, unpinned};
 
 const ROUNDS: usize = 5;
 const KEYS: &str = "2jj\r\x7f3j4569?\x7f1";
@@ -19,6 +19,13 @@ pub fn watch(terminal: &mut Terminal, seconds: u64) -> f64 {
     (terminal.raw.len() - seen) as f64 / seconds as f64
 }
 
+/// The percentage of a core that it takes in the next `seconds`.
+pub fn cpu_percent(terminal: &mut Terminal, seconds: u64) -> f64 {
+    let before = terminal.process.cpu_time();
+    watch(terminal, seconds);
+    (terminal.process.cpu_time() - before) / seconds as f64 * 100.0
+}
+
 /// The seconds from starting stalltop until it shows `words`.
 fn open(lab: &Lab, arguments: &str, words: &[&str]) -> (Terminal, f64) {
     let start = Instant::now();
@@ -29,7 +36,7 @@ fn open(lab: &Lab, arguments: &str, words: &[&str]) -> (Terminal, f64) {
 
 pub fn pace(lab: &Lab) {
     let (redis, _load) = busy_redis(lab);
-    let first = || open(lab, &format!("-p {}", redis.process.id()), &["all  total 100%", "!named 0.0%"]);
+    let first = || open(lab, &format!("-p {}", redis.process.id()), &["all  total 100%", "! 0.0% named"]);
     row(
         "start to first flame, on Redis",
         format!("{:.2} s", median((0..ROUNDS).map(|_| first().1).collect()).unwrap()),
@@ -37,8 +44,8 @@ pub fn pace(lab: &Lab) {
     );
 
     let mut terminal = first().0;
-    watch(terminal.resize(160, 48), 10);
-    let live = watch(&mut terminal, 20);
+    watch(terminal.resize(160, 48), sized(4, 10));
+    let live = watch(&mut terminal, sized(6, 20));
     let mut keys = vec![Vec::new(); KEYS.len()];
     let save = |_| {
         KEYS.chars().zip(&mut keys).for_each(|(key, times)| times.push(terminal.answer(key)));
@@ -76,14 +83,23 @@ pub fn pace(lab: &Lab) {
     row("200 MB of debug data: first names; inlined frames", format!("{named:.2} s; {inlined:.2} s"), "1 s");
 }
 
+/// The demo's server and its load have both CPUs.
+pub fn demo(lab: &Lab) {
+    let mut command = lab.stalltop("demo");
+    command.envs([("TERM", "xterm-256color"), ("LANG", "C.UTF-8")]);
+    let mut terminal = unpinned(|| Terminal::run(lab, command));
+    watch(terminal.resize(160, 48), 25);
+    let screen = terminal.shows(&["own CPU"]);
+    let shown = screen.split("own CPU").nth(1).and_then(|rest| rest.split_whitespace().next()).unwrap();
+    row("`own CPU` in the demo's header at 160x48, after 25 s", shown.into(), "2.5%");
+}
+
 pub fn crowd(lab: &Lab) {
     let target = apart(|| lab.start("crowd 5000"));
     let (mut terminal, first) =
         open(lab, &format!("-p {}", target.id()), &["Threads: 5002", "all  total 100%"]);
-    watch(terminal.resize(160, 48), 10);
-    let before = terminal.process.cpu_time();
-    watch(&mut terminal, 30);
-    let percent = (terminal.process.cpu_time() - before) / 30.0 * 100.0;
+    watch(terminal.resize(160, 48), sized(4, 10));
+    let percent = cpu_percent(&mut terminal, sized(12, 30));
     row(
         "5,000 threads that wake every 10 s: first screen; CPU",
         format!("{first:.2} s; {percent:.1}% of a core"),

@@ -4,22 +4,20 @@
 //! three twins of the target take short turns on one CPU: one alone, one under stalltop, and one under perf.
 
 use std::process::{Command, Stdio};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
 
 use crate::support::{Lab, Process, Server, median, tool};
-use crate::{apart, perf, row};
+use crate::{apart, perf, row, sized};
 
 const PLAIN: &str = "perf record";
 const WITH_STACKS: &str = "perf record --call-graph dwarf";
-const ROUNDS: usize = 15;
 const TURN: Duration = Duration::from_millis(20);
-/// stalltop fits its copy of the stack within a second of a twin's 500th sample. These take that long.
-const FIRST_TURNS: usize = 48;
-const TURNS: usize = 36;
-/// The default is for each second on the clock, and a twin works for a third of that.
-const BUDGET: f64 = 2.0 / 3.0;
+/// stalltop's rate has settled after this long, however little the twin runs.
+const SETTLING_TIME: Duration = Duration::from_secs(16);
+/// The turns of each twin in one round.
+const TURNS: usize = 30;
 
 struct Twin {
     target: Process,
@@ -69,48 +67,58 @@ fn take_turns(twins: &mut [Twin; 3], turns: usize) {
     [0, 1, 2, 0, 2, 1].into_iter().cycle().take(turns * 3).for_each(|at| twins[at].take_turn());
 }
 
-/// The CPU time for a piece of work of each: the first alone, the second under stalltop, the third under perf.
-fn costs(lab: &Lab, twins: &mut [Twin; 3], peer: &str) -> [f64; 3] {
-    let peer = format!("{peer} -N -q -F 999 -o peer.data -p {}", perf::family(&twins[2].target));
-    let profilers =
-        [lab.spawn(lab.line(&peer)), lab.attach(&twins[1].target, &format!("--max-overhead {BUDGET}"))];
-    take_turns(twins, FIRST_TURNS);
-    let before = twins.each_ref().map(Twin::totals);
-    take_turns(twins, TURNS);
-    let after = twins.each_ref().map(Twin::totals);
-    for profiler in profilers {
-        profiler.signal(Signal::INT);
-        profiler.finish();
+/// For each round, the CPU time for a piece of work of each twin: the first alone, the second under stalltop, the
+/// third under perf. Also returns the rate that stalltop has settled at.
+fn costs(lab: &Lab, twins: &mut [Twin; 3], peer: &str, rounds: usize) -> (Vec<[f64; 3]>, f64) {
+    let peer = lab
+        .spawn(lab.line(&format!("{peer} -N -q -F 999 -o peer.data -p {}", perf::family(&twins[2].target))));
+    let recorder = lab.attach(&twins[1].target, "");
+    let start = Instant::now();
+    while start.elapsed() < SETTLING_TIME {
+        take_turns(twins, 2);
     }
+    let round = |_| {
+        let before = twins.each_ref().map(Twin::totals);
+        take_turns(twins, TURNS);
+        let after = twins.each_ref().map(Twin::totals);
+        std::array::from_fn(|at| (after[at][0] - before[at][0]) / (after[at][1] - before[at][1]))
+    };
+    let costs = (0..rounds).map(round).collect();
+    peer.signal(Signal::INT);
+    peer.finish();
     assert!(lab.path("peer.data").metadata().unwrap().len() > 0);
-    std::array::from_fn(|at| (after[at][0] - before[at][0]) / (after[at][1] - before[at][1]))
+    (costs, lab.interrupt(recorder).number("/access/frequency_hz"))
 }
 
 fn compare(lab: &Lab, name: &str, peer: &str, start: impl Fn() -> Twin) {
     let mut twins = [start(), start(), start()];
     // No two twins are equally fast. That cancels out in a round, since each has each part in it.
-    let mut round = || {
-        let mut ratios = [1.0; 2];
-        for _ in 0..twins.len() {
-            let [alone, ours, theirs] = costs(lab, &mut twins, peer);
-            ratios = [ratios[0] * ours / alone, ratios[1] * theirs / alone];
-            twins.rotate_left(1);
+    let mut products = vec![[1.0; 2]; sized(5, 25)];
+    let mut rates = Vec::new();
+    for _ in 0..twins.len() {
+        let (costs, rate) = costs(lab, &mut twins, peer, products.len());
+        for (product, [alone, ours, theirs]) in products.iter_mut().zip(costs) {
+            *product = [product[0] * ours / alone, product[1] * theirs / alone];
         }
-        let [ours, theirs] = ratios.map(|product: f64| (product.cbrt() - 1.0) * 100.0);
+        rates.push(rate);
+        twins.rotate_left(1);
+    }
+    let rounds = Vec::from_iter(products.into_iter().map(|product| {
+        let [ours, theirs] = product.map(|product: f64| (product.cbrt() - 1.0) * 100.0);
         [ours, theirs, ours - theirs]
-    };
-    let rounds = Vec::from_iter((0..ROUNDS).map(|_| round()));
+    }));
+    let rate = median(rates).unwrap();
     let [ours, theirs, more] = [0, 1, 2].map(|at| {
         let percents = || rounds.iter().map(move |round| round[at]);
         let middle = median(percents().collect()).unwrap();
         // The standard error of a median, from the median deviation.
         let deviation = median(percents().map(|percent| (percent - middle).abs()).collect()).unwrap();
-        format!("{middle:.1}% ± {:.1}", 1.86 * deviation / (ROUNDS as f64).sqrt())
+        format!("{middle:.1}% ± {:.1}", 1.86 * deviation / (rounds.len() as f64).sqrt())
     });
     row(
-        &format!("slowdown of {name}"),
-        format!("{ours}; under `{peer}` {theirs}; the difference {more}"),
-        "2%, or perf's",
+        &format!("slowdown of {name}, once settled"),
+        format!("{ours} at {rate} Hz; under `{peer}` {theirs}; the difference {more}"),
+        "2%, and perf's",
     );
 }
 
@@ -122,9 +130,8 @@ pub fn compute(lab: &Lab) {
 }
 
 pub fn redis(lab: &Lab) {
-    for (name, options) in
-        [("Redis, in pipelines of 16", "-c 20 -P 16"), ("Redis, without pipelines", "-c 50")]
-    {
+    let loads = [("Redis", "-c 50"), ("Redis with pipelines of 16", "-c 20 -P 16")];
+    for (name, options) in loads.into_iter().take(sized(1, 2)) {
         compare(lab, name, PLAIN, || {
             let redis = apart(|| Server::redis(lab)).unwrap();
             let load =
@@ -140,5 +147,7 @@ pub fn nginx(lab: &Lab) {
         let load = format!("-t 1 -c 64 -d 600 --timeout 60 http://127.0.0.1:{}/", nginx.port);
         Twin::loaded(lab, nginx, lab.command(tool("wrk").unwrap(), &load))
     };
-    [PLAIN, WITH_STACKS].into_iter().for_each(|peer| compare(lab, "nginx", peer, start));
+    for peer in [PLAIN, WITH_STACKS].into_iter().take(sized(1, 2)) {
+        compare(lab, "nginx", peer, start);
+    }
 }
