@@ -25,10 +25,10 @@ fn a_cgroup_is_followed_across_a_restart() {
             "rm -r group; mkdir -p group/inner; touch group/cgroup.procs; echo {} > group/inner/cgroup.procs",
             member.id()
         ));
-        terminal.shows(&[&format!("{} {name}", member.id())]);
+        terminal.shows(&[&format!("{}  {name}", member.id())]);
         member.go();
         member.wait();
-        terminal.shows(&[&format!("{} {name} (en", member.id()), "live"]);
+        terminal.shows(&[&format!("{}  {name} (en", member.id()), "live"]);
     }
     let profile = terminal.save(&lab);
     assert!(profile.seconds(&["main;before"]) > 0.3 && profile.seconds(&["main;after"]) > 0.3, "{profile}");
@@ -108,14 +108,14 @@ fn a_named_container_is_followed_when_it_is_made_anew_and_another_is_not() {
         lab.after(&format!("unshare {options}"), "mount --bind lib /var/lib", "--container web");
     command.envs([("TERM", "xterm-256color"), ("LANG", "C.UTF-8")]);
     let mut terminal = Terminal::run(&lab, command);
-    terminal.shows(&[&format!("{} old", old.id()), "quota 20.0%"]);
+    terminal.shows(&[&format!("{}  old", old.id()), "quota 20.0%"]);
     let _other = start(1);
     drop(old);
     terminal.press("w").shows(&["old (en"]);
     let quota = ["cpu.cfs_quota_us", "cpu.max"].map(|file| containers[2].0.join(file));
     fs::write(quota.iter().find(|file| file.exists()).unwrap(), "50000").unwrap();
     let new = start(2);
-    terminal.shows(&[&format!("{} new", new.id()), "quota 50.0%"]);
+    terminal.shows(&[&format!("{}  new", new.id()), "quota 50.0%"]);
     new.works(0.5);
     let profile = terminal.save(&lab);
     assert!(profile.seconds(&["new", "main;left_leaf"]) > 0.0, "{profile}");

@@ -116,7 +116,7 @@ fn record_until_shared(workload: &str, kind: &str) -> Option<Profile> {
     terminal.shows(&["live"]);
     target.works(0.5);
     // The key that goes to the data works only once there is a row of it.
-    terminal.press("w6").shows(&["TOUCHED DATA", "~64 B"]);
+    terminal.press("w6").shows(&["TOUCHED  DATA", "~64 B"]);
     terminal.press("l").shows(&["Shared cache lines", &format!(" {kind} ")]);
     Some(terminal.save(&lab))
 }

@@ -181,7 +181,11 @@ fn poor_terminals_get_only_what_they_can_show_and_keep_the_cursor() {
                 .flat_map(|row| (0..80).map(move |column| (row, column)))
                 .filter_map(|(row, column)| screen.cell(row, column))
         };
-        let cursor = cells().find(|cell| [">", "▶"].contains(&cell.contents())).unwrap();
+        // In ASCII, the arrow in a fold's label is a `>` too, but a space follows it.
+        let is_cursor = |(cell, next): &(&vt100::Cell, &vt100::Cell)| {
+            [">", "▶"].contains(&cell.contents()) && next.contents() == "l"
+        };
+        let (cursor, _) = cells().zip(cells().skip(1)).find(is_cursor).unwrap();
         assert!(cursor.inverse() && cursor.fgcolor() == vt100::Color::Default, "{environment}");
         let used = cells().flat_map(|cell| [cell.fgcolor(), cell.bgcolor()]).map(|colour| match colour {
             vt100::Color::Default => 0,

@@ -28,8 +28,8 @@ const PROCESS_COLUMNS: [(Field, Column); 13] = [
     (Field::Reads, Column::number("READ/s", 6, 3)),
     (Field::Writes, Column::number("WRITE/s", 7, 3)),
     (Field::Threads, Column::number("THR", 4, 6)),
-    (Field::Name, Column::text("NAME", 15, 15, 0)),
-    (Field::Container, Column::text("CONTAINER", 11, 20, 2)),
+    (Field::Name, Column::text("NAME", 14, 15, 0)),
+    (Field::Container, Column::text("CONTAINER", 12, 20, 2)),
     (Field::Command, Column::text("COMMAND", 18, 400, 5)),
 ];
 
@@ -43,7 +43,7 @@ const CGROUP_COLUMNS: [(Field, Column); 11] = [
     (Field::Reads, Column::number("READ/s", 6, 3)),
     (Field::Writes, Column::number("WRITE/s", 7, 3)),
     (Field::Cgroup, Column::text("CGROUP", 20, 70, 0)),
-    (Field::Container, Column::text("CONTAINER", 11, 20, 2)),
+    (Field::Container, Column::text("CONTAINER", 12, 20, 2)),
     (Field::Name, Column::text("BUSIEST", 15, 15, 5)),
 ];
 
