@@ -2,7 +2,7 @@
 """Renders a tmux pane as a PNG. Needs Pillow, pyte and the DejaVu fonts.
 
 tmux new -d -s shot -x 120 -y 36 'COLORTERM=truecolor stalltop demo'
-tmux capture-pane -t shot -p -e -N | assets/screenshot.py assets/overview.png
+tmux capture-pane -t shot -p -e -N | assets/screenshot.py screen.png
 """
 
 import argparse
@@ -22,6 +22,13 @@ def colour(name: str, default: str) -> str:
     if name == "default":
         return default
     return f"#{name}" if re.fullmatch("[0-9a-f]{6}", name) else BASIC.get(name, name.removeprefix("bright"))
+
+
+def parse(capture: str) -> pyte.Screen:
+    lines = capture.splitlines()
+    screen = pyte.Screen(max(len(re.sub("\x1b\\[[0-9;]*m", "", line)) for line in lines), len(lines))
+    pyte.Stream(screen).feed("\r\n".join(lines))
+    return screen
 
 
 def render(screen: pyte.Screen, ink: str, paper: str) -> Image.Image:
@@ -54,9 +61,7 @@ def main() -> None:
     parser.add_argument("output")
     parser.add_argument("--light", action="store_true", help="dark text on white")
     arguments = parser.parse_args()
-    lines = sys.stdin.read().splitlines()
-    screen = pyte.Screen(max(len(re.sub("\x1b\\[[0-9;]*m", "", line)) for line in lines), len(lines))
-    pyte.Stream(screen).feed("\r\n".join(lines))
+    screen = parse(sys.stdin.read())
     render(screen, *((DARK, "#ffffff") if arguments.light else (LIGHT, DARK))).save(arguments.output, optimize=True)
 
 
