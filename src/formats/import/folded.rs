@@ -174,8 +174,11 @@ impl StackParser {
 }
 
 pub fn read(head: &str, input: &mut dyn BufRead, import: &mut Import) -> Result<()> {
+    // Austin writes a line for each sample, which ends in its microseconds.
+    let is_austin = head.starts_with("# austin: ");
+    let (event, unit) = if is_austin { ("time", Unit::Nanoseconds) } else { (Series::SAMPLES, Unit::Count) };
     // The counts are read from the right.
-    let mut columns = vec![import.columns.named(Series::SAMPLES, Unit::Count)?];
+    let mut columns = vec![import.columns.named(event, unit)?];
     if has_two_counts(&content_lines(head)) {
         columns.push(import.columns.named("before", Unit::Count)?);
         import
@@ -208,7 +211,8 @@ pub fn read(head: &str, input: &mut dyn BufRead, import: &mut Import) -> Result<
         let stack = stacks.parse(&masked, import)?;
         for (&column, weight) in columns.iter().zip(weights) {
             if weight > 0.0 {
-                let count = (weight.round() as u32).max(1);
+                let (count, weight) =
+                    if is_austin { (1, weight * 1e3) } else { ((weight.round() as u32).max(1), weight) };
                 import.add(SummedSamples { time: None, column, task, stack, count, weight })?;
             }
         }

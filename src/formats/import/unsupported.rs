@@ -37,7 +37,7 @@ const BINARY: [(&[u8], &str, &str); 15] = [
 
 /// A pattern in which `^` is the start of any line, what the file is, and what to do. The first match wins.
 #[rustfmt::skip]
-const TEXT: [(&str, &str, &str); 26] = [
+const TEXT: [(&str, &str, &str); 27] = [
     (r#"\A\s*\{\s*"snapshot"\s*:\s*\{\s*"meta""#, "a V8 heap snapshot, which has objects and no stacks", "open it in Chrome's DevTools"),
     (r#"\A\s*\{[\s\S]*"head"\s*:\s*\{[\s\S]*"(callFrame|functionName)"\s*:"#, "a V8 heap profile, or a CPU profile from before 2017", THROUGH_SPEEDSCOPE),
     (r#"\A\s*[{\[][\s\S]*("traceEvents"\s*:|"ph"\s*:\s*")"#, "a Chrome trace", THROUGH_SPEEDSCOPE),
@@ -54,6 +54,7 @@ const TEXT: [(&str, &str, &str); 26] = [
     (r"^\s*\d+ bytes in \d+ allocations from stack", "the output of BCC's memleak", "record the program with stalltop record --alloc, and report on it with --mode unfreed"),
     (r"^CPU +ID +FUNCTION:NAME|^ +\S+`\S+\r?\n +\d+\r?$", "the output of DTrace", "convert it with FlameGraph's stackcollapse.pl"),
     (r"^# mode: full\r?$", "Austin's output with three figures for each stack", "run austin without --full"),
+    (r"^# mode: memory\r?$", "Austin's output of changes in memory, which may be negative", "run austin without --memory"),
     (r"^# (Samples: [^\n]* of events? '|(Overhead|Children) +\w)", "the output of perf report", OPEN_PERF_DATA),
     (r"^ *Percent *\|\s*Source code & Disassembly", "the output of perf annotate", OPEN_PERF_DATA),
     (r"^ *Performance counter stats for ", "the output of perf stat, which has no stacks", RECORD),

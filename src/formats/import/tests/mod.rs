@@ -14,8 +14,9 @@ use self::stack_counts::{BCC, BPFTRACE};
 use self::trees::{CPUPROFILE, DUMP, SPEEDSCOPE};
 use super::*;
 use crate::formats::{Export, diff, json};
+use crate::model::Unit;
 use crate::model::fixture::Fixture;
-use crate::query::{Comparison, NameMatcher, Normalisation, Rates, Scope};
+use crate::query::{Comparison, NameMatcher, Normalisation, Quality, Rates, Scope};
 
 pub fn import(bytes: &[u8]) -> Result<Recording> {
     read(bytes, "test", SystemTime::UNIX_EPOCH)
@@ -64,6 +65,14 @@ GC Thread 1 70/71 [002] 5.500100:       2000 cpu-clock:u: \n\
 \t    7f00 [unknown] (/lib/libc.so.6)\n";
 const STACKPROF: &str = r#"{"mode": "cpu", "frames": {"1": {"name": "main"}, "2": {"name": "Cart#total", "file": "cart.rb", "line": 3}},
  "raw": [2, 1, 2, 3, 1, 1, 1], "raw_timestamp_deltas": [1000, 1000, 1000, 1000]}"#;
+
+#[test]
+fn a_line_of_austins_is_one_sample_with_its_microseconds() {
+    let recording =
+        import(b"# austin: 4.0.0\n# mode: wall\nP1;T0:1;a.py:f:1 530\nP1;T0:1;a.py:f:1 170\n").unwrap();
+    let scope = Scope::whole(&recording);
+    assert_eq!((Quality::of(&scope).samples, scope.unit(), scope.total()), (2, Unit::Nanoseconds, 700_000.0));
+}
 
 /// A pipe of perf.data in which each sample of `cycles` reads `instructions` too.
 fn perf_data(readings: &[[u64; 2]]) -> Vec<u8> {

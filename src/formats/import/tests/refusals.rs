@@ -61,6 +61,11 @@ fn another_tools_file_is_refused_by_name_with_a_remedy() {
         ("\t80 bytes in 5 allocations from stack\n\t\tmain+0x6d [a]\n", "memleak", "--alloc"),
         ("\n        two`f+0xc\n        two`main+0x1e\n         25\n", "DTrace", "stackcollapse.pl"),
         ("# austin: 3.7.0\n# mode: full\n\nP1;T1;a.py:f:3 750,0,0\n", "Austin", "--full"),
+        (
+            "# austin: 4.0.0\n# mode: memory\nP1;T1;a.py:f:3 4096\nP1;T1;a.py:g:5 -4096\n",
+            "Austin",
+            "--memory",
+        ),
         ("# Samples: 1K of event 'cycles'\n 75.0% two [.] f\n75 main;f\n", "perf report", "perf.data"),
         ("# tracer: nop\n  sh-7 [001] d... 1.000001: sched_switch: pid=3\n", "ftrace", "perf record"),
         (r#"{"head":{"callFrame":{},"selfSize":0}}"#, "V8 heap profile", "npx speedscope"),
