@@ -30,7 +30,11 @@ fn all_gives_three_programs_their_shares_and_reads_no_binary_that_has_no_samples
         assert!((shown - truth).abs() <= 5.0, "{name} has {shown}% for {truth}% in {profile}");
         assert!((profile.function(name)["total_pct"].as_f64().unwrap() - truth).abs() <= 5.0, "{profile}");
     }
-    assert!(profile.report["threads"].to_string().contains("idler"));
+    let threads = profile.report["threads"].to_string();
+    assert!(
+        threads.contains("idler") && threads.contains("kworker/0:") && !threads.contains("***"),
+        "{threads}"
+    );
     assert!(
         guest.shown("log").contains("module alpha") && !guest.shown("log").contains("module idler"),
         "{}",

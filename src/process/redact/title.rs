@@ -41,6 +41,10 @@ pub fn thread_name(pid: Pid, tid: Tid, name: Text) -> Text {
     if keeps_arguments() || (name.len() < NAME_BYTES && name.chars().all(is_path_character)) {
         return name;
     }
+    // The kernel's own threads have names such as `kworker/0:1-events`, and no titles.
+    if proc::stat(pid).is_ok_and(|stat| proc::is_kernel_thread(&stat)) {
+        return name;
+    }
     mask_name(&name, tid == pid.main_thread(), &proc::command_line(pid)).into()
 }
 
