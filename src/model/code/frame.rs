@@ -130,6 +130,14 @@ pub struct Module {
     pub origin: Origin,
 }
 
+/// How the names of the outermost frames of a kernel stack begin, on x86-64 and aarch64.
+#[rustfmt::skip]
+const KERNEL_ENTRIES: [&str; 14] = [
+    "entry_SYSCALL", "entry_SYSENTER", "do_syscall_64", "asm_exc_", "asm_sysvec_", "asm_common_interrupt", "ret_from_fork",
+    "secondary_startup_", "common_startup_", "apic_timer_interrupt", "el0t_", "el0_sync", "__primary_switched",
+    "__secondary_switched",
+];
+
 /// A function, identified without addresses so that it matches across runs and builds.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[cfg_attr(test, derive(serde::Serialize, serde::Deserialize))]
@@ -166,6 +174,12 @@ impl Function {
     /// A frame that is no code, but stands for the processes of this name in a flame of the whole machine.
     pub fn process(name: Text) -> Self {
         Self { name, module: "[process]".into(), origin: Origin::Marker, unnamed: None }
+    }
+
+    /// Whether its name is that of a function at which the kernel is entered. Many files do not say which frames are the
+    /// kernel's.
+    pub fn is_kernel_entry(&self) -> bool {
+        KERNEL_ENTRIES.iter().any(|start| self.name.starts_with(start))
     }
 
     pub fn wait_reason(&self) -> Option<WaitReason> {

@@ -136,6 +136,14 @@ mod tests {
     }
 
     #[test]
+    fn a_programs_functions_do_not_fold_for_a_name_that_begins_like_an_entry() {
+        assert_eq!(
+            folds(&[("_start;start_thread;_start_server;thread_start_pool;serve", 1)]),
+            ["_start start_thread"]
+        );
+    }
+
+    #[test]
     fn entries_fold_by_name_and_a_run_ends_where_it_branches() {
         let call = "main;libc`write;kernel`entry_SYSCALL_64;kernel`do_syscall_64;kernel`__x64_sys_write;kernel`vfs_write";
         assert_eq!(folds(&[(call, 1)]), ["entry_SYSCALL_64 __x64_sys_write"]);

@@ -11,13 +11,6 @@ use crate::model::{Function, Origin, StackKey};
 
 const MAX_STACK_BYTES: usize = 16 << 20;
 const LAST_STACK_CUT: &str = "the last stack has no count, and was left out; the file may be cut short";
-/// How the names of the outermost frames of a kernel stack begin, on x86-64 and aarch64.
-#[rustfmt::skip]
-const KERNEL_ENTRIES: [&str; 14] = [
-    "entry_SYSCALL", "entry_SYSENTER", "do_syscall_64", "asm_exc_", "asm_sysvec_", "asm_common_interrupt", "ret_from_fork",
-    "secondary_startup_", "common_startup_", "apic_timer_interrupt", "el0t_", "el0_sync", "__primary_switched",
-    "__secondary_switched",
-];
 
 fn is_address(word: &str) -> bool {
     let digits = word.strip_prefix("0x").unwrap_or(word);
@@ -70,7 +63,7 @@ struct PrintedStack {
 impl PrintedStack {
     fn push(&mut self, line: &str, import: &mut Import) -> Result<()> {
         let function = function_in(line);
-        let is_entry = KERNEL_ENTRIES.iter().any(|entry| function.name.starts_with(entry));
+        let is_entry = function.is_kernel_entry();
         import.count_frames_read(line.len() / 8)?;
         self.bytes += line.len();
         ensure!(
