@@ -99,28 +99,28 @@ pub enum Action {
 
 /// What a key is for. The help lists the keys under these.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Task {
+pub enum Purpose {
     Move,
     Narrow,
     Display,
     Keep,
     Measure,
-    Leave,
+    Terminal,
 }
 
-impl Task {
+impl Purpose {
     pub const ALL: [(Self, &str); 6] = [
         (Self::Move, "Move around"),
         (Self::Narrow, "Narrow it down"),
         (Self::Display, "Change what is shown"),
         (Self::Keep, "Save and compare"),
         (Self::Measure, "Measure more"),
-        (Self::Leave, "The terminal"),
+        (Self::Terminal, "The terminal"),
     ];
 }
 
 pub struct Binding {
-    pub task: Task,
+    pub purpose: Purpose,
     /// How the keys are written in the help and the manual.
     pub label: &'static str,
     pub help: &'static str,
@@ -140,85 +140,85 @@ use loadgen::LoadAdjustment::{Decrease, FewerConnections, Increase, MoreConnecti
 /// A narrow footer drops hints from the end, except for the last two.
 #[rustfmt::skip]
 pub const BINDINGS: &[Binding] = &[
-    Binding { task: Task::Move, label: "1-9, o", help: "go to a view; o is a launched command's output", hints: &[], keys: &[
+    Binding { purpose: Purpose::Move, label: "1-9, o", help: "go to a view; o is a launched command's output", hints: &[], keys: &[
         (Char('1'), Show(Overview)), (Char('2'), Show(Flame)), (Char('3'), Show(Hot)), (Char('4'), Show(Threads)),
         (Char('5'), Show(Latency)), (Char('6'), Show(Code)), (Char('7'), Show(ViewId::Compare)), (Char('8'), Show(Locks)),
         (Char('9'), Show(Time)), (Char('o'), Show(Output)),
     ] },
-    Binding { task: Task::Move, label: "Tab, Shift-Tab", help: "next or previous view", hints: &[], keys: &[
+    Binding { purpose: Purpose::Move, label: "Tab, Shift-Tab", help: "next or previous view", hints: &[], keys: &[
         (KeyCode::Tab, CycleView(Forward)), (KeyCode::BackTab, CycleView(Backward)),
     ] },
-    Binding { task: Task::Move, label: "arrows, hjkl", help: "move the cursor", hints: &[], keys: &[
+    Binding { purpose: Purpose::Move, label: "arrows, hjkl", help: "move the cursor", hints: &[], keys: &[
         (KeyCode::Up, Move(Motion::Up)), (Char('k'), Move(Motion::Up)),
         (KeyCode::Down, Move(Motion::Down)), (Char('j'), Move(Motion::Down)),
         (KeyCode::Left, Move(Motion::Left)), (Char('h'), Move(Motion::Left)),
         (KeyCode::Right, Move(Motion::Right)), (Char('l'), Move(Motion::Right)),
     ] },
-    Binding { task: Task::Move, label: "PgUp, PgDn", help: "move by a page", hints: &[], keys: &[
+    Binding { purpose: Purpose::Move, label: "PgUp, PgDn", help: "move by a page", hints: &[], keys: &[
         (KeyCode::PageUp, Move(Motion::PageUp)), (KeyCode::PageDown, Move(Motion::PageDown)),
     ] },
-    Binding { task: Task::Move, label: "Home, End", help: "move to the first or the last", hints: &[], keys: &[
+    Binding { purpose: Purpose::Move, label: "Home, End", help: "move to the first or the last", hints: &[], keys: &[
         (KeyCode::Home, Move(Motion::First)), (KeyCode::End, Move(Motion::Last)),
     ] },
-    Binding { task: Task::Move, label: "Enter", help: "zoom into what is selected, or follow it", keys: &[(KeyCode::Enter, Enter)], hints: &[
+    Binding { purpose: Purpose::Move, label: "Enter", help: "zoom into what is selected, or follow it", keys: &[(KeyCode::Enter, Enter)], hints: &[
         (Some(Overview), "narrow"), (Some(Flame), "zoom"), (Some(Hot), "follow"), (Some(Threads), "narrow"),
         (Some(Code), "follow"), (Some(Latency), "slow calls"), (Some(Locks), "follow"), (Some(Time), "stacks"),
     ] },
-    Binding { task: Task::Move, label: "f", help: "select the next finding", keys: &[(Char('f'), Finding)], hints: &[(Some(Overview), "finding")] },
-    Binding { task: Task::Move, label: "Esc", help: "undo the zoom, then the search, the lock or slow calls, the time range and the thread filter; then go back to the machine or the folder", hints: &[(Some(Flame), "out")], keys: &[
+    Binding { purpose: Purpose::Move, label: "f", help: "select the next finding", keys: &[(Char('f'), Finding)], hints: &[(Some(Overview), "finding")] },
+    Binding { purpose: Purpose::Move, label: "Esc", help: "undo the zoom, then the search, the lock or slow calls, the time range and the thread filter; then go back to the machine or the folder", hints: &[(Some(Flame), "out")], keys: &[
         (KeyCode::Esc, Back), (KeyCode::Backspace, Back),
     ] },
-    Binding { task: Task::Narrow, label: "[, ]", help: "narrow to a moment, and move it earlier or later", hints: &[(Some(Time), "range")], keys: &[
+    Binding { purpose: Purpose::Narrow, label: "[, ]", help: "narrow to a moment, and move it earlier or later", hints: &[(Some(Time), "range")], keys: &[
         (Char('['), Shift(Backward)), (Char(']'), Shift(Forward)),
     ] },
-    Binding { task: Task::Narrow, label: "{, }", help: "make that range shorter or longer", hints: &[(Some(Time), "length")], keys: &[
+    Binding { purpose: Purpose::Narrow, label: "{, }", help: "make that range shorter or longer", hints: &[(Some(Time), "length")], keys: &[
         (Char('{'), Stretch(Backward)), (Char('}'), Stretch(Forward)),
     ] },
-    Binding { task: Task::Display, label: "m", help: "choose what the flame shows: CPU, off-CPU or wall time, page faults, allocations or an event", keys: &[(Char('m'), Mode)], hints: &[
+    Binding { purpose: Purpose::Display, label: "m", help: "choose what the flame shows: CPU, off-CPU or wall time, page faults, allocations or an event", keys: &[(Char('m'), Mode)], hints: &[
         (Some(Overview), "mode"), (Some(Flame), "mode"), (Some(Hot), "mode"),
     ] },
-    Binding { task: Task::Display, label: "C", help: "show one thread's stacks in the order of time, for the last seconds or around the selected spike", keys: &[(Char('C'), Chart)], hints: &[
+    Binding { purpose: Purpose::Display, label: "C", help: "show one thread's stacks in the order of time, for the last seconds or around the selected spike", keys: &[(Char('C'), Chart)], hints: &[
         (Some(Flame), "chart"), (Some(Time), "chart"),
     ] },
-    Binding { task: Task::Measure, label: "+, -", help: "raise or lower the load's rate by a quarter; without a rate, its connections", hints: &[(Some(Latency), "load")], keys: &[
+    Binding { purpose: Purpose::Measure, label: "+, -", help: "raise or lower the load's rate by a quarter; without a rate, its connections", hints: &[(Some(Latency), "load")], keys: &[
         (Char('+'), AdjustLoad(Increase)), (Char('='), AdjustLoad(Increase)), (Char('-'), AdjustLoad(Decrease)),
     ] },
-    Binding { task: Task::Measure, label: "(, )", help: "halve or double the load's connections", hints: &[(Some(Latency), "connections")], keys: &[
+    Binding { purpose: Purpose::Measure, label: "(, )", help: "halve or double the load's connections", hints: &[(Some(Latency), "connections")], keys: &[
         (Char(')'), AdjustLoad(MoreConnections)), (Char('('), AdjustLoad(FewerConnections)),
     ] },
-    Binding { task: Task::Keep, label: "b", help: "in a comparison, flip the flame between B's widths and A's", keys: &[(Char('b'), Flip)], hints: &[(Some(ViewId::Compare), "flip")] },
-    Binding { task: Task::Keep, label: "u", help: "compare shares, time in each second, or time per request", keys: &[(Char('u'), Normalise)], hints: &[(Some(ViewId::Compare), "unit")] },
-    Binding { task: Task::Keep, label: "s", help: "save a snapshot of the whole run", keys: &[(Char('s'), Snapshot)], hints: &[(None, "snapshot")] },
-    Binding { task: Task::Display, label: "g", help: "group threads by pool, by process, or not at all", keys: &[(Char('g'), Group)], hints: &[(Some(Threads), "group")] },
-    Binding { task: Task::Display, label: "<, >", help: "sort by the previous or next column", hints: &[
+    Binding { purpose: Purpose::Keep, label: "b", help: "in a comparison, flip the flame between B's widths and A's", keys: &[(Char('b'), Flip)], hints: &[(Some(ViewId::Compare), "flip")] },
+    Binding { purpose: Purpose::Keep, label: "u", help: "compare shares, time in each second, or time per request", keys: &[(Char('u'), Normalise)], hints: &[(Some(ViewId::Compare), "unit")] },
+    Binding { purpose: Purpose::Keep, label: "s", help: "save a snapshot of the whole run", keys: &[(Char('s'), Snapshot)], hints: &[(None, "snapshot")] },
+    Binding { purpose: Purpose::Display, label: "g", help: "group threads by pool, by process, or not at all", keys: &[(Char('g'), Group)], hints: &[(Some(Threads), "group")] },
+    Binding { purpose: Purpose::Display, label: "<, >", help: "sort by the previous or next column", hints: &[
         (Some(Threads), "sort"), (Some(Hot), "sort"), (Some(ViewId::Compare), "self/total"), (Some(Code), "hot lines"), (Some(Time), "heat map"),
     ], keys: &[
         (Char('>'), Sort(Forward)), (Char('<'), Sort(Backward)),
     ] },
-    Binding { task: Task::Narrow, label: "/", help: "search, for text or else a regular expression", keys: &[(Char('/'), Search)], hints: &[(None, "search")] },
-    Binding { task: Task::Narrow, label: "n, N", help: "next or previous match", hints: &[], keys: &[(Char('n'), Find(Forward)), (Char('N'), Find(Backward))] },
-    Binding { task: Task::Display, label: "i", help: "invert the flame: running functions first", keys: &[(Char('i'), Invert)], hints: &[(Some(Flame), "invert")] },
-    Binding { task: Task::Display, label: "F", help: "open or fold the runs of frames that only start a thread, call the program's code or enter the kernel", keys: &[(Char('F'), Unfold)], hints: &[(Some(Flame), "folds")] },
-    Binding { task: Task::Narrow, label: "z", help: "hide or show waits for work, such as a pool's idle threads", keys: &[(Char('z'), Idle)], hints: &[(Some(Flame), "idle"), (Some(Locks), "idle")] },
-    Binding { task: Task::Display, label: "I", help: "show or fold the native frames of an interpreter", keys: &[(Char('I'), InterpreterFrames)], hints: &[] },
-    Binding { task: Task::Measure, label: "d", help: "time each call of the selected function, or stop (needs root)", keys: &[(Char('d'), TimeCalls)], hints: &[(Some(Flame), "time"), (Some(Hot), "time")] },
-    Binding { task: Task::Display, label: "x", help: "colour the flame by stalls, or by whose code it is", keys: &[(Char('x'), Colour)], hints: &[(Some(Flame), "stalls")] },
-    Binding { task: Task::Keep, label: "c", help: "compare with a snapshot, or with the time range; again to choose another", keys: &[(Char('c'), Compare)], hints: &[(Some(ViewId::Compare), "choose"), (None, "compare")] },
-    Binding { task: Task::Keep, label: "a", help: "in that list, give a snapshot a label and a note", keys: &[(Char('a'), Annotate)], hints: &[] },
-    Binding { task: Task::Keep, label: "e", help: "export what is shown", keys: &[(Char('e'), Export)], hints: &[(None, "export")] },
-    Binding { task: Task::Keep, label: "y", help: "copy the selected stack, or else a summary, to the terminal's clipboard", keys: &[(Char('y'), Action::Copy)], hints: &[] },
-    Binding { task: Task::Narrow, label: "w", help: "window: the last 10 s, the whole run, 60 s or 2 s", keys: &[(Char('w'), Window)], hints: &[(None, "window")] },
-    Binding { task: Task::Display, label: "Space", help: "pause the screen; recording goes on", keys: &[(Char(' '), Pause)], hints: &[(None, "pause")] },
-    Binding { task: Task::Narrow, label: "t, T", help: "narrow to the next or previous thread", hints: &[(Some(Flame), "thread"), (Some(Hot), "thread"), (Some(Latency), "thread")], keys: &[
+    Binding { purpose: Purpose::Narrow, label: "/", help: "search, for text or else a regular expression", keys: &[(Char('/'), Search)], hints: &[(None, "search")] },
+    Binding { purpose: Purpose::Narrow, label: "n, N", help: "next or previous match", hints: &[], keys: &[(Char('n'), Find(Forward)), (Char('N'), Find(Backward))] },
+    Binding { purpose: Purpose::Display, label: "i", help: "invert the flame: running functions first", keys: &[(Char('i'), Invert)], hints: &[(Some(Flame), "invert")] },
+    Binding { purpose: Purpose::Display, label: "F", help: "open or fold the runs of frames that only start a thread, call the program's code or enter the kernel", keys: &[(Char('F'), Unfold)], hints: &[(Some(Flame), "folds")] },
+    Binding { purpose: Purpose::Narrow, label: "z", help: "hide or show waits for work, such as a pool's idle threads", keys: &[(Char('z'), Idle)], hints: &[(Some(Flame), "idle"), (Some(Locks), "idle")] },
+    Binding { purpose: Purpose::Display, label: "I", help: "show or fold the native frames of an interpreter", keys: &[(Char('I'), InterpreterFrames)], hints: &[] },
+    Binding { purpose: Purpose::Measure, label: "d", help: "time each call of the selected function, or stop (needs root)", keys: &[(Char('d'), TimeCalls)], hints: &[(Some(Flame), "time"), (Some(Hot), "time")] },
+    Binding { purpose: Purpose::Display, label: "x", help: "colour the flame by stalls, or by whose code it is", keys: &[(Char('x'), Colour)], hints: &[(Some(Flame), "stalls")] },
+    Binding { purpose: Purpose::Keep, label: "c", help: "compare with a snapshot, or with the time range; again to choose another", keys: &[(Char('c'), Compare)], hints: &[(Some(ViewId::Compare), "choose"), (None, "compare")] },
+    Binding { purpose: Purpose::Keep, label: "a", help: "in that list, give a snapshot a label and a note", keys: &[(Char('a'), Annotate)], hints: &[] },
+    Binding { purpose: Purpose::Keep, label: "e", help: "export what is shown", keys: &[(Char('e'), Export)], hints: &[(None, "export")] },
+    Binding { purpose: Purpose::Keep, label: "y", help: "copy the selected stack, or else a summary, to the terminal's clipboard", keys: &[(Char('y'), Action::Copy)], hints: &[] },
+    Binding { purpose: Purpose::Narrow, label: "w", help: "window: the last 10 s, the whole run, 60 s or 2 s", keys: &[(Char('w'), Window)], hints: &[(None, "window")] },
+    Binding { purpose: Purpose::Display, label: "Space", help: "pause the screen; recording goes on", keys: &[(Char(' '), Pause)], hints: &[(None, "pause")] },
+    Binding { purpose: Purpose::Narrow, label: "t, T", help: "narrow to the next or previous thread", hints: &[(Some(Flame), "thread"), (Some(Hot), "thread"), (Some(Latency), "thread")], keys: &[
         (Char('t'), CycleThread(Forward)), (Char('T'), CycleThread(Backward)),
     ] },
-    Binding { task: Task::Display, label: "r", help: "reverse the order of threads", keys: &[(Char('r'), Reverse)], hints: &[(Some(Threads), "reverse")] },
-    Binding { task: Task::Measure, label: "p", help: "start the ptrace sampler, when it is offered", keys: &[(Char('p'), Ptrace)], hints: &[] },
-    Binding { task: Task::Measure, label: "J", help: "fetch a JVM's method names with jcmd, when that is offered", keys: &[(Char('J'), RequestPerfMaps)], hints: &[] },
-    Binding { task: Task::Leave, label: "Ctrl-L", help: "redraw the screen", keys: &[(CTRL_L, Repaint)], hints: &[] },
-    Binding { task: Task::Leave, label: "Ctrl-Z", help: "suspend stalltop, but not its target", keys: &[(Char('\x1a'), Suspend)], hints: &[] },
-    Binding { task: Task::Leave, label: "?", help: "this help", keys: &[(Char('?'), Help)], hints: &[(None, "help")] },
-    Binding { task: Task::Leave, label: "q, Ctrl-C", help: "quit, and end a launched command", keys: &[(Char('q'), Quit), (CTRL_C, Quit)], hints: &[(None, "quit")] },
+    Binding { purpose: Purpose::Display, label: "r", help: "reverse the order of threads", keys: &[(Char('r'), Reverse)], hints: &[(Some(Threads), "reverse")] },
+    Binding { purpose: Purpose::Measure, label: "p", help: "start the ptrace sampler, when it is offered", keys: &[(Char('p'), Ptrace)], hints: &[] },
+    Binding { purpose: Purpose::Measure, label: "J", help: "fetch a JVM's method names with jcmd, when that is offered", keys: &[(Char('J'), RequestPerfMaps)], hints: &[] },
+    Binding { purpose: Purpose::Terminal, label: "Ctrl-L", help: "redraw the screen", keys: &[(CTRL_L, Repaint)], hints: &[] },
+    Binding { purpose: Purpose::Terminal, label: "Ctrl-Z", help: "suspend stalltop, but not its target", keys: &[(Char('\x1a'), Suspend)], hints: &[] },
+    Binding { purpose: Purpose::Terminal, label: "?", help: "this help", keys: &[(Char('?'), Help)], hints: &[(None, "help")] },
+    Binding { purpose: Purpose::Terminal, label: "q, Ctrl-C", help: "quit, and end a launched command", keys: &[(Char('q'), Quit), (CTRL_C, Quit)], hints: &[(None, "quit")] },
 ];
 
 /// What a key does in one view, where that is more than its binding says.
@@ -287,7 +287,8 @@ mod tests {
 
     #[test]
     fn the_manual_has_the_same_table() {
-        let in_order = Task::ALL.iter().flat_map(|(task, _)| BINDINGS.iter().filter(|it| it.task == *task));
+        let in_order =
+            Purpose::ALL.iter().flat_map(|(purpose, _)| BINDINGS.iter().filter(|it| it.purpose == *purpose));
         let rows: String =
             in_order.map(|binding| format!("| `{}` | {} |\n", binding.label, binding.help)).collect();
         assert!(include_str!("../../docs/screen.md").contains(&rows), "docs/screen.md needs:\n{rows}");

@@ -11,8 +11,6 @@ const KEPT_TIME: Nanos = Nanos::millis(10_000);
 pub const SPIKE_SURROUNDINGS: Nanos = Nanos::millis(500);
 /// An interval with more slices than this keeps none.
 const MAX_SLICES: usize = 32_768;
-/// Slices are timed in microseconds.
-const TIME_UNIT: u64 = 1000;
 
 /// A stretch of one thread's time: a sample and the period before it, or a wait that has been seen.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -24,11 +22,16 @@ pub struct Slice {
 }
 
 impl Slice {
+    /// Slices are timed in microseconds, which have this many nanoseconds.
+    pub const TIME_UNIT: u64 = 1000;
+
     /// Sorts the slices of the interval from `start` to `end`, and cuts them so that they lie in it and do not overlap.
     ///
     /// A sampled wait is known only to have lasted until the thread's next sample at most, so it ends where that begins.
     pub fn arranged(mut slices: Vec<Self>, start: Nanos, end: Nanos) -> Vec<Self> {
-        let inside = |time: Nanos| start + Nanos((time.clamp(start, end) - start).0 / TIME_UNIT * TIME_UNIT);
+        let inside = |time: Nanos| {
+            start + Nanos((time.clamp(start, end) - start).0 / Self::TIME_UNIT * Self::TIME_UNIT)
+        };
         slices.sort_unstable();
         let mut arranged = Vec::<Self>::new();
         for slice in slices {

@@ -31,7 +31,7 @@ struct Block {
     columns: Range<usize>,
 }
 
-struct Layout {
+struct ChartLayout {
     chart: Rc<FlameChart>,
     folds: Folds,
     width: usize,
@@ -58,7 +58,7 @@ fn thread(state: &State) -> Option<TaskId> {
     pinned.map(|(id, _)| id).or_else(|| busiest_thread(&scope, state.data.query().range.is_some()))
 }
 
-impl Layout {
+impl ChartLayout {
     fn of(state: &State, task: TaskId, width: usize) -> Self {
         let chart = state.data.chart(task, shown_time(state));
         let folds = flame::folds(state, &chart.tree, CallTree::ROOT);
@@ -105,7 +105,7 @@ impl Layout {
     }
 }
 
-fn axis(canvas: &mut Canvas, line: Rect, layout: &Layout) {
+fn axis(canvas: &mut Canvas, line: Rect, layout: &ChartLayout) {
     let step = layout.chart.time_of(0..LABEL_SPACING, layout.width);
     let decimals = (1.0 - (step.end - step.start).seconds().log10()).clamp(1.0, 4.0) as usize + 1;
     for column in (0..layout.width.saturating_sub(LABEL_SPACING / 2)).step_by(LABEL_SPACING) {
@@ -116,7 +116,7 @@ fn axis(canvas: &mut Canvas, line: Rect, layout: &Layout) {
     }
 }
 
-fn detail(canvas: &Canvas, layout: &Layout, block: &Block, width: usize) -> Line<'static> {
+fn detail(canvas: &Canvas, layout: &ChartLayout, block: &Block, width: usize) -> Line<'static> {
     let time = layout.time_of(block);
     let length = Format::Time.show((time.end - time.start).0 as f64);
     let figures = Line::from(vec![
@@ -136,7 +136,7 @@ pub fn draw(state: &State, chart_state: &ChartState, canvas: &mut Canvas, area: 
         task.map(|task| state.data.who(Some(&Group::Thread(state.data.recording().tasks[task].key))));
     let mut labels =
         Labels { title: "Flame chart", subject: subject.as_deref().unwrap_or(""), ..Labels::default() };
-    let Some(layout) = task.map(|task| Layout::of(state, task, width)).filter(|it| !it.rows.is_empty())
+    let Some(layout) = task.map(|task| ChartLayout::of(state, task, width)).filter(|it| !it.rows.is_empty())
     else {
         let inside = canvas.pane(area, labels);
         let why = if state.data.recording().has_thread_stats() {
@@ -187,7 +187,7 @@ pub fn toggle(state: &mut State) {
     state.help = None;
 }
 
-fn moved(layout: &Layout, (depth, at): (usize, usize), motion: Motion) -> Option<ChartCursor> {
+fn moved(layout: &ChartLayout, (depth, at): (usize, usize), motion: Motion) -> Option<ChartCursor> {
     let from = layout.cursor_on(depth, &layout.rows[depth][at]);
     Some(match motion {
         Motion::Left => layout.cursor_on(depth, layout.rows[depth].get(at.checked_sub(1)?)?),
@@ -204,7 +204,7 @@ fn moved(layout: &Layout, (depth, at): (usize, usize), motion: Motion) -> Option
 }
 
 /// The time to show after a zoom on `block`. One that fills the chart is zoomed into as well.
-fn zoomed(layout: &Layout, block: &Block) -> Range<Nanos> {
+fn zoomed(layout: &ChartLayout, block: &Block) -> Range<Nanos> {
     let shown = &layout.chart.time;
     let time = layout.time_of(block);
     let own_length = if time == *shown { Nanos::ZERO } else { time.end - time.start };
@@ -214,7 +214,7 @@ fn zoomed(layout: &Layout, block: &Block) -> Range<Nanos> {
     start..start + length
 }
 
-fn zoom(chart: &mut ChartState, layout: &Layout, (depth, at): (usize, usize)) {
+fn zoom(chart: &mut ChartState, layout: &ChartLayout, (depth, at): (usize, usize)) {
     let Some(block) = layout.rows.get(depth).and_then(|blocks| blocks.get(at)) else { return };
     chart.cursor = Some(layout.cursor_on(depth, block));
     let time = zoomed(layout, block);
@@ -224,13 +224,17 @@ fn zoom(chart: &mut ChartState, layout: &Layout, (depth, at): (usize, usize)) {
 }
 
 /// The layout that is on the screen.
-fn drawn_layout(state: &State) -> Option<Layout> {
-    Some(Layout::of(state, thread(state)?, state.drawn.chart_width()?))
+fn drawn_layout(state: &State) -> Option<ChartLayout> {
+    Some(ChartLayout::of(state, thread(state)?, state.drawn.chart_width()?))
 }
 
 pub fn act(state: &mut State, action: Action) -> bool {
-    let layout = drawn_layout(state);
+    let layout = matches!(action, Action::Move(_) | Action::Enter).then(|| drawn_layout(state)).flatten();
     let Some(chart) = &mut state.chart else { return false };
+    // The matches have their own colour.
+    if matches!(action, Action::Find(_)) {
+        return true;
+    }
     if action == Action::Back {
         if chart.zooms.pop().is_none() {
             state.chart = None;
@@ -242,10 +246,7 @@ pub fn act(state: &mut State, action: Action) -> bool {
     match (action, place) {
         (Action::Move(_), None) => chart.cursor = Some(layout.cursor_on(0, &layout.rows[0][0])),
         (Action::Move(motion), Some(place)) => chart.cursor = moved(&layout, place, motion).or(chart.cursor),
-        (Action::Enter, _) => zoom(chart, &layout, place.unwrap_or((0, 0))),
-        // The matches have their own colour.
-        (Action::Find(_), _) => {}
-        _ => return false,
+        _ => zoom(chart, &layout, place.unwrap_or((0, 0))),
     }
     true
 }

@@ -4,7 +4,7 @@ use ratatui::layout::Rect;
 
 use crate::formats::report;
 use crate::tui::canvas::Canvas;
-use crate::tui::keymap::{BINDINGS, IN_VIEW, Task};
+use crate::tui::keymap::{BINDINGS, IN_VIEW, Purpose};
 use crate::tui::state::State;
 use crate::tui::widgets::help::{self, Section};
 
@@ -163,10 +163,10 @@ fn keys_of_view(state: &State) -> Vec<(&'static str, &'static str)> {
 /// `view` is the title of the current view.
 pub fn draw(state: &State, canvas: &mut Canvas, area: Rect, view: &str, top: usize) {
     let mut keys = vec![Section::new(format!("In the {view} view"), keys_of_view(state))];
-    for (task, title) in Task::ALL {
-        let bindings = BINDINGS.iter().filter(|binding| binding.task == task);
-        let mouse =
-            (task == Task::Move).then_some(("mouse", "click to zoom, select or sort; right-click is Esc"));
+    for (purpose, title) in Purpose::ALL {
+        let bindings = BINDINGS.iter().filter(|binding| binding.purpose == purpose);
+        let mouse = (purpose == Purpose::Move)
+            .then_some(("mouse", "click to zoom, select or sort; right-click is Esc"));
         keys.push(Section::new(title, bindings.map(|binding| (binding.label, binding.help)).chain(mouse)));
     }
     let others = [Section::new("This recording", about(state)), Section::new("Figures", FIGURES)];

@@ -260,7 +260,7 @@ impl Decoder {
         if ![tasks.len(), stacks.len(), gaps.len(), lengths.len()].iter().all_equal() {
             return None;
         }
-        let time = |micros: u64| Some(Nanos(origin.0.checked_add(micros.checked_mul(1000)?)?));
+        let time = |micros: u64| Some(Nanos(origin.0.checked_add(micros.checked_mul(Slice::TIME_UNIT)?)?));
         let mut slices = Vec::new();
         let mut end = 0_u64;
         for (task, stack, gap, length) in izip!(tasks, stacks, gaps, lengths) {

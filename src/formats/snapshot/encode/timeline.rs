@@ -10,7 +10,7 @@ use crate::formats::snapshot::records::CheckedWriter;
 use crate::formats::snapshot::schema::{self, BATCH_ROWS, Record};
 use crate::model::{
     Activity, CgroupStats, Coverage, Entry, Histogram, Interval, Nanos, Neighbour, Recording, ReportedMetric,
-    Requests, Span, Spike, SpikeSubject, TaskId, Text, Timing, Tracer,
+    Requests, Slice, Span, Spike, SpikeSubject, TaskId, Text, Timing, Tracer,
 };
 
 pub fn timeline(recording: &Recording, out: &mut CheckedWriter) -> io::Result<()> {
@@ -103,7 +103,7 @@ fn interval(interval: &Interval) -> Record {
 }
 
 fn order(interval: &Interval) -> schema::Order {
-    let micros = |time: Nanos| (time - interval.start).0 / 1000;
+    let micros = |time: Nanos| (time - interval.start).0 / Slice::TIME_UNIT;
     let mut columns = schema::Order::default();
     let mut previous_end = 0;
     for slice in &interval.order {
