@@ -41,7 +41,6 @@ impl FlameChart {
         let scope = scope.within(Window::Whole);
         let mut builder = TreeBuilder::new(scope.recording.functions.clone());
         let mut stack_nodes = StackNodes::of(&scope);
-        stack_nodes.skips_seams = true;
         let intervals = scope.intervals.iter().filter(|it| it.start < time.end && time.start < it.end);
         let mut slices = Vec::new();
         for &Slice { start, end, stack, .. } in
@@ -54,7 +53,14 @@ impl FlameChart {
                 slices.push((start..end, node));
             }
         }
-        Self { time, tree: builder.finish(), slices }
+        let mut tree = builder.finish();
+        if let Some(joined) = tree.joined() {
+            tree = joined.tree;
+            for (_, node) in &mut slices {
+                *node = joined.copies[*node];
+            }
+        }
+        Self { time, tree, slices }
     }
 
     /// The time that `columns` cover, of `width` in all.
@@ -116,5 +122,17 @@ mod tests {
             stack.map_or("", |node| &chart.tree.function(node).unwrap().name)
         });
         assert_eq!(Vec::from_iter(names), ["parse", "a", "main", "parse", ""]);
+    }
+
+    #[test]
+    fn cut_and_stitched_samples_do_not_break_a_frame_up() {
+        let mut run = Fixture::new();
+        let busy = run.thread(1, 1, "busy");
+        let turns = [("main;walk", 100), ("[cut];walk", 100), ("main;[stitched];walk", 100)];
+        let recording = run.in_order(busy, &turns).tick().finish();
+        let chart = FlameChart::of(&Scope::whole(&recording), busy, Nanos::ZERO..Nanos::millis(300));
+        let stacks = [0, 1, 2].map(|column| chart.main_stack(&chart.time_of(column..column + 1, 3)).unwrap());
+        assert_eq!(stacks, [stacks[0]; 3]);
+        assert_eq!(chart.tree.inferred_share(stacks[0]), Some(2.0 / 3.0));
     }
 }

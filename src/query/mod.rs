@@ -33,7 +33,7 @@ pub use compare::{
 };
 pub use data::{SharedLine, SharedOffset, StalledData, Waiter, cache_sizes, shared_lines, stalled_data};
 pub use findings::{BACKEND_SATURATED, Finding, findings};
-pub use latency::{Durations, Latency, SlowCalls, growth, latencies, most_telling, spans};
+pub use latency::{Durations, Latency, SlowCalls, default_latency, growth, latencies, spans};
 pub use processes::{Growth, ProcessFigures, goroutine_count, goroutine_growth, processes, program_names};
 pub use scope::{Group, LabelFilter, Scope, ScopeCache, WaitKind, WaitSite, Window};
 pub use spikes::{ExplainedSpike, SpikeTracker, spikes, spikes_at_any_time};
@@ -41,8 +41,8 @@ pub use stalls::Stalls;
 pub use summary::{PerRequest, Quality, Resource, ResourcePressure, Summary, history};
 pub use threads::{GroupStats, Grouping, Rates, StallBasis, busy_rows, rows};
 pub use tree::{
-    CallEdges, CallTree, CodeSource, Fold, Folds, FrameClass, Hot, HotFunction, Matches, Neighbours, NodeId,
-    RuntimeWork, SearchIndex, is_programs_own, sources,
+    CallEdges, CallTree, CallersAndCallees, CodeSource, Fold, Folds, FrameClass, Hot, HotFunction, Matches,
+    NodeId, RuntimeWork, SearchIndex, is_programs_own, sources,
 };
 pub use triggers::{Condition, Firing, Triggers};
 pub use waits::{

@@ -12,7 +12,7 @@ use super::theme::Tone;
 use crate::formats::snapshot::SnapshotInfo;
 use crate::model::{DataObject, Function, LatencyBucket, Location, Nanos, SourceLine, TaskKey};
 use crate::process::OutputLines;
-use crate::query::{Group, Grouping, LabelFilter, Latency, Window, most_telling};
+use crate::query::{Group, Grouping, LabelFilter, Latency, Window, default_latency};
 use crate::session::Status;
 
 pub const WINDOWS: [Window; 4] = [
@@ -236,7 +236,7 @@ impl State {
 
     /// The latency that the user chose, or else the one that says most about this target, if any does.
     pub fn telling_latency(&self) -> Option<Latency> {
-        self.latency.clone().or_else(|| most_telling(self.data.latencies(), &self.data.summary().rates))
+        self.latency.clone().or_else(|| default_latency(self.data.latencies(), &self.data.summary().rates))
     }
 
     /// That, or else the first one that has any durations.

@@ -50,12 +50,24 @@ impl FunctionChange {
 pub struct MergedTree {
     /// The tree of each side. Both have the same nodes.
     pub trees: [CallTree; 2],
-    /// For each side and each block of time, the sampled nodes and their weights.
-    blocks: [Vec<Vec<(NodeId, f64)>>; 2],
+    blocks: [Blocks; 2],
 }
+
+/// For each block of one side's time, the sampled nodes and their weights.
+type Blocks = Vec<Vec<(NodeId, f64)>>;
 
 /// One quantity's weight in each block of each side.
 type BlockWeights = [Vec<f64>; 2];
+
+/// `difference`, marked if it is significant as one of so many `tests`.
+fn tested(
+    significance: &SignificanceTest,
+    difference: Difference,
+    [a, b]: &BlockWeights,
+    tests: usize,
+) -> Difference {
+    Difference { is_significant: significance.is_significant(&difference, [a, b], tests), ..difference }
+}
 
 impl MergedTree {
     /// `blocks` are the `scopes`, cut into blocks of time.
@@ -83,8 +95,10 @@ impl MergedTree {
                 }))
             }))
         });
-        let shape = builder.finish();
-        let blocks = [a, b];
+        Self::weigh(&builder.finish(), [a, b])
+    }
+
+    fn weigh(shape: &CallTree, blocks: [Blocks; 2]) -> Self {
         let trees = blocks.each_ref().map(|blocks| {
             let mut own = vec![0.0; shape.nodes.len()];
             for &(node, weight) in blocks.iter().flatten() {
@@ -95,69 +109,106 @@ impl MergedTree {
         Self { trees, blocks }
     }
 
-    /// Every function's change, and the frames whose change is significant.
-    pub fn changes(
-        &self,
-        significance: &SignificanceTest,
-    ) -> (Vec<FunctionChange>, FxHashMap<NodeId, Difference>) {
-        let tree = &self.trees[1];
-        let mut is_outermost = vec![false; tree.nodes.len()];
-        tree.each_outermost(|node| node.function, |id, is_it| is_outermost[id] = is_it);
-        let empty = || self.blocks.each_ref().map(|blocks| vec![0.0; blocks.len()]);
-        let frame = |node: NodeId| {
-            (node, significance.difference(self.trees.each_ref().map(|tree| tree.nodes[node].total)))
-        };
-        let wide = (1..tree.nodes.len())
-            .map(frame)
-            .filter(|(_, difference)| significance.is_worth_testing(difference));
-        let mut frames: Vec<(NodeId, Difference, BlockWeights)> =
-            wide.map(|(node, difference)| (node, difference, empty())).collect();
-        let mut functions: Vec<[BlockWeights; 2]> = vec![[empty(), empty()]; tree.functions.len()];
-        for (side, at, block) in (0..2)
-            .flat_map(|side| self.blocks[side].iter().enumerate().map(move |(at, block)| (side, at, block)))
-        {
-            let mut totals = vec![0.0; tree.nodes.len()];
-            for &(node, weight) in block {
-                totals[node] += weight;
-                if let Some(function) = tree.nodes[node].function {
-                    functions[function.index()][0][side][at] += weight;
-                }
-            }
-            for (id, node) in tree.nodes.iter().enumerate().rev() {
-                let Some((parent, function)) = node.parent().zip(node.function).filter(|_| totals[id] > 0.0)
-                else {
-                    continue;
-                };
-                totals[parent] += totals[id];
-                functions[function.index()][1][side][at] += if is_outermost[id] { totals[id] } else { 0.0 };
-            }
-            for (node, _, series) in &mut frames {
-                series[side][at] = totals[*node];
+    /// The same stacks, with each side [joined](CallTree::joined) by itself, so that a cut stack is never placed below
+    /// the callers that it has in the other side.
+    pub fn into_joined(self) -> Self {
+        let [Some(a), Some(b)] = self.trees.each_ref().map(CallTree::joined) else { return self };
+        let sides = [a, b];
+        let mut builder = TreeBuilder::new(self.trees[0].functions.clone());
+        let places = sides.each_ref().map(|side| builder.add_shape(&side.tree));
+        let mut blocks = self.blocks;
+        for side in 0..2 {
+            for (node, _) in blocks[side].iter_mut().flatten() {
+                *node = places[side][sides[side].copies[*node]];
             }
         }
+        let mut joined = Self::weigh(&builder.finish(), blocks);
+        for side in 0..2 {
+            joined.trees[side].mark_like(&sides[side].tree, &places[side]);
+        }
+        joined
+    }
 
-        let difference = |series: &BlockWeights| {
-            significance.difference(series.each_ref().map(|blocks| blocks.iter().sum()))
-        };
-        let tested = |difference: Difference, [a, b]: &BlockWeights, tests| Difference {
-            is_significant: significance.is_significant(&difference, [a, b], tests),
-            ..difference
+    fn no_weights(&self) -> BlockWeights {
+        self.blocks.each_ref().map(|blocks| vec![0.0; blocks.len()])
+    }
+
+    /// Calls `visit` with the side and the index of each block, and the total of every node in it.
+    fn each_block(&self, mut visit: impl FnMut(usize, usize, &[f64])) {
+        let nodes = &self.trees[0].nodes;
+        for (side, blocks) in self.blocks.iter().enumerate() {
+            for (at, block) in blocks.iter().enumerate() {
+                let mut totals = vec![0.0; nodes.len()];
+                for &(node, weight) in block {
+                    totals[node] += weight;
+                }
+                for (id, node) in nodes.iter().enumerate().rev() {
+                    if let Some(parent) = node.parent() {
+                        totals[parent] += totals[id];
+                    }
+                }
+                visit(side, at, &totals);
+            }
+        }
+    }
+
+    /// Every function's change.
+    pub fn function_changes(&self, significance: &SignificanceTest) -> Vec<FunctionChange> {
+        let tree = &self.trees[1];
+        let mut outermost = Vec::new();
+        tree.each_outermost(
+            |node| node.function,
+            |id, is_outermost| outermost.extend(is_outermost.then_some(id)),
+        );
+        // The self weights and the total weights of each function.
+        let mut functions = vec![[self.no_weights(), self.no_weights()]; tree.functions.len()];
+        self.each_block(|side, at, totals| {
+            let own = self.blocks[side][at].iter().map(|&(node, weight)| (node, 0, weight));
+            let total = outermost.iter().map(|&node| (node, 1, totals[node]));
+            for (node, kind, weight) in own.chain(total).filter(|&(.., weight)| weight != 0.0) {
+                if let Some(function) = tree.nodes[node].function {
+                    functions[function.index()][kind][side][at] += weight;
+                }
+            }
+        });
+
+        let difference = |weights: &BlockWeights| {
+            significance.difference(weights.each_ref().map(|blocks| blocks.iter().sum()))
         };
         let tests = functions
             .iter()
             .flatten()
-            .filter(|series| significance.is_worth_testing(&difference(series)))
+            .filter(|weights| significance.is_worth_testing(&difference(weights)))
             .count();
         let change = |(function, both): (&Function, &[BlockWeights; 2])| {
-            let [own, total] = both.each_ref().map(|series| tested(difference(series), series, tests));
+            let [own, total] =
+                both.each_ref().map(|weights| tested(significance, difference(weights), weights, tests));
             FunctionChange { function: function.clone(), own, total }
         };
         let mut changes = Vec::from_iter(tree.functions.rows().zip(&functions).map(change));
         FunctionChange::sort(&mut changes, false);
-        let marked = frames
-            .iter()
-            .map(|(node, difference, series)| (*node, tested(*difference, series, frames.len())));
-        (changes, marked.filter(|(_, difference)| difference.is_significant).collect())
+        changes
+    }
+
+    /// The change in a frame's total weight, not yet tested.
+    pub fn frame_change(&self, node: NodeId, significance: &SignificanceTest) -> Difference {
+        significance.difference(self.trees.each_ref().map(|tree| tree.nodes[node].total))
+    }
+
+    /// The frames whose change is significant.
+    pub fn significant_frames(&self, significance: &SignificanceTest) -> FxHashMap<NodeId, Difference> {
+        let is_wide = |&node: &NodeId| significance.is_worth_testing(&self.frame_change(node, significance));
+        let wide = (1..self.trees[0].nodes.len()).filter(is_wide);
+        let mut frames = Vec::from_iter(wide.map(|node| (node, self.no_weights())));
+        self.each_block(|side, at, totals| {
+            for (node, weights) in &mut frames {
+                weights[side][at] = totals[*node];
+            }
+        });
+        let changes = frames.iter().map(|(node, weights)| {
+            (*node, tested(significance, self.frame_change(*node, significance), weights, frames.len()))
+        });
+        changes.filter(|(_, difference)| difference.is_significant).collect()
     }
 
     /// The flame graph of one side. A frame that only the other side has keeps its width from that side.

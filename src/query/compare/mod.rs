@@ -113,7 +113,7 @@ fn shared_latencies(scopes: [&Scope; 2]) -> Vec<(Latency, [Durations; 2])> {
 impl Comparison {
     pub const CAVEAT: &str = "noise is judged within each recording: two single runs cannot show run-to-run noise, which stalltop bench does";
 
-    /// Compares shares if `norm` [cannot be applied](Normalisation::obstacle).
+    /// Compares shares if `norm` [cannot be applied](Normalisation::unavailable_reason).
     pub fn of(scopes: [&Scope; 2], norm: Normalisation, matcher: &mut NameMatcher) -> Self {
         let norm = if norm.unavailable_reason(scopes).is_some() { Normalisation::Share } else { norm };
         let with_common_series = with_common_series(scopes);
@@ -128,8 +128,11 @@ impl Comparison {
         });
         let significance = SignificanceTest { denominators, is_share: norm == Normalisation::Share };
         let has_samples = merged.trees.iter().all(|tree| tree.total() > 0.0);
-        let (functions, marked) =
-            if has_samples { merged.changes(&significance) } else { Default::default() };
+        // The table of functions has only what was sampled, and the flame joins its towers.
+        let functions = if has_samples { merged.function_changes(&significance) } else { Vec::new() };
+        let merged = merged.into_joined();
+        let marked =
+            if has_samples { merged.significant_frames(&significance) } else { FxHashMap::default() };
         Self {
             norm,
             unit: scopes[1].unit(),
@@ -154,9 +157,7 @@ impl Comparison {
 
     /// The change in a frame's total weight, which includes its callees.
     pub fn frame(&self, node: NodeId) -> Difference {
-        let unmarked =
-            || self.significance.difference(self.merged.trees.each_ref().map(|tree| tree.nodes[node].total));
-        self.marked.get(&node).copied().unwrap_or_else(unmarked)
+        self.marked.get(&node).copied().unwrap_or_else(|| self.merged.frame_change(node, &self.significance))
     }
 
     /// The size of a change, in percent of the mean of the two sides' totals.

@@ -165,3 +165,39 @@ fn waits_are_compared_by_what_they_are_for_and_memory_never_decides_the_gate() {
     let memory = comparison.metrics.iter().find(|metric| &*metric.name == "rss").unwrap();
     assert_eq!((memory.values[1].value(), memory.is_absolute), (Some(136.0), false));
 }
+
+/// Each frame of B's flame as its path, with its change and a `~` if its callers are inferred.
+fn frames(comparison: &Comparison) -> Vec<String> {
+    let tree = comparison.flame(1);
+    let describe = |node| {
+        let path = Vec::from_iter(tree.path(node).into_iter().map(|function| function.name.to_string()));
+        let mark = if tree.inferred_share(node).is_some() { "~" } else { "" };
+        format!("{}{mark} {}", path.join(";"), comparison.show_change(&comparison.frame(node)).trim_end())
+    };
+    let mut frames = Vec::from_iter((1..tree.nodes.len()).map(describe));
+    frames.sort();
+    frames
+}
+
+#[test]
+fn stacks_that_are_cut_or_stitched_on_one_side_are_no_change_in_the_flame() {
+    let a = steady(20, &[("main;walk", 400), ("main;rest", 100)]);
+    let b = steady(
+        20,
+        &[("main;walk", 200), ("main;[stitched];walk", 100), ("[cut];walk", 100), ("main;rest", 100)],
+    );
+    let comparison = compare(&a, &b, Normalisation::Share);
+    assert_eq!(frames(&comparison), ["main 0.0", "main;rest 0.0", "main;walk~ 0.0"]);
+    assert!(marked(&comparison, |change| &change.total).contains(&"[cut] +20.0*".into()));
+}
+
+#[test]
+fn a_cut_stack_is_not_placed_by_the_other_sides_callers() {
+    let a = steady(20, &[("main;old;walk", 400), ("main;rest", 100)]);
+    let b = steady(20, &[("[cut];walk", 400), ("main;rest", 100)]);
+    let frames = frames(&compare(&a, &b, Normalisation::Share));
+    assert!(
+        frames.contains(&"[cut];walk +80.0*".into()) && frames.contains(&"main;old -80.0*".into()),
+        "{frames:?}"
+    );
+}

@@ -264,9 +264,9 @@ fn untraced(scope: &Scope, histogram: Histogram) -> Durations {
     }
 }
 
-/// The one of `all` that says most about the target, if any says much: the time that its work takes, or else the pauses
+/// The histogram of `all` to show first, if any says much about the target: the time that its work takes, or else the pauses
 /// of its collector, or else its waits for a CPU if those are long, or else its other waits if it has many.
-pub fn most_telling(all: &[(Latency, Result<Durations, Text>)], rates: &Rates) -> Option<Latency> {
+pub fn default_latency(all: &[(Latency, Result<Durations, Text>)], rates: &Rates) -> Option<Latency> {
     let is_queued = rates.queued.value() >= Some(QUEUED_PERCENT);
     let measured =
         || all.iter().filter_map(|(kind, found)| Some((kind, found.as_ref().ok()?.histogram.count())));
@@ -370,7 +370,7 @@ mod tests {
     }
 
     #[test]
-    fn the_most_telling_histogram_is_of_work_then_of_pauses_then_of_long_queues_then_of_waits() {
+    fn the_default_histogram_is_of_work_then_of_pauses_then_of_long_queues_then_of_waits() {
         let telling = |spans: &[Span], queued_millis: u64| {
             let mut run = Fixture::new();
             let thread = run.thread(1, 1, "main");
@@ -382,7 +382,7 @@ mod tests {
             }
             let recording = run.tick().finish();
             let scope = Scope::whole(&recording);
-            most_telling(&latencies(&scope), &Rates::of(&scope)).map(|kind| kind.name())
+            default_latency(&latencies(&scope), &Rates::of(&scope)).map(|kind| kind.name())
         };
         let all = [Span::Runqueue, Span::Blocked, Span::GcPause, Span::Call("handle".into())];
         let found = [(4, 200), (3, 200), (2, 200), (2, 5), (1, 5)]

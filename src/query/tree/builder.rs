@@ -3,10 +3,8 @@
 use rustc_hash::FxHashMap;
 
 use super::{Breakdown, CallTree, Node, NodeId};
-use crate::model::{Function, FunctionId, Id, Marker, StackId, Table, Unnamed};
+use crate::model::{Function, FunctionId, Id, StackId, Table};
 use crate::query::Scope;
-
-const STITCHED: Option<Unnamed> = Some(Unnamed::Marker(Marker::Stitched));
 
 #[derive(Clone)]
 pub struct TreeBuilder {
@@ -22,15 +20,13 @@ pub struct StackNodes {
     /// The node that stacks begin below, and the stacks that have been placed there unless that is the root.
     base: u32,
     placed: Vec<StackId>,
-    /// `[stitched]` gets no node.
-    pub skips_seams: bool,
 }
 
 impl StackNodes {
     pub fn of(scope: &Scope) -> Self {
         let count = scope.recording.stacks.len();
         let folded = vec![0; if scope.is_folding() { count } else { 0 }];
-        Self { whole: vec![0; count], folded, base: 0, placed: Vec::new(), skips_seams: false }
+        Self { whole: vec![0; count], folded, base: 0, placed: Vec::new() }
     }
 }
 
@@ -42,7 +38,7 @@ impl TreeBuilder {
             children: Vec::new(),
             child_totals: Vec::new(),
             breakdowns: FxHashMap::default(),
-            seams: FxHashMap::default(),
+            inferred: FxHashMap::default(),
         };
         Self { tree, edges: FxHashMap::default() }
     }
@@ -94,13 +90,23 @@ impl TreeBuilder {
                 recording.chain(stack).iter().filter(|&&function| !(folds && scope.is_foldable(function)))
             {
                 let function = rename(&mut self.tree.functions, function);
-                if !(stack_nodes.skips_seams && self.tree.functions[function].unnamed == STITCHED) {
-                    node = self.child(node as NodeId, function) as u32;
-                }
+                node = self.child(node as NodeId, function) as u32;
             }
             nodes[stack.index()] = node;
         }
         node as NodeId
+    }
+
+    /// Adds the nodes that have weight in `other`, which has the same functions, but not their weights. Returns the node
+    /// here for each of `other`'s.
+    pub fn add_shape(&mut self, other: &CallTree) -> Vec<NodeId> {
+        let mut copies = vec![CallTree::ROOT; other.nodes.len()];
+        for (id, node) in other.nodes.iter().enumerate() {
+            if let Some(function) = node.function.filter(|_| node.total > 0.0) {
+                copies[id] = self.child(copies[node.parent as NodeId], function);
+            }
+        }
+        copies
     }
 
     pub(super) fn charge(&mut self, node: NodeId, weight: f64, breakdown: Breakdown) {

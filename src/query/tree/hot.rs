@@ -85,12 +85,12 @@ impl CallEdges {
 }
 
 /// A function's callers and callees, each with the share of the tree that goes through that call.
-pub struct Neighbours {
+pub struct CallersAndCallees {
     pub callers: Vec<(Function, f64)>,
     pub callees: Vec<(Function, f64)>,
 }
 
-impl Neighbours {
+impl CallersAndCallees {
     pub fn of(tree: &CallTree, calls: &CallEdges, function: &Function) -> Self {
         let subject = tree.functions.iter().find(|(_, candidate)| *candidate == function).map(|(id, _)| id);
         let [callers, callees] = [0, 1].map(|other| {
@@ -122,8 +122,8 @@ mod tests {
         let names = |list: Vec<(Function, f64)>| {
             list.iter().map(|(f, share)| format!("{} {share}", f.name)).collect::<Vec<_>>()
         };
-        let Neighbours { callers, callees } =
-            Neighbours::of(&tree, &CallEdges::of(&tree), &hot.functions[0].function);
+        let CallersAndCallees { callers, callees } =
+            CallersAndCallees::of(&tree, &CallEdges::of(&tree), &hot.functions[0].function);
         assert_eq!(names(callers), ["main 75", "f 50"]);
         assert_eq!(names(callees), ["f 50", "g 25"]);
     }

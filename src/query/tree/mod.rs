@@ -4,7 +4,7 @@ mod builder;
 mod class;
 mod folds;
 mod hot;
-mod mend;
+mod join;
 mod search;
 mod sources;
 
@@ -17,7 +17,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 pub use self::builder::{StackNodes, TreeBuilder};
 pub use self::class::{FrameClass, RuntimeWork};
 pub use self::folds::{Fold, Folds, is_programs_own};
-pub use self::hot::{CallEdges, Hot, HotFunction, Neighbours};
+pub use self::hot::{CallEdges, CallersAndCallees, Hot, HotFunction};
 pub use self::search::{Matches, SearchIndex};
 pub use self::sources::{CodeSource, sources};
 use crate::model::{CodePattern, Entry, Function, FunctionId, Id, Origin, Table, Tier};
@@ -78,8 +78,8 @@ pub struct CallTree {
     child_totals: Vec<f64>,
     /// The breakdowns of the self and the total weight, for the nodes that have any.
     breakdowns: FxHashMap<NodeId, [Breakdown; 2]>,
-    /// See [`Self::seam`].
-    seams: FxHashMap<NodeId, f64>,
+    /// See [`Self::inferred_share`]. While a tree is being joined, these are still weights.
+    inferred: FxHashMap<NodeId, f64>,
 }
 
 impl CallTree {

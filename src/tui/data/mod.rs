@@ -20,11 +20,11 @@ use crate::model::{
     Text,
 };
 use crate::query::{
-    CallTree, CodeSource, Comparison, Contention, Contributor, Costs, Durations, ExplainedSpike, Finding,
-    FlameChart, Group, GroupStats, Hot, HotFunction, HotRegion, LabelFilter, Latency, Listing, Matches,
-    NameMatcher, Neighbours, ProcessFigures, Quality, Scope, ScopeCache, SharedLine, SlowCalls, StalledData,
-    Summary, Window, awaited, busiest_lines, findings, growth, latencies, processes, regions, rows,
-    shared_lines, spikes_at_any_time, spinners, stalled_data,
+    CallTree, CallersAndCallees, CodeSource, Comparison, Contention, Contributor, Costs, Durations,
+    ExplainedSpike, Finding, FlameChart, Group, GroupStats, Hot, HotFunction, HotRegion, LabelFilter,
+    Latency, Listing, Matches, NameMatcher, ProcessFigures, Quality, Scope, ScopeCache, SharedLine,
+    SlowCalls, StalledData, Summary, Window, awaited, busiest_lines, findings, growth, latencies, processes,
+    regions, rows, shared_lines, spikes_at_any_time, spinners, stalled_data,
 };
 
 const REGIONS: usize = 50;
@@ -68,7 +68,7 @@ struct Results {
     stalled_data: OnceCell<Vec<StalledData>>,
     shared_lines: OnceCell<Vec<SharedLine>>,
     listing: LastResult<Function, Listing>,
-    neighbours: LastResult<Function, Neighbours>,
+    callers_and_callees: LastResult<Function, CallersAndCallees>,
     series: OnceCell<SeriesId>,
     latencies: OnceCell<Vec<(Latency, Result<Durations, Text>)>>,
     slow_calls: LastResult<(Text, Option<LatencyBucket>), Option<SlowCallsFlame>>,
@@ -237,9 +237,9 @@ impl Data {
     ) -> Rc<Option<SlowCallsFlame>> {
         self.results.slow_calls.get(&(function.clone(), threshold), || {
             let calls = SlowCalls::of(&self.scope(), function, threshold)?;
-            let tree = CallTree::of(&calls.slow_scope(self.scope())).into_mended();
+            let tree = CallTree::of(&calls.slow_scope(self.scope())).into_joined();
             Some(SlowCallsFlame {
-                growth: growth(&CallTree::of(&calls.ordinary_scope(self.scope())).into_mended(), &tree),
+                growth: growth(&CallTree::of(&calls.ordinary_scope(self.scope())).into_joined(), &tree),
                 tree,
                 calls,
             })
@@ -283,7 +283,7 @@ impl Data {
     pub fn waiters_and_holders(&self, contention: &Contention) -> Rc<[Option<CallTree>; 2]> {
         let filter = &contention.filter;
         let tree =
-            |series| CallTree::of(&self.scope().showing(series).labelled(Some(filter.clone()))).into_mended();
+            |series| CallTree::of(&self.scope().showing(series).labelled(Some(filter.clone()))).into_joined();
         let both = [Some(contention.series), self.recording.series_of(Basis::Holders)];
         self.results.waiters_and_holders.get(filter, || both.map(|series| series.map(tree)))
     }
@@ -318,7 +318,7 @@ impl Data {
 
     /// The tree in the order that the flame shows.
     pub fn flame(&self) -> &CallTree {
-        if self.query.inverted { self.trees().inverted() } else { self.trees().mended() }
+        if self.query.inverted { self.trees().inverted() } else { self.trees().joined() }
     }
 
     pub fn chart(&self, task: TaskId, time: Range<Nanos>) -> Rc<FlameChart> {
@@ -374,8 +374,10 @@ impl Data {
         self.results.listing.get(function, || Listing::of(&self.scope(), function))
     }
 
-    pub fn neighbours(&self, function: &Function) -> Rc<Neighbours> {
-        self.results.neighbours.get(function, || Neighbours::of(self.tree(), self.trees().calls(), function))
+    pub fn callers_and_callees(&self, function: &Function) -> Rc<CallersAndCallees> {
+        self.results
+            .callers_and_callees
+            .get(function, || CallersAndCallees::of(self.tree(), self.trees().calls(), function))
     }
 
     pub fn matches(&self) -> Option<&Matches> {

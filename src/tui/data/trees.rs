@@ -7,7 +7,7 @@ use crate::query::{CallEdges, CallTree, CodeSource, Hot, SearchIndex, sources};
 
 pub struct Trees {
     pub tree: CallTree,
-    mended: OnceLock<Option<CallTree>>,
+    joined: OnceLock<Option<CallTree>>,
     inverted: OnceLock<CallTree>,
     hot: OnceLock<Hot>,
     sources: OnceLock<Vec<CodeSource>>,
@@ -19,7 +19,7 @@ impl Trees {
     pub fn new(tree: CallTree) -> Self {
         Self {
             tree,
-            mended: OnceLock::new(),
+            joined: OnceLock::new(),
             inverted: OnceLock::new(),
             hot: OnceLock::new(),
             sources: OnceLock::new(),
@@ -28,12 +28,15 @@ impl Trees {
         }
     }
 
-    pub fn mended(&self) -> &CallTree {
-        self.mended.get_or_init(|| self.tree.mended()).as_ref().unwrap_or(&self.tree)
+    pub fn joined(&self) -> &CallTree {
+        self.joined
+            .get_or_init(|| self.tree.joined().map(|joined| joined.tree))
+            .as_ref()
+            .unwrap_or(&self.tree)
     }
 
     pub fn inverted(&self) -> &CallTree {
-        self.inverted.get_or_init(|| self.tree.inverted().into_mended())
+        self.inverted.get_or_init(|| self.tree.inverted().into_joined())
     }
 
     pub fn hot(&self) -> &Hot {

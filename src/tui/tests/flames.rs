@@ -1,4 +1,4 @@
-//! Folds, seams, the flame chart, and the menus and notes around them.
+//! Folds, joined towers, the flame chart, and the menus and notes around them.
 
 use crossterm::event::MouseButton;
 

@@ -7,7 +7,7 @@ use ratatui::text::{Line, Span};
 use super::flame;
 use crate::formats::report;
 use crate::model::{Format, Function, Origin, Unit};
-use crate::query::{CodeSource, FrameClass, HotFunction, Neighbours};
+use crate::query::{CallersAndCallees, CodeSource, FrameClass, HotFunction};
 use crate::tui::canvas::{Canvas, Element, Labels, List};
 use crate::tui::keymap::{Action, Direction, Motion, ViewId};
 use crate::tui::state::{Focus, State};
@@ -162,8 +162,8 @@ pub fn draw(state: &State, canvas: &mut Canvas, area: Rect) {
         }
     });
 
-    let neighbours = state.data.neighbours(&selected.function);
-    let [callers, callees] = [&neighbours.callers, &neighbours.callees].map(|list| {
+    let callers_and_callees = state.data.callers_and_callees(&selected.function);
+    let [callers, callees] = [&callers_and_callees.callers, &callers_and_callees.callees].map(|list| {
         list.iter()
             .map(|(function, share)| (&*function.name, FrameClass::Code(function.origin), *share))
             .collect()
@@ -207,10 +207,10 @@ fn shares(state: &State, canvas: &mut Canvas, area: Rect, list: List, rows: &[(&
 }
 
 /// The functions in a side pane.
-fn neighbours(state: &State, list: List) -> Vec<Function> {
+fn callers_and_callees(state: &State, list: List) -> Vec<Function> {
     let functions = functions(state);
     let Some(selected) = functions.get(cursor(state, &functions)) else { return Vec::new() };
-    let Neighbours { callers, callees } = &*state.data.neighbours(&selected.function);
+    let CallersAndCallees { callers, callees } = &*state.data.callers_and_callees(&selected.function);
     (if list == List::Callers { callers } else { callees })
         .iter()
         .map(|neighbour| neighbour.0.clone())
@@ -221,7 +221,7 @@ fn length(state: &State, list: List) -> usize {
     match list {
         List::Functions => functions(state).len(),
         List::Sources => state.data.sources().len(),
-        _ => neighbours(state, list).len(),
+        _ => callers_and_callees(state, list).len(),
     }
 }
 
@@ -253,7 +253,7 @@ fn follow(state: &mut State, at: usize) {
             select(state, in_module.or_else(in_class).unwrap_or(at));
         }
         _ => {
-            state.hot.cursor = neighbours(state, list).into_iter().take(row + 1).next_back();
+            state.hot.cursor = callers_and_callees(state, list).into_iter().take(row + 1).next_back();
             state.hot.focus = Focus::top_of(if length(state, list) > 0 { list } else { List::Functions });
         }
     }

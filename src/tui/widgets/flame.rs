@@ -14,8 +14,6 @@ use crate::tui::theme::{Colors, Fill};
 const TRUNK: f64 = 0.8;
 /// The flame graph scrolls by itself only once it is more than this many rows from its best position.
 const SLACK: usize = 2;
-/// A frame is marked if this share of it has callers that were not in the samples themselves.
-const MARKED_SEAM: f64 = 0.05;
 
 struct Placed {
     node: NodeId,
@@ -37,10 +35,6 @@ pub struct FrameLook {
     /// The run of frames that it stands for.
     pub fold: Option<Fold>,
     pub is_selected: bool,
-}
-
-pub fn has_seam(tree: &CallTree, node: NodeId) -> bool {
-    tree.seam(node) > tree.nodes[node].total * MARKED_SEAM
 }
 
 /// As much as fits of `5 frames: start → poll`.
@@ -80,7 +74,7 @@ pub fn draw_frame(canvas: &mut Canvas, place: Rect, tree: &CallTree, node: NodeI
     text.extend(std::iter::repeat_n(padding, free_width.saturating_sub(text.width())));
     let (edge, style) = match canvas.theme.colors {
         _ if look.is_selected => ('▶', canvas.theme.selected()),
-        _ if has_seam(tree, node) => ('~', style),
+        _ if tree.inferred_share(node).is_some() => ('~', style),
         Colors::None => ('│', style),
         _ => ('▏', style),
     };

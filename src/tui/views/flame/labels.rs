@@ -12,7 +12,6 @@ use crate::query::{CallTree, Folds, FrameClass, Group, NodeId, share};
 use crate::tui::canvas::{Canvas, row, wrap};
 use crate::tui::state::State;
 use crate::tui::theme::{Fill, Tone};
-use crate::tui::widgets::flame::has_seam;
 use crate::tui::widgets::names;
 
 /// The search and its share, for a pane's border.
@@ -150,13 +149,11 @@ pub fn hidden(canvas: &Canvas, above: usize, below: usize) -> Line<'static> {
     canvas.span(text.join(" "), Tone::Faint).into()
 }
 
-/// Explains a row that is a fold, or that has a seam above it.
+/// Explains a row that is a fold, or whose callers are inferred.
 pub(super) fn frame_note(tree: &CallTree, folds: &Folds, node: NodeId) -> Option<String> {
     if let Some(fold) = folds.at(node) {
         return Some(format!("{} frames are folded into this row; F shows them", fold.frames));
     }
-    let seam = share(tree.seam(node), tree.nodes[node].total);
-    has_seam(tree, node).then(|| {
-        format!("~ {seam:.0}% of these stacks were cut or stitched here, and joined to their callers")
-    })
+    let percent = tree.inferred_share(node)? * 100.0;
+    Some(format!("~ {percent:.0}% of these stacks were cut or stitched here, and joined to their callers"))
 }

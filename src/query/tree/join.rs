@@ -1,4 +1,4 @@
-//! Joins the towers that `[stitched]` and `[cut]` would split in a flame. Tables and exports keep the markers.
+//! Joins the towers that `[stitched]` and `[cut]` would split in a flame. Tables keep the markers.
 
 use rustc_hash::FxHashMap;
 
@@ -7,12 +7,20 @@ use crate::model::{FunctionId, Marker, Unnamed};
 
 /// Cut stacks are joined to a frame that has this share of their outermost function's time in the other stacks.
 const UNAMBIGUOUS: f64 = 0.95;
+/// A frame is marked if more than this share of it has callers that were not in the samples themselves.
+const MARKED_SHARE: f64 = 0.05;
 
 /// The frames that a function has in the stacks that are not cut, leaving out its recursive calls.
 #[derive(Default)]
 struct Places {
     total: f64,
     widest: Option<NodeId>,
+}
+
+pub struct Joined {
+    pub tree: CallTree,
+    /// For each node of the original tree, the node that has its self weight now.
+    pub copies: Vec<NodeId>,
 }
 
 impl CallTree {
@@ -51,7 +59,7 @@ impl CallTree {
             _ => parent,
         };
         if self.marker(node.parent as NodeId) == Some(Marker::Stitched) {
-            *builder.tree.seams.entry(copy).or_default() += node.total;
+            *builder.tree.inferred.entry(copy).or_default() += node.total;
         }
         builder.charge(copy, node.own, self.own_breakdown(id));
         copy
@@ -62,7 +70,8 @@ impl CallTree {
         self.each_outermost(
             |node| node.function,
             |id, is_outermost| {
-                let Some(function) = self.nodes[id].function.filter(|_| is_outermost) else { return };
+                let counts = is_outermost && self.nodes[id].total > 0.0;
+                let Some(function) = self.nodes[id].function.filter(|_| counts) else { return };
                 let places = all.entry(function).or_default();
                 places.total += self.nodes[id].total;
                 if places.widest.is_none_or(|widest| self.nodes[widest].total < self.nodes[id].total) {
@@ -74,10 +83,10 @@ impl CallTree {
     }
 
     /// The same weights, in which a stitched stack has no frame for its marker, and a cut stack lies below the callers
-    /// that its outermost function nearly always has. Both are then known by [`Self::seam`].
+    /// that its outermost function nearly always has. Both are then known by [`Self::inferred_share`].
     ///
     /// Returns `None` if there is neither.
-    pub fn mended(&self) -> Option<Self> {
+    pub fn joined(&self) -> Option<Joined> {
         let splits = |id| matches!(self.marker(id), Some(Marker::Cut | Marker::Stitched));
         (0..self.nodes.len()).find(|&id| splits(id))?;
         let are_cut = self.cut_nodes();
@@ -94,33 +103,43 @@ impl CallTree {
         for id in (1..self.nodes.len()).filter(|&id| are_cut[id]) {
             let node = &self.nodes[id];
             let parent = node.parent as NodeId;
-            let is_outermost = !are_cut[self.nodes[parent].parent as NodeId];
+            let grandparent = self.nodes[parent].parent as NodeId;
             if !are_cut[parent] {
                 // The marker gets a frame only for what stays below it.
-                copies[id] = copies[parent];
                 if node.own > 0.0 {
-                    self.copy_node(id, copies[parent], &mut builder);
+                    copies[id] = self.copy_node(id, copies[parent], &mut builder);
                 }
-            } else if !is_outermost {
+            } else if are_cut[grandparent] {
                 copies[id] = self.copy_node(id, copies[parent], &mut builder);
-            } else if let Some(caller) = usual_caller(id, copies[parent]) {
+            } else if let Some(caller) = usual_caller(id, copies[grandparent]) {
                 copies[id] = self.copy_node(id, caller, &mut builder);
-                *builder.tree.seams.entry(copies[id]).or_default() += node.total;
+                *builder.tree.inferred.entry(copies[id]).or_default() += node.total;
             } else {
-                let marker = builder.child(copies[parent], self.nodes[parent].function?);
+                let marker = builder.child(copies[grandparent], self.nodes[parent].function?);
                 copies[id] = self.copy_node(id, marker, &mut builder);
             }
         }
-        Some(builder.finish())
+        let mut tree = builder.finish();
+        for (&node, weight) in &mut tree.inferred {
+            *weight /= tree.nodes[node].total;
+        }
+        Some(Joined { tree, copies })
     }
 
-    pub fn into_mended(self) -> Self {
-        self.mended().unwrap_or(self)
+    pub fn into_joined(self) -> Self {
+        self.joined().map_or(self, |joined| joined.tree)
     }
 
-    /// The weight of a mended tree's `node` whose callers were not in the samples themselves.
-    pub fn seam(&self, node: NodeId) -> f64 {
-        self.seams.get(&node).copied().unwrap_or(0.0)
+    /// The share of a joined tree's `node` whose callers were not in the samples themselves, if that is enough to mark.
+    pub fn inferred_share(&self, node: NodeId) -> Option<f64> {
+        self.inferred.get(&node).copied().filter(|&share| share > MARKED_SHARE)
+    }
+
+    /// Takes over the inferred shares of `other`. `copies` has the node here for each of its nodes.
+    pub(in crate::query) fn mark_like(&mut self, other: &Self, copies: &[NodeId]) {
+        let marked =
+            other.inferred.keys().filter_map(|&node| Some((copies[node], other.inferred_share(node)?)));
+        self.inferred = marked.collect();
     }
 }
 
@@ -129,23 +148,23 @@ mod tests {
     use super::super::tests::outline;
     use super::*;
 
-    fn mended(stacks: &[(&str, u32)]) -> (String, Vec<(String, f64)>) {
-        let tree = CallTree::from_stacks(stacks).mended().unwrap();
-        let seams = (0..tree.nodes.len()).filter(|&node| tree.seam(node) > 0.0);
-        let seams = seams.map(|node| (tree.function(node).unwrap().name.to_string(), tree.seam(node) / 1e6));
-        (outline(&tree, CallTree::ROOT), seams.collect())
+    /// The outline of the joined tree, and each marked function with its inferred share.
+    fn joined(stacks: &[(&str, u32)]) -> (String, Vec<(String, f64)>) {
+        let tree = CallTree::from_stacks(stacks).joined().unwrap().tree;
+        let mark = |node| Some((tree.function(node)?.name.to_string(), tree.inferred_share(node)?));
+        (outline(&tree, CallTree::ROOT), (0..tree.nodes.len()).filter_map(mark).collect())
     }
 
     #[test]
-    fn a_stitched_stack_joins_its_tower_and_leaves_a_seam() {
-        let (tree, seams) = mended(&[("main;[stitched];run;leaf", 3), ("main;run;leaf", 5)]);
-        assert_eq!((&*tree, seams), ("all 8(main 8(run 8(leaf 8)))", vec![("run".into(), 3.0)]));
-        assert!(CallTree::from_stacks(&[("main;run", 1)]).mended().is_none());
+    fn a_stitched_stack_joins_its_tower_and_is_marked() {
+        let (tree, marks) = joined(&[("main;[stitched];run;leaf", 3), ("main;run;leaf", 5)]);
+        assert_eq!((&*tree, marks), ("all 8(main 8(run 8(leaf 8)))", vec![("run".into(), 3.0 / 8.0)]));
+        assert!(CallTree::from_stacks(&[("main;run", 1)]).joined().is_none());
     }
 
     #[test]
     fn a_cut_stack_joins_a_tower_only_where_its_outermost_function_has_one_place() {
-        let (tree, seams) = mended(&[
+        let (tree, marks) = joined(&[
             ("main;walk;walk;copy", 10),
             ("main;copy", 10),
             ("[cut];walk;visit", 2),
@@ -156,6 +175,6 @@ mod tests {
             tree,
             "all 27([cut] 5(copy 1, stranger 4), main 22(copy 10, walk 12(visit 2, walk 10(copy 10))))"
         );
-        assert_eq!(seams, [("walk".into(), 2.0)]);
+        assert_eq!(marks, [("walk".into(), 2.0 / 12.0)]);
     }
 }
