@@ -1,10 +1,9 @@
 //! Stalls by their true cause, and the data that they are on.
 
-use rustix::process::{Pid, setpriority_process};
 use serde_json::{Value, json};
 
 use crate::support::{
-    Lab, Level, Process, Profile, Terminal, is_root, needs_two_cpus, needs_x86_64, pin_thread, until,
+    Lab, Level, Process, Profile, Terminal, needs_two_cpus, needs_x86_64, pin_thread, until,
 };
 
 /// The estimate goes by where interrupts land. That is anywhere in an emulator, and has not been checked on Arm cores.
@@ -103,10 +102,6 @@ fn start_apart(lab: &Lab, workload: &str) -> Process {
     });
     for (nth, worker) in workers.into_iter().enumerate() {
         pin_thread(worker, nth);
-        // With a fifth of a CPU each, they would seldom meet. Only root may raise their priority.
-        if is_root() {
-            setpriority_process(Pid::from_raw(worker), -10).unwrap();
-        }
     }
     target
 }
