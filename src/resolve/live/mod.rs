@@ -158,6 +158,7 @@ impl Resolver {
                     self.frames.symbolizer.prepare_kernel();
                 }
                 self.sockets.observe(out, &observation);
+                self.data.concurrency.observe(&observation, time);
                 out.push(time, observation.into());
             }
             EventKind::Tick { cost } => self.tick(time, cost, event.time),

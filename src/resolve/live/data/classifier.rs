@@ -2,6 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
+use super::concurrency::Concurrency;
 use super::history::{AccessHistory, Locality, Touch};
 use super::memory_map::{FoundObject, MemoryMap};
 use super::working_set::WorkingSet;
@@ -37,7 +38,7 @@ fn stalled(object: DataObject, word: Option<SharedWord>, touched: Option<u64>) -
 #[derive(Default)]
 pub struct AccessClassifier {
     pub memory_map: MemoryMap,
-    pub history: AccessHistory,
+    history: AccessHistory,
     working_sets: FxHashMap<DataObject, WorkingSet>,
 }
 
@@ -62,6 +63,7 @@ impl AccessClassifier {
         process: &ProcessImage,
         accesses: &[SampledAccess],
         cache: u64,
+        concurrency: &Concurrency,
     ) -> Vec<AccessVerdict> {
         let mut indices = Vec::new();
         let mut touches = Vec::new();
@@ -72,7 +74,7 @@ impl AccessClassifier {
             indices.push(index);
             touches.push(Touch { address, instruction, tid, time, weight, is_write, is_exact });
         }
-        let localities = self.history.classify(&touches, cache);
+        let localities = self.history.classify(&touches, cache, concurrency);
         if self.working_sets.len() > MAX_WORKING_SETS {
             self.working_sets.clear();
         }

@@ -4,11 +4,11 @@
 //! any is a part of something larger. Nothing here reads the target.
 
 use std::collections::VecDeque;
-use std::ops::Range;
 
 use itertools::Itertools;
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::concurrency::{Concurrency, recent_past};
 use crate::model::{CACHE_LINE, Nanos, Tid};
 
 /// How many samples are remembered, unless one interval has more, and for how long.
@@ -23,14 +23,10 @@ const EXPECTED_NEIGHBOURS: u64 = 6;
 const RUN: usize = 5;
 /// The prefetcher stays ahead of a loop that moves on by no more bytes than this in a nanosecond.
 const PREFETCHED_SPEED: u64 = 4;
-/// Only samples that are this recent show a line to be shared.
-const SHARING_AGE: Nanos = Nanos::millis(2000);
 /// A shared line must have passed between cores this often, and at one in [`INTERLEAVING`] of its samples.
 /// Otherwise each thread has it to itself nearly all the time.
 const MIN_HANDOVERS: usize = 4;
 const INTERLEAVING: usize = 8;
-/// A thread ran without a break between two samples that are at most this many times their CPU time apart.
-const UNBROKEN: f64 = 1.4;
 
 /// One sampled access to memory.
 #[derive(Clone, Copy, Debug)]
@@ -63,8 +59,6 @@ pub struct AccessHistory {
     arrivals: usize,
     /// The last addresses of each thread at each instruction.
     runs: FxHashMap<(Tid, u64), VecDeque<u64>>,
-    /// The recent times in which each thread ran without a break, in order.
-    running: FxHashMap<Tid, Vec<Range<Nanos>>>,
 }
 
 /// Whether the addresses of `run` stay close together, or move one way more slowly than the prefetcher.
@@ -76,50 +70,27 @@ fn is_sliding(run: &VecDeque<u64>, weight: Nanos, cache: u64) -> bool {
     high - low <= cache / 2 || is_in_order && high - low <= PREFETCHED_SPEED * weight.0 * (RUN as u64 - 1)
 }
 
+/// Whether `line`, the samples of one cache line, shows it passing between cores. Threads that take turns, as under an
+/// interpreter's lock, move it only once a turn.
+fn is_shared(line: &[(Touch, usize)], since: Nanos, concurrency: &Concurrency) -> bool {
+    if line.len() <= MIN_HANDOVERS || line.iter().map(|(touch, _)| touch.tid).all_equal() {
+        return false;
+    }
+    let recent = line.iter().map(|(touch, _)| touch).filter(|touch| touch.is_exact && touch.time >= since);
+    let recent: Vec<_> = recent.sorted_unstable_by_key(|touch| touch.time).collect();
+    let writers: FxHashSet<Tid> =
+        recent.iter().filter(|touch| touch.is_write).map(|touch| touch.tid).collect();
+    let are_parallel = concurrency.are_parallel(recent.iter().map(|touch| touch.tid).unique());
+    let is_handover = |(first, second): &(&&Touch, &&Touch)| {
+        first.tid != second.tid
+            && (writers.contains(&first.tid) || writers.contains(&second.tid))
+            && (are_parallel || concurrency.was_running(second.tid, first.time))
+    };
+    let handovers = recent.iter().tuple_windows().filter(is_handover).count();
+    handovers >= MIN_HANDOVERS.max(recent.len() / INTERLEAVING)
+}
+
 impl AccessHistory {
-    /// Takes note of any sample of a thread, whether or not it accessed memory.
-    pub fn ran(&mut self, tid: Tid, time: Nanos, weight: Nanos) {
-        let spans = self.running.entry(tid).or_default();
-        match spans.last_mut() {
-            Some(last) if (time - last.end).0 as f64 <= weight.0 as f64 * UNBROKEN => last.end = time,
-            Some(last) if last.is_empty() => *last = time..time,
-            _ => spans.push(time..time),
-        }
-    }
-
-    /// Forgets when threads ran, as far as that can no longer show a line to be shared.
-    pub fn forget_old_runs(&mut self, now: Nanos) {
-        self.running.retain(|_, spans| {
-            spans.retain(|span| now - span.end <= SHARING_AGE);
-            !spans.is_empty()
-        });
-    }
-
-    fn was_running(&self, tid: Tid, time: Nanos) -> bool {
-        let spans = self.running.get(&tid).map_or(&[][..], Vec::as_slice);
-        spans.get(spans.partition_point(|span| span.end <= time)).is_some_and(|span| span.contains(&time))
-    }
-
-    /// Whether `line`, the samples of one cache line, shows it passing between cores. Threads that take turns, as
-    /// under an interpreter's lock, move it only once a turn.
-    fn is_shared(&self, line: &[(Touch, usize)], since: Nanos) -> bool {
-        if line.len() <= MIN_HANDOVERS || line.iter().map(|(touch, _)| touch.tid).all_equal() {
-            return false;
-        }
-        let recent =
-            line.iter().map(|(touch, _)| touch).filter(|touch| touch.is_exact && touch.time >= since);
-        let recent: Vec<_> = recent.sorted_unstable_by_key(|touch| touch.time).collect();
-        let writers: FxHashSet<Tid> =
-            recent.iter().filter(|touch| touch.is_write).map(|touch| touch.tid).collect();
-        let is_handover = |(first, second): &(&&Touch, &&Touch)| {
-            first.tid != second.tid
-                && (writers.contains(&first.tid) || writers.contains(&second.tid))
-                && self.was_running(second.tid, first.time)
-        };
-        let handovers = recent.iter().tuple_windows().filter(is_handover).count();
-        handovers >= MIN_HANDOVERS.max(recent.len() / INTERLEAVING)
-    }
-
     /// Whether the touch at `at` has close neighbours among the `size` touches of its `group`.
     fn has_neighbours(&self, at: usize, size: usize, cache: u64, group: impl Fn(&Touch) -> bool) -> bool {
         if size <= NEIGHBOURS {
@@ -145,10 +116,11 @@ impl AccessHistory {
     }
 
     /// Takes in the touches of an interval, in the order of time, and judges each. `cache` is the core's own, in bytes.
-    pub fn classify(&mut self, fresh: &[Touch], cache: u64) -> Vec<Locality> {
-        let Some(now) = fresh.last().map(|last| last.time) else { return Vec::new() };
+    pub fn classify(&mut self, fresh: &[Touch], cache: u64, concurrency: &Concurrency) -> Vec<Locality> {
+        let Some(last) = fresh.last() else { return Vec::new() };
+        let since = last.time - recent_past(last.weight);
         let first = self.arrivals;
-        self.remember(fresh, now);
+        self.remember(fresh, last.time);
         let mut by_thread = FxHashMap::<Tid, usize>::default();
         let mut by_instruction = FxHashMap::<u64, usize>::default();
         for (touch, _) in &self.touches {
@@ -159,7 +131,7 @@ impl AccessHistory {
         let mut localities = vec![Locality::Scattered; fresh.len()];
         let mut at = 0;
         for line in self.touches.chunk_by(|a, b| a.0.address / CACHE_LINE == b.0.address / CACHE_LINE) {
-            let is_shared = by_thread.len() > 1 && self.is_shared(line, now - SHARING_AGE);
+            let is_shared = by_thread.len() > 1 && is_shared(line, since, concurrency);
             for (touch, number) in line {
                 // Each thread has a cache of its own, and a loop may have a small part of a large program's data.
                 let is_near = || {

@@ -3,6 +3,7 @@
 //! An address can be classified only beside the others, so the verdicts come at the end of each interval.
 
 mod classifier;
+mod concurrency;
 mod history;
 mod memory_map;
 mod working_set;
@@ -10,6 +11,7 @@ mod working_set;
 use rustc_hash::FxHashMap;
 
 use self::classifier::{AccessClassifier, SampledAccess};
+use self::concurrency::Concurrency;
 use super::frames::{FrameResolver, SampledCode};
 use super::process_image::ProcessImage;
 use super::processes::Processes;
@@ -39,9 +41,16 @@ struct ProcessAccesses {
 }
 
 impl ProcessAccesses {
-    fn report(&mut self, out: &mut EventWriter, process: &ProcessImage, cache_bytes: u64) {
+    fn report(
+        &mut self,
+        out: &mut EventWriter,
+        process: &ProcessImage,
+        cache_bytes: u64,
+        concurrency: &Concurrency,
+    ) {
         let open = std::mem::take(&mut self.open);
-        for (access, verdict) in open.iter().zip(self.classifier.classify(process, &open, cache_bytes)) {
+        let verdicts = self.classifier.classify(process, &open, cache_bytes, concurrency);
+        for (access, verdict) in open.iter().zip(verdicts) {
             out.push(access.time, Resolved::DataAccess { tid: access.tid, verdict: verdict.into() });
         }
     }
@@ -52,11 +61,17 @@ pub struct DataAccesses {
     cache_bytes: u64,
     instructions: FxHashMap<FrameKey, SampledInstruction>,
     processes: FxHashMap<Pid, ProcessAccesses>,
+    pub concurrency: Concurrency,
 }
 
 impl DataAccesses {
     pub fn new(cache_bytes: u64) -> Self {
-        Self { cache_bytes, instructions: FxHashMap::default(), processes: FxHashMap::default() }
+        Self {
+            cache_bytes,
+            instructions: FxHashMap::default(),
+            processes: FxHashMap::default(),
+            concurrency: Concurrency::default(),
+        }
     }
 
     /// Takes note of a sample of CPU time that interrupted user code in `frame`. `time` counts from the start of
@@ -73,7 +88,7 @@ impl DataAccesses {
         let weight = Nanos(sample.weight.period());
         let accesses = self.processes.entry(sample.pid).or_default();
         accesses.last_time = time;
-        accesses.classifier.history.ran(sample.tid, time, weight);
+        self.concurrency.sampled(sample.tid, time, weight);
         let site = frames.site(frame)?;
         let cause = match site.role {
             Role::After(cause) | Role::Within(cause) => Some(cause),
@@ -125,22 +140,22 @@ impl DataAccesses {
     /// Classifies the last accesses of a process that ends or execs, while its variables are still known.
     pub fn end(&mut self, out: &mut EventWriter, process: &ProcessImage) {
         if let Some(mut accesses) = self.processes.remove(&process.pid) {
-            accesses.report(out, process, self.cache_bytes);
+            accesses.report(out, process, self.cache_bytes, &self.concurrency);
         }
     }
 
     /// Classifies the accesses of the interval that ends at `end`.
     pub fn tick(&mut self, out: &mut EventWriter, processes: &Processes, end: Nanos) {
         self.processes.retain(|_, accesses| end - accesses.last_time <= MAX_IDLE);
+        self.concurrency.forget_old(end);
         for (&pid, accesses) in &mut self.processes {
-            accesses.classifier.history.forget_old_runs(end);
             let Some(process) = processes.get(pid).filter(|_| !accesses.open.is_empty()) else { continue };
             let exact = accesses.open.iter().filter_map(|access| match access.address {
                 Address::Exact(address) => Some(address),
                 Address::Lost { .. } => None,
             });
             accesses.classifier.memory_map.refresh(pid, end, exact);
-            accesses.report(out, process, self.cache_bytes);
+            accesses.report(out, process, self.cache_bytes, &self.concurrency);
         }
     }
 

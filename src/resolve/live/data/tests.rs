@@ -4,7 +4,9 @@ use std::ops::Range;
 
 use super::classifier::{AccessClassifier, SampledAccess};
 use super::*;
-use crate::model::{AccessVerdict, DataKind, FileId, FileOffset, Flags, Mapping, Tid};
+use crate::model::{
+    AccessVerdict, DataKind, FileId, FileOffset, Flags, Mapping, Observation, Switch, Tid, Tracer, Tracing,
+};
 use crate::process::proc::MappedRegion;
 
 const KIB: u64 = 1 << 10;
@@ -58,10 +60,7 @@ fn verdicts_of(
     access: impl Fn(u64) -> SampledAccess,
 ) -> Vec<AccessVerdict> {
     let accesses = Vec::from_iter((0..SAMPLES).map(access));
-    for access in &accesses {
-        classifier.history.ran(access.tid, access.time, access.weight);
-    }
-    classifier.classify(&ProcessImage::new(Pid(1), None), &accesses, CACHE)
+    classifier.classify(&ProcessImage::new(Pid(1), None), &accesses, CACHE, &Concurrency::default())
 }
 
 fn verdicts(access: impl Fn(u64) -> SampledAccess) -> Vec<AccessVerdict> {
@@ -167,20 +166,110 @@ fn a_lost_address_is_replaced_only_by_one_that_is_mapped() {
     assert_eq!(object(&array), ("orders.db", DataKind::File, None));
 }
 
+/// A thread that runs for `run` microseconds in every `period`, from `start` on, and writes the word at `offset`.
+#[derive(Clone, Copy)]
+struct Worker {
+    start: u64,
+    run: u64,
+    period: u64,
+    offset: u64,
+    is_write: bool,
+}
+
+fn worker(start: u64, run: u64, period: u64) -> Worker {
+    Worker { start, run, period, offset: 0, is_write: true }
+}
+
+const RATES: [u64; 4] = [999, 499, 99, 49];
+
+#[derive(Clone, Copy, PartialEq)]
+enum Switches {
+    Recorded,
+    Paused,
+    /// They are recorded, but all of them are lost.
+    Lost,
+}
+
+/// The percentage of the samples that are on a shared line, in the last 5 of 10 s in which `workers` are sampled at `rate`.
+fn shared_percent(workers: &[Worker], rate: u64, switches: Switches) -> usize {
+    const STEP: u64 = 10;
+    const INTERVAL: u64 = 500_000;
+    const LENGTH: u64 = 10_000_000;
+    let weight = Nanos(Nanos::SECOND.0 / rate);
+    let mut classifier = classifier();
+    let mut concurrency = Concurrency::default();
+    let state = if switches == Switches::Paused { Tracing::Paused } else { Tracing::On };
+    concurrency.observe(&Observation::Tracing { tracer: Tracer::Switches, state }, Nanos::ZERO);
+    // Each thread has a timer on each of two CPUs, which counts only while the thread runs there.
+    let timer = |number| Nanos(random(number, weight.0));
+    let mut timers = Vec::from_iter((0..workers.len() as u64).map(|at| [timer(2 * at), timer(2 * at + 1)]));
+    let mut accesses = Vec::new();
+    let mut verdicts = Vec::new();
+    for micros in (0..=LENGTH).step_by(STEP as usize) {
+        let time = Nanos(micros * 1000);
+        for (at, worker) in workers.iter().enumerate().filter(|(_, worker)| micros >= worker.start) {
+            let tid = Tid(at as i32);
+            let round = (micros - worker.start) / worker.period;
+            let phase = (micros - worker.start) % worker.period;
+            let switch = if phase == 0 { Switch::In } else { Switch::Blocked };
+            match switches {
+                _ if phase != 0 && phase != worker.run => {}
+                Switches::Recorded => concurrency.observe(&Observation::Switch { tid, switch }, time),
+                Switches::Lost => concurrency.observe(&Observation::LostSwitches(1), time),
+                Switches::Paused => {}
+            }
+            if phase >= worker.run {
+                continue;
+            }
+            let timer = &mut timers[at][random(round, 2) as usize];
+            *timer += Nanos(STEP * 1000);
+            if *timer >= weight {
+                *timer = *timer - weight;
+                concurrency.sampled(tid, time, weight);
+                let Worker { offset, is_write, .. } = *worker;
+                accesses.push(SampledAccess { tid, time, weight, is_write, ..load(0, HEAP + offset) });
+            }
+        }
+        if micros % INTERVAL == 0 {
+            concurrency.forget_old(time);
+            let fresh = classifier.classify(&ProcessImage::new(Pid(1), None), &accesses, CACHE, &concurrency);
+            verdicts.extend(fresh.into_iter().filter(|_| micros > LENGTH / 2));
+            accesses.clear();
+        }
+    }
+    verdicts.iter().filter_map(|verdict| verdict.data.as_ref()?.word).count() * 100 / verdicts.len()
+}
+
 #[test]
-fn a_line_is_shared_only_while_two_threads_run_at_once_and_one_writes_it() {
-    // The threads' samples come in runs of `turn`, and `cpus` of them come in a millisecond.
-    let shared = |turn: u64, cpus: u64, is_write: bool, distance: u64| {
-        let verdicts = verdicts(|step| {
-            let thread = step / turn % 2;
-            let time = Nanos(step * Nanos::millis(1).0 / cpus);
-            SampledAccess { tid: Tid(thread as i32), time, is_write, ..load(step, HEAP + thread * distance) }
-        });
-        verdicts.iter().filter_map(|verdict| verdict.data.as_ref()?.word).count() as u64
-    };
-    assert_eq!(shared(1, 2, true, 8), SAMPLES);
-    assert_eq!(shared(1, 2, true, 64), 0, "in a line each");
-    assert_eq!(shared(1, 2, false, 8), 0, "only read");
-    assert_eq!(shared(1, 1, true, 8), 0, "on one CPU");
-    assert_eq!(shared(5, 1, true, 8), 0, "in turn, as under an interpreter's lock");
+fn a_line_is_shared_only_if_two_threads_use_it_and_one_writes_it() {
+    let busy = worker(0, 60_000_000, 60_000_000);
+    let reader = Worker { is_write: false, ..busy };
+    let shared = |workers: [Worker; 2]| RATES.map(|rate| shared_percent(&workers, rate, Switches::Recorded));
+    assert_eq!(shared([busy, Worker { offset: 8, ..reader }]), [100; 4]);
+    assert_eq!(shared([busy, Worker { offset: 64, ..busy }]), [0; 4], "in a line each");
+    assert_eq!(shared([reader, reader]), [0; 4], "only read");
+}
+
+#[test]
+fn threads_that_meet_on_a_busy_machine_share_a_line_at_any_rate() {
+    // Each has a slice of 3 ms in every 15, and half of that falls together with the other's.
+    let workers = [worker(0, 3000, 15_000), worker(1500, 3000, 15_000)];
+    assert_eq!(RATES.map(|rate| shared_percent(&workers, rate, Switches::Recorded)), [100; 4]);
+}
+
+#[test]
+fn the_threads_of_a_server_that_switches_often_share_a_line_at_any_rate() {
+    let workers = Vec::from_iter((0..8).map(|at| worker(at * 30, 50, 250)));
+    assert_eq!(RATES.map(|rate| shared_percent(&workers, rate, Switches::Paused)), [100; 4]);
+}
+
+#[test]
+fn threads_that_take_turns_share_no_line_at_any_rate() {
+    for (threads, turn) in [(2, 5000), (2, 100), (3, 1500), (16, 5000)] {
+        let workers = Vec::from_iter((0..threads).map(|at| worker(at * turn, turn, threads * turn)));
+        for switches in [Switches::Recorded, Switches::Paused, Switches::Lost] {
+            let shared = RATES.map(|rate| shared_percent(&workers, rate, switches));
+            assert_eq!(shared, [0; 4], "{threads} threads with turns of {turn} µs");
+        }
+    }
 }
