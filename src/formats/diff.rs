@@ -254,8 +254,8 @@ pub fn flame(comparison: &Comparison, sides: &[String; 2], out: &mut dyn Write) 
             .then(|| format!(" ({})", comparison.show_change(&difference).trim_end_matches('*')));
         let name = folded::frame(tree.function(node).map_or("", |function| &function.name));
         let name = format!(
-            "{}{name}{}{}",
-            if tree.inferred_share(node).is_some() { "~" } else { "" },
+            "{name}{}{}{}",
+            if tree.inferred_share(node).is_some() { " (callers inferred)" } else { "" },
             change.unwrap_or_default(),
             if node == 0 { "" } else { new_or_gone(&difference) }
         );

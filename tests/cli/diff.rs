@@ -18,6 +18,16 @@ fn function<'a>(diff: &'a Value, name: &str) -> &'a Value {
 }
 
 #[test]
+fn the_svg_says_in_words_that_a_frames_callers_are_inferred() {
+    let lab = Lab::new(Level::Own);
+    fs::write(lab.path("a.folded"), "main;walk 100\n").unwrap();
+    fs::write(lab.path("b.folded"), "main;walk 50\n[cut];walk 50\n").unwrap();
+    lab.output("diff a.folded b.folded --svg flame.svg");
+    let svg = fs::read_to_string(lab.path("flame.svg")).unwrap();
+    assert!(svg.contains("<title>walk (callers inferred) (1,000,000 ppm"), "{svg}");
+}
+
+#[test]
 fn a_function_that_does_double_the_work_in_a_new_build_comes_first() {
     let Some(lab) = Lab::with_perf(Level::Own) else { return };
     record(&lab, "old", "");
