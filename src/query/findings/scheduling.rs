@@ -39,14 +39,20 @@ pub fn saturation(facts: &Facts) -> Option<RuleMatch> {
     };
     let busy = format!("{cpus} busy {} of the time", percent(100.0 - idle));
     if others + stolen >= capacity / 4.0 {
-        let (who, taken, advice) = if others >= stolen {
+        let (who, taken, advice) = if stolen > others {
+            ("the hypervisor takes", stolen, "Try a machine whose cores are not shared.")
+        } else if facts.scope.recording.meta.is_of_all() {
+            (
+                "interrupts, stalltop and hidden processes take",
+                others,
+                "Try looking at stalltop's cost, and at /proc/interrupts and /proc/softirqs.",
+            )
+        } else {
             (
                 "other processes take",
                 others,
                 "Try moving those processes, or giving the target cores of its own.",
             )
-        } else {
-            ("the hypervisor takes", stolen, "Try a machine whose cores are not shared.")
         };
         return (waiting(facts) >= 25.0 || wanted >= least).then(|| RuleMatch {
             impact: waiting(facts).max(10.0),

@@ -1,7 +1,7 @@
 //! The findings about the CPUs that the target gets.
 
 use super::*;
-use crate::model::{Neighbour, Neighbours};
+use crate::model::{Meta, Neighbour, Neighbours};
 
 #[test]
 fn a_shortage_of_cpus_is_attributed_to_the_cores_the_quota_or_the_neighbours() {
@@ -25,11 +25,14 @@ fn a_shortage_of_cpus_is_attributed_to_the_cores_the_quota_or_the_neighbours() {
 
 #[test]
 fn when_others_have_the_cpus_the_targets_code_is_not_blamed() {
-    for (who, stolen) in
-        [("other processes take 150% of a core", 0), ("the hypervisor takes 150% of a core", 375)]
-    {
+    for (who, stolen, is_of_all) in [
+        ("other processes take 150% of a core", 0, false),
+        ("the hypervisor takes 150% of a core", 375, false),
+        ("interrupts, stalltop and hidden processes take 150% of a core", 0, true),
+    ] {
         let message = check("cpu-saturated", None, |run, threads, has_problem| {
             run.recorder.meta_mut().allowed_cpus = vec![0, 1];
+            run.recorder.meta_mut().settings.extend(is_of_all.then(|| (Meta::ALL.into(), "true".into())));
             run.open.cgroup.delays[Delay::Idle as usize] =
                 Some(Nanos::millis(if has_problem { 0 } else { 300 }));
             run.open.cgroup.delays[Delay::Steal as usize] = Some(Nanos::millis(stolen));
