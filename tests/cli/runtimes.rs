@@ -124,7 +124,7 @@ fn waits_of(shop: &Shop, lab: &Lab) -> Profile {
 
 #[test]
 fn the_gil_and_rubys_lock_are_one_lock_each_which_a_sleeping_thread_does_not_wait_for() {
-    for (language, name) in [(Language::Python, "GIL"), (Language::Ruby, "VM lock")] {
+    for (language, name) in [(Language::Python, "GIL"), (Language::Ruby, "GVL")] {
         for shop in language.versions().iter().filter(|shop| shop.flags.is_empty()) {
             let Some(lab) = lab() else { return };
             let waits = waits_of(shop, &lab);

@@ -139,7 +139,7 @@ impl Reader for RubyReader {
             .clamp(-MAX_VOTES, MAX_VOTES);
         (*votes > 0).then(|| WaitCause::Lock {
             address: state.ractor,
-            name: "VM lock".into(),
+            name: "GVL".into(),
             kind: LockKind::Interpreter,
             owner_word: None,
         })
