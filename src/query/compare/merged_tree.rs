@@ -115,16 +115,16 @@ impl MergedTree {
         let [Some(a), Some(b)] = self.trees.each_ref().map(CallTree::joined) else { return self };
         let sides = [a, b];
         let mut builder = TreeBuilder::new(self.trees[0].functions.clone());
-        let places = sides.each_ref().map(|side| builder.add_shape(&side.tree));
+        let merged_nodes = sides.each_ref().map(|side| builder.add_shape(&side.tree));
         let mut blocks = self.blocks;
         for side in 0..2 {
             for (node, _) in blocks[side].iter_mut().flatten() {
-                *node = places[side][sides[side].copies[*node]];
+                *node = merged_nodes[side][sides[side].copies[*node]];
             }
         }
         let mut joined = Self::weigh(&builder.finish(), blocks);
         for side in 0..2 {
-            joined.trees[side].mark_like(&sides[side].tree, &places[side]);
+            joined.trees[side].mark_like(&sides[side].tree, &merged_nodes[side]);
         }
         joined
     }
@@ -160,14 +160,17 @@ impl MergedTree {
             |node| node.function,
             |id, is_outermost| outermost.extend(is_outermost.then_some(id)),
         );
-        // The self weights and the total weights of each function.
-        let mut functions = vec![[self.no_weights(), self.no_weights()]; tree.functions.len()];
+        let mut own = vec![self.no_weights(); tree.functions.len()];
+        let mut total = own.clone();
         self.each_block(|side, at, totals| {
-            let own = self.blocks[side][at].iter().map(|&(node, weight)| (node, 0, weight));
-            let total = outermost.iter().map(|&node| (node, 1, totals[node]));
-            for (node, kind, weight) in own.chain(total).filter(|&(.., weight)| weight != 0.0) {
+            for &(node, weight) in &self.blocks[side][at] {
                 if let Some(function) = tree.nodes[node].function {
-                    functions[function.index()][kind][side][at] += weight;
+                    own[function.index()][side][at] += weight;
+                }
+            }
+            for &node in &outermost {
+                if let Some(function) = tree.nodes[node].function {
+                    total[function.index()][side][at] += totals[node];
                 }
             }
         });
@@ -175,17 +178,15 @@ impl MergedTree {
         let difference = |weights: &BlockWeights| {
             significance.difference(weights.each_ref().map(|blocks| blocks.iter().sum()))
         };
-        let tests = functions
-            .iter()
-            .flatten()
-            .filter(|weights| significance.is_worth_testing(&difference(weights)))
-            .count();
-        let change = |(function, both): (&Function, &[BlockWeights; 2])| {
-            let [own, total] =
-                both.each_ref().map(|weights| tested(significance, difference(weights), weights, tests));
-            FunctionChange { function: function.clone(), own, total }
+        let is_worth_testing = |weights: &&BlockWeights| significance.is_worth_testing(&difference(weights));
+        let tests = own.iter().chain(&total).filter(is_worth_testing).count();
+        let test = |weights: &BlockWeights| tested(significance, difference(weights), weights, tests);
+        let change = |(at, function): (usize, &Function)| FunctionChange {
+            function: function.clone(),
+            own: test(&own[at]),
+            total: test(&total[at]),
         };
-        let mut changes = Vec::from_iter(tree.functions.rows().zip(&functions).map(change));
+        let mut changes = Vec::from_iter(tree.functions.rows().enumerate().map(change));
         FunctionChange::sort(&mut changes, false);
         changes
     }

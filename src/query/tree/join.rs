@@ -58,9 +58,6 @@ impl CallTree {
             Some(function) if self.marker(id) != Some(Marker::Stitched) => builder.child(parent, function),
             _ => parent,
         };
-        if self.marker(node.parent as NodeId) == Some(Marker::Stitched) {
-            *builder.tree.inferred.entry(copy).or_default() += node.total;
-        }
         builder.charge(copy, node.own, self.own_breakdown(id));
         copy
     }
@@ -100,6 +97,11 @@ impl CallTree {
             let widest = places.widest.filter(|&it| uncut.nodes[it].total >= places.total * UNAMBIGUOUS)?;
             uncut.nodes[widest].parent().filter(|&caller| uncut.ancestry(caller).any(|outer| outer == base))
         };
+        let is_stitched = |&id: &NodeId| {
+            self.marker(id) != Some(Marker::Cut)
+                && self.marker(self.nodes[id].parent as NodeId) == Some(Marker::Stitched)
+        };
+        let mut with_inferred_callers = Vec::from_iter((1..self.nodes.len()).filter(is_stitched));
         for id in (1..self.nodes.len()).filter(|&id| are_cut[id]) {
             let node = &self.nodes[id];
             let parent = node.parent as NodeId;
@@ -113,15 +115,16 @@ impl CallTree {
                 copies[id] = self.copy_node(id, copies[parent], &mut builder);
             } else if let Some(caller) = usual_caller(id, copies[grandparent]) {
                 copies[id] = self.copy_node(id, caller, &mut builder);
-                *builder.tree.inferred.entry(copies[id]).or_default() += node.total;
+                with_inferred_callers.push(id);
             } else {
                 let marker = builder.child(copies[grandparent], self.nodes[parent].function?);
                 copies[id] = self.copy_node(id, marker, &mut builder);
             }
         }
         let mut tree = builder.finish();
-        for (&node, weight) in &mut tree.inferred {
-            *weight /= tree.nodes[node].total;
+        for id in with_inferred_callers {
+            let copy = copies[id];
+            *tree.inferred.entry(copy).or_default() += self.nodes[id].total / tree.nodes[copy].total;
         }
         Some(Joined { tree, copies })
     }

@@ -78,7 +78,7 @@ pub struct CallTree {
     child_totals: Vec<f64>,
     /// The breakdowns of the self and the total weight, for the nodes that have any.
     breakdowns: FxHashMap<NodeId, [Breakdown; 2]>,
-    /// See [`Self::inferred_share`]. While a tree is being joined, these are still weights.
+    /// See [`Self::inferred_share`].
     inferred: FxHashMap<NodeId, f64>,
 }
 
