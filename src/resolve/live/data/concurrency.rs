@@ -40,6 +40,11 @@ struct RecentThread {
 }
 
 impl RecentThread {
+    /// Ends the run at its last sample, because the switch that really ends it may be missing.
+    fn end_open_run(&mut self) {
+        self.runs.extend(self.open_run.take().filter(is_long));
+    }
+
     fn forget_old(&mut self, now: Nanos) {
         let Some(last) = self.samples.back() else { return };
         let since = now - recent_past(last.end - last.start);
@@ -76,11 +81,15 @@ impl Concurrency {
     pub fn observe(&mut self, observation: &Observation, time: Nanos) {
         match *observation {
             Observation::Switch { tid, switch } => self.switched(tid, switch, time),
-            Observation::Unsampled { tid } => self.end_open_runs(|other| other == tid),
-            Observation::LostSwitches(_) => self.end_open_runs(|_| true),
+            Observation::Unsampled { tid } => {
+                if let Some(thread) = self.threads.get_mut(&tid) {
+                    thread.end_open_run();
+                }
+            }
+            Observation::LostSwitches(_) => self.end_open_runs(),
             Observation::Tracing { tracer: Tracer::Switches, ref state } => {
                 self.are_switches_recorded = *state == Tracing::On;
-                self.end_open_runs(|_| true);
+                self.end_open_runs();
             }
             _ => {}
         }
@@ -97,10 +106,9 @@ impl Concurrency {
         }
     }
 
-    /// Ends runs at their last sample, because the switches that really end them may be missing.
-    fn end_open_runs(&mut self, is_affected: impl Fn(Tid) -> bool) {
-        for (_, thread) in self.threads.iter_mut().filter(|(tid, _)| is_affected(**tid)) {
-            thread.runs.extend(thread.open_run.take().filter(is_long));
+    fn end_open_runs(&mut self) {
+        for thread in self.threads.values_mut() {
+            thread.end_open_run();
         }
     }
 

@@ -188,6 +188,8 @@ enum Switches {
     Paused,
     /// They are recorded, but all of them are lost.
     Lost,
+    /// They are recorded, but the threads have no perf events when they switch.
+    Uncovered,
 }
 
 /// The percentage of the samples that are on a shared line, in the last 5 of 10 s in which `workers` are sampled at `rate`.
@@ -216,6 +218,7 @@ fn shared_percent(workers: &[Worker], rate: u64, switches: Switches) -> usize {
                 _ if phase != 0 && phase != worker.run => {}
                 Switches::Recorded => concurrency.observe(&Observation::Switch { tid, switch }, time),
                 Switches::Lost => concurrency.observe(&Observation::LostSwitches(1), time),
+                Switches::Uncovered => concurrency.observe(&Observation::Unsampled { tid }, time),
                 Switches::Paused => {}
             }
             if phase >= worker.run {
@@ -245,6 +248,7 @@ fn a_line_is_shared_only_if_two_threads_use_it_and_one_writes_it() {
     let busy = worker(0, 60_000_000, 60_000_000);
     let reader = Worker { is_write: false, ..busy };
     let shared = |workers: [Worker; 2]| RATES.map(|rate| shared_percent(&workers, rate, Switches::Recorded));
+    assert_eq!(shared([busy, Worker { offset: 8, ..busy }]), [100; 4]);
     assert_eq!(shared([busy, Worker { offset: 8, ..reader }]), [100; 4]);
     assert_eq!(shared([busy, Worker { offset: 64, ..busy }]), [0; 4], "in a line each");
     assert_eq!(shared([reader, reader]), [0; 4], "only read");
@@ -265,9 +269,9 @@ fn the_threads_of_a_server_that_switches_often_share_a_line_at_any_rate() {
 
 #[test]
 fn threads_that_take_turns_share_no_line_at_any_rate() {
-    for (threads, turn) in [(2, 5000), (2, 100), (3, 1500), (16, 5000)] {
+    for (threads, turn) in [(2, 5000), (2, 1000), (2, 100), (3, 1500), (16, 5000)] {
         let workers = Vec::from_iter((0..threads).map(|at| worker(at * turn, turn, threads * turn)));
-        for switches in [Switches::Recorded, Switches::Paused, Switches::Lost] {
+        for switches in [Switches::Recorded, Switches::Paused, Switches::Lost, Switches::Uncovered] {
             let shared = RATES.map(|rate| shared_percent(&workers, rate, switches));
             assert_eq!(shared, [0; 4], "{threads} threads with turns of {turn} µs");
         }
