@@ -43,9 +43,8 @@ fn generate() -> String {
 
 /// The seconds until a frame's name is on screen, and the megabytes that took.
 fn open(lab: &Lab, program: &str) -> (Terminal, [f64; 2]) {
-    let (mut command, start) = (lab.line(&format!("{program} big.folded")), Instant::now());
-    command.envs([("TERM", "xterm-256color"), ("LANG", "C.UTF-8")]);
-    let mut terminal = Terminal::run(lab, command);
+    let (command, start) = (lab.line(&format!("{program} big.folded")), Instant::now());
+    let mut terminal = Terminal::xterm(lab, command);
     terminal.shows(&["::call_"]);
     let seconds = start.elapsed().as_secs_f64();
     let status = procfs::process::Process::new(terminal.process.id() as i32).unwrap().status().unwrap();

@@ -22,8 +22,8 @@ fn cost(lab: &Lab, options: &str, program: &str, first_words: &str) -> f64 {
         until rm ready 2>/dev/null; do sleep 1; done; exec {program}"
     );
     let mut command = lab.command("unshare", options);
-    command.args(["sh", "-c", &script]).envs([("TERM", "xterm-256color"), ("LANG", "C.UTF-8")]);
-    let mut terminal = Terminal::run(lab, command);
+    command.args(["sh", "-c", &script]);
+    let mut terminal = Terminal::xterm(lab, command);
     let unshare = terminal.process.id();
     terminal.shows(&[first_words]);
     let seconds = sized(15, 30);

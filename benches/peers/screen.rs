@@ -85,9 +85,8 @@ pub fn pace(lab: &Lab) {
 
 /// The demo's server and its load have both CPUs.
 pub fn demo(lab: &Lab) {
-    let mut command = lab.stalltop("demo");
-    command.envs([("TERM", "xterm-256color"), ("LANG", "C.UTF-8")]);
-    let mut terminal = unpinned(|| Terminal::run(lab, command));
+    let command = lab.stalltop("demo");
+    let mut terminal = unpinned(|| Terminal::xterm(lab, command));
     watch(terminal.resize(160, 48), 25);
     let screen = terminal.shows(&["own CPU"]);
     let shown = screen.split("own CPU").nth(1).and_then(|rest| rest.split_whitespace().next()).unwrap();

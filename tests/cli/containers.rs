@@ -63,7 +63,7 @@ fn a_container_is_listed_found_by_its_id_and_shown_with_its_throttling() {
     lab.build("tree", &[]);
     let prelude = format!("({}; exec ./tree >/dev/null) & :", container.entry());
     let Some(command) = in_namespace(&lab, &prelude, "") else { return };
-    let mut machine = Terminal::run(&lab, command);
+    let mut machine = Terminal::xterm(&lab, command);
     machine.shows(&["CONTAINER"]);
     machine.press(&id[..11]).shows(&[&id[..12], "tree", "1 of"]);
     machine.press("\t").shows(&["Cgroups: 1 of"]);
@@ -104,10 +104,8 @@ fn a_named_container_is_followed_when_it_is_made_anew_and_another_is_not() {
         member
     };
     let old = start(0);
-    let mut command =
-        lab.after(&format!("unshare {options}"), "mount --bind lib /var/lib", "--container web");
-    command.envs([("TERM", "xterm-256color"), ("LANG", "C.UTF-8")]);
-    let mut terminal = Terminal::run(&lab, command);
+    let command = lab.after(&format!("unshare {options}"), "mount --bind lib /var/lib", "--container web");
+    let mut terminal = Terminal::xterm(&lab, command);
     terminal.shows(&[&format!("{}  old", old.id()), "quota 20.0%"]);
     let _other = start(1);
     drop(old);

@@ -7,9 +7,7 @@ use crate::support::{Lab, Level, Terminal, needs_tools, needs_two_cpus, nth_cpu,
 /// A command that runs `prelude` and then stalltop in a new pid namespace.
 pub fn in_namespace(lab: &Lab, prelude: &str, arguments: &str) -> Option<Command> {
     let options = lab.unshare("--mount --pid --fork --kill-child --mount-proc")?;
-    let mut command = lab.after(&format!("unshare {options}"), prelude, arguments);
-    command.envs([("TERM", "xterm-256color"), ("LANG", "C.UTF-8")]);
-    Some(command)
+    Some(lab.after(&format!("unshare {options}"), prelude, arguments))
 }
 
 #[test]
@@ -20,7 +18,7 @@ fn a_loop_of_short_commands_puts_its_shell_first_and_enter_and_esc_go_there_and_
     // Nearly all the CPU time is that of the commands, and none of them lives to be listed twice.
     let prelude = "./looper -c 'while :; do ./brief 3 >/dev/null; done' & sleep 999 & :";
     let Some(command) = in_namespace(&lab, prelude, "") else { return };
-    let mut terminal = Terminal::run(&lab, command);
+    let mut terminal = Terminal::xterm(&lab, command);
     until(|| {
         let screen = terminal.screen().contents();
         let is_first = screen.lines().any(|line| line.contains('▶') && line.contains("looper"));

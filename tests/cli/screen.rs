@@ -99,9 +99,8 @@ fn every_way_out_restores_the_terminal_and_ends_the_command() {
     ];
     for leave in ways {
         // Tests that run under nohup ignore SIGHUP, and stalltop would rightly go on ignoring it.
-        let mut command = lab.after("env --default-signal", ":", "-- sleep 600");
-        command.envs([("TERM", "xterm-256color"), ("LANG", "C.UTF-8")]);
-        let mut terminal = Terminal::run(&lab, command);
+        let command = lab.after("env --default-signal", ":", "-- sleep 600");
+        let mut terminal = Terminal::xterm(&lab, command);
         let child = launched(&mut terminal);
         leave(&mut terminal);
         assert!(terminal.finish().success() && !is_running(child));

@@ -95,10 +95,8 @@ fn a_full_disk_keeps_the_earlier_file_and_the_screen() {
     assert!(text(&output.stdout).starts_with("precious\nold\nstalltop"), "{output:?}");
     assert!(text(&output.stderr).contains("no space left on device; free some space"), "{output:?}");
 
-    let mut command =
-        lab.after(&wrapper, &format!("{prelude}; export HOME=$PWD TMPDIR=$PWD"), "-- sleep 600");
-    command.envs([("TERM", "xterm-256color"), ("LANG", "C.UTF-8")]);
-    let mut terminal = Terminal::run(&lab, command);
+    let command = lab.after(&wrapper, &format!("{prelude}; export HOME=$PWD TMPDIR=$PWD"), "-- sleep 600");
+    let mut terminal = Terminal::xterm(&lab, command);
     terminal.shows(&["live"]);
     terminal.press("s").shows(&["no space left"]);
     terminal.press("4").shows(&["live", "!no space left"]);

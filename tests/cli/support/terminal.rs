@@ -37,7 +37,11 @@ fn set_size(terminal: &File, columns: u16, rows: u16) {
 impl Terminal {
     /// Runs stalltop in an xterm of 80x24.
     pub fn open(lab: &Lab, arguments: &str) -> Self {
-        let mut command = lab.stalltop(arguments);
+        Self::xterm(lab, lab.stalltop(arguments))
+    }
+
+    /// Runs `command` with the variables of a terminal that has 256 colours and UTF-8.
+    pub fn xterm(lab: &Lab, mut command: Command) -> Self {
         command.envs([("TERM", "xterm-256color"), ("LANG", "C.UTF-8")]);
         Self::run(lab, command)
     }
@@ -50,9 +54,9 @@ impl Terminal {
             tool("bash")?.display()
         );
         let mut command = lab.command(tool("setsid")?, &shell);
-        command.envs([("TERM", "xterm-256color"), ("LANG", "C.UTF-8"), ("PS1", "shell> ")]);
+        command.env("PS1", "shell> ");
         command.env("STALLTOP", lab.stalltop("").get_program());
-        let mut terminal = Self::run(lab, command);
+        let mut terminal = Self::xterm(lab, command);
         terminal.shows(&["shell>"]);
         Some(terminal)
     }
